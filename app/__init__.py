@@ -1,0 +1,1 @@
+"""The gateway: protocols in, engine calls out."""

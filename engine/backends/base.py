@@ -1,0 +1,193 @@
+"""The seam: the operations that models are written against and that each backend implements.
+
+Shapes: T tokens, H hidden size, N outputs and K inputs of a linear, V vocabulary. The residual
+stream and logits are float32. Other activations have a float type of the backend's choosing,
+and every operation accepts float32 as well as what any other returns.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from engine.backends.memory import available_memory
+from engine.batch import Batch, Floats, SampleRow
+
+Activation = Literal["silu", "gelu_tanh"]
+
+_CPU_CACHE_BYTES = 4 << 30
+
+
+@dataclass(eq=False)
+class Linear:
+    """A weight in its backend's layout. Backends subclass this; only they look inside."""
+
+    inputs: int
+    outputs: int
+
+
+@dataclass(frozen=True, eq=False)
+class Norm:
+    """RMS norm: x / sqrt(mean(x * x) + eps) * weight."""
+
+    weight: Tensor  # float32, on the device
+    eps: float
+
+
+@dataclass(frozen=True, eq=False)
+class Rope:
+    """Rotates dimension i with i + R of each head, for i below R, with angles taken in float64."""
+
+    frequencies: Tensor  # float64 [R], on the device; 2R may be less than the head size
+    scale: float = 1.0  # multiplies cos and sin
+
+
+@dataclass(frozen=True, eq=False)
+class Attention:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    rope: Rope | None = None
+    window: int = 0  # the layer's own sliding window; 0: none
+    query_norm: Norm | None = None  # per head, before the rotation
+    key_norm: Norm | None = None
+
+
+@dataclass(frozen=True)
+class CacheShape:
+    """One plane holds the keys and values of one layer, or of one pass of a looped layer."""
+
+    planes: int
+    kv_heads: int
+    head_dim: int
+
+
+class KVCache(ABC):
+    """Paged keys and values, in a layout of the backend's choosing."""
+
+    block_size: int
+
+    @abstractmethod
+    def copy_blocks(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        """Copy whole blocks in every plane, pair by pair in order."""
+
+    @abstractmethod
+    def copy_planes(self, slots: Sequence[int], sources: range, targets: range) -> None:
+        """Copy the given tokens from each source plane to its target plane."""
+
+
+@dataclass(eq=False)
+class StagedBatch:
+    """A batch on the device. Backends subclass this to add what their kernels need."""
+
+    host: Batch
+    token_ids: Tensor  # [T] integers, pending tokens resolved
+
+
+Stack = Callable[[Tensor, StagedBatch], Tensor]
+"""Float32 residual [T, H], which it may overwrite, to final hidden states [T, H]."""
+
+
+class Backend(ABC):
+    name: str
+    instruction_set: str
+    device: torch.device
+    dtype: torch.dtype  # of weights and cache
+    activation_dtype: torch.dtype  # of what `norm` and `project_residual` return
+    block_multiple = 1  # the block size must be a multiple of this
+    overlaps = False  # operations return before they finish, so steps can be prepared ahead
+    warnings: tuple[str, ...] = ()  # why a faster path was passed over; shown when ready
+
+    @abstractmethod
+    def pack(self, weight: Tensor, bias: Tensor | None = None, *, lookup: bool = False) -> Linear:
+        """Take over a weight [N, K] of any float type. With `lookup`, `embed` may read it too."""
+
+    @abstractmethod
+    def pack_gated(
+        self, gate: Tensor, up: Tensor, activation: Activation, bias: Tensor | None = None
+    ) -> Linear:
+        """Pack two weights [N, K] for `gated_linear`; `bias` [2N] is gate's, then up's."""
+
+    @abstractmethod
+    def allocate_cache(self, shape: CacheShape, blocks: int, block_size: int) -> KVCache: ...
+
+    @abstractmethod
+    def stage(self, batch: Batch, previous: Tensor | None = None) -> StagedBatch:
+        """Move a batch to the device, taking pending tokens from the `previous` draws.
+
+        The result is good until the next call.
+        """
+
+    @abstractmethod
+    def embed(self, table: Linear, token_ids: Tensor, scale: float = 1.0) -> Tensor:
+        """Rows of `table` times `scale`, as a fresh float32 [T, K]."""
+
+    @abstractmethod
+    def norm(self, x: Tensor, norm: Norm) -> Tensor: ...
+
+    @abstractmethod
+    def linear(self, x: Tensor, weight: Linear) -> Tensor:
+        """[T, K] to [T, N], with the bias."""
+
+    @abstractmethod
+    def gated_linear(self, x: Tensor, weight: Linear) -> Tensor:
+        """activation(gate(x)) * up(x)."""
+
+    @abstractmethod
+    def project_residual(
+        self, x: Tensor, weight: Linear, residual: Tensor, norm: Norm, branch_norm: Norm | None
+    ) -> Tensor:
+        """Add branch_norm(linear(x)) to `residual` in place, and return norm(residual).
+
+        One operation, so that the add can fuse with the matmul or with the norm.
+        """
+
+    @abstractmethod
+    def attend(
+        self, qkv: Tensor, attention: Attention, cache: KVCache, plane: int, batch: StagedBatch
+    ) -> Tensor:
+        """Norm and rotate, store all K and V, then attend. `qkv` may be overwritten.
+
+        [T, (heads + 2 * kv_heads) * head_dim] to [T, heads * head_dim]. The query at position p
+        sees the key at j <= p from p - j away, if that is less than the sequence's window. A
+        sink is seen whatever the window, by a query rotated at min(p, sinks + window - 1), and
+        from that far. The layer's own window then hides every key at least as far as it is long.
+        What a query does not see must not reach its result, even if it is NaN.
+        """
+
+    @abstractmethod
+    def logits(self, hidden: Tensor, head: Linear) -> Tensor:
+        """[R, H] to float32 [R, V]."""
+
+    @abstractmethod
+    def sample(
+        self, logits: Tensor, rows: list[SampleRow], previous: Tensor | None = None
+    ) -> Tensor:
+        """A fresh table as `Draws` reads it, on the device. `logits` is left as it is."""
+
+    def compile(self, stack: Stack) -> Stack:
+        """Record `stack`, which calls only this backend's operations, to replay it in one call.
+
+        What the replay returns is good until its next call.
+        """
+        return stack
+
+    def download(self, tensors: list[Tensor]) -> Callable[[], list[Floats]]:
+        """Start copying float32 tensors to the host; the function returned waits for them."""
+        return lambda: [tensor.cpu().numpy() for tensor in tensors]
+
+    def token_bytes(self, shape: CacheShape) -> int:
+        """What one token takes in a cache of this shape."""
+        return 2 * shape.planes * shape.kv_heads * shape.head_dim * self.dtype.itemsize
+
+    def cache_budget(self, largest_step: Callable[[], None]) -> tuple[int, int]:
+        """The bytes that the cache should take by default, and the most that it may take.
+
+        `largest_step` runs the most demanding step, for a backend that must see its peak.
+        """
+        available = available_memory()
+        return min(_CPU_CACHE_BYTES, available // 4), available * 9 // 10

@@ -1,0 +1,186 @@
+"""Every operation in plain torch, on any device: the fallback, and the oracle for the others."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from engine.backends.base import (
+    Activation,
+    Attention,
+    Backend,
+    CacheShape,
+    KVCache,
+    Linear,
+    Norm,
+    Rope,
+    StagedBatch,
+)
+from engine.backends.reference_sampling import resolve_pending, sample_row
+from engine.batch import Batch, Draws, SampleRow
+
+
+@dataclass(eq=False)
+class DenseLinear(Linear):
+    weight: Tensor  # [N, K]; gate above up if gated
+    bias: Tensor | None
+    activation: Activation | None = None
+
+
+class DenseCache(KVCache):
+    def __init__(self, data: Tensor) -> None:
+        self.data = data  # [planes, keys or values, blocks, block_size, kv_heads, head_dim]
+        self.block_size = data.shape[3]
+
+    def copy_blocks(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        for source, target in zip(sources, targets, strict=True):
+            self.data[:, :, target] = self.data[:, :, source]
+
+    def copy_planes(self, slots: Sequence[int], sources: range, targets: range) -> None:
+        by_slot, index = self.data.flatten(2, 3), list(slots)
+        for source, target in zip(sources, targets, strict=True):
+            by_slot[target][:, index] = by_slot[source][:, index]
+
+
+class ReferenceBackend(Backend):
+    name = "reference"
+    instruction_set = "torch"
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype
+        self.activation_dtype = torch.float32
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None, *, lookup: bool = False) -> Linear:
+        outputs, inputs = weight.shape
+        bias = None if bias is None else bias.to(self.device, torch.float32, copy=True)
+        return DenseLinear(inputs, outputs, weight.to(self.device, self.dtype, copy=True), bias)
+
+    def pack_gated(
+        self, gate: Tensor, up: Tensor, activation: Activation, bias: Tensor | None = None
+    ) -> Linear:
+        packed = self.pack(torch.cat([gate, up]), bias)
+        assert isinstance(packed, DenseLinear)
+        packed.outputs, packed.activation = len(gate), activation
+        return packed
+
+    def allocate_cache(self, shape: CacheShape, blocks: int, block_size: int) -> KVCache:
+        size = (shape.planes, 2, blocks, block_size, shape.kv_heads, shape.head_dim)
+        return DenseCache(torch.empty(size, dtype=self.dtype, device=self.device))
+
+    def stage(self, batch: Batch, previous: Tensor | None = None) -> StagedBatch:
+        token_ids = torch.from_numpy(batch.token_ids).to(self.device, torch.long)
+        return StagedBatch(batch, resolve_pending(token_ids, previous))
+
+    def embed(self, table: Linear, token_ids: Tensor, scale: float = 1.0) -> Tensor:
+        assert isinstance(table, DenseLinear)
+        return table.weight[token_ids].float() * scale
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return F.rms_norm(x.float(), x.shape[-1:], norm.weight, norm.eps)
+
+    def linear(self, x: Tensor, weight: Linear) -> Tensor:
+        assert isinstance(weight, DenseLinear)
+        y = _matmul(x, weight.weight)
+        return y if weight.bias is None else y + weight.bias
+
+    def gated_linear(self, x: Tensor, weight: Linear) -> Tensor:
+        assert isinstance(weight, DenseLinear)
+        gate, up = self.linear(x, weight).chunk(2, dim=-1)
+        if weight.activation == "silu":
+            return F.silu(gate) * up
+        return F.gelu(gate, approximate="tanh") * up
+
+    def project_residual(
+        self, x: Tensor, weight: Linear, residual: Tensor, norm: Norm, branch_norm: Norm | None
+    ) -> Tensor:
+        branch = self.linear(x, weight)
+        residual += branch if branch_norm is None else self.norm(branch, branch_norm)
+        return self.norm(residual, norm)
+
+    def attend(
+        self, qkv: Tensor, attention: Attention, cache: KVCache, plane: int, batch: StagedBatch
+    ) -> Tensor:
+        assert isinstance(cache, DenseCache)
+        host = batch.host
+        heads = [attention.heads, attention.kv_heads, attention.kv_heads]
+        q, k, v = qkv.float().unflatten(1, (-1, attention.head_dim)).split(heads, dim=1)
+        if attention.query_norm is not None:
+            q = self.norm(q, attention.query_norm)
+        if attention.key_norm is not None:
+            k = self.norm(k, attention.key_norm)
+        positions = torch.from_numpy(host.positions).to(self.device, torch.long)
+        slots = torch.from_numpy(host.slots).to(self.device, torch.long)
+        new = torch.stack([_rotate(k, positions, attention.rope), v])
+        cache.data[plane].flatten(1, 2)[:, slots] = new.to(self.dtype)
+
+        results = []
+        for s, table in enumerate(host.block_tables):
+            own = slice(host.starts[s], host.starts[s + 1])
+            sinks, window, dropped = int(host.sinks[s]), int(host.windows[s]), int(host.dropped[s])
+            last = int(host.positions[own][-1])
+            blocks = table[: (last - dropped) // cache.block_size + 1].tolist()
+            stored = cache.data[plane][:, blocks].flatten(1, 2)[:, : last - dropped + 1]
+            key_positions = torch.arange(stored.shape[1], device=self.device)
+            key_positions[sinks:] += dropped
+            results.append(
+                _attend(q[own], positions[own], stored, key_positions, sinks, window, attention)
+            )
+        return torch.cat(results).flatten(1)
+
+    def logits(self, hidden: Tensor, head: Linear) -> Tensor:
+        return self.linear(hidden, head)
+
+    def sample(
+        self, logits: Tensor, rows: list[SampleRow], previous: Tensor | None = None
+    ) -> Tensor:
+        columns = Draws.columns(rows)
+        return torch.stack([sample_row(logits[r.source], r, columns, previous) for r in rows])
+
+
+def _matmul(x: Tensor, weight: Tensor) -> Tensor:
+    """x @ weight.T in float32, widening a slice of a 16-bit weight at a time."""
+    slices = weight.split(max(1, (1 << 20) // weight.shape[1]))
+    return torch.cat([F.linear(x.float(), rows.float()) for rows in slices], dim=-1)
+
+
+def _rotate(x: Tensor, positions: Tensor, rope: Rope | None) -> Tensor:
+    """x: [T, heads, head_dim]."""
+    if rope is None:
+        return x
+    angles = positions[:, None, None] * rope.frequencies  # [T, 1, R]
+    cos, sin = (angles.cos() * rope.scale).float(), (angles.sin() * rope.scale).float()
+    half = len(rope.frequencies)
+    a, b, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)
+
+
+def _attend(
+    q: Tensor,  # [Q, heads, head_dim], not yet rotated
+    positions: Tensor,  # [Q]
+    stored: Tensor,  # [keys or values, J, kv_heads, head_dim]
+    key_positions: Tensor,  # [J]
+    sinks: int,
+    window: int,
+    attention: Attention,
+) -> Tensor:
+    keys, values = stored.float().transpose(1, 2).unsqueeze(2)  # each [kv_heads, 1, J, head_dim]
+
+    def score(at: Tensor, seen: slice) -> tuple[Tensor, Tensor]:
+        rotated = _rotate(q, at, attention.rope).transpose(0, 1)
+        grouped = rotated.unflatten(0, (attention.kv_heads, -1))  # [kv_heads, group, Q, head_dim]
+        return grouped @ keys[:, :, seen].mT, at[:, None] - key_positions[seen]
+
+    scores, distance = score(positions, slice(None))
+    visible = distance >= 0
+    if window:
+        visible &= (distance < window) | (key_positions < sinks)
+        near = positions.clamp(max=sinks + window - 1)
+        scores[..., :sinks], distance[:, :sinks] = score(near, slice(sinks))
+    if attention.window:
+        visible &= distance < attention.window
+    weights = (scores * attention.scale).masked_fill(~visible, -torch.inf).softmax(dim=-1)
+    values = values.masked_fill(~visible.any(dim=0)[:, None], 0)
+    return (weights @ values).flatten(0, 1).transpose(0, 1)

@@ -1,0 +1,50 @@
+"""Every error that the engine raises on purpose."""
+
+
+class HeadraceError(Exception):
+    """Base of the tree. The message is written for the user."""
+
+
+class StartupError(HeadraceError):
+    """The model, device or options cannot be served."""
+
+
+class InvalidRequestError(HeadraceError, ValueError):
+    """The request can never be served as it stands."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class OverloadedError(HeadraceError):
+    """The request cannot be served in time. `reason` is a short label, fit for a metric."""
+
+    def __init__(self, message: str, reason: str, retry_after: float) -> None:
+        super().__init__(message)
+        self.reason = reason
+        self.retry_after = retry_after
+
+
+class GenerationError(HeadraceError):
+    """An accepted request failed while it ran."""
+
+
+class AbortedError(GenerationError):
+    """The request was aborted before it finished."""
+
+
+class SessionError(HeadraceError):
+    """Base of the errors that only sessions raise."""
+
+
+class SessionNotFoundError(SessionError):
+    """The session is unknown, has expired or belongs to another tenant."""
+
+
+class SessionBusyError(SessionError):
+    """Another call is using the session."""
+
+
+class SessionLimitError(SessionError):
+    """There is no room for another session."""

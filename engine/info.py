@@ -1,0 +1,34 @@
+"""Facts about a loaded model that scheduling and the gateway need, free of tensors."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass(frozen=True, kw_only=True)
+class VisionInfo:
+    image_token_id: int
+    tokens_per_tile: int
+    tile_shape: tuple[int, int, int]  # channels, height, width
+    tile_flops: float  # to encode one tile
+    slices_per_tile: int  # how many steps that takes
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelInfo:
+    folder: Path
+    architecture: str  # transformers' class name
+    model_type: str
+    vocab_size: int  # rows of the embedding table, and the width of the logits
+    hidden_size: int
+    context_length: int
+    body_parameters: int  # weights that one token is multiplied by, the head excluded
+    attention_width: int  # layers * heads * head size
+    eos_token_ids: frozenset[int] = frozenset()
+    sampling_defaults: Mapping[str, float] = field(default_factory=dict)  # generation_config.json
+    generates: bool = True  # False for an encoder, which takes each prompt whole and caches none
+    prefix_cacheable: bool = True
+    rotary: bool = True  # positions are relative, so a windowed session can outrun the context
+    passes: int = 1  # of a looped model
+    exits_early: bool = False  # then generated tokens' KV differs from a prompt's
+    vision: VisionInfo | None = None

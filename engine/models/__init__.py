@@ -1,0 +1,1 @@
+"""Each architecture once, written against the operations of a backend."""

@@ -1,0 +1,63 @@
+"""The decoder-only transformer, written once against the backend's operations."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from torch import Tensor
+
+from engine.backends.base import Attention, Backend, CacheShape, KVCache, Linear, Norm, StagedBatch
+from engine.info import ModelInfo
+from engine.models.base import Forward, Model
+
+
+@dataclass(frozen=True)
+class Layer:
+    input_norm: Norm
+    qkv: Linear
+    attention: Attention
+    attention_out: Linear
+    mlp_norm: Norm
+    gate_up: Linear
+    down: Linear
+    attention_out_norm: Norm | None = None
+    mlp_out_norm: Norm | None = None
+
+
+@dataclass(eq=False)
+class Decoder(Model):
+    info: ModelInfo
+    backend: Backend
+    embedding: Linear
+    layers: list[Layer]
+    final_norm: Norm
+    head: Linear
+    embedding_scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        attention = self.layers[0].attention
+        self.cache_shape = CacheShape(len(self.layers), attention.kv_heads, attention.head_dim)
+
+    def bind(self, cache: KVCache) -> None:
+        self._stack = self.backend.compile(partial(self._run_layers, cache))
+
+    def embed(self, batch: StagedBatch) -> Tensor:
+        return self.backend.embed(self.embedding, batch.token_ids, self.embedding_scale)
+
+    def forward(self, embeddings: Tensor, batch: StagedBatch) -> Forward:
+        return Forward(self._stack(embeddings, batch))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.backend.logits(hidden, self.head)
+
+    def _run_layers(self, cache: KVCache, residual: Tensor, batch: StagedBatch) -> Tensor:
+        ops = self.backend
+        next_norms = [layer.input_norm for layer in self.layers[1:]] + [self.final_norm]
+        x = ops.norm(residual, self.layers[0].input_norm)
+        for plane, (layer, next_norm) in enumerate(zip(self.layers, next_norms, strict=True)):
+            x = ops.attend(ops.linear(x, layer.qkv), layer.attention, cache, plane, batch)
+            x = ops.project_residual(
+                x, layer.attention_out, residual, layer.mlp_norm, layer.attention_out_norm
+            )
+            x = ops.gated_linear(x, layer.gate_up)
+            x = ops.project_residual(x, layer.down, residual, next_norm, layer.mlp_out_norm)
+        return x

@@ -1,0 +1,132 @@
+"""How to decode: the parameters of a request, checked when they are made."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from engine.errors import InvalidRequestError
+
+
+@dataclass(frozen=True)
+class Grammar:
+    """A language that the output must belong to.
+
+    `source` is JSON text for "json" (a schema), "choice" (a list of strings) and
+    "structural_tag", a pattern for "regex", and Lark or GBNF for "grammar".
+    `param` names the request field that an invalid grammar is blamed on.
+    """
+
+    kind: Literal["json", "json_object", "regex", "choice", "grammar", "structural_tag"]
+    source: str = ""
+    param: str = field(default="grammar", compare=False)
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    """The markers around a think block. Stop strings and grammars apply only after it."""
+
+    start: str = "<think>"
+    end: str = "</think>"
+    opened: bool = False  # the prompt already holds `start`
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """A sampling value left at None follows the model's generation_config.json, then OpenAI.
+
+    Logits are shaped in this order: bias, penalties, mask, temperature, top_k, top_p, min_p.
+    """
+
+    n: int = 1
+    best_of: int | None = None
+    use_beam_search: bool = False
+    length_penalty: float = 1.0
+
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float | None = None
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int | None = None
+    grammar: Grammar | None = None
+
+    max_tokens: int | None = None  # None: the rest of the context
+    min_tokens: int = 0
+    ignore_eos: bool = False
+    stop: str | Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    include_stop_str_in_output: bool = False
+    reasoning: Reasoning | None = None
+
+    skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True
+    truncate_prompt_tokens: int | None = None  # keep the last so many; -1: as many as fit
+
+    logprobs: int | None = None  # how many alternatives beside the chosen token
+    prompt_logprobs: int | None = None
+    logprobs_mode: Literal["raw", "processed"] = "raw"
+
+    def __post_init__(self) -> None:
+        self._check_ranges()
+        self._check_combinations()
+
+    @property
+    def width(self) -> int:
+        """How many sequences one prompt grows into."""
+        return self.best_of or self.n
+
+    @property
+    def stop_strings(self) -> tuple[str, ...]:
+        return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
+
+    def _check_ranges(self) -> None:
+        for name, low, high in _RANGES:
+            value = getattr(self, name)
+            if value is not None and not low <= value <= high:
+                bounds = f"at least {low}" if high == math.inf else f"between {low} and {high}"
+                raise InvalidRequestError(f"{name} must be {bounds}, not {value}", name)
+        for name in ("top_p", "repetition_penalty", "truncate_prompt_tokens"):
+            if getattr(self, name) == 0:
+                raise InvalidRequestError(f"{name} must not be 0", name)
+        if not all(-100 <= bias <= 100 for bias in self.logit_bias.values()):
+            raise InvalidRequestError("logit_bias values must be within -100 and 100", "logit_bias")
+        if "" in self.stop_strings:
+            raise InvalidRequestError("a stop string must not be empty", "stop")
+        if self.logprobs_mode not in ("raw", "processed"):
+            raise InvalidRequestError("logprobs_mode must be raw or processed", "logprobs_mode")
+
+    def _check_combinations(self) -> None:
+        if self.width < self.n:
+            raise InvalidRequestError("best_of must be at least n", "best_of")
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise InvalidRequestError("min_tokens must not exceed max_tokens", "min_tokens")
+        if not self.use_beam_search:
+            if self.length_penalty != 1:
+                raise InvalidRequestError("length_penalty needs use_beam_search", "length_penalty")
+            return
+        for name, neutral in (("top_p", (1,)), ("top_k", (0, -1)), ("min_p", (0,))):
+            if getattr(self, name) not in (None, *neutral):
+                raise InvalidRequestError(f"{name} cannot be used with beam search", name)
+
+
+_RANGES = (
+    ("n", 1, math.inf),
+    ("best_of", 1, math.inf),
+    ("length_penalty", -10, 10),
+    ("temperature", 0, 100),
+    ("top_p", 0, 1),
+    ("top_k", -1, math.inf),
+    ("min_p", 0, 1),
+    ("presence_penalty", -2, 2),
+    ("frequency_penalty", -2, 2),
+    ("repetition_penalty", 0, 100),
+    ("max_tokens", 0, math.inf),
+    ("min_tokens", 0, math.inf),
+    ("truncate_prompt_tokens", -1, math.inf),
+    ("logprobs", 0, math.inf),
+    ("prompt_logprobs", 0, math.inf),
+)

@@ -1,0 +1,1 @@
+"""Who runs next, and in which cache blocks. No tensors here."""
