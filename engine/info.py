@@ -32,3 +32,37 @@ class ModelInfo:
     passes: int = 1  # of a looped model
     exits_early: bool = False  # then generated tokens' KV differs from a prompt's
     vision: VisionInfo | None = None
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The options that were left open, as they were settled at start-up."""
+
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    block_size: int
+    cache_blocks: int
+    cache_bytes: int
+
+    @property
+    def cache_tokens(self) -> int:
+        return self.cache_blocks * self.block_size
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stats:
+    """A snapshot. From `steps` on, the counts are since the start."""
+
+    running: int  # sequences
+    waiting: int
+    used_blocks: int  # held by a sequence or a session; merely cached ones count as free
+    total_blocks: int
+    sessions: int
+    steps: int
+    prompt_tokens: int
+    cached_tokens: int
+    generated_tokens: int
+    preemptions: int
+    drafted_tokens: int
+    accepted_tokens: int

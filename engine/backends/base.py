@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from engine.backends.memory import available_memory
-from engine.batch import Batch, Floats, SampleRow
+from engine.batch import Batch, Floats, Ints, SampleRow
 
 Activation = Literal["silu", "gelu_tanh"]
 
@@ -175,6 +175,13 @@ class Backend(ABC):
         What the replay returns is good until its next call.
         """
         return stack
+
+    def upload(self, indices: Ints) -> Tensor:
+        """Indices to the device as int64, without waiting for it."""
+        tensor = torch.from_numpy(indices.astype("int64"))
+        if self.device.type == "cpu":
+            return tensor
+        return tensor.pin_memory().to(self.device, non_blocking=True)
 
     def download(self, tensors: list[Tensor]) -> Callable[[], list[Floats]]:
         """Start copying float32 tensors to the host; the function returned waits for them."""

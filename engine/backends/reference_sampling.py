@@ -59,7 +59,9 @@ def _penalize(logits: Tensor, penalties: Penalties, previous: Tensor | None) -> 
     history = torch.from_numpy(penalties.history).to(logits.device, torch.long)
     history = resolve_pending(history, previous)
     seen = logits[history]
-    logits[history] = torch.where(seen > 0, seen / penalties.repetition, seen * penalties.repetition)
+    logits[history] = torch.where(
+        seen > 0, seen / penalties.repetition, seen * penalties.repetition
+    )
     counts = history[penalties.output_start :].bincount(minlength=len(logits))
     return logits - (penalties.frequency * counts + penalties.presence * (counts > 0))
 

@@ -4,13 +4,13 @@ import json
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from safetensors import safe_open
 from torch import Tensor
 
 from engine.errors import StartupError
 
-_FILES = ["*.json", "model*.safetensors", "*.jinja", "*.txt", "*.model"]
+_FILES = ("model.safetensors", "generation_config.json", "tokenizer.json", "tokenizer_config.json")
 _SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
@@ -50,6 +50,9 @@ class Checkpoint:
 
 def _download(model: str) -> Path:
     try:
-        return Path(snapshot_download(model, allow_patterns=_FILES, ignore_patterns=["onnx/*"]))
+        # By name, because some mirrors serve a model's files but not its listing.
+        for name in _FILES:
+            hf_hub_download(model, name)
+        return Path(hf_hub_download(model, "config.json")).parent
     except Exception as error:
         raise StartupError(f"{model} is neither a folder nor a model on the hub") from error

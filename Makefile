@@ -1,0 +1,28 @@
+PYTHON ?= python3
+BIN := .venv/bin
+NATIVE_SOURCES := $(wildcard CMakeLists.txt) $(shell find engine -name '*.cpp' -o -name '*.h')
+
+.PHONY: install serve lint test test-slow
+
+install: .venv/.installed
+
+.venv/.installed: pyproject.toml constraints.txt $(NATIVE_SOURCES)
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+# make serve ARGS="HuggingFaceTB/SmolLM2-135M-Instruct --port 8080"
+serve: install
+	$(BIN)/headrace serve $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint
+	$(BIN)/pytest
+
+test-slow: install
+	$(BIN)/pytest -m slow --timeout 3600

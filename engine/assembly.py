@@ -1,0 +1,142 @@
+"""Loads the model and sizes everything around it."""
+
+import time
+from dataclasses import dataclass, replace
+
+from engine.backends.select import select_backend
+from engine.batch import SampleRow
+from engine.errors import StartupError
+from engine.info import Limits, ModelInfo
+from engine.models.base import Model
+from engine.models.loader import load_model
+from engine.options import EngineOptions
+from engine.runner import SCORING_ROWS, Runner
+from engine.scheduling.cost import CostModel
+from engine.step import Scoring, Span, Step
+from engine.tokenizer import Tokenizer
+
+_CALIBRATION_TOKENS = 32
+
+
+@dataclass(frozen=True)
+class Assembly:
+    runner: Runner
+    tokenizer: Tokenizer
+    info: ModelInfo
+    limits: Limits
+    cost: CostModel
+    draft_share: float | None  # the draft model's size, as a part of the target's
+    warnings: tuple[str, ...]
+
+
+def assemble(options: EngineOptions, model: Model | None = None) -> Assembly:
+    model = model or load_model(options, select_backend(options))
+    backend, info = model.backend, model.info
+    if options.block_size % backend.block_multiple:
+        raise StartupError(f"block_size must be a multiple of {backend.block_multiple} here")
+    if (options.max_model_len or 0) > info.context_length:
+        raise StartupError(f"max_model_len is past the model's context of {info.context_length}")
+    if (options.speculative or options.draft_model) and (info.exits_early or not info.generates):
+        raise StartupError("speculation needs a decoder that runs at full depth")
+    tokenizer = Tokenizer(info.folder)
+    draft = _load_draft(options, model, tokenizer)
+
+    limits = _size(options, model, draft)
+    warnings = backend.warnings
+    if limits.max_model_len < (options.max_model_len or info.context_length):
+        warnings += (f"The cache limits the context to {limits.max_model_len} tokens.",)
+    runner = Runner(model, draft, limits.cache_blocks, limits.block_size)
+    cost = CostModel(info, backend.token_bytes(model.cache_shape))
+    _calibrate(cost, runner, limits)
+    if not options.enable_prefix_caching:
+        info = replace(info, prefix_cacheable=False)
+    draft_share = draft and _parameters(draft.info) / _parameters(info)
+    return Assembly(runner, tokenizer, info, limits, cost, draft_share, warnings)
+
+
+def _parameters(info: ModelInfo) -> int:
+    return info.body_parameters + info.vocab_size * info.hidden_size
+
+
+def _load_draft(options: EngineOptions, target: Model, tokenizer: Tokenizer) -> Model | None:
+    if options.draft_model is None:
+        return None
+    draft = load_model(replace(options, model=options.draft_model), target.backend)
+    info = draft.info
+    if not info.generates or info.passes > 1 or not info.rotary:
+        raise StartupError("the draft model must be a plain decoder with rotary positions")
+    same_tokens = Tokenizer(info.folder).backend.get_vocab() == tokenizer.backend.get_vocab()
+    if info.vocab_size != target.info.vocab_size or not same_tokens:
+        raise StartupError("the draft model must have the same vocabulary as the served one")
+    return draft
+
+
+def _size(options: EngineOptions, model: Model, draft: Model | None) -> Limits:
+    backend, info, block_size = model.backend, model.info, options.block_size
+    on_cpu = backend.device.type == "cpu"
+    context = options.max_model_len or info.context_length
+    sequences = options.max_num_seqs or (32 if on_cpu else 256)
+    budget = options.max_num_batched_tokens or max(512 if on_cpu else 8192, sequences)
+    sequences = min(sequences, budget)  # every running sequence gets a token in every step
+    context_blocks = -(-context // block_size)
+    limits = Limits(context, sequences, budget, block_size, 2 * sequences * context_blocks, 0)
+    if not info.generates:  # its blocks only count tokens; no memory stands behind them
+        return replace(limits, max_num_batched_tokens=max(budget, context))
+
+    token_bytes = sum(backend.token_bytes(m.cache_shape) for m in (model, draft) if m)
+    token_bytes += info.hidden_size * backend.activation_dtype.itemsize
+    block_bytes = token_bytes * block_size
+    usual, most = backend.cache_budget(lambda: _run_largest_step(model, draft, limits))
+    if options.kv_cache_tokens:
+        blocks = -(-options.kv_cache_tokens // block_size)
+    else:
+        # A tiny model would otherwise get more blocks than are worth keeping track of.
+        blocks = min(usual // block_bytes, 1 << 18)
+        if blocks < context_blocks <= most // block_bytes:
+            blocks = context_blocks
+    if not 0 < blocks * block_bytes <= most:
+        raise StartupError(
+            f"not enough memory: the KV cache needs {max(blocks, 1) * block_bytes >> 20} MiB, "
+            f"and {max(most, 0) >> 20} MiB are left"
+        )
+    context = min(context, blocks * block_size)
+    return Limits(context, sequences, budget, block_size, blocks, blocks * block_bytes)
+
+
+def _run_largest_step(model: Model, draft: Model | None, limits: Limits) -> None:
+    """A full budget of tokens, from as many sequences as may run, in a cache just big enough."""
+    sequences, size = limits.max_num_seqs, limits.block_size
+    length = min(-(-limits.max_num_batched_tokens // sequences), limits.max_model_len)
+    each = -(-length // size)
+    row = SampleRow(uniform=0.5, temperature=1.0, top_k=50, top_p=0.9, top_logprobs=20)
+    spans = [
+        Span([0] * length, 0, list(range(i * each, (i + 1) * each)), rows=[replace(row)])
+        for i in range(sequences)
+    ]
+    scoring = Scoring([0] * SCORING_ROWS, [0] * SCORING_ROWS, 20)
+    _run(Runner(model, draft, sequences * each, size), Step(spans, scorings=[scoring]))
+
+
+def _calibrate(cost: CostModel, runner: Runner, limits: Limits) -> None:
+    """Time two steps, in blocks that nobody holds yet. This also warms every kernel up."""
+    on_cpu = runner.backend.device.type == "cpu"
+    many = _CALIBRATION_TOKENS if on_cpu else 32 * _CALIBRATION_TOKENS
+    many = min(many, limits.max_model_len, limits.max_num_batched_tokens)
+
+    def seconds(tokens: int) -> float:
+        span = Span([0] * tokens, 0, list(range(-(-tokens // limits.block_size))))
+        span.rows = [SampleRow()] if runner.model.info.generates else []
+        started = time.perf_counter()
+        _run(runner, Step([span]))
+        return time.perf_counter() - started
+
+    rounds = range(1 if on_cpu else 2)  # on a GPU the first step of a size compiles kernels
+    many_tokens = min(seconds(many) for _ in rounds)
+    cost.calibrate(min(seconds(1), seconds(1)), many_tokens, many)
+
+
+def _run(runner: Runner, step: Step) -> None:
+    outcome = runner.advance(step) or runner.advance(None)
+    if isinstance(outcome, Exception):
+        cause = str(outcome).partition("\n")[0]
+        raise StartupError(f"a trial step failed: {type(outcome).__name__}: {cause}") from outcome

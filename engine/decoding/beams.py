@@ -1,0 +1,151 @@
+"""Beam search on forked blocks, as transformers does it with `early_stopping=False`."""
+
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from engine.batch import Draws, SampleRow
+from engine.decoding.hypothesis import Hypothesis
+from engine.decoding.rules import drawn_token
+from engine.decoding.search import Emit, Search
+from engine.request import Output, TokenLogprobs
+from engine.scheduling.seating import Seating
+from engine.scheduling.sequence import Chunk, Sequence
+
+
+class _Option(NamedTuple):
+    """A token that may extend a beam."""
+
+    logprob: float  # after bias, penalties and mask: what the search ranks by
+    report: TokenLogprobs
+
+
+@dataclass(eq=False)
+class _Beam:
+    hypothesis: Hypothesis
+    score: float = 0.0  # the sum of logprobs; divided by the length penalty once finished
+    unsent: list[Output] = field(default_factory=list)  # a piece for each token
+    options: list[_Option] = field(default_factory=list)
+
+
+class Beams(Search):
+    def __init__(self, root: Hypothesis, seating: Seating, emit: Emit) -> None:
+        super().__init__(root, seating, emit)
+        self._live: dict[Sequence, _Beam] = {}
+        self._finished: list[_Beam] = []  # best first
+        self._width = self._params.width
+        # Enough options that a full width goes on even if the best of them all end.
+        endings = len(self._rules.eos | self._rules.stop_token_ids)
+        self._options = self._width + max(self._width, endings)
+        self._reports_raw = self._params.logprobs_mode == "raw"
+
+    def rows(self, chunk: Chunk) -> list[SampleRow]:
+        beam = self._live.setdefault(chunk.sequence, _Beam(self._root))
+        constraint, alternatives = beam.hypothesis.constraint, self._params.logprobs
+        row = self._rules.row(chunk.sequence, 0)
+        search = SampleRow(
+            temperature=row.temperature if self._params.temperature else 0.0,
+            bias=row.bias,
+            penalties=row.penalties,
+            mask=constraint.mask() if constraint else None,
+            top_logprobs=max(self._options, alternatives or 0),
+            processed=True,
+        )
+        if alternatives is not None and self._reports_raw:
+            return [search, SampleRow(top_logprobs=search.top_logprobs)]
+        return [search]
+
+    def accept(self, chunk: Chunk, draws: Draws) -> int:
+        self._live[chunk.sequence].options = self._read_options(draws, chunk.first_row)
+        # A preempted beam must catch up first, since its children will share its blocks.
+        if any(s.context.computed < len(s.context.tokens) for s in self._live):
+            return 0
+        generated = len(self._live)
+        survivors = self._select()
+        if survivors and self._can_improve(survivors[0][1]):
+            self._reseat(survivors)
+            self._send_common_prefix()
+        else:
+            self._reseat([])
+            self._send_best()
+        return generated
+
+    def _read_options(self, draws: Draws, row: int) -> list[_Option]:
+        drawn_token(draws, row)
+        ranked, wanted = draws.top(row), self._params.logprobs
+        reported = draws.top(row, raw=self._reports_raw)
+        top = draws.top(row + 1) if wanted is not None and self._reports_raw else ranked
+        options = []
+        for (token, logprob), (_, value) in zip(ranked[: self._options], reported, strict=False):
+            rank = 0 if wanted is None else 1 + sum(other > value for _, other in top)
+            options.append(_Option(logprob, TokenLogprobs(token, value, rank, top[: wanted or 0])))
+        return options
+
+    def _select(self) -> list[tuple[Sequence, _Beam]]:
+        """Extend the beams: hold those that end, and return the rest with their parents."""
+        candidates = [
+            (beam.score + option.logprob, sequence, beam, option.report)
+            for sequence, beam in self._live.items()
+            for option in beam.options
+        ]
+        candidates.sort(key=lambda candidate: -candidate[0])
+        survivors: list[tuple[Sequence, _Beam]] = []
+        for place, (score, sequence, parent, report) in enumerate(candidates):
+            hypothesis = parent.hypothesis.fork()
+            piece = hypothesis.advance(report.token_id)
+            if self._params.logprobs is not None:
+                piece.logprobs = [report]
+            beam = _Beam(hypothesis, score, [*parent.unsent, piece])
+            if not piece.finish_reason:
+                survivors.append((sequence, beam))
+            elif place < self._width:
+                self._finished.append(replace(beam, score=self._penalized(beam)))
+            at_limit = hypothesis.length == hypothesis.max_tokens and place + 1 >= self._width
+            if len(survivors) == self._width or at_limit:
+                break
+        self._finished.sort(key=lambda beam: -beam.score)
+        del self._finished[self._width :]
+        return survivors
+
+    def _penalized(self, beam: _Beam) -> float:
+        return beam.score / float(beam.hypothesis.length**self._params.length_penalty)
+
+    def _can_improve(self, best: _Beam) -> bool:
+        return len(self._finished) < self._width or self._penalized(best) > self._finished[-1].score
+
+    def _reseat(self, survivors: list[tuple[Sequence, _Beam]]) -> None:
+        """A parent's first child takes over its sequence, and the others fork it."""
+        parents = {parent for parent, _ in survivors}
+        for sequence in self._live.keys() - parents:
+            self._seating.retire(sequence)
+        self._live = {}
+        for parent, beam in survivors:
+            taken = parent in self._live
+            self._live[self._seating.fork(parent, len(self._live)) if taken else parent] = beam
+        for sequence, beam in self._live.items():
+            sequence.append(beam.unsent[-1].token_ids[0])
+
+    def _send_common_prefix(self) -> None:
+        """What every live and held beam agrees on is part of every choice, whichever win."""
+        beams = [*self._live.values(), *self._finished]
+        common = 0
+        for first, *others in zip(*(beam.unsent for beam in beams), strict=False):
+            if any(other is not first for other in others):
+                break
+            common += 1
+        if common:
+            for index in range(self._params.n):
+                self._emit(_join(index, beams[0].unsent[:common]))
+            for beam in beams:
+                del beam.unsent[:common]
+
+    def _send_best(self) -> None:
+        """A narrow grammar can leave fewer hypotheses than choices; they then repeat."""
+        for index in range(self._params.n):
+            self._emit(_join(index, self._finished[index % len(self._finished)].unsent))
+
+
+def _join(index: int, pieces: list[Output]) -> Output:
+    output = Output(index)
+    for piece in pieces:
+        output.extend(piece)
+    return output

@@ -1,0 +1,50 @@
+"""Tokens to text as they come, holding back a character until its last byte is there."""
+
+import copy
+from collections.abc import Sequence
+
+from tokenizers.decoders import DecodeStream
+
+from engine.params import SamplingParams
+from engine.tokenizer import Tokenizer
+
+
+class Detokenizer:
+    def __init__(self, tokenizer: Tokenizer, params: SamplingParams, before: Sequence[int]) -> None:
+        self._tokenizer = tokenizer
+        self._skip_special = params.skip_special_tokens
+        self._join_special = not params.spaces_between_special_tokens
+        self._after_special = False
+        self._held: tuple[int, ...] = ()
+        # The token before decides whether the first one starts with a space.
+        last = list(before[-1:])
+        if "\ufffd" in tokenizer.decode(last) or set(last) & tokenizer.special_tokens.keys():
+            last = []
+        self._stream = DecodeStream(ids=last, skip_special_tokens=False)
+
+    def push(self, token_id: int) -> str:
+        special = self._tokenizer.special_tokens.get(token_id)
+        if special is not None and self._skip_special:
+            return ""
+        joined = self._join_special and self._after_special
+        self._after_special = special is not None
+        try:
+            text: str | None = self._stream.step(self._tokenizer.backend, token_id)
+        except Exception:  # untyped: a byte-fallback decoder took back text that it had given
+            self._stream = DecodeStream(skip_special_tokens=False)
+            return self.flush() + self.push(token_id)
+        if text is None:
+            self._held += (token_id,)
+            return ""
+        self._held = ()
+        return special if special is not None and joined else text
+
+    def flush(self) -> str:
+        """What is held, with U+FFFD for a character that was cut off."""
+        held, self._held = self._held, ()
+        return self._tokenizer.decode(held) if held else ""
+
+    def fork(self) -> "Detokenizer":
+        child = copy.copy(self)
+        child._stream = copy.copy(self._stream)
+        return child

@@ -1,0 +1,81 @@
+"""Weighted fair queuing between tenants, on the tokens computed for each."""
+
+from bisect import bisect_left, insort
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+from engine.request import Caller
+from engine.scheduling.sequence import Sequence
+
+# A tenant that asked for little cannot save up more than this, to spend on a flood later.
+_MOST_CREDIT = 4096
+
+_rank = attrgetter("rank")
+
+
+@dataclass(eq=False)
+class Tenant:
+    weight: float
+    served: float  # tokens, divided by the weight
+    waiting: list[Sequence] = field(default_factory=list)  # by rank
+    running: dict[Sequence, None] = field(default_factory=dict)
+
+    @property
+    def slots(self) -> int:
+        return sum(sequence.slots for sequence in self.running)
+
+    @property
+    def blocks(self) -> int:
+        return len({block for sequence in self.running for block in sequence.context.blocks})
+
+    def enqueue(self, sequence: Sequence) -> None:
+        insort(self.waiting, sequence, key=_rank)
+
+    def dequeue(self, sequence: Sequence) -> None:
+        first = bisect_left(self.waiting, sequence.rank, key=_rank)
+        del self.waiting[self.waiting.index(sequence, first)]
+
+
+class Tenants(dict[str, Tenant]):
+    """The tenants that have work, by name."""
+
+    def of(self, sequence: Sequence) -> Tenant:
+        return self[sequence.request.caller.tenant]
+
+    def join(self, caller: Caller) -> Tenant:
+        if caller.tenant not in self:
+            level = min((tenant.served for tenant in self.values()), default=0.0)
+            self[caller.tenant] = Tenant(caller.weight, level)
+        return self[caller.tenant]
+
+    def leave(self, sequence: Sequence) -> None:
+        tenant = self.of(sequence)
+        if sequence in tenant.running:
+            del tenant.running[sequence]
+        else:
+            tenant.dequeue(sequence)
+        if not tenant.running and not tenant.waiting:
+            del self[sequence.request.caller.tenant]
+
+    def running(self) -> list[Sequence]:
+        return [sequence for tenant in self.values() for sequence in tenant.running]
+
+    def in_turn(self, sequences: Iterable[Sequence]) -> list[Sequence]:
+        return sorted(sequences, key=lambda sequence: (self.of(sequence).served, sequence.rank))
+
+    def share(self, caller: Caller) -> float:
+        """The caller's fair part of the engine, were all who have work to ask for more."""
+        others = sum(tenant.weight for name, tenant in self.items() if name != caller.tenant)
+        return caller.weight / (caller.weight + others)
+
+    def charge(self, usage: Iterable[tuple[Sequence, int]]) -> None:
+        if len(self) < 2:
+            return
+        for sequence, tokens in usage:
+            tenant = self.of(sequence)
+            tenant.served += tokens / tenant.weight
+        lightest = min(tenant.weight for tenant in self.values())
+        floor = max(tenant.served for tenant in self.values()) - _MOST_CREDIT / lightest
+        for tenant in self.values():
+            tenant.served = max(tenant.served, floor)

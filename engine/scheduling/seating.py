@@ -1,0 +1,186 @@
+"""Which sequences hold a slot and cache blocks, and who gives them up when they run short."""
+
+from collections.abc import Callable
+from operator import attrgetter
+
+from engine.scheduling.blocks import BlockPool
+from engine.scheduling.context import WINDOWED_CHUNK, Context
+from engine.scheduling.fairness import Tenant, Tenants
+from engine.scheduling.sequence import Sequence
+
+
+class Seating:
+    """A sequence waits, runs, or is retired. Its blocks go back only when no step uses them."""
+
+    def __init__(self, pool: BlockPool, slots: int) -> None:
+        self.pool = pool
+        self.slots = slots
+        self.tenants = Tenants()
+        self.parked: dict[Context, None] = {}  # idle sessions that can be rebuilt, oldest first
+        self.steps_in_flight = 0
+        self.must_drain = False  # a preemption is waiting for the steps in flight to end
+        self.preemptions = 0
+
+    @property
+    def free_slots(self) -> int:
+        return self.slots - sum(tenant.slots for tenant in self.tenants.values())
+
+    def add(self, sequence: Sequence) -> None:
+        sequence.request.sequences[sequence] = None
+        sequence.scheduled = sequence.context.computed
+        self.tenants.join(sequence.request.caller).enqueue(sequence)
+
+    def fork(self, parent: Sequence, choice: int) -> Sequence:
+        """A sibling on the same blocks. With no slot free it waits, and later hits the cache."""
+        parent.slots = 1
+        child = Sequence(parent.request, parent.context.fork(), choice, generated=parent.generated)
+        if self.free_slots <= 0:
+            child.context.release()
+            self.add(child)
+            return child
+        child.scheduled = child.context.computed
+        child.request.sequences[child] = self.tenants.of(child).running[child] = None
+        return child
+
+    def retire(self, sequence: Sequence) -> None:
+        """The one way out: for a finish, an abort and a failure alike."""
+        sequence.retired = True
+        del sequence.request.sequences[sequence]
+        self.tenants.leave(sequence)
+        self.release_if_done(sequence)
+
+    def release_if_done(self, sequence: Sequence) -> None:
+        if sequence.retired and not sequence.in_flight:
+            (sequence.request.hand_back or sequence.context.release)()
+
+    def seat_waiting(self) -> None:
+        """Seat all who fit: tenants by how little they were served, each one's queue in order."""
+        cursors = {tenant: 0 for tenant in self.tenants.values() if tenant.waiting}
+        seated = dict.fromkeys(cursors, 0.0)
+        while cursors:
+            tenant = min(cursors, key=lambda tenant: tenant.served + seated[tenant])
+            sequence = tenant.waiting[cursors[tenant]]
+            if not self._claim_slots(sequence, tenant, held_for_others=cursors[tenant]):
+                del cursors[tenant]
+                continue
+            cached = self._cached_prefix(sequence)
+            if self._prefix_is_coming(sequence, len(cached), tenant):
+                cursors[tenant] += 1
+            elif self._claim_blocks(sequence, cached, tenant):
+                seated[tenant] += sequence.gap / tenant.weight
+            else:
+                cursors[tenant] = len(tenant.waiting)
+            if cursors[tenant] == len(tenant.waiting):
+                del cursors[tenant]
+
+    def make_room(self, sequence: Sequence, end: int) -> bool:
+        """Free the blocks that a running sequence needs to grow. It may be preempted itself."""
+        context, tenant = sequence.context, self.tenants.of(sequence)
+        while not self._has_free(context.blocks_missing(sequence.scheduled, end)):
+            victim = self._victim(attrgetter("blocks"), frees_blocks=True)
+            if victim is None or not self._preempt(victim) or sequence not in tenant.running:
+                return False
+        return True
+
+    def break_deadlock(self) -> Sequence | None:
+        """When nothing can run, clear the way for the oldest. Returns it if even that fails."""
+        everyone = [s for t in self.tenants.values() for s in (*t.waiting, *t.running)]
+        oldest = min(everyone, key=lambda sequence: sequence.request.order)
+        for other in self.tenants.running():
+            if other.request is not oldest.request and other in self.tenants.of(other).running:
+                self._preempt(other)
+        if oldest in self.tenants.of(oldest).running:
+            return None if self._has_free(1) else oldest
+        return None if self._seat(oldest, self._cached_prefix(oldest), spare=0) else oldest
+
+    def _claim_slots(self, sequence: Sequence, tenant: Tenant, held_for_others: int) -> bool:
+        while self.free_slots - held_for_others < sequence.slots:
+            wanted = sequence.slots + held_for_others
+            if not self._preempt_richer(tenant, attrgetter("slots"), wanted, frees_blocks=False):
+                return False
+        return True
+
+    def _claim_blocks(self, sequence: Sequence, cached: list[int], tenant: Tenant) -> bool:
+        wanted = self.pool.blocks_for(len(sequence.context.tokens))
+        # One spare block for each running sequence, or seating would at once cause preemption.
+        while not self._seat(sequence, cached, spare=self.slots - self.free_slots):
+            if not self._preempt_richer(tenant, attrgetter("blocks"), wanted, frees_blocks=True):
+                return False
+        return True
+
+    def _seat(self, sequence: Sequence, cached: list[int], spare: int) -> bool:
+        context, request = sequence.context, sequence.request
+        end = len(context.tokens)
+        if context.window:  # its blocks are reserved, and it takes them chunk by chunk
+            end = spare = 0
+        revived = sum(not self.pool.holders(block) for block in cached)
+        new = max(0, self.pool.blocks_for(end) - len(context.blocks) - len(cached))
+        if not self._has_free(new + revived + spare):
+            return False
+        if not context.blocks:
+            context.adopt(cached)
+        if not context.window:
+            context.extend(context.computed, end)
+        sequence.scheduled = context.computed
+        if request.cached_tokens is None:
+            request.cached_tokens = context.computed + context.dropped
+        tenant = self.tenants.of(sequence)
+        tenant.dequeue(sequence)
+        tenant.running[sequence] = None
+        return True
+
+    def _cached_prefix(self, sequence: Sequence) -> list[int]:
+        return [] if sequence.context.blocks else sequence.context.cached_prefix()
+
+    def _prefix_is_coming(self, sequence: Sequence, cached: int, tenant: Tenant) -> bool:
+        """Whether a running sequence is about to compute this one's next block."""
+        digests = [] if sequence.context.blocks else sequence.context.prefix_digests()
+        return cached < len(digests) and any(
+            other.context.will_publish(cached, digests[cached]) for other in tenant.running
+        )
+
+    def _has_free(self, blocks: int) -> bool:
+        while self.pool.free < blocks and self.parked:
+            oldest = next(iter(self.parked))
+            del self.parked[oldest]
+            oldest.release()
+        return self.pool.free >= blocks
+
+    def _victim(self, held: Callable[[Tenant], int], frees_blocks: bool) -> Sequence | None:
+        """The last in rank of the tenant that holds the most for its weight."""
+        for tenant in sorted(self.tenants.values(), key=lambda t: held(t) / t.weight, reverse=True):
+            candidates = [s for s in tenant.running if not (frees_blocks and s.context.window)]
+            if candidates:
+                return max(candidates, key=attrgetter("rank"))
+        return None
+
+    def _preempt_richer(
+        self, tenant: Tenant, held: Callable[[Tenant], int], wanted: int, frees_blocks: bool
+    ) -> bool:
+        """Preempt from a tenant that holds more than this one would, so that it cannot retort."""
+        if len(self.tenants) < 2 or (victim := self._victim(held, frees_blocks)) is None:
+            return False
+        rich = self.tenants.of(victim)
+        if held(rich) / rich.weight <= (held(tenant) + wanted) / tenant.weight:
+            return False
+        return self._preempt(victim)
+
+    def _preempt(self, victim: Sequence) -> bool:
+        if self.steps_in_flight:
+            self.must_drain = True
+            return False
+        tenant = self.tenants.of(victim)
+        for sequence in victim.request.sequences if victim.request.lockstep else [victim]:
+            if sequence in tenant.running:
+                del tenant.running[sequence]
+                if not sequence.context.window:  # what left a window cannot be recomputed
+                    sequence.context.release()
+                sequence.expected_hits, sequence.scheduled = 0, sequence.context.computed
+                tenant.enqueue(sequence)
+                self.preemptions += 1
+        return True
+
+
+def step_limit(sequence: Sequence) -> int:
+    """The most tokens of a prefill that one step may take, whatever its budget."""
+    return min(sequence.gap, WINDOWED_CHUNK) if sequence.context.window else sequence.gap

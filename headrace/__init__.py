@@ -1,0 +1,40 @@
+"""Headrace's Python API. Names load on first use, so importing this does not import torch."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from engine.api import Engine
+    from engine.errors import (
+        GenerationError,
+        HeadraceError,
+        InvalidRequestError,
+        OverloadedError,
+        StartupError,
+    )
+    from engine.params import Grammar, SamplingParams
+    from engine.request import Output, Result, TokenLogprobs
+
+__all__ = [
+    "Engine",
+    "GenerationError",
+    "Grammar",
+    "HeadraceError",
+    "InvalidRequestError",
+    "Output",
+    "OverloadedError",
+    "Result",
+    "SamplingParams",
+    "StartupError",
+    "TokenLogprobs",
+]
+
+_MODULES = ("engine.errors", "engine.params", "engine.request", "engine.api")  # lightest first
+
+
+def __getattr__(name: str) -> object:
+    if name in __all__:
+        for module in map(import_module, _MODULES):
+            if hasattr(module, name):
+                return getattr(module, name)
+    raise AttributeError(f"module 'headrace' has no attribute {name!r}")
