@@ -1,0 +1,1 @@
+"""The NVIDIA backend: Triton kernels, cuBLAS and CUDA graphs. See docs/gpu.md."""

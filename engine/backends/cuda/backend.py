@@ -1,0 +1,190 @@
+"""The backend's operations, as Triton kernels and cuBLAS calls on the device's default stream."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from engine.backends.base import (
+    Activation,
+    Attention,
+    Backend,
+    CacheShape,
+    KVCache,
+    Linear,
+    Norm,
+    Stack,
+    StagedBatch,
+)
+from engine.backends.cuda import transfer
+from engine.backends.cuda.graphs import GraphedStack, graph_sizes
+from engine.backends.cuda.kernels import sampling
+from engine.backends.cuda.kernels.activation import gated_activation
+from engine.backends.cuda.kernels.attention import LARGEST_HEAD, paged_attention
+from engine.backends.cuda.kernels.matmul import fixed_order_linear
+from engine.backends.cuda.kernels.norm import rms_norm
+from engine.backends.cuda.kernels.rotary import rotate_and_store
+from engine.backends.cuda.memory import profile_memory
+from engine.backends.cuda.staging import DeviceBatch, stage_batch
+from engine.backends.reference import DenseCache, DenseLinear
+from engine.batch import Batch, Floats, SampleRow
+from engine.errors import StartupError
+from engine.options import EngineOptions
+
+_PROGRAMS_PER_PROCESSOR = 4  # attention splits its keys until it has about this many
+_INTERPRETER_PROCESSORS = 16
+
+
+class DeviceCache(DenseCache):
+    def copy_planes(self, slots: Sequence[int], sources: range, targets: range) -> None:
+        # Indexing with a list would make the host wait for the device.
+        (index,) = transfer.upload([np.array(slots, np.int32)], self.data.device).parts
+        by_slot, index = self.data.flatten(2, 3), index.long()
+        for source, target in zip(sources, targets, strict=True):
+            by_slot[target].index_copy_(1, index, by_slot[source].index_select(1, index))
+
+
+class CudaBackend(Backend):
+    """Also takes the CPU as its device, under TRITON_INTERPRET=1: that is how CI tests it."""
+
+    name = "cuda"
+    overlaps = True
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, options: EngineOptions) -> None:
+        self.device = device
+        self.dtype = self.activation_dtype = dtype
+        self._utilization = options.gpu_memory_utilization
+        self._invariant = options.batch_invariant
+        self._graph_sizes = () if options.enforce_eager else graph_sizes(options.max_num_seqs)
+        self.instruction_set, processors = "interpreter", _INTERPRETER_PROCESSORS
+        if device.type == "cuda":
+            properties = torch.cuda.get_device_properties(device)
+            self.instruction_set = f"sm_{properties.major}{properties.minor}"
+            processors = properties.multi_processor_count
+        # How far the keys are split depends on the batch, and changes the order of a sum.
+        self._wanted_programs = 0 if self._invariant else _PROGRAMS_PER_PROCESSOR * processors
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None, *, lookup: bool = False) -> Linear:
+        outputs, inputs = weight.shape
+        return DenseLinear(inputs, outputs, self._load(weight), self._load_bias(bias))
+
+    def pack_gated(
+        self, gate: Tensor, up: Tensor, activation: Activation, bias: Tensor | None = None
+    ) -> Linear:
+        outputs, inputs = gate.shape
+        return DenseLinear(inputs, outputs, self._load(gate, up), self._load_bias(bias), activation)
+
+    def allocate_cache(self, shape: CacheShape, blocks: int, block_size: int) -> KVCache:
+        if shape.planes and shape.head_dim > LARGEST_HEAD:
+            raise StartupError(
+                f"the cuda backend takes heads of up to {LARGEST_HEAD} dimensions, and this model's"
+                f" have {shape.head_dim}: choose the reference backend"
+            )
+        size = (shape.planes, 2, blocks, block_size, shape.kv_heads, shape.head_dim)
+        return DeviceCache(torch.empty(size, dtype=self.dtype, device=self.device))
+
+    def stage(self, batch: Batch, previous: Tensor | None = None) -> StagedBatch:
+        tokens, pad_to = len(batch.token_ids), 0
+        if tokens == len(batch.block_tables):
+            pad_to = next((size for size in self._graph_sizes if size >= tokens), 0)
+        return stage_batch(batch, previous, self.device, invariant=self._invariant, pad_to=pad_to)
+
+    def embed(self, table: Linear, token_ids: Tensor, scale: float = 1.0) -> Tensor:
+        assert isinstance(table, DenseLinear)
+        rows = F.embedding(token_ids, table.weight).float()
+        return rows if scale == 1 else rows.mul_(scale)
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return rms_norm(x, norm, self.dtype)
+
+    def linear(self, x: Tensor, weight: Linear) -> Tensor:
+        assert isinstance(weight, DenseLinear)
+        if self._invariant:
+            return fixed_order_linear(x.to(self.dtype), weight.weight, weight.bias, self.dtype)
+        return F.linear(x.to(self.dtype), weight.weight, weight.bias)
+
+    def gated_linear(self, x: Tensor, weight: Linear) -> Tensor:
+        assert isinstance(weight, DenseLinear) and weight.activation is not None
+        return gated_activation(self.linear(x, weight), weight.activation)
+
+    def project_residual(
+        self, x: Tensor, weight: Linear, residual: Tensor, norm: Norm, branch_norm: Norm | None
+    ) -> Tensor:
+        return rms_norm(self.linear(x, weight), norm, self.dtype, residual, branch_norm)
+
+    def attend(
+        self, qkv: Tensor, attention: Attention, cache: KVCache, plane: int, batch: StagedBatch
+    ) -> Tensor:
+        assert isinstance(cache, DeviceCache) and isinstance(batch, DeviceBatch)
+        keys, values = cache.data[plane]
+        _check_shapes(qkv, attention, keys, batch)
+        queries = rotate_and_store(qkv, attention, keys, values, batch)
+        out = keys.new_empty(len(qkv), attention.heads * attention.head_dim)
+        tables, wanted = batch.block_tables, self._wanted_programs
+        for tiles in batch.tiles:
+            paged_attention(queries, keys, values, out, tiles, tables, attention, wanted)
+        return out
+
+    def logits(self, hidden: Tensor, head: Linear) -> Tensor:
+        assert isinstance(head, DenseLinear)
+        hidden = hidden.to(self.dtype)
+        if self._invariant:
+            return fixed_order_linear(hidden, head.weight, head.bias, torch.float32)
+        if hidden.is_cuda and self.dtype != torch.float32:
+            logits = torch.mm(hidden, head.weight.T, out_dtype=torch.float32)
+        else:  # only CUDA has a matmul that widens its result
+            logits = torch.mm(hidden.float(), head.weight.T.float())
+        return logits if head.bias is None else logits.add_(head.bias)
+
+    def sample(
+        self, logits: Tensor, rows: list[SampleRow], previous: Tensor | None = None
+    ) -> Tensor:
+        return sampling.sample(logits, rows, previous)
+
+    def compile(self, stack: Stack) -> Stack:
+        if not self._graph_sizes:
+            return stack
+        return GraphedStack(stack, self._graph_sizes, invariant=self._invariant)
+
+    def download(self, tensors: list[Tensor]) -> Callable[[], list[Floats]]:
+        return transfer.download(tensors)
+
+    def cache_budget(self, largest_step: Callable[[], None]) -> tuple[int, int]:
+        if self.device.type != "cuda":
+            return super().cache_budget(largest_step)
+        return profile_memory(self.device, largest_step).cache_budget(self._utilization)
+
+    def _load(self, *parts: Tensor) -> Tensor:
+        """Stack `parts` on the device, with no copy of the whole on the host."""
+        rows = [len(part) for part in parts]
+        try:
+            whole = torch.empty(sum(rows), *parts[0].shape[1:], dtype=self.dtype, device=self.device)
+        except torch.OutOfMemoryError as error:
+            raise StartupError(f"the weights do not fit in the memory of {self.device}") from error
+        for target, part in zip(whole.split(rows), parts, strict=True):
+            target.copy_(part.detach())
+        return whole
+
+    def _load_bias(self, bias: Tensor | None) -> Tensor | None:
+        return None if bias is None else self._load(bias)
+
+
+def _check_shapes(qkv: Tensor, attention: Attention, keys: Tensor, batch: DeviceBatch) -> None:
+    """The kernels trust these shapes, and a wrong one would write outside a tensor."""
+    heads, kv_heads, size = attention.heads, attention.kv_heads, attention.head_dim
+    pairs = len(attention.rope.frequencies) if attention.rope else 0
+    norms = (attention.query_norm, attention.key_norm)
+    rows = len(batch.host.token_ids) or len(batch.tokens)  # a graph is recorded on padding alone
+    if (
+        qkv.shape != (rows, (heads + 2 * kv_heads) * size)
+        or keys.shape[2:] != (kv_heads, size)
+        or heads % kv_heads
+        or 2 * pairs > size
+        or any(norm.weight.shape != (size,) for norm in norms if norm)
+    ):
+        raise ValueError(
+            f"attention with {heads} and {kv_heads} heads of size {size} does not fit its norms,"
+            f" its rotation, qkv {tuple(qkv.shape)} or the cache {tuple(keys.shape)}"
+        )

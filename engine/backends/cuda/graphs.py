@@ -1,0 +1,105 @@
+"""Replays decode steps as CUDA graphs, one for each of a few padded batch sizes."""
+
+import gc
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from engine.backends.base import Stack, StagedBatch
+from engine.backends.cuda.staging import DeviceBatch, stage_batch
+from engine.batch import Batch
+
+_SIZES = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 513, 32))
+_TABLE_CAPACITY = 1 << 22  # int32s; a step with wider block tables than fit here runs eagerly
+_ANY_CONTEXT = 2**31 - 1
+
+Step = Callable[[], Tensor]
+
+
+def graph_sizes(most_sequences: int | None) -> tuple[int, ...]:
+    """The batch sizes to record: enough to hold `most_sequences`, if the largest can."""
+    needed = sum(size < (most_sequences or _SIZES[-1]) for size in _SIZES) + 1
+    return _SIZES[:needed]
+
+
+class GraphedStack:
+    """A `Stack` that replays padded batches from persistent buffers and runs the rest eagerly."""
+
+    def __init__(self, stack: Stack, sizes: tuple[int, ...], *, invariant: bool) -> None:
+        self._stack = stack
+        self._sizes = sizes
+        self._invariant = invariant
+        self._replays: dict[int, Step] = {}
+
+    def __call__(self, residual: Tensor, batch: StagedBatch) -> Tensor:
+        assert isinstance(batch, DeviceBatch)
+        if not self._replays:  # only now is the residual's width known
+            self._record_all(residual.shape[1], residual.device)
+        if not batch.padded or len(batch.whole) > len(self._tables):
+            return self._stack(residual, batch)
+        self._tables[: len(batch.whole)].copy_(batch.whole)
+        self._residual[: len(residual)].copy_(residual)
+        return self._replays[len(batch.tokens)]()[: len(residual)]
+
+    def _record_all(self, width: int, device: torch.device) -> None:
+        self._tables = torch.zeros(_TABLE_CAPACITY, dtype=torch.int32, device=device)
+        self._residual = torch.zeros(self._sizes[-1], width, dtype=torch.float32, device=device)
+        # Under Triton's interpreter, a replay is a second run from the same buffers.
+        record = _Recorder(device).record if device.type == "cuda" else lambda step: step
+        replays = {}
+        for size in reversed(self._sizes):  # smaller graphs then fit in the pool of the larger
+            replays[size] = record(partial(self._stack, self._residual[:size], self._blank(size)))
+        self._replays = replays
+
+    def _blank(self, size: int) -> DeviceBatch:
+        """Fill the persistent tables with `size` rows of padding, which store nothing."""
+        none = np.empty(0, np.int32)
+        empty = Batch(none, none, none, np.zeros(1, np.int32), none[:, None], none, none, none)
+        tables = self._tables
+        blank = stage_batch(empty, None, tables.device, invariant=self._invariant, pad_to=size)
+        tables[: len(blank.whole)].copy_(blank.whole)
+
+        def persistent(part: Tensor) -> Tensor:
+            return tables[part.storage_offset() :][: part.numel()].view(part.shape)
+
+        (tiles,) = blank.tiles
+        return replace(
+            blank,
+            tokens=persistent(blank.tokens),
+            tiles=[replace(tiles, records=persistent(tiles.records), longest=_ANY_CONTEXT)],
+            block_tables=tables[len(blank.whole) :],
+            whole=tables,
+        )
+
+
+class _Recorder:
+    """Captures graphs that share one pool of memory, and so must never run at the same time."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._pool = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream(device)
+        gc.collect()  # an old graph, collected in the middle of a capture, would spoil it
+
+    def record(self, step: Step) -> Step:
+        with torch.cuda.device(self._device):
+            # A run beforehand compiles kernels and gives cuBLAS its workspace for this stream.
+            # Capture begins by waiting for the whole device, so the run is over by then.
+            self._stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(self._stream):
+                step()
+            graph = torch.cuda.CUDAGraph()
+            # "thread_local": other threads may go on using CUDA meanwhile.
+            with torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
+                hidden = step()
+        return partial(_replay, graph, hidden)
+
+
+def _replay(graph: torch.cuda.CUDAGraph, hidden: Tensor) -> Tensor:
+    with torch.cuda.device_of(hidden):
+        graph.replay()
+    return hidden

@@ -1,0 +1,114 @@
+# mypy: disable-error-code="untyped-decorator"
+"""Applies each row's bias, penalties and mask to a copy of its logits."""
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from engine.backends.cuda.kernels.launch import launch
+from engine.backends.cuda.transfer import upload
+from engine.batch import Ints, Penalties, SampleRow
+
+_COLUMNS = 2048
+_NOTHING = np.empty(0, np.int32)
+_NO_PENALTIES = Penalties(0.0, 0.0, 1.0, _NOTHING, 0)
+
+
+def adjust_logits(logits: Tensor, rows: list[SampleRow], previous: Tensor | None) -> Tensor:
+    """Float32 [len(rows), V]."""
+    records, factors, lists = _tabulate(rows)
+    on_device = upload([records, factors.view(np.int32), lists], logits.device).parts
+    vocab = logits.shape[1]
+    adjusted = logits.new_zeros(len(rows), vocab)  # holds the bias at first
+    counts = torch.zeros_like(adjusted, dtype=torch.int32)
+    # Without `previous` no token is pending, and any float32 will do in its place.
+    drawn, stride = (logits, 0) if previous is None else (previous, previous.stride(0))
+    shared = (adjusted, counts, on_device[0], on_device[2], vocab)
+    launch(_scatter_kernel, (len(rows),), *shared, drawn, stride, COLUMNS=_COLUMNS)
+    grid = (len(rows), triton.cdiv(vocab, _COLUMNS))
+    launch(_adjust_kernel, grid, *shared, logits, on_device[1].view(torch.float32), _COLUMNS)
+    return adjusted
+
+
+def _tabulate(rows: list[SampleRow]) -> tuple[Ints, np.ndarray, Ints]:
+    """A record and three factors for each row, and all their lists end to end.
+
+    A record is the row's source; where in the lists its bias ids, bias values, history, output
+    and mask start; where its mask ends; and whether it has one.
+    """
+    records, factors, lists, end = [], [], [], 0
+    for row in rows:
+        penalties = row.penalties or _NO_PENALTIES
+        history, output_start = penalties.history, penalties.output_start
+        ids, values = row.bias or (_NOTHING, _NOTHING)
+        mask = _NOTHING if row.mask is None else row.mask.view(np.int32)
+        bits = values.astype(np.float32).view(np.int32)
+        record = [row.source]
+        for part in (ids, bits, history[:output_start], history[output_start:], mask):
+            record.append(end)
+            lists.append(part)
+            end += len(part)
+        records.append([*record, end, row.mask is not None])
+        factors.append((penalties.repetition, penalties.frequency, penalties.presence))
+    joined = np.concatenate(lists, dtype=np.int32)
+    return np.array(records, np.int32), np.array(factors, np.float32), joined
+
+
+@triton.jit(do_not_specialize=["drawn_stride"])
+def _scatter_kernel(
+    biases: tl.tensor,
+    counts: tl.tensor,  # bit 0: seen at all; the bits above: how often in the output
+    records: tl.tensor,
+    lists: tl.tensor,
+    vocab: tl.tensor,
+    drawn: tl.tensor,
+    drawn_stride: tl.tensor,
+    COLUMNS: tl.constexpr,
+) -> None:
+    record, row = records + 8 * tl.program_id(0), tl.program_id(0).to(tl.int64) * vocab
+    bias_ids, bias_values = tl.load(record + 1), tl.load(record + 2)
+    history, output, end = tl.load(record + 3), tl.load(record + 4), tl.load(record + 5)
+    for start in range(bias_ids, bias_values, COLUMNS):
+        at = start + tl.arange(0, COLUMNS)
+        ids = tl.load(lists + at, mask=at < bias_values, other=-1)
+        valid = (ids >= 0) & (ids < vocab)
+        bits = tl.load(lists + at + (bias_values - bias_ids), mask=valid, other=0)
+        tl.store(biases + row + ids, bits.to(tl.float32, bitcast=True), mask=valid)
+    for start in range(history, end, COLUMNS):
+        at = start + tl.arange(0, COLUMNS)
+        ids = tl.load(lists + at, mask=at < end, other=0)
+        resolved = tl.load(drawn + (-1 - ids) * drawn_stride, mask=ids < 0, other=0.0)
+        ids = tl.where(ids < 0, tl.maximum(resolved.to(tl.int32), 0), ids)
+        valid = (at < end) & (ids < vocab)
+        tl.atomic_or(counts + row + ids, 1, mask=valid, sem="relaxed")
+        tl.atomic_add(counts + row + ids, 2, mask=valid & (at >= output), sem="relaxed")
+
+
+@triton.jit
+def _adjust_kernel(
+    adjusted: tl.tensor,
+    counts: tl.tensor,
+    records: tl.tensor,
+    lists: tl.tensor,
+    vocab: tl.tensor,
+    logits: tl.tensor,
+    factors: tl.tensor,
+    COLUMNS: tl.constexpr,
+) -> None:
+    record, own = records + 8 * tl.program_id(0), factors + 3 * tl.program_id(0)
+    repetition, frequency, presence = tl.load(own), tl.load(own + 1), tl.load(own + 2)
+    ids = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    inside, at = ids < vocab, tl.program_id(0).to(tl.int64) * vocab + ids
+    x = tl.load(logits + tl.load(record).to(tl.int64) * vocab + ids, mask=inside, other=0.0)
+    x += tl.load(adjusted + at, mask=inside, other=0.0)
+
+    count = tl.load(counts + at, mask=inside, other=0)
+    x = tl.where(count > 0, tl.where(x > 0, tl.div_rn(x, repetition), x * repetition), x)
+    x -= tl.where(count > 1, frequency * (count >> 1).to(tl.float32) + presence, 0.0)
+
+    words = tl.load(record + 5) + ids // 32
+    allowed = (tl.load(lists + words, mask=words < tl.load(record + 6), other=0) >> (ids % 32)) & 1
+    x = tl.where((allowed == 0) & (tl.load(record + 7) != 0), float("-inf"), x)
+    tl.store(adjusted + at, x, mask=inside)

@@ -1,0 +1,261 @@
+# mypy: disable-error-code="untyped-decorator"
+"""Cuts, draws and scores: one program a row, so a row's result never depends on the others.
+
+Nothing is sorted. top_k and top_p each come down to one value to cut at, which is found exactly,
+four bits to a pass over the row.
+"""
+
+import math
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from engine.backends.cuda.kernels.adjustment import adjust_logits
+from engine.backends.cuda.kernels.launch import launch
+from engine.backends.cuda.transfer import upload
+from engine.batch import Draws, SampleRow
+
+# Rows are taken in groups, so that the adjusted logits and the counts take 256 MiB at most.
+_GROUP_LOGITS = 1 << 25
+_GROUP_ROWS = 256
+_COLDEST = 1e-30  # its inverse is still finite in float32
+
+_COLUMNS = tl.constexpr(4096)
+_FIRST = tl.constexpr(2**63 - 1)  # above every standing
+_LAST = tl.constexpr(-(2**63) + 1)
+_TOKEN, _LOGPROB = tl.constexpr(Draws.TOKEN), tl.constexpr(Draws.LOGPROB)
+_RANK, _TOP = tl.constexpr(Draws.RANK), tl.constexpr(Draws.TOP)
+
+
+def sample(logits: Tensor, rows: list[SampleRow], previous: Tensor | None) -> Tensor:
+    """See `Backend.sample`."""
+    logits, vocab = logits.float().contiguous(), logits.shape[1]
+    if not all(0 <= row.source < len(logits) and row.target < vocab for row in rows):
+        raise IndexError("a row names a source or a target that the logits do not hold")
+    table = logits.new_zeros(len(rows), Draws.columns(rows))
+    alternatives = (table.shape[1] - Draws.TOP) // 3
+    table[:, Draws.TOP : Draws.TOP + alternatives].fill_(-1)
+    step = min(_GROUP_ROWS, _GROUP_LOGITS // vocab)
+    for first in range(0, len(rows), step):
+        _sample_group(logits, rows[first : first + step], previous, table, first)
+    return table
+
+
+def _sample_group(
+    logits: Tensor, rows: list[SampleRow], previous: Tensor | None, table: Tensor, first: int
+) -> None:
+    vocab = logits.shape[1]
+    adjusts = any(row.bias or row.penalties or row.mask is not None for row in rows)
+    records, factors = [], []
+    for index, row in enumerate(rows):
+        shaped, top_k = index if adjusts else row.source, row.top_k if row.top_k < vocab else 0
+        records.append((row.source, shaped, top_k, row.top_logprobs, row.processed, row.target))
+        coldness = 1 / max(row.temperature, _COLDEST) if row.temperature else 0.0
+        margin = row.temperature * math.log(row.min_p) if row.min_p else -math.inf
+        factors.append((coldness, row.top_p, margin, row.uniform))
+    arrays = [np.array(records, np.int32), np.array(factors, np.float32).view(np.int32)]
+    on_device = upload(arrays, logits.device).parts
+    launch(
+        _sample_kernel,
+        (len(rows),),
+        logits,
+        adjust_logits(logits, rows, previous) if adjusts else logits,
+        on_device[0],
+        on_device[1].view(torch.float32),
+        table,
+        first,
+        (table.shape[1] - Draws.TOP) // 3,
+        vocab,
+        int(adjusts),
+        num_warps=16,
+    )
+
+
+@triton.jit(do_not_specialize=["first", "alternatives", "adjusts"])
+def _sample_kernel(
+    logits: tl.tensor,
+    adjusted: tl.tensor,
+    records: tl.tensor,
+    factors: tl.tensor,
+    table: tl.tensor,
+    first: tl.tensor,
+    alternatives: tl.tensor,
+    vocab: tl.tensor,
+    adjusts: tl.tensor,
+) -> None:
+    record, own = records + 6 * tl.program_id(0), factors + 4 * tl.program_id(0)
+    raw = logits + tl.load(record).to(tl.int64) * vocab
+    shaped = adjusted + tl.load(record + 1).to(tl.int64) * vocab
+    top_k, top_logprobs = tl.load(record + 2), tl.load(record + 3)
+    processed, target = tl.load(record + 4), tl.load(record + 5)
+    coldness, top_p = tl.load(own), tl.load(own + 1)
+    margin, uniform = tl.load(own + 2), tl.load(own + 3)
+    result = table + (first + tl.program_id(0)).to(tl.int64) * (3 * alternatives + _TOP)
+
+    peak, token = _unpack(_best(shaped, vocab, _FIRST))
+    raw_peak = peak
+    if adjusts != 0:
+        raw_peak, _ = _unpack(_best(raw, vocab, _FIRST))
+    if tl.maximum(tl.abs(peak), tl.abs(raw_peak)) == float("inf"):
+        tl.store(result + _TOKEN, -1.0)
+        return
+
+    floor = tl.full([], float("-inf"), tl.float32)
+    if coldness > 0:
+        if top_k > 0:
+            floor = _cut(shaped, vocab, peak, coldness, floor, top_k.to(tl.float32), False)
+        if top_p < 1:
+            goal = top_p * _mass(shaped, vocab, peak, coldness, floor)
+            floor = _cut(shaped, vocab, peak, coldness, floor, goal, True)
+        floor = tl.maximum(floor, peak + margin)
+        token = _draw(shaped, vocab, peak, coldness, floor, uniform)
+    token = tl.where(target >= 0, target, token)
+    tl.store(result + _TOKEN, token.to(tl.float32))
+
+    if top_logprobs >= 0:
+        raw_log_total = tl.log(_mass(raw, vocab, raw_peak, 1.0, float("-inf")))
+        if processed != 0:
+            coldness = tl.where(coldness > 0, coldness, 1.0)
+            log_total = tl.log(_mass(shaped, vocab, peak, coldness, floor))
+        else:
+            shaped, peak, log_total = raw, raw_peak, raw_log_total
+            coldness, floor = tl.full([], 1.0, tl.float32), tl.full([], float("-inf"), tl.float32)
+        reported, model = (shaped, peak, coldness, floor, log_total), (raw, raw_peak, raw_log_total)
+        _report(result, alternatives, top_logprobs, token, vocab, reported, model)
+
+
+@triton.jit
+def _report(
+    result: tl.tensor,
+    alternatives: tl.tensor,
+    wanted: tl.tensor,
+    token: tl.tensor,
+    vocab: tl.tensor,
+    reported: tl.tuple,
+    model: tl.tuple,
+) -> None:
+    """Store the token's logprob and rank, and the best `wanted` alternatives."""
+    row, peak, coldness, floor, log_total = reported
+    raw, raw_peak, raw_log_total = model
+    chosen = tl.load(row + token)
+    logprob = tl.where(chosen >= floor, (chosen - peak) * coldness - log_total, float("-inf"))
+    tl.store(result + _LOGPROB, logprob)
+    better = tl.zeros([_COLUMNS], tl.int32)
+    for start in range(0, vocab, _COLUMNS):
+        x, _ = _load(row, start, vocab)
+        better += ((x > chosen) & (x >= floor)).to(tl.int32)
+    tl.store(result + _RANK, (tl.sum(better, 0) + 1).to(tl.float32))
+
+    standing = tl.full([], _FIRST, tl.int64)
+    for place in range(wanted):
+        standing = _best(row, vocab, standing)
+        value, other = _unpack(standing)
+        if (value > float("-inf")) & (value >= floor):
+            at = result + _TOP + place
+            tl.store(at, other.to(tl.float32))
+            tl.store(at + alternatives, (value - peak) * coldness - log_total)
+            tl.store(at + 2 * alternatives, tl.load(raw + other) - raw_peak - raw_log_total)
+
+
+@triton.jit
+def _load(row: tl.tensor, start: tl.tensor, vocab: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    ids = start + tl.arange(0, _COLUMNS)
+    return tl.load(row + ids, mask=ids < vocab, other=float("-inf")), ids
+
+
+@triton.jit
+def _weigh(x: tl.tensor, peak: tl.tensor, coldness: tl.tensor, floor: tl.tensor) -> tl.tensor:
+    return tl.where(x >= floor, tl.exp((x - peak) * coldness), 0.0)
+
+
+@triton.jit
+def _to_key(x: tl.tensor) -> tl.tensor:
+    """An int32 that sorts as the float does, with both zeros equal."""
+    bits = tl.where(x == 0, 0.0, x).to(tl.int32, bitcast=True)
+    return tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits)
+
+
+@triton.jit
+def _from_key(key: tl.tensor) -> tl.tensor:
+    return tl.where(key < 0, key ^ 0x7FFFFFFF, key).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _best(row: tl.tensor, vocab: tl.tensor, below: tl.tensor) -> tl.tensor:
+    """The highest standing under `below`: an int64 that sorts by value, then by lower id."""
+    best = tl.full([_COLUMNS], _LAST, tl.int64)
+    for start in range(0, vocab, _COLUMNS):
+        x, ids = _load(row, start, vocab)
+        key = _to_key(tl.where(x == x, x, float("inf")))  # NaN fails a row, as +inf does
+        standing = (key.to(tl.int64) << 32) | (0x7FFFFFFF - ids).to(tl.int64)
+        best = tl.where((standing < below) & (standing > best), standing, best)
+    return tl.max(best, 0)
+
+
+@triton.jit
+def _unpack(standing: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The value and the id; the value is NaN if no token was left."""
+    return _from_key((standing >> 32).to(tl.int32)), 0x7FFFFFFF - standing.to(tl.int32)
+
+
+@triton.jit
+def _mass(
+    row: tl.tensor, vocab: tl.tensor, peak: tl.tensor, coldness: tl.tensor, floor: tl.tensor
+) -> tl.tensor:
+    total = tl.zeros([_COLUMNS], tl.float32)
+    for start in range(0, vocab, _COLUMNS):
+        x, _ = _load(row, start, vocab)
+        total += _weigh(x, peak, coldness, floor)
+    return tl.sum(total, 0)
+
+
+@triton.jit
+def _cut(
+    row: tl.tensor,
+    vocab: tl.tensor,
+    peak: tl.tensor,
+    coldness: tl.tensor,
+    floor: tl.tensor,
+    goal: tl.tensor,
+    BY_MASS: tl.constexpr,
+) -> tl.tensor:
+    """The highest value such that the count, or the mass, of all at or above it reaches `goal`."""
+    found = tl.full([], -(2**31), tl.int32)
+    for digit in range(8):
+        candidates = found ^ (tl.arange(0, 16) << (28 - 4 * digit))
+        reached = tl.zeros([16], tl.float32)
+        for start in range(0, vocab, _COLUMNS):
+            x, _ = _load(row, start, vocab)
+            weights = tl.full([_COLUMNS], 1.0, tl.float32)
+            if BY_MASS:
+                weights = _weigh(x, peak, coldness, floor)
+            above = _to_key(x)[None, :] >= candidates[:, None]
+            reached += tl.sum(tl.where(above, weights[None, :], 0.0), 1)
+        found = tl.max(tl.where((reached >= goal) & (reached > 0), candidates, found), 0)
+    value = _from_key(found)  # NaN if rounding put the goal out of reach
+    return tl.where(value > floor, value, floor)
+
+
+@triton.jit
+def _draw(
+    row: tl.tensor,
+    vocab: tl.tensor,
+    peak: tl.tensor,
+    coldness: tl.tensor,
+    floor: tl.tensor,
+    uniform: tl.tensor,
+) -> tl.tensor:
+    """The first token whose cumulative mass passes the goal; never one that has no mass."""
+    left = uniform * _mass(row, vocab, peak, coldness, floor)
+    passed, last = tl.full([], 2**31 - 1, tl.int32), tl.full([], 0, tl.int32)
+    for start in range(0, vocab, _COLUMNS):
+        x, ids = _load(row, start, vocab)
+        weights = _weigh(x, peak, coldness, floor)
+        beyond = (tl.cumsum(weights, 0) > left) & (weights > 0)
+        passed = tl.minimum(passed, tl.min(tl.where(beyond, ids, 2**31 - 1), 0))
+        last = tl.maximum(last, tl.max(tl.where(weights > 0, ids, 0), 0))
+        left -= tl.sum(weights, 0)
+    return tl.minimum(passed, last)

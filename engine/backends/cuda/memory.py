@@ -1,0 +1,76 @@
+"""How much of a GPU's memory the KV cache may take. Imports no Triton: the fallback uses it."""
+
+import gc
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from engine.backends.reference import ReferenceBackend
+from engine.errors import StartupError
+
+_GIB = 1 << 30
+_CONTEXT_BYTES = _GIB // 2  # the CUDA context, which torch's statistics leave out
+# The sampler's scratch (256 MiB) and as much again in histories for penalties; then kernels
+# that load later, partial sums of attention and the allocator's fragments.
+_SAMPLER_BYTES = _GIB // 2
+_SLACK_BYTES = _GIB // 2
+
+
+@dataclass(frozen=True)
+class MemoryProfile:
+    total: int
+    free: int  # on the whole device, which other processes may share
+    held: int  # by torch in this process between steps: weights, graphs, workspaces
+    step: int  # more than that, at the peak of the largest step
+
+    def cache_budget(self, utilization: float) -> tuple[int, int]:
+        """What keeps this process within its share of the device, and what is free at all."""
+        headroom = self.step + _SAMPLER_BYTES + _SLACK_BYTES
+        share = int(utilization * self.total) - self.held - _CONTEXT_BYTES
+        budget = min(share, self.free) - headroom
+        if budget <= 0:
+            raise StartupError(
+                f"no GPU memory is left for the KV cache: of {self.total / _GIB:.1f} GiB, the model"
+                f" holds {self.held / _GIB:.1f}, a step needs {headroom / _GIB:.1f} and"
+                f" {self.free / _GIB:.1f} is free. Raise gpu_memory_utilization (now {utilization})"
+                " or lower max_num_batched_tokens"
+            )
+        return budget, self.free - headroom
+
+
+def profile_memory(device: torch.device, largest_step: Callable[[], None]) -> MemoryProfile:
+    with torch.cuda.device(device):
+        _release_unused()
+        torch.cuda.reset_peak_memory_stats()
+        try:
+            largest_step()
+        except torch.OutOfMemoryError as error:
+            raise StartupError(
+                "the largest step does not fit in GPU memory: lower max_num_batched_tokens"
+            ) from error
+        _release_unused()
+        free, total = torch.cuda.mem_get_info()
+        held = torch.cuda.memory_reserved()
+        return MemoryProfile(total, free, held, torch.cuda.max_memory_reserved() - held)
+
+
+def _release_unused() -> None:
+    gc.collect()
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+
+
+class GpuReferenceBackend(ReferenceBackend):
+    """The reference backend, with its cache sized by the GPU's memory and not the host's."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, utilization: float) -> None:
+        super().__init__(device, dtype)
+        self._utilization = utilization
+
+    def cache_budget(self, largest_step: Callable[[], None]) -> tuple[int, int]:
+        if self.device.type != "cuda":
+            return super().cache_budget(largest_step)
+        budget, most = profile_memory(self.device, largest_step).cache_budget(self._utilization)
+        # Its attention holds whole score matrices, which grow with contexts that no profile sees.
+        return budget // 2, most

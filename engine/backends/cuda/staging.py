@@ -1,0 +1,95 @@
+"""Turns a batch into the tables that the kernels read."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from engine.backends.base import StagedBatch
+from engine.backends.cuda.transfer import upload
+from engine.backends.reference_sampling import resolve_pending
+from engine.batch import Batch, Ints
+
+_CHUNK_TILE = 64
+_INVARIANT_TILE = 16  # one size for chunks and decodes alike, so that one kernel computes both
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """Runs of up to `tokens` consecutive tokens of one sequence: attention's units of work."""
+
+    tokens: int
+    # [tiles, 7] first token, count (0 for padding), first position, start of the sequence's
+    # block table, sinks, window, dropped
+    records: Tensor
+    longest: int  # no query sees more keys than this
+
+
+@dataclass(eq=False)
+class DeviceBatch(StagedBatch):
+    tokens: Tensor  # [rows, 3] slot (-1 for padding), position, position for sinks (-1: none)
+    tiles: list[Tiles]
+    block_tables: Tensor  # flat, so that its width is no part of any kernel's arguments
+    whole: Tensor  # holds all three, the block tables last
+    padded: bool  # then all but the block tables lie where `len(tokens)` alone puts them
+
+
+def stage_batch(
+    batch: Batch,
+    previous: Tensor | None,
+    device: torch.device,
+    *,
+    invariant: bool,
+    pad_to: int = 0,
+) -> DeviceBatch:
+    """`pad_to` is for a batch with one token to each sequence."""
+    sinks = np.where(batch.windows > 0, batch.sinks, 0)
+    counts = np.diff(batch.starts)
+    # In int64: a window may be as large as int32 allows.
+    near = np.repeat(np.where(sinks > 0, sinks.astype(np.int64) + batch.windows - 1, -1), counts)
+    tokens = np.stack([batch.slots, batch.positions, np.minimum(batch.positions, near)], axis=1)
+
+    sizes = np.where(counts == 1, 1, _CHUNK_TILE)
+    if invariant:
+        sizes[:] = _INVARIANT_TILE
+    kinds = [_INVARIANT_TILE if invariant else 1] if pad_to else np.unique(sizes).tolist()
+    records = [_cut_tiles(batch, sinks, np.flatnonzero(sizes == size), size) for size in kinds]
+    longest = [int((r[:, 2] + r[:, 1] - r[:, 6]).max(initial=1)) for r in records]
+    token_ids = batch.token_ids
+    if pad_to:
+        tokens, token_ids = _pad(tokens, pad_to, -1), _pad(token_ids, pad_to, 0)
+        records = [_pad(records[0], pad_to, 0)]
+
+    packed = upload([token_ids, tokens, *records, batch.block_tables.ravel()], device)
+    ids, on_device, *tile_records, block_tables = packed.parts
+    ids = ids[: len(batch.token_ids)]
+    if (batch.token_ids < 0).any():
+        ids = resolve_pending(ids, previous)
+    tiles = [Tiles(*fields) for fields in zip(kinds, tile_records, longest, strict=True)]
+    return DeviceBatch(batch, ids, on_device, tiles, block_tables, packed.whole, bool(pad_to))
+
+
+def _cut_tiles(batch: Batch, sinks: Ints, sequences: np.ndarray, size: int) -> Ints:
+    starts, ends = batch.starts[:-1], batch.starts[1:]
+    each = -((starts - ends)[sequences] // size)
+    owners = np.repeat(sequences, each)
+    places = np.arange(len(owners)) - np.repeat(each.cumsum() - each, each)
+    firsts = starts[owners] + size * places
+    columns = [
+        firsts,
+        np.minimum(size, ends[owners] - firsts),
+        batch.positions[firsts],
+        owners * batch.block_tables.shape[1],
+        sinks[owners],
+        batch.windows[owners],
+        batch.dropped[owners],
+    ]
+    # Backwards: a chunk's last tile has the most keys, and should not be the last to start.
+    return np.stack(columns, axis=1, dtype=np.int32)[::-1]
+
+
+def _pad(array: Ints, rows: int, value: int) -> Ints:
+    padded = np.full((rows, *array.shape[1:]), value, np.int32)
+    padded[: len(array)] = array
+    return padded

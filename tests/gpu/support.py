@@ -1,0 +1,74 @@
+"""These tests run on a GPU, or on the CPU under TRITON_INTERPRET=1, which is how CI runs them."""
+
+import os
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+
+from engine.backends.reference import ReferenceBackend
+from engine.batch import Batch
+from engine.options import EngineOptions
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+CPU = torch.device("cpu")
+# The last device, since cuda:0 is every thread's default and would hide a missing switch.
+DEVICE = CPU if INTERPRETED else torch.device("cuda", max(0, torch.cuda.device_count() - 1))
+# The interpreter's bfloat16 dot gives garbage.
+HALF = torch.float16 if INTERPRETED else torch.bfloat16
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+both_dtypes = pytest.mark.parametrize("dtype", [HALF, torch.float32], ids=str)
+hardware_only = pytest.mark.skipif(INTERPRETED, reason="needs a real device")
+
+
+def tuned(dtype=HALF, device=DEVICE, **options):
+    from engine.backends.cuda.backend import CudaBackend  # Triton is not on every platform
+
+    return CudaBackend(device, dtype, EngineOptions(**options))
+
+
+def reference(dtype=HALF):
+    return ReferenceBackend(CPU, dtype)
+
+
+def randn(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def assert_close(actual, expected, dtype):
+    tolerance = TOLERANCES[dtype]
+    torch.testing.assert_close(actual.float().cpu(), expected, rtol=tolerance, atol=tolerance)
+
+
+@dataclass
+class Span:
+    """`count` new tokens of a sequence, from position `first` on."""
+
+    blocks: list[int]
+    first: int
+    count: int = 1
+    sinks: int = 0
+    window: int = 0
+    dropped: int = 0
+
+
+def make_batch(spans, block_size=16, token_ids=None):
+    positions, slots = [], []
+    tables = np.zeros((len(spans), max(len(span.blocks) for span in spans)))
+    for span, table in zip(spans, tables, strict=True):
+        table[: len(span.blocks)] = span.blocks
+        for position in range(span.first, span.first + span.count):
+            stored = position if position < span.sinks else position - span.dropped
+            positions.append(position)
+            slots.append(span.blocks[stored // block_size] * block_size + stored % block_size)
+    arrays = (
+        np.zeros(len(slots)) if token_ids is None else token_ids,
+        positions,
+        slots,
+        np.cumsum([0, *(span.count for span in spans)]),
+        tables,
+        *([getattr(span, name) for span in spans] for name in ("sinks", "window", "dropped")),
+    )
+    return Batch(*(np.array(array, np.int32) for array in arrays))

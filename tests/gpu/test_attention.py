@@ -1,0 +1,143 @@
+"""Rotation, the cache store and paged attention against the reference."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from engine.backends.base import Attention, CacheShape, Norm, Rope
+from tests.gpu.support import (
+    DEVICE,
+    HALF,
+    Span,
+    assert_close,
+    both_dtypes,
+    hardware_only,
+    make_batch,
+    randn,
+    reference,
+    tuned,
+)
+
+pytestmark = pytest.mark.gpu
+
+
+def make_attention(device, heads, kv_heads, size, pairs=None, window=0, normed=False):
+    pairs = size // 2 if pairs is None else pairs
+    frequencies = 1e4 ** -torch.linspace(0, 1, pairs, dtype=torch.float64)
+    rope = Rope(frequencies.to(device), 1.1) if pairs else None
+    norms = [Norm((1 + randn(size, seed=n) / 4).to(device), 1e-6) for n in (1, 2) if normed]
+    return Attention(heads, kv_heads, size, size**-0.5, rope, window, *norms)
+
+
+def with_blocks(spans, block_size):
+    """Give each span blocks of its own, scattered over the cache."""
+    needs = [(span.first + span.count - 1 - span.dropped) // block_size + 1 for span in spans]
+    order = torch.randperm(sum(needs), generator=torch.Generator().manual_seed(0)) + 1
+    return [replace(s, blocks=b.tolist()) for s, b in zip(spans, order.split(needs), strict=True)]
+
+
+def fill_history(cache, spans, layer_window):
+    """Random where some query sees, and NaN everywhere else."""
+    cache.data.fill_(torch.nan)
+    by_slot, size = cache.data[1].flatten(1, 2), cache.block_size
+    for seed, span in enumerate(spans):
+        reach = min(span.window or span.first + 1, layer_window or span.first + 1)
+        recent = range(max(span.sinks, span.first - reach + 1), span.first)
+        stored = [*range(min(span.sinks, span.first)), *(p - span.dropped for p in recent)]
+        slots = [span.blocks[index // size] * size + index % size for index in stored]
+        by_slot[:, slots] = randn(2, len(slots), *by_slot.shape[2:], seed=seed).to(by_slot)
+
+
+def check(spans, dtype, shape, block_size=16, invariant=False, **features):
+    heads, kv_heads, size = shape
+    spans = with_blocks(spans, block_size)
+    batch = make_batch(spans, block_size)
+    qkv = randn(len(batch.slots), (heads + 2 * kv_heads) * size).to(dtype)
+    blocks, results = 1 + sum(len(span.blocks) for span in spans), []
+    for ops in (tuned(dtype, batch_invariant=invariant), reference(dtype)):
+        attention = make_attention(ops.device, *shape, **features)
+        cache = ops.allocate_cache(CacheShape(2, kv_heads, size), blocks, block_size)
+        fill_history(cache, spans, attention.window)
+        out = ops.attend(qkv.to(ops.device, copy=True), attention, cache, 1, ops.stage(batch))
+        results.append((out, cache.data.float().nan_to_num(99)))
+    for actual, expected in zip(*results, strict=True):
+        assert_close(actual, expected, dtype)
+
+
+MIXED = [Span([], 0), Span([], 61, 5), Span([], 130), Span([], 0, 3)]
+WINDOWED = [
+    Span([], 0, 11, sinks=3, window=4),  # the window leaves the sinks within the chunk
+    Span([], 5_000_000, sinks=4, window=70, dropped=4_999_904),  # float32 angles would be wrong
+    Span([], 99, 4, window=20, dropped=80),
+    Span([], 90, sinks=70, window=9),
+    Span([], 20, sinks=4),  # sinks mean nothing without a window
+]
+
+
+@both_dtypes
+@pytest.mark.parametrize("shape", [(6, 2, 64), (4, 1, 128), (2, 2, 256)], ids=str)
+def test_chunks_and_decodes_in_one_batch(dtype, shape):
+    check(MIXED, dtype, shape)
+
+
+def test_a_chunk_of_several_tiles():
+    check([Span([], 10, 131)], HALF, (2, 1, 64))
+
+
+@both_dtypes
+@pytest.mark.parametrize("invariant", [False, True])
+def test_sinks_and_windows(dtype, invariant):
+    check(WINDOWED, dtype, (2, 1, 64), invariant=invariant)
+
+
+@pytest.mark.parametrize("window", [1, 6, 72])
+def test_a_layer_window_hides_sinks_too(window):
+    check(WINDOWED, torch.float32, (2, 1, 64), window=window)
+
+
+@both_dtypes
+def test_long_contexts_are_split_and_merged(dtype):
+    spans = [Span([], 700), Span([], 2), Span([], 520, 3), Span([], 400, sinks=2, window=99)]
+    check(spans, dtype, (2, 1, 64))
+
+
+@pytest.mark.parametrize(
+    ("shape", "block_size", "features"),
+    [
+        ((3, 1, 80), 2, {"pairs": 10, "normed": True}),
+        ((2, 2, 7), 5, {"pairs": 0}),
+        ((18, 1, 8), 128, {"normed": True}),
+    ],
+    ids=["partial rotary", "no rotary", "more heads than a tile"],
+)
+def test_unusual_shapes(shape, block_size, features):
+    check([Span([], 9, 3), Span([], 70)], torch.float32, shape, block_size, **features)
+
+
+def test_a_sequence_reads_what_another_stores_in_the_same_step():
+    ops, attention = tuned(torch.float32), make_attention(DEVICE, 2, 1, 64)
+    cache = ops.allocate_cache(CacheShape(1, 1, 64), 3, 4)
+    qkv = randn(5, 4 * 64).to(DEVICE)
+    batch = make_batch([Span([0, 2], 4), Span([0, 1], 0, 5)], block_size=4)
+    out = ops.attend(torch.cat([qkv[4:], qkv]), attention, cache, 0, ops.stage(batch))
+    assert_close(out[0], out[-1].cpu(), torch.float32)
+
+
+def test_shapes_that_do_not_fit_are_an_error():
+    ops = tuned()
+    cache, batch = ops.allocate_cache(CacheShape(1, 1, 32), 1, 16), make_batch([Span([0], 0)])
+    attention = make_attention(DEVICE, 2, 1, 64)
+    with pytest.raises(ValueError, match="does not fit"):
+        ops.attend(randn(1, 256).to(DEVICE), attention, cache, 0, ops.stage(batch))
+
+
+@hardware_only
+def test_a_plane_of_more_than_2_to_the_31_elements():
+    ops, attention = tuned(), make_attention(DEVICE, 8, 8, 128)
+    blocks = 2**31 // (16 * 8 * 128) + 1
+    cache = ops.allocate_cache(CacheShape(1, 8, 128), blocks, 16)
+    batch = ops.stage(make_batch([Span([0], 0, 9), Span([blocks - 1], 0, 9)]))
+    out = ops.attend(randn(9, 24 * 128).repeat(2, 1).to(DEVICE), attention, cache, 0, batch)
+    assert torch.equal(out[:9], out[9:])
+    assert torch.equal(cache.data[0, :, 0, :9], cache.data[0, :, -1, :9])
