@@ -1,0 +1,65 @@
+// The server's public routes. Paths are relative, so the page also works under a proxy's prefix.
+
+const CHAT = "v1/chat/completions";
+
+export class ApiError extends Error {
+  constructor(message, status = 0) {
+    super(message);
+    this.status = status;
+  }
+}
+
+export async function call(path, key, options = {}) {
+  if (/[^\x20-\x7e]/.test(key)) throw new ApiError("An API key holds only ASCII characters.", 401);
+  const headers = { ...options.headers, ...(key && { Authorization: `Bearer ${key}` }) };
+  const response = await fetch(path, { ...options, headers, cache: "no-store" }).catch(() => {
+    throw new ApiError("The server cannot be reached.");
+  });
+  if (response.ok) return response;
+  const body = await response.json().catch(() => null);
+  const reason = body?.error?.message ?? `The server answered ${response.status}.`;
+  const wait = response.headers.get("Retry-After");
+  throw new ApiError(wait ? `${reason} (Try again in ${wait} s.)` : reason, response.status);
+}
+
+/** Yields the chunks of a streamed chat reply, and throws unless the stream ends as it should. */
+export async function* streamChat(request, key, signal) {
+  const response = await call(CHAT, key, {
+    method: "POST",
+    headers: { "Content-Type": "application/json" },
+    body: JSON.stringify(request),
+    signal,
+  });
+  for await (const line of lines(response.body)) {
+    if (!line.startsWith("data:")) continue;
+    const data = line.slice("data:".length).trim();
+    if (data === "[DONE]") return;
+    const chunk = JSON.parse(data);
+    if (chunk.error) throw new ApiError(chunk.error.message);
+    yield chunk;
+  }
+  throw new ApiError("The connection closed before the reply was complete.");
+}
+
+async function* lines(body) {
+  const reader = body.pipeThrough(new TextDecoderStream()).getReader();
+  let unfinished = "";
+  for (;;) {
+    const { value, done } = await reader.read().catch(() => ({ done: true }));
+    if (done) return;
+    const complete = (unfinished + value).split("\n");
+    unfinished = complete.pop();
+    yield* complete;
+  }
+}
+
+/** The key is left to a variable, because commands get pasted into chats and bug reports. */
+export function curlCommand(request, needsKey) {
+  const quote = (text) => `'${text.replaceAll("'", "'\\''")}'`;
+  return [
+    `curl -N ${quote(new URL(CHAT, document.baseURI).href)}`,
+    "-H 'Content-Type: application/json'",
+    ...(needsKey ? ['-H "Authorization: Bearer $HEADRACE_API_KEY"'] : []),
+    `-d ${quote(JSON.stringify(request, null, 2))}`,
+  ].join(" \\\n  ");
+}
