@@ -1,0 +1,1 @@
+"""The gRPC front doors: the vLLM worker protocol, and sessions."""

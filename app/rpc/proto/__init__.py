@@ -1,0 +1,1 @@
+"""Our own protocol, and the stubs that `make stubs` generates from it."""
