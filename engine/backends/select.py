@@ -3,19 +3,48 @@
 import torch
 
 from engine.backends.base import Backend
+from engine.backends.cpu.threads import default_threads
 from engine.backends.reference import ReferenceBackend
 from engine.errors import StartupError
 from engine.options import EngineOptions
 
 
 def select_backend(options: EngineOptions) -> Backend:
-    device = _select_device(options.device)
+    implied = options.device == "auto" and options.backend in ("cpu", "cuda")
+    device = _select_device(options.backend if implied else options.device)
+    if options.backend not in ("auto", "reference", device.type):
+        raise StartupError(f"the {options.backend} backend cannot run on device {options.device}")
     dtype = torch.bfloat16 if options.dtype == "auto" else getattr(torch, options.dtype)
-    if options.threads:
-        torch.set_num_threads(options.threads)
+    threads = options.threads or default_threads()
+    torch.set_num_threads(threads)
+
+    name = device.type if options.backend == "auto" else options.backend
+    if name == "cpu":
+        return _cpu_backend(dtype, threads, options)
     if options.quantization:
-        raise StartupError("the reference backend has no quantization")
+        raise StartupError(
+            f"quantization {options.quantization} needs the cpu backend, not the {name} backend"
+        )
+    if name == "cuda":
+        from engine.backends.cuda.startup import create_backend
+
+        return create_backend(device, dtype, options)
     return ReferenceBackend(device, dtype)
+
+
+def _cpu_backend(dtype: torch.dtype, threads: int, options: EngineOptions) -> Backend:
+    try:
+        from engine.backends.cpu.startup import create_backend
+    except ImportError as error:
+        cause = f"the native CPU kernels are missing; reinstall with a C++ compiler ({error})"
+        if options.backend == "cpu":
+            raise StartupError(cause) from error
+        if options.quantization:
+            raise StartupError(f"no quantization {options.quantization}: {cause}") from error
+        backend = ReferenceBackend(torch.device("cpu"), dtype)
+        backend.warnings = (f"running on the slow reference backend: {cause}",)
+        return backend
+    return create_backend(dtype, threads, options.quantization)
 
 
 def _select_device(name: str) -> torch.device:

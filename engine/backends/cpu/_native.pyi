@@ -1,0 +1,93 @@
+"""The compiled extension; see csrc/module.cpp. A bad shape or index raises ValueError."""
+
+from collections.abc import Sequence
+from enum import Enum
+from typing import Any
+
+from numpy.typing import NDArray
+
+from engine.batch import Floats, Ints, SampleRow
+
+THREADED: bool
+PAGE: int
+
+def instruction_sets() -> list[str]: ...
+
+class Format(Enum):
+    float32 = 0
+    bfloat16 = 1
+    int8 = 2
+
+class Epilogue(Enum):
+    none = 0
+    silu = 2
+    gelu_tanh = 3
+
+class Norm:
+    def __init__(self, weight: Floats, eps: float, /) -> None: ...
+
+class Rope:
+    def __init__(self, frequencies: Sequence[float], scale: float, /) -> None: ...
+
+class Attention:
+    def __init__(
+        self,
+        heads: int,
+        kv_heads: int,
+        head_dim: int,
+        scale: float,
+        window: int,
+        rope: Rope | None,
+        query_norm: Norm | None,
+        key_norm: Norm | None,
+    ) -> None: ...
+
+class Weights:
+    def embed(self, ids: Ints, scale: float, result: Floats) -> None: ...
+
+class Machine:
+    def __init__(self, instruction_set: str, threads: int, /) -> None: ...
+    def pack(
+        self, format: Format, parts: Sequence[NDArray[Any]], bias: Floats | None, epilogue: Epilogue
+    ) -> Weights: ...
+    def sample(self, logits: Floats, rows: list[SampleRow], table: Floats) -> None: ...
+    def take_profile(self) -> dict[str, float]: ...
+
+class Cache:
+    def __init__(
+        self,
+        machine: Machine,
+        format: Format,
+        planes: int,
+        kv_heads: int,
+        head_dim: int,
+        blocks: int,
+        block_size: int,
+        /,
+    ) -> None: ...
+    def copy_block(self, source: int, target: int, /) -> None: ...
+    def copy_slot(self, slot: int, source_plane: int, target_plane: int, /) -> None: ...
+
+class Batch:
+    def __init__(
+        self,
+        positions: Ints,
+        slots: Ints,
+        starts: Ints,
+        block_tables: Ints,
+        sinks: Ints,
+        windows: Ints,
+        dropped: Ints,
+        /,
+    ) -> None: ...
+
+class Program:
+    def __init__(self, machine: Machine, /) -> None: ...
+    def input(self, width: int, /) -> int: ...
+    def norm(self, x: int, norm: Norm, /) -> int: ...
+    def linear(self, x: int, weights: Weights, /) -> int: ...
+    def add_linear(self, x: int, weights: Weights, residual: int, branch: Norm | None) -> None: ...
+    def attend(self, qkv: int, attention: Attention, cache: Cache, plane: int, /) -> int: ...
+    def width(self, value: int, /) -> int: ...
+    def finish(self, result: int, /) -> None: ...
+    def run(self, arrays: Sequence[Floats], batch: Batch | None) -> None: ...

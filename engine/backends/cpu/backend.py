@@ -1,0 +1,254 @@
+"""The seam's operations on the native kernels. See docs/cpu.md.
+
+Every tensor that Python sees is float32. Results are allocated by numpy, because torch lets go
+of the GIL to allocate, and must then win it back from the event loop.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from engine.backends.base import (
+    Activation,
+    Attention,
+    Backend,
+    CacheShape,
+    KVCache,
+    Linear,
+    Norm,
+    Stack,
+    StagedBatch,
+)
+from engine.backends.cpu import _native
+from engine.batch import Batch, Draws, Floats, SampleRow
+
+_FORMATS = {torch.float32: _native.Format.float32, torch.bfloat16: _native.Format.bfloat16}
+_UNRECORDABLE = "a compiled stack may use only the backend's own operations"
+
+
+@dataclass(eq=False)
+class PackedLinear(Linear):
+    native: _native.Weights
+
+
+@dataclass(eq=False)
+class CpuBatch(StagedBatch):
+    native: _native.Batch
+
+
+class PagedCache(KVCache):
+    def __init__(self, native: _native.Cache, block_size: int) -> None:
+        self.native = native
+        self.block_size = block_size
+
+    def copy_blocks(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        for source, target in zip(sources, targets, strict=True):
+            self.native.copy_block(source, target)
+
+    def copy_planes(self, slots: Sequence[int], sources: range, targets: range) -> None:
+        for source, target in zip(sources, targets, strict=True):
+            for slot in slots:
+                self.native.copy_slot(slot, source, target)
+
+
+class _Symbol(Tensor):
+    """Stands for one value of a program while a stack is recorded. It has no rows."""
+
+    program: _native.Program
+    number: int
+
+    @staticmethod
+    def of(program: _native.Program, number: int) -> "_Symbol":
+        symbol = _Symbol(torch.empty(0, program.width(number)))
+        symbol.program, symbol.number = program, number
+        return symbol
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func.__name__ != "__get__":  # torch's own arithmetic would be missing from the replay
+            raise ValueError(_UNRECORDABLE)
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+class CpuBackend(Backend):
+    name = "cpu"
+    block_multiple = _native.PAGE
+
+    def __init__(
+        self,
+        dtype: torch.dtype,
+        instruction_set: str,
+        threads: int,
+        quantization: Literal["int8"] | None = None,
+    ) -> None:
+        self.device = torch.device("cpu")
+        self.dtype = dtype
+        self.activation_dtype = torch.float32
+        self.instruction_set = instruction_set
+        self.machine = _native.Machine(instruction_set, threads)
+        self._weight_format = _native.Format.int8 if quantization else _FORMATS[dtype]
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None, *, lookup: bool = False) -> Linear:
+        return self._pack([weight], bias, _native.Epilogue.none)
+
+    def pack_gated(
+        self, gate: Tensor, up: Tensor, activation: Activation, bias: Tensor | None = None
+    ) -> Linear:
+        return self._pack([gate, up], bias, _native.Epilogue[activation])
+
+    def allocate_cache(self, shape: CacheShape, blocks: int, block_size: int) -> KVCache:
+        sizes = (shape.planes, shape.kv_heads, shape.head_dim, blocks, block_size)
+        return PagedCache(_native.Cache(self.machine, _FORMATS[self.dtype], *sizes), block_size)
+
+    def token_bytes(self, shape: CacheShape) -> int:
+        padded = shape.head_dim + -shape.head_dim % _native.PAGE
+        return super().token_bytes(CacheShape(shape.planes, shape.kv_heads, padded))
+
+    def stage(self, batch: Batch, previous: Tensor | None = None) -> StagedBatch:
+        native = _native.Batch(
+            batch.positions,
+            batch.slots,
+            batch.starts,
+            batch.block_tables,
+            batch.sinks,
+            batch.windows,
+            batch.dropped,
+        )
+        return CpuBatch(batch, self.upload(batch.token_ids), native)
+
+    def embed(self, table: Linear, token_ids: Tensor, scale: float = 1.0) -> Tensor:
+        result = np.empty((len(token_ids), table.inputs), np.float32)
+        _weights(table).embed(token_ids.numpy().astype(np.int32), scale, result)
+        return torch.from_numpy(result)
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return self._apply(lambda program, x: program.norm(x, _norm(norm)), x)
+
+    def linear(self, x: Tensor, weight: Linear) -> Tensor:
+        return self._apply(lambda program, x: program.linear(x, _weights(weight)), x)
+
+    def gated_linear(self, x: Tensor, weight: Linear) -> Tensor:
+        return self.linear(x, weight)  # packed weights carry their epilogue
+
+    def project_residual(
+        self, x: Tensor, weight: Linear, residual: Tensor, norm: Norm, branch_norm: Norm | None
+    ) -> Tensor:
+        def record(program: _native.Program, x: int, residual: int) -> int:
+            program.add_linear(x, _weights(weight), residual, branch_norm and _norm(branch_norm))
+            return program.norm(residual, _norm(norm))
+
+        in_place = isinstance(residual, _Symbol) or residual.is_contiguous()
+        if residual.dtype != torch.float32 or not in_place:
+            raise ValueError("the residual must be contiguous float32")
+        return self._apply(record, x, residual)
+
+    def attend(
+        self, qkv: Tensor, attention: Attention, cache: KVCache, plane: int, batch: StagedBatch
+    ) -> Tensor:
+        def record(program: _native.Program, qkv: int) -> int:
+            assert isinstance(cache, PagedCache)
+            return program.attend(qkv, _attention(attention), cache.native, plane)
+
+        return self._apply(record, qkv, batch=batch)
+
+    def logits(self, hidden: Tensor, head: Linear) -> Tensor:
+        return self.linear(hidden, head)
+
+    def sample(
+        self, logits: Tensor, rows: list[SampleRow], previous: Tensor | None = None
+    ) -> Tensor:
+        table = np.empty((len(rows), Draws.columns(rows)), np.float32)
+        self.machine.sample(_floats(logits), rows, table)
+        return torch.from_numpy(table)
+
+    def compile(self, stack: Stack) -> Stack:
+        recording: tuple[_native.Program, int] | None = None  # made at the first call
+
+        def replay(residual: Tensor, batch: StagedBatch) -> Tensor:
+            nonlocal recording
+            if recording is None:
+                program = _native.Program(self.machine)
+                result = stack(_Symbol.of(program, program.input(residual.shape[1])), batch)
+                recording = program, _number(result)
+                program.finish(_number(result))
+            return _run(*recording, [residual], batch)
+
+        return replay
+
+    def download(self, tensors: list[Tensor]) -> Callable[[], list[Floats]]:
+        return lambda: [tensor.numpy() for tensor in tensors]
+
+    def _pack(self, parts: list[Tensor], bias: Tensor | None, epilogue: _native.Epilogue) -> Linear:
+        arrays = [_weight_array(part) for part in parts]
+        biases = None if bias is None else _floats(bias)
+        outputs, inputs = parts[0].shape
+        packed = self.machine.pack(self._weight_format, arrays, biases, epilogue)
+        return PackedLinear(inputs, outputs, packed)
+
+    def _apply(
+        self, record: Callable[..., int], *tensors: Tensor, batch: StagedBatch | None = None
+    ) -> Tensor:
+        """Add one operation to the stack being recorded, or run it as a program of its own."""
+        if isinstance(first := tensors[0], _Symbol):
+            return _Symbol.of(first.program, record(first.program, *map(_number, tensors)))
+        program = _native.Program(self.machine)
+        result = record(program, *(program.input(tensor.shape[-1]) for tensor in tensors))
+        program.finish(result)
+        return _run(program, result, tensors, batch)
+
+
+def _run(
+    program: _native.Program, result: int, inputs: Sequence[Tensor], batch: StagedBatch | None
+) -> Tensor:
+    arrays = [_floats(tensor) for tensor in inputs]
+    arrays.append(np.empty((*arrays[0].shape[:-1], program.width(result)), np.float32))
+    assert batch is None or isinstance(batch, CpuBatch)
+    program.run([array.reshape(-1, array.shape[-1]) for array in arrays], batch and batch.native)
+    return torch.from_numpy(arrays[-1])
+
+
+def _number(tensor: Tensor) -> int:
+    if not isinstance(tensor, _Symbol):
+        raise ValueError(_UNRECORDABLE)
+    return tensor.number
+
+
+def _floats(tensor: Tensor) -> Floats:
+    if tensor.dtype != torch.float32 or tensor.requires_grad:
+        tensor = tensor.detach().float()
+    return np.ascontiguousarray(tensor.numpy())
+
+
+def _weight_array(weight: Tensor) -> NDArray[Any]:
+    if weight.dtype == torch.bfloat16:
+        return weight.detach().contiguous().view(torch.int16).numpy()
+    return _floats(weight)
+
+
+def _weights(linear: Linear) -> _native.Weights:
+    assert isinstance(linear, PackedLinear)
+    return linear.native
+
+
+def _norm(norm: Norm) -> _native.Norm:
+    return _native.Norm(_floats(norm.weight), norm.eps)
+
+
+def _attention(spec: Attention) -> _native.Attention:
+    return _native.Attention(
+        spec.heads,
+        spec.kv_heads,
+        spec.head_dim,
+        spec.scale,
+        spec.window,
+        spec.rope and _native.Rope(spec.rope.frequencies.tolist(), spec.rope.scale),
+        spec.query_norm and _norm(spec.query_norm),
+        spec.key_norm and _norm(spec.key_norm),
+    )

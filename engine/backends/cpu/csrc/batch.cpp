@@ -1,0 +1,85 @@
+#include "batch.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "check.h"
+
+namespace headrace {
+
+constexpr int kMostPosition = INT32_MAX - 4 * kKeyTile;
+constexpr int kBundleRows = 48;
+
+Batch::Batch(const BatchArrays& in)
+    : tables_(in.block_tables.begin(), in.block_tables.end()),
+      starts_(in.starts.begin(), in.starts.end()),
+      table_width_(in.table_width) {
+  const size_t sequences = in.sinks.size();
+  require(in.slots.size() == in.positions.size(), "each token needs a position and a slot");
+  require(starts_.size() == sequences + 1 && in.windows.size() == sequences &&
+              in.dropped.size() == sequences && tables_.size() == sequences * table_width_,
+          "the batch's arrays disagree on the number of sequences");
+  require(starts_.front() == 0 && std::ranges::is_sorted(starts_) &&
+              size_t(starts_.back()) == in.positions.size(),
+          "starts must rise from 0 to the number of tokens");
+  tokens.reserve(in.positions.size());
+  for (size_t s = 0; s < sequences; s++) {
+    const int window = in.windows[s], sinks = window ? in.sinks[s] : 0, dropped = in.dropped[s];
+    require(window >= 0 && sinks >= 0 && dropped >= 0,
+            "sinks, windows and dropped cannot be negative");
+    for (int t = starts_[s]; t < starts_[s + 1]; t++) {
+      const int position = in.positions[t];
+      require(position >= dropped && position <= kMostPosition, "a position is out of range");
+      require(t == starts_[s] || position == in.positions[t - 1] + 1,
+              "a sequence's positions must be consecutive");
+      require(!dropped || position - dropped >= sinks, "a sink cannot be dropped");
+      const int64_t farthest = window ? int64_t(sinks) + window - 1 : position;
+      tokens.push_back({tables_.data() + s * table_width_, position, in.slots[t],
+                        std::min(sinks, kMostPosition + 1), dropped, window,
+                        int(std::min<int64_t>(position, farthest))});
+    }
+  }
+}
+
+void Batch::check_fits(const Cache& cache) const {
+  for (const Token& token : tokens)
+    require(token.slot >= 0 && token.slot / cache.block_size < cache.blocks,
+            "a slot lies outside the cache");
+  for (size_t s = 0; s + 1 < starts_.size(); s++) {
+    if (starts_[s] == starts_[s + 1]) continue;
+    const Token& last = tokens[starts_[s + 1] - 1];
+    require(last.dropped % cache.block_size == 0, "only whole blocks can be dropped");
+    const size_t used = (last.position - last.dropped) / cache.block_size + 1;
+    require(used <= table_width_, "a block table is too short for its sequence");
+    for (const int block : std::span(last.blocks, used))
+      require(block >= 0 && block < cache.blocks, "a block lies outside the cache");
+  }
+}
+
+Bundles Batch::bundle(int group, int kv_heads, int threads) const {
+  // Sorting by table brings sequences with a common prefix together.
+  std::vector<int> sequences(starts_.size() - 1);
+  std::iota(sequences.begin(), sequences.end(), 0);
+  const auto table = [&](int s) { return std::span(tables_).subspan(s * table_width_, table_width_); };
+  std::ranges::sort(sequences, [&](int a, int b) {
+    return std::ranges::lexicographical_compare(table(a), table(b));
+  });
+
+  // As large as they can be while every thread still gets a few tasks.
+  const int wanted = (3 * threads + kv_heads - 1) / kv_heads, count = int(tokens.size());
+  const int most = std::max(1, std::min(kBundleRows / group, (count + wanted - 1) / wanted));
+  Bundles bundles;
+  for (const int s : sequences) {
+    for (int t = starts_[s]; t < starts_[s + 1]; t++) {
+      const int size = bundles.starts.empty() ? most : int(bundles.tokens.size()) - bundles.starts.back();
+      if (size == most || tokens[bundles.tokens.back()].blocks[0] != tokens[t].blocks[0])
+        bundles.starts.push_back(int(bundles.tokens.size()));
+      bundles.tokens.push_back(t);
+    }
+  }
+  bundles.starts.push_back(count);
+  bundles.largest = most;
+  return bundles;
+}
+
+}  // namespace headrace

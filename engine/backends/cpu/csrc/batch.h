@@ -1,0 +1,41 @@
+// A checked copy of one step's batch, and how its attention is cut into tasks.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "cache.h"
+
+namespace headrace {
+
+// As in engine/batch.py.
+struct BatchArrays {
+  std::span<const int32_t> positions, slots, starts, block_tables, sinks, windows, dropped;
+  size_t table_width;
+};
+
+// Tokens that attend together, reading the keys and values that they share once.
+struct Bundles {
+  std::vector<int> tokens;
+  std::vector<int> starts;  // bundle b is tokens[starts[b]] up to tokens[starts[b + 1]]
+  int largest = 0;
+};
+
+class Batch {
+ public:
+  explicit Batch(const BatchArrays&);
+  Batch(const Batch&) = delete;
+
+  // Throws unless every slot and block that attention would touch lies in the cache.
+  void check_fits(const Cache&) const;
+
+  Bundles bundle(int group, int kv_heads, int threads) const;
+
+  std::vector<Token> tokens;
+
+ private:
+  std::vector<int32_t> tables_, starts_;
+  size_t table_width_;
+};
+
+}  // namespace headrace

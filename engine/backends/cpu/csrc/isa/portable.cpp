@@ -1,0 +1,51 @@
+// Four lanes, as any 64-bit processor has them: NEON on Arm, SSE2 on x86.
+#ifdef __aarch64__
+#include <arm_neon.h>
+#endif
+
+#include "../kernels.h"
+
+namespace headrace {
+namespace {
+
+constexpr int kLanes = 4, kTileRows = 6;
+using Floats = float __attribute__((vector_size(16)));
+using Ints = int32_t __attribute__((vector_size(16)));
+
+#ifdef __aarch64__
+constexpr int kRegisters = 32, kPanelVectors = 4;
+Floats mul_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+#else
+constexpr int kRegisters = 16, kPanelVectors = 2;
+Floats mul_add(Floats a, Floats b, Floats c) { return a * b + c; }
+#endif
+
+unsigned lane_bits(Ints mask) {
+  const Ints bits = mask & Ints{1, 2, 4, 8};
+  return bits[0] | bits[1] | bits[2] | bits[3];
+}
+
+}  // namespace
+}  // namespace headrace
+
+#include "../kernels/table.h"
+
+namespace headrace {
+namespace {
+
+// In floats, which hold a group's sum exactly: 32 * 127 * 127 is below 2 ** 24.
+struct Int8Dot : Float32Dot {
+  using Weight = int8_t;
+  static constexpr int kDepth = 4, kSteps = 4, kZeroPoint = 0;
+  static Floats weights(const Weight* w, int step) {
+    return __builtin_convertvector(load<Ints>(w) << (24 - 8 * step) >> 24, Floats);
+  }
+  static Floats input(const Input* x, int step) { return splat(x[step]); }
+  static void put(Input* to, Ints levels) { store(to, __builtin_convertvector(levels, Floats)); }
+};
+
+}  // namespace
+
+constinit const Kernels kPortableKernels = kernel_table<WideningDot, Int8Dot>();
+
+}  // namespace headrace

@@ -1,0 +1,127 @@
+// What one instruction set's kernels offer, and the plain data that they take.
+//
+// Files under isa/ are compiled with wider instructions than the machine may have. The linker
+// keeps one copy of an inline function, whichever it meets first, so those files see none: this
+// header holds only data, and they include no C++ library header.
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+#include "bfloat16.h"
+
+namespace headrace {
+
+constexpr int kCacheLine = 64;
+constexpr int kPage = 16;        // tokens whose keys, or values, are stored together
+constexpr int kInt8Group = 32;   // activations that share one scale
+constexpr int kKeyTile = 256;    // positions between two updates of the running softmax
+constexpr int kMostHeadDim = 1024;
+constexpr float kSmallestInt8Range = 1e-30f;  // keeps the inverse of a scale finite
+
+// Adding this leaves a small float's nearest integer in the low bits of the sum.
+constexpr float kRounder = 0x1.8p23f;
+
+enum Format { kFloat32, kBfloat16, kInt8, kFormats };
+enum Epilogue { kStore, kAdd, kSiluGate, kGeluGate };
+
+struct Rows {
+  float* data;
+  ptrdiff_t stride;
+};
+
+// Weights are stored as [panel][input / depth][column][input % depth].
+struct PanelLayout {
+  int columns;
+  int depth;
+  int tile_rows;       // rows of activations multiplied at once
+  int input_multiple;  // inputs are padded with zeros to a multiple of this
+  int operand_bytes;   // what that many inputs take once `prepare` has converted them
+  bool takes_floats;   // the operand is the float32 row itself
+  int zero_point;      // added to int8 weights where the instruction wants them unsigned
+};
+
+struct LinearJob {
+  const char* panels;  // if gated, each gate panel is followed by its up panel
+  size_t panel_bytes;
+  const float* scales;  // int8 only; one for each column, in panel order
+  const float* bias;    // in panel order, or null
+  int inputs;           // padded
+  int outputs;
+  Epilogue epilogue;
+  const char* operand;
+  ptrdiff_t operand_stride;  // bytes
+  Rows y;
+};
+
+struct LinearKernels {
+  PanelLayout layout;
+  void (*prepare)(const float* x, int inputs, char* operand);
+  void (*multiply)(const LinearJob&, int output_panel, int first_row, int rows);
+};
+
+struct NormView {
+  const float* weight;  // null: no norm
+  float eps;
+};
+
+// A token sees the positions [first_sink, sinks_end) and [first, position].
+struct Token {
+  const int32_t* blocks;  // its sequence's table
+  int position;
+  int slot;
+  int sinks;
+  int dropped;
+  int window;
+  int sink_position;  // where its query stands as it looks at the sinks
+};
+
+// A page is the keys [padded_dim / depth][kPage][depth] and then the values
+// [kPage / depth][padded_dim][depth] of one head: each is a small panel of weights.
+struct PlaneView {
+  char* data;
+  size_t block_stride;
+  size_t page_bytes;
+  int block_size;
+  int padded_dim;
+};
+
+struct AttentionJob {
+  int heads, kv_heads, head_dim;
+  float scale;
+  int window;
+  NormView query_norm, key_norm;
+  int rotary;               // pairs of dimensions that rotate
+  const float* turns;       // [T][cos or sin][rotary]
+  const float* sink_turns;  // the same at each token's sink_position
+  const Token* tokens;
+  PlaneView plane;
+  Rows qkv, y;
+};
+
+struct AttentionKernels {
+  void (*store)(const AttentionJob&, int token);
+  size_t (*scratch_bytes)(int query_rows, int padded_dim);
+  void (*attend)(const AttentionJob&, const int* tokens, int count, int kv_head, char* scratch);
+};
+
+struct LogitKernels {
+  // +inf if any is NaN.
+  float (*largest)(const float* x, int count);
+  // weights = 2 ** ((x - top) * scale), or 0 where x < floor. Returns their sum.
+  float (*weigh)(const float* x, int count, float top, float scale, float floor, float* weights);
+  // Appends first + i for each x[i] >= floor, and returns the new end.
+  int* (*gather)(const float* x, int count, float floor, int first, int* ids);
+};
+
+struct Kernels {
+  LinearKernels linear[kFormats];
+  AttentionKernels attention[kInt8];  // by the cache's format
+  LogitKernels logits;
+  // Writes norm(x) to y, or adds it.
+  void (*norm)(const float* x, int width, NormView, bool add, float* y);
+};
+
+extern const Kernels kAvx512Kernels, kAvx2Kernels, kPortableKernels;
+
+}  // namespace headrace

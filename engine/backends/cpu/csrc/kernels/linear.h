@@ -1,0 +1,165 @@
+// Rows of activations times one panel of packed weights, with the epilogue fused.
+#pragma once
+
+#include "tile.h"
+
+namespace headrace {
+namespace {
+
+constexpr int kPanelColumns = kPanelVectors * kLanes;
+constexpr int kPrefetchLead = 4096;
+
+template <class Dot>
+constexpr bool kQuantized = sizeof(typename Dot::Weight) == 1;
+
+template <class Dot>
+struct Int8Group {
+  typename Dot::Input values[kInt8Group];
+  float scale;
+  int32_t offset;  // cancels the weights' zero point
+};
+
+template <class Dot>
+void convert_row(const float* x, int inputs, char* operand) {
+  auto* to = reinterpret_cast<typename Dot::Input*>(operand);
+  for (int k = 0; k < inputs; k += kLanes) Dot::put(to + k, load_up_to(x + k, inputs - k));
+}
+
+template <class Dot>
+void quantize_row(const float* x, int inputs, char* operand) {
+  constexpr int kVectors = kInt8Group / kLanes;
+  auto* group = reinterpret_cast<Int8Group<Dot>*>(operand);
+  for (int k = 0; k < inputs; k += kInt8Group, group++) {
+    Floats values[kVectors];
+    Ints magnitudes{}, total{};  // compared as integers, so that NaN wins and reaches the scale
+    UNROLL for (int v = 0; v < kVectors; v++) {
+      values[v] = load_up_to(x + k + v * kLanes, inputs - k - v * kLanes);
+      magnitudes = max(magnitudes, Ints(values[v]) & 0x7fffffff);
+    }
+    const float largest = __builtin_bit_cast(float, max_lane(magnitudes));
+    const float inverse = 127 / max(largest, kSmallestInt8Range);
+    UNROLL for (int v = 0; v < kVectors; v++) {
+      const Ints levels = nearest(values[v] * inverse);
+      Dot::put(group->values + v * kLanes, levels);
+      total += levels;
+    }
+    group->scale = largest / 127;
+    group->offset = int32_t(-Dot::kZeroPoint * int64_t(sum_lanes(total)));
+  }
+}
+
+// Walks through the weights ahead of their use, at an even pace however many tiles reuse them.
+struct Prefetcher {
+  const char* next;
+  ptrdiff_t pace;
+};
+
+template <class Dot, int R>
+ALWAYS_INLINE void multiply_tile(const LinearJob& job, const char* panel, int row,
+                                 Prefetcher& prefetcher, Floats (&out)[R][kPanelVectors]) {
+  using Weight = typename Dot::Weight;
+  constexpr int V = kPanelVectors;
+  const auto* weights = reinterpret_cast<const Weight*>(panel);
+  const ptrdiff_t stride = job.operand_stride, pace = prefetcher.pace;
+  const char *x = job.operand + row * stride, *ahead = prefetcher.next;
+  const auto column = [&](ptrdiff_t k, int v) INLINE_LAMBDA {
+    return weights + k * kPanelColumns + v * kLanes * Dot::kDepth;
+  };
+  const auto each = [&](ptrdiff_t) INLINE_LAMBDA {
+    prefetch<kPanelColumns * Dot::kDepth * sizeof(Weight)>(ahead);
+    ahead += pace;
+  };
+  typename Dot::Sum sums[R][V];
+  if constexpr (kQuantized<Dot>) {
+    UNROLL for (int i = 0; i < R * V; i++) out[i / V][i % V] = Floats{};
+    for (int left = job.inputs; left > 0; left -= kInt8Group) {
+      const auto group = [&](int r) INLINE_LAMBDA {
+        return reinterpret_cast<const Int8Group<Dot>*>(x + r * stride);
+      };
+      UNROLL for (int i = 0; i < R * V; i++) {
+        sums[i / V][i % V] = typename Dot::Sum{};
+        if constexpr (Dot::kZeroPoint != 0) sums[i / V][i % V] += group(i / V)->offset;
+      }
+      accumulate<Dot>(sums, x, stride, kInt8Group, column, each);
+      UNROLL for (int i = 0; i < R * V; i++) {
+        const Floats exact = __builtin_convertvector(sums[i / V][i % V], Floats);
+        out[i / V][i % V] = mul_add(exact, splat(group(i / V)->scale), out[i / V][i % V]);
+      }
+      x += sizeof(Int8Group<Dot>);
+      weights += kInt8Group * kPanelColumns;
+    }
+  } else {
+    UNROLL for (int i = 0; i < R * V; i++) sums[i / V][i % V] = Floats{};
+    accumulate<Dot>(sums, x, stride, job.inputs, column, each);
+    UNROLL for (int i = 0; i < R * V; i++) out[i / V][i % V] = sums[i / V][i % V];
+  }
+  prefetcher.next = ahead;
+}
+
+// `y` is the tile's corner. A gating epilogue finds the gate's own result there.
+template <Epilogue kEpilogue>
+void finish_tile(const LinearJob& job, const Floats (*sums)[kPanelVectors], int rows, int panel,
+                 float* y, int columns) {
+  const ptrdiff_t stride = job.y.stride;
+  for (int v = 0; v < kPanelVectors && v * kLanes < columns; v++) {
+    const int packed = panel * kPanelColumns + v * kLanes, left = columns - v * kLanes;
+    const Floats scale = job.scales ? load(job.scales + packed) : splat(1);
+    const Floats bias = job.bias ? load(job.bias + packed) : Floats{};
+    for (int r = 0; r < rows; r++) {
+      float* to = y + r * stride + v * kLanes;
+      Floats value = mul_add(sums[r][v], scale, bias);
+      if constexpr (kEpilogue == kAdd) value += load_up_to(to, left);
+      if constexpr (kEpilogue == kSiluGate) value *= silu(load_up_to(to, left));
+      if constexpr (kEpilogue == kGeluGate) value *= gelu_tanh(load_up_to(to, left));
+      store_up_to(to, left, value);
+    }
+  }
+}
+
+template <class Dot>
+void multiply_panel(const LinearJob& job, int panel, int column, Epilogue epilogue, int first_row,
+                    int rows) {
+  constexpr decltype(&finish_tile<kStore>) kFinish[] = {
+      finish_tile<kStore>, finish_tile<kAdd>, finish_tile<kSiluGate>, finish_tile<kGeluGate>};
+  constexpr int kStepBytes = kPanelColumns * Dot::kDepth * sizeof(typename Dot::Weight);
+  const char* weights = job.panels + panel * job.panel_bytes;
+  // The first tile reads the whole panel while the prefetcher moves a fraction as far.
+  const int tiles = ceil_div(rows, kTileRows);
+  Prefetcher prefetcher{weights + job.panel_bytes - job.panel_bytes / tiles + kPrefetchLead,
+                        ceil_div(kStepBytes, tiles)};
+  for_row_tiles<kTileRows>(first_row, rows, [&]<int R>(int row) __attribute__((noinline)) {
+    float* y = job.y.data + row * job.y.stride + column;
+    UNROLL for (int r = 0; r < R; r++) prefetch<kPanelColumns * 4>(y + r * job.y.stride);
+    Floats sums[R][kPanelVectors];
+    multiply_tile<Dot>(job, weights, row, prefetcher, sums);
+    kFinish[epilogue](job, sums, R, panel, y, job.outputs - column);
+  });
+}
+
+template <class Dot>
+void multiply(const LinearJob& job, int output_panel, int first_row, int rows) {
+  const int column = output_panel * kPanelColumns;
+  const bool gated = job.epilogue >= kSiluGate;
+  if (gated) multiply_panel<Dot>(job, 2 * output_panel, column, kStore, first_row, rows);
+  const int panel = gated ? 2 * output_panel + 1 : output_panel;
+  multiply_panel<Dot>(job, panel, column, job.epilogue, first_row, rows);
+}
+
+template <class Dot>
+constexpr LinearKernels linear_kernels() {
+  constexpr int kInputBytes = sizeof(typename Dot::Input);
+  PanelLayout layout{kPanelColumns,        Dot::kDepth,      kTileRows, kLanes,
+                     kLanes * kInputBytes, kInputBytes == 4, 0};
+  if constexpr (kQuantized<Dot>) {
+    layout.input_multiple = kInt8Group;
+    layout.operand_bytes = sizeof(Int8Group<Dot>);
+    layout.takes_floats = false;
+    layout.zero_point = Dot::kZeroPoint;
+    return {layout, quantize_row<Dot>, multiply<Dot>};
+  } else {
+    return {layout, convert_row<Dot>, multiply<Dot>};
+  }
+}
+
+}  // namespace
+}  // namespace headrace

@@ -1,0 +1,38 @@
+// One instruction set's kernels, with the threads and the working memory that they run on.
+#pragma once
+
+#include <array>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "kernels.h"
+#include "memory.h"
+
+namespace headrace {
+
+struct InstructionSet {
+  std::string name;
+  const Kernels* kernels;
+};
+
+// Those that this processor can run, the fastest first.
+std::vector<InstructionSet> instruction_sets();
+
+enum Stage { kConvertStage, kLinearStage, kNormStage, kStoreStage, kAttendStage, kStages };
+constexpr const char* kStageNames[kStages] = {"convert", "linear", "norm", "store", "attend"};
+
+struct Machine {
+  Machine(const std::string& instruction_set, int threads);
+
+  const Kernels& kernels;
+  const int threads;
+  Arena weights;  // used with the GIL held
+
+  std::mutex running;  // guards what follows
+  Scratch scratch;
+  bool profiling = false;
+  std::array<double, kStages> seconds{};
+};
+
+}  // namespace headrace

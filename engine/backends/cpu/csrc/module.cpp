@@ -1,0 +1,198 @@
+// The Python module. Arrays come as numpy views; _native.pyi gives the signatures.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "check.h"
+#include "sampler.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace headrace {
+namespace {
+
+template <class T, int kDimensions = 1>
+using Array = nb::ndarray<T, nb::ndim<kDimensions>, nb::c_contig, nb::device::cpu>;
+using Ints = Array<const int32_t>;
+using Floats = Array<const float>;
+using Table = Array<float, 2>;
+using AnyMatrix = nb::ndarray<nb::ro, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+
+template <class T, class... Traits>
+std::span<T> span_of(const nb::ndarray<T, Traits...>& array) {
+  return {array.data(), array.size()};
+}
+
+Matrix matrix_of(const Table& array) { return {array.data(), array.shape(0), array.shape(1)}; }
+
+// numpy has no bfloat16, so it comes as int16.
+DenseMatrix dense_of(const AnyMatrix& array) {
+  const bool wide = array.dtype() == nb::dtype<float>();
+  require(wide || array.dtype() == nb::dtype<int16_t>(), "a weight must be float32 or bfloat16");
+  require(array.shape(0) < 1 << 28 && array.shape(1) < 1 << 28, "a weight is too large");
+  return {array.data(), wide ? kFloat32 : kBfloat16, int(array.shape(0)), int(array.shape(1))};
+}
+
+std::shared_ptr<Weights> pack(Machine& machine, Format format, const std::vector<AnyMatrix>& arrays,
+                              const std::optional<Floats>& bias, Epilogue epilogue) {
+  require(!arrays.empty(), "there is no weight to pack");
+  std::vector<DenseMatrix> parts;
+  for (const auto& array : arrays) parts.push_back(dense_of(array));
+  auto weights = std::make_shared<Weights>(machine, format, parts,
+                                           bias ? span_of(*bias) : std::span<const float>(), epilogue);
+  const nb::gil_scoped_release unlocked;
+  weights->fill(parts, arrays[0].size() < 1 << 17 ? 1 : machine.threads);
+  return weights;
+}
+
+// Keeps the GIL: this takes about a microsecond for each token.
+void embed(const Weights& weights, const Ints& ids, float scale, const Table& result) {
+  require(result.shape(0) == ids.size() && result.shape(1) == size_t(weights.inputs),
+          "the result has the wrong shape");
+  float* to = result.data();
+  for (const int id : span_of(ids)) {
+    require(id >= 0 && id < weights.outputs, "a token is not in the vocabulary");
+    weights.read_row(id, scale, to);
+    to += weights.inputs;
+  }
+}
+
+// Reads SampleRows straight from Python's objects, and keeps the arrays that they point into.
+class RowReader {
+ public:
+  SampleRow read(nb::handle from) {
+    SampleRow row{.source = nb::cast<int>(from.attr("source")),
+                  .top_logprobs = nb::cast<int>(from.attr("top_logprobs")),
+                  .target = nb::cast<int>(from.attr("target")),
+                  .top_k = int64_t(std::min(nb::cast<double>(from.attr("top_k")), 1e9)),
+                  .uniform = nb::cast<double>(from.attr("uniform")),
+                  .temperature = nb::cast<double>(from.attr("temperature")),
+                  .top_p = nb::cast<double>(from.attr("top_p")),
+                  .min_p = nb::cast<double>(from.attr("min_p")),
+                  .processed = nb::cast<bool>(from.attr("processed"))};
+    if (const nb::object bias = from.attr("bias"); !bias.is_none()) {
+      row.bias_ids = hold<int32_t>(bias[0]);
+      row.bias_values = hold<float>(bias[1]);
+    }
+    if (const nb::object penalties = from.attr("penalties"); !penalties.is_none()) {
+      row.history = hold<int32_t>(penalties.attr("history"));
+      row.output_start = nb::cast<size_t>(penalties.attr("output_start"));
+      row.presence = float(nb::cast<double>(penalties.attr("presence")));
+      row.frequency = float(nb::cast<double>(penalties.attr("frequency")));
+      row.repetition = float(nb::cast<double>(penalties.attr("repetition")));
+    }
+    if (const nb::object mask = from.attr("mask"); !mask.is_none()) row.mask = hold<uint32_t>(mask);
+    return row;
+  }
+
+ private:
+  template <class T>
+  std::span<const T> hold(const nb::object& object) {
+    const auto array = nb::cast<Array<const T>>(object);
+    held_.emplace_back(array);
+    return span_of(array);
+  }
+
+  std::vector<nb::ndarray<nb::ro>> held_;
+};
+
+void sample_rows(Machine& machine, const Table& logits, const nb::list& objects, const Table& table) {
+  RowReader reader;
+  std::vector<SampleRow> rows;
+  for (const nb::handle object : objects) rows.push_back(reader.read(object));
+  // One row takes less time than winning the GIL back might.
+  std::optional<nb::gil_scoped_release> unlocked;
+  if (rows.size() > 1) unlocked.emplace();
+  sample(machine, matrix_of(logits), rows, matrix_of(table));
+}
+
+void run(const Program& program, const std::vector<Table>& arrays, const Batch* batch) {
+  std::vector<Matrix> matrices;
+  for (const auto& array : arrays) matrices.push_back(matrix_of(array));
+  const nb::gil_scoped_release unlocked;
+  program.run(matrices, batch);
+}
+
+nb::dict take_profile(Machine& machine) {
+  const std::lock_guard lock(machine.running);
+  nb::dict seconds;
+  for (int stage = 0; stage < kStages; stage++) seconds[kStageNames[stage]] = machine.seconds[stage];
+  machine.seconds = {};
+  machine.profiling = true;
+  return seconds;
+}
+
+void bind_data(nb::module_& m) {
+  nb::enum_<Format>(m, "Format")
+      .value("float32", kFloat32)
+      .value("bfloat16", kBfloat16)
+      .value("int8", kInt8);
+  nb::enum_<Epilogue>(m, "Epilogue")
+      .value("none", kStore)
+      .value("silu", kSiluGate)
+      .value("gelu_tanh", kGeluGate);
+  nb::class_<Norm>(m, "Norm").def("__init__", [](Norm* self, const Floats& weight, float eps) {
+    new (self) Norm{{weight.data(), weight.data() + weight.size()}, eps};
+  });
+  nb::class_<Rope>(m, "Rope").def(nb::init<std::vector<double>, double>());
+  nb::class_<Attention>(m, "Attention")
+      .def(nb::init<int, int, int, float, int, std::optional<Rope>, std::optional<Norm>,
+                    std::optional<Norm>>(),
+           "heads"_a, "kv_heads"_a, "head_dim"_a, "scale"_a, "window"_a, "rope"_a.none(),
+           "query_norm"_a.none(), "key_norm"_a.none());
+  nb::class_<Weights>(m, "Weights").def("embed", embed, "ids"_a, "scale"_a, "result"_a.noconvert());
+  nb::class_<Cache>(m, "Cache")
+      .def("__init__",
+           [](Cache* self, const Machine& machine, Format format, int planes, int kv_heads,
+              int head_dim, int blocks, int block_size) {
+             new (self) Cache(machine.kernels, format, planes, kv_heads, head_dim, blocks, block_size);
+           })
+      .def("copy_block", &Cache::copy_block)
+      .def("copy_slot", &Cache::copy_slot);
+  nb::class_<Batch>(m, "Batch").def(
+      "__init__", [](Batch* self, const Ints& positions, const Ints& slots, const Ints& starts,
+                     const Array<const int32_t, 2>& tables, const Ints& sinks, const Ints& windows,
+                     const Ints& dropped) {
+        new (self) Batch({span_of(positions), span_of(slots), span_of(starts), span_of(tables),
+                          span_of(sinks), span_of(windows), span_of(dropped), tables.shape(1)});
+      });
+}
+
+}  // namespace
+
+NB_MODULE(_native, m) {
+  nb::set_leak_warnings(false);  // a daemon thread may hold a model to the very end
+#ifdef _OPENMP
+  m.attr("THREADED") = true;
+#else
+  m.attr("THREADED") = false;
+#endif
+  m.attr("PAGE") = kPage;
+  m.def("instruction_sets", [] {
+    std::vector<std::string> names;
+    for (const auto& set : instruction_sets()) names.push_back(set.name);
+    return names;
+  });
+  bind_data(m);
+  nb::class_<Machine>(m, "Machine")
+      .def(nb::init<const std::string&, int>())
+      .def("pack", pack, "format"_a, "parts"_a, "bias"_a.none(), "epilogue"_a)
+      .def("sample", sample_rows, "logits"_a, "rows"_a, "table"_a.noconvert())
+      .def("take_profile", take_profile);
+  nb::class_<Program>(m, "Program")
+      .def(nb::init<std::shared_ptr<Machine>>())
+      .def("input", &Program::input)
+      .def("norm", &Program::norm)
+      .def("linear", &Program::linear)
+      .def("add_linear", &Program::add_linear, "x"_a, "weights"_a, "residual"_a, "branch"_a.none())
+      .def("attend", &Program::attend)
+      .def("width", &Program::width)
+      .def("finish", &Program::finish)
+      .def("run", run, "arrays"_a.noconvert(), "batch"_a.none());
+}
+
+}  // namespace headrace

@@ -1,0 +1,128 @@
+#include "program.h"
+
+#include <algorithm>
+#include <cstring>
+#include <map>
+#include <utility>
+
+#include "check.h"
+#include "replay.h"
+
+namespace headrace {
+
+int Program::width(int value) const {
+  require(value >= 0 && size_t(value) < values.size(), "the program has no such value");
+  return values[value].width;
+}
+
+int Program::make_value(int width) {
+  require(result_ < 0, "the program is finished");
+  require(width > 0, "a tensor needs at least one column");
+  values.push_back({width});
+  return int(values.size()) - 1;
+}
+
+int Program::input(int width) {
+  const int value = make_value(width);
+  values[value].array = inputs_++;
+  return value;
+}
+
+int Program::norm(int x, Norm norm) {
+  require(norm.weight.size() == size_t(width(x)), "the norm's weight does not fit its input");
+  const int y = make_value(width(x));
+  ops.push_back(NormOp{x, y, std::move(norm), false});
+  return y;
+}
+
+void Program::check_operand(int x, const Weights& weights) const {
+  require(width(x) == weights.inputs, "the linear's input has the wrong width");
+}
+
+int Program::linear(int x, std::shared_ptr<const Weights> weights) {
+  check_operand(x, *weights);
+  const int y = make_value(weights->outputs);
+  ops.push_back(LinearOp{x, y, std::move(weights), false});
+  return y;
+}
+
+void Program::add_linear(int x, std::shared_ptr<const Weights> weights, int residual,
+                         std::optional<Norm> branch) {
+  check_operand(x, *weights);
+  require(result_ < 0, "the program is finished");
+  require(width(residual) == weights->outputs, "the residual has the wrong width");
+  require(weights->epilogue == kStore, "a gated linear cannot be added to the residual");
+  require(x != residual, "a linear cannot be added to its own input");
+  if (!branch) return ops.push_back(LinearOp{x, residual, std::move(weights), true});
+  require(branch->weight.size() == size_t(width(residual)), "the norm's weight does not fit its input");
+  const int projected = linear(x, std::move(weights));
+  ops.push_back(NormOp{projected, residual, std::move(*branch), true});
+}
+
+int Program::attend(int qkv, Attention a, std::shared_ptr<const Cache> cache, int plane) {
+  require(a.kv_heads == cache->kv_heads && a.head_dim == cache->head_dim,
+          "the attention's heads are not the cache's");
+  require(a.heads > 0 && a.kv_heads > 0 && a.heads % a.kv_heads == 0,
+          "the query heads must be a multiple of the KV heads");
+  require(width(qkv) == (int64_t(a.heads) + 2 * a.kv_heads) * a.head_dim, "qkv has the wrong width");
+  require(a.window >= 0, "a window cannot be negative");
+  for (const auto* norm : {&a.query_norm, &a.key_norm})
+    require(!*norm || (*norm)->weight.size() == size_t(a.head_dim), "a head's norm has the wrong size");
+  int rope = -1;
+  if (a.rope) {
+    require(2 * a.rope->frequencies.size() <= size_t(a.head_dim), "the rotation is wider than a head");
+    rope = int(std::ranges::find(ropes, *a.rope) - ropes.begin());
+    if (size_t(rope) == ropes.size()) ropes.push_back(*a.rope);
+  }
+  const PlaneView view = cache->plane(plane);
+  const int y = make_value(a.heads * a.head_dim);
+  ops.push_back(AttendOp{qkv, y, std::move(a), std::move(cache), view, rope});
+  return y;
+}
+
+void Program::finish(int result) {
+  require(result_ < 0 && width(result) > 0, "the program is finished");
+  result_ = result;
+  if (values[result].array < 0) values[result].array = inputs_;
+
+  const auto ends = [](const Op& op) {
+    return std::visit([](const auto& o) { return std::array{o.x, o.y}; }, op);
+  };
+  std::vector<size_t> last_use(values.size());
+  for (size_t i = 0; i < ops.size(); i++)
+    for (const int value : ends(ops[i])) last_use[value] = i;
+
+  // A dead value's place goes to the next of its width, so every layer works in the same memory.
+  std::map<size_t, std::vector<size_t>> vacant;
+  for (size_t i = 0; i < ops.size(); i++) {
+    Value& made = values[ends(ops[i])[1]];
+    if (made.array < 0 && !made.stride) {
+      made.stride = spread_stride(made.width * sizeof(float)) / sizeof(float);
+      auto& places = vacant[made.stride];
+      if (places.empty()) places.push_back(std::exchange(scratch_width, scratch_width + made.stride));
+      made.offset = places.back();
+      places.pop_back();
+    }
+    for (const int value : ends(ops[i]))
+      if (values[value].array < 0 && last_use[value] == i)
+        vacant[values[value].stride].push_back(values[value].offset);
+  }
+}
+
+void Program::run(const std::vector<Matrix>& arrays, const Batch* batch) const {
+  require(result_ >= 0, "the program is not finished");
+  require(arrays.size() == size_t(inputs_) + 1, "the program takes its inputs and then its result");
+  const Matrix& result = arrays.back();
+  require(result.width == size_t(width(result_)) && result.rows <= INT32_MAX,
+          "the result has the wrong shape");
+  for (const Value& value : values)
+    require(value.array < 0 || (arrays[value.array].rows == result.rows &&
+                                arrays[value.array].width == size_t(value.width)),
+            "a tensor has the wrong shape");
+  if (result.rows == 0) return;
+  replay(*this, arrays, batch);
+  if (const Matrix& held = arrays[values[result_].array]; &held != &result)
+    std::memmove(result.data, held.data, result.rows * result.width * sizeof(float));
+}
+
+}  // namespace headrace

@@ -1,0 +1,225 @@
+#include "replay.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <utility>
+
+#include "check.h"
+#include "team.h"
+
+namespace headrace {
+namespace {
+
+constexpr size_t kRowBlockBytes = 256 << 10;  // of activations: half of a small L2 cache
+constexpr int kFewestBlockTiles = 8;          // so that fetching a panel hides behind its use
+constexpr size_t kExpectedBytes = 128 << 10;  // of the next weights, fetched while waiting
+constexpr int kRowsPerTask = 4;               // of the light phases
+constexpr size_t kParallelWork = 1 << 17;     // multiply-adds that are worth waking threads for
+
+int ceil_div(int a, int b) { return (a + b - 1) / b; }
+
+NormView view(const Norm& norm) { return {norm.weight.data(), norm.eps}; }
+NormView view(const std::optional<Norm>& norm) { return norm ? view(*norm) : NormView{}; }
+
+// 0 if the kernel reads float32 rows where they lie.
+size_t operand_stride(const Weights& weights) {
+  const PanelLayout& layout = weights.kernels.layout;
+  if (layout.takes_floats && weights.inputs == weights.padded_inputs) return 0;
+  return spread_stride(size_t(weights.padded_inputs) / layout.input_multiple * layout.operand_bytes);
+}
+
+class Replay {
+ public:
+  Replay(const Program& program, const std::vector<Matrix>& arrays, const Batch* batch)
+      : program_(program), machine_(*program.machine), arrays_(arrays), batch_(batch),
+        rows_(int(arrays[0].rows)) {
+    for (const Op& op : program.ops) std::visit([&](const auto& o) { plan(o); }, op);
+    size_t bytes = 0;
+    const auto place = [&](size_t more) { return std::exchange(bytes, bytes + round_up(more, 4096)); };
+    const size_t values = place(program.scratch_width * rows_ * sizeof(float));
+    const size_t operand = place(operand_stride_ * rows_);
+    const size_t attention = place(attention_bytes_ * machine_.threads);
+    const size_t turns = place(2 * program.ropes.size() * turn_floats_ * sizeof(float));
+    char* scratch = machine_.scratch.reserve(bytes);
+    values_ = reinterpret_cast<float*>(scratch + values);
+    operand_ = scratch + operand;
+    attention_scratch_ = scratch + attention;
+    turns_ = reinterpret_cast<float*>(scratch + turns);
+  }
+
+  void run() {
+    lap_ = Clock::now();
+    run_team(work_ < kParallelWork ? 1 : machine_.threads, [&](Worker& worker) {
+      size_t next_linear = 0;
+      expect_weights(worker, next_linear);
+      for (size_t rope = 0; rope < program_.ropes.size(); rope++) compute_turns(worker, rope);
+      for (const Op& op : program_.ops) {
+        if (const auto* norm = std::get_if<NormOp>(&op)) run(worker, *norm);
+        if (const auto* linear = std::get_if<LinearOp>(&op)) run(worker, *linear, ++next_linear);
+        if (const auto* attend = std::get_if<AttendOp>(&op)) run(worker, *attend);
+      }
+    });
+  }
+
+ private:
+  void plan(const NormOp& op) { work_ += rows_ * op.norm.weight.size(); }
+
+  void plan(const LinearOp& op) {
+    linears_.push_back(op.weights.get());
+    operand_stride_ = std::max(operand_stride_, operand_stride(*op.weights));
+    work_ += size_t(rows_) * op.weights->inputs * op.weights->outputs;
+  }
+
+  void plan(const AttendOp& op) {
+    require(batch_ && batch_->tokens.size() == size_t(rows_), "the batch does not match the tensor");
+    const Attention& a = op.attention;
+    const int group = a.heads / a.kv_heads;
+    const auto [entry, fresh] = bundles_.try_emplace({op.cache.get(), a.heads});
+    if (fresh) {
+      batch_->check_fits(*op.cache);
+      entry->second = batch_->bundle(group, a.kv_heads, machine_.threads);
+      const size_t bytes = op.cache->kernels.scratch_bytes(entry->second.largest * group, op.plane.padded_dim);
+      attention_bytes_ = std::max(attention_bytes_, round_up(bytes, 4096));
+      for (const Token& token : batch_->tokens)
+        work_ += size_t(token.position - token.dropped) * a.heads * a.head_dim;
+    }
+    if (a.rope) turn_floats_ = std::max(turn_floats_, 2 * a.rope->frequencies.size() * rows_);
+  }
+
+  Rows rows_of(int number) const {
+    const Program::Value& value = program_.values[number];
+    if (value.array >= 0) return {arrays_[value.array].data, value.width};
+    return {values_ + value.offset * rows_, ptrdiff_t(value.stride)};
+  }
+
+  template <class Task>
+  void phase(Worker& worker, Stage stage, int64_t count, Task task) {
+    worker.share(count, task);
+    if (machine_.profiling && worker.index == 0) {
+      const auto start = std::exchange(lap_, Clock::now());
+      machine_.seconds[stage] += std::chrono::duration<double>(lap_ - start).count();
+    }
+  }
+
+  template <class Task>
+  void each_row(Worker& worker, Stage stage, Task task) {
+    phase(worker, stage, ceil_div(rows_, kRowsPerTask), [&](int i) {
+      for (int row = i * kRowsPerTask; row < std::min((i + 1) * kRowsPerTask, rows_); row++) task(row);
+    });
+  }
+
+  void run(Worker& worker, const NormOp& op) {
+    const Rows x = rows_of(op.x), y = rows_of(op.y);
+    each_row(worker, kNormStage, [&](int row) {
+      machine_.kernels.norm(x.data + row * x.stride, int(op.norm.weight.size()), view(op.norm),
+                            op.add, y.data + row * y.stride);
+    });
+  }
+
+  void run(Worker& worker, const LinearOp& op, size_t next_linear) {
+    const Weights& weights = *op.weights;
+    const Rows x = rows_of(op.x);
+    LinearJob job = weights.job();
+    job.y = rows_of(op.y);
+    if (op.add) job.epilogue = kAdd;
+    if (const size_t stride = operand_stride(weights)) {
+      each_row(worker, kConvertStage, [&](int row) {
+        weights.kernels.prepare(x.data + row * x.stride, weights.inputs, operand_ + row * stride);
+      });
+      job.operand = operand_, job.operand_stride = stride;
+    } else {
+      job.operand = reinterpret_cast<char*>(x.data), job.operand_stride = x.stride * sizeof(float);
+    }
+
+    // A block of rows stays in the L2 cache while the panels stream past it.
+    const int tile = weights.kernels.layout.tile_rows, panels = weights.output_panels;
+    const int tiles = ceil_div(rows_, tile);
+    const int fitting = std::max<int>(kFewestBlockTiles, kRowBlockBytes / job.operand_stride / tile);
+    const int height = tile * ceil_div(tiles, ceil_div(tiles, fitting));
+    expect_weights(worker, next_linear);
+    phase(worker, kLinearStage, int64_t(ceil_div(rows_, height)) * panels, [&](int64_t task) {
+      const int first = int(task / panels) * height;
+      weights.kernels.multiply(job, int(task % panels), first, std::min(height, rows_ - first));
+    });
+  }
+
+  void expect_weights(Worker& worker, size_t linear) const {
+    if (linear == linears_.size()) return;
+    const Weights& weights = *linears_[linear];
+    const size_t bytes = weights.parts * weights.panel_bytes;
+    const size_t first = worker.share_start(weights.output_panels, worker.index);
+    const size_t end = worker.share_start(weights.output_panels, worker.index + 1);
+    worker.expect(weights.job().panels + first * bytes, std::min(kExpectedBytes, (end - first) * bytes));
+  }
+
+  float* turns(int rope, bool for_sinks) const { return turns_ + (2 * rope + for_sinks) * turn_floats_; }
+
+  void compute_turns(Worker& worker, int index) {
+    const Rope& rope = program_.ropes[index];
+    const size_t pairs = rope.frequencies.size();
+    const auto write = [&](int position, float* to) {
+      for (size_t i = 0; i < pairs; i++) {
+        const double angle = position * rope.frequencies[i];
+        to[i] = float(std::cos(angle) * rope.scale);
+        to[pairs + i] = float(std::sin(angle) * rope.scale);
+      }
+    };
+    each_row(worker, kStoreStage, [&](int row) {
+      const Token& token = batch_->tokens[row];
+      write(token.position, turns(index, false) + 2 * pairs * row);
+      if (token.sinks) write(token.sink_position, turns(index, true) + 2 * pairs * row);
+    });
+  }
+
+  void run(Worker& worker, const AttendOp& op) {
+    const Attention& a = op.attention;
+    const AttentionKernels& kernels = op.cache->kernels;
+    const AttentionJob job{.heads = a.heads,
+                           .kv_heads = a.kv_heads,
+                           .head_dim = a.head_dim,
+                           .scale = a.scale,
+                           .window = a.window,
+                           .query_norm = view(a.query_norm),
+                           .key_norm = view(a.key_norm),
+                           .rotary = a.rope ? int(a.rope->frequencies.size()) : 0,
+                           .turns = a.rope ? turns(op.rope, false) : nullptr,
+                           .sink_turns = a.rope ? turns(op.rope, true) : nullptr,
+                           .tokens = batch_->tokens.data(),
+                           .plane = op.plane,
+                           .qkv = rows_of(op.x),
+                           .y = rows_of(op.y)};
+    each_row(worker, kStoreStage, [&](int row) { kernels.store(job, row); });
+
+    // Later tokens cost more, so they go first, and short tasks are left to even out the end.
+    const Bundles& bundles = bundles_.find({op.cache.get(), a.heads})->second;
+    const int count = int(bundles.starts.size()) - 1;
+    phase(worker, kAttendStage, int64_t(count) * a.kv_heads, [&](int64_t task) {
+      const int* start = &bundles.starts[count - 1 - task % count];
+      kernels.attend(job, &bundles.tokens[*start], start[1] - start[0], int(task / count),
+                     attention_scratch_ + worker.index * attention_bytes_);
+    });
+  }
+
+  const Program& program_;
+  Machine& machine_;
+  const std::vector<Matrix>& arrays_;
+  const Batch* const batch_;
+  const int rows_;
+
+  std::vector<const Weights*> linears_;
+  std::map<std::pair<const Cache*, int>, Bundles> bundles_;  // by cache and query heads
+  size_t work_ = 0, operand_stride_ = 0, attention_bytes_ = 0, turn_floats_ = 0;
+  float *values_, *turns_;
+  char *operand_, *attention_scratch_;
+  alignas(kCacheLine) Clock::time_point lap_;
+};
+
+}  // namespace
+
+void replay(const Program& program, const std::vector<Matrix>& arrays, const Batch* batch) {
+  const std::lock_guard lock(program.machine->running);
+  Replay(program, arrays, batch).run();
+}
+
+}  // namespace headrace

@@ -1,0 +1,116 @@
+// Threads that go through the same phases together, sharing each phase's tasks.
+//
+// A phase ends when its tasks are done, not when every thread has arrived. A thread that wakes
+// late, or loses its core between tasks, holds nobody up: the others take its share.
+#pragma once
+
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
+#include <atomic>
+#include <chrono>
+#include <cstdint>
+#include <vector>
+
+#include "kernels.h"
+
+namespace headrace {
+
+using Clock = std::chrono::steady_clock;
+
+// Tasks are numbered on from phase to phase, so no counter is ever reset.
+struct Team {
+  struct alignas(2 * kCacheLine) Cursor {
+    std::atomic<int64_t> next{0};
+  };
+
+  explicit Team(int threads) : cursors(threads) {}
+
+  std::vector<Cursor> cursors;  // through each thread's share
+  alignas(2 * kCacheLine) std::atomic<uint32_t> done{0};
+};
+
+class Worker {
+ public:
+  Worker(Team& team, int index) : index(index), threads(int(team.cursors.size())), team_(team) {}
+
+  // Runs task(0) to task(count - 1), once each across the team, and returns when all have ended.
+  // A thread's own share is consecutive, so that it reads weights as one stream.
+  template <class Task>
+  void share(int64_t count, Task task) {
+    const int64_t base = total_;
+    total_ += count;
+    for (int i = 0; i < threads && !finished(team_.done.load()); i++) {
+      const int owner = (index + i) % threads;
+      const int64_t first = base + share_start(count, owner);
+      const int64_t end = base + share_start(count, owner + 1);
+      uint32_t ran = 0;
+      for (int64_t next; (next = claim(owner, first, end)) < end; ran++) task(next - base);
+      if (ran && finished(team_.done += ran)) team_.done.notify_all();
+    }
+    wait();
+  }
+
+  int64_t share_start(int64_t count, int owner) const {
+    return (count * owner + threads - 1) / threads;
+  }
+
+  // Memory that this thread will want soon, and fetches whenever it would otherwise just wait.
+  void expect(const char* from, size_t bytes) { expected_ = from, expected_end_ = from + bytes; }
+
+  const int index, threads;
+
+ private:
+  // Longer than a task takes, unless its thread has lost its core. Sleeping then offers it ours.
+  static constexpr std::chrono::microseconds kSpin{200};
+
+  bool finished(uint32_t done) const { return int32_t(done - uint32_t(total_)) >= 0; }
+
+  int64_t claim(int owner, int64_t first, int64_t end) {
+    auto& cursor = team_.cursors[owner].next;
+    for (int64_t seen = cursor.load(std::memory_order_relaxed);;) {
+      const int64_t next = seen > first ? seen : first;
+      if (next >= end || cursor.compare_exchange_weak(seen, next + 1, std::memory_order_relaxed))
+        return next;
+    }
+  }
+
+  void wait() {
+    while (expected_ < expected_end_ && !finished(team_.done.load()))
+      for (int line = 0; line < 8; line++, expected_ += kCacheLine)
+        __builtin_prefetch(expected_, 0, 2);
+    if (finished(team_.done.load())) return;
+    const auto patience = Clock::now() + kSpin;
+    for (uint32_t done, polls = 1; !finished(done = team_.done.load()); polls++) {
+      if (polls % 64 == 0 && Clock::now() > patience) team_.done.wait(done);
+#ifdef __x86_64__
+      __builtin_ia32_pause();
+#endif
+    }
+  }
+
+  Team& team_;
+  int64_t total_ = 0;
+  const char *expected_ = nullptr, *expected_end_ = nullptr;
+};
+
+// Runs body(worker) on each thread. It must not throw.
+template <class Body>
+void run_team(int threads, Body body) {
+  Team team(threads);
+#ifdef _OPENMP
+  if (threads > 1) {
+#pragma omp parallel num_threads(threads)
+    {
+      Worker worker(team, omp_get_thread_num());
+      body(worker);
+    }
+    return;
+  }
+#endif
+  Worker worker(team, 0);
+  body(worker);
+}
+
+}  // namespace headrace

@@ -1,0 +1,124 @@
+#include "weights.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "check.h"
+#include "team.h"
+
+namespace headrace {
+namespace {
+
+constexpr size_t kElementBytes[kFormats] = {4, 2, 1};
+
+// Calls visit(input, where it lies from the start of its column).
+template <class Visit>
+void for_inputs(const PanelLayout& layout, int inputs, Visit visit) {
+  const size_t shift = std::countr_zero(unsigned(layout.depth)), columns = layout.columns;
+  for (size_t k = 0; k < size_t(inputs); k++)
+    visit(k, ((k >> shift) * columns << shift) + (k & ((size_t{1} << shift) - 1)));
+}
+
+}  // namespace
+
+Weights::Weights(Machine& machine, Format format, std::span<const DenseMatrix> matrices,
+                 std::span<const float> bias, Epilogue epilogue)
+    : kernels(machine.kernels.linear[format]),
+      format(format),
+      epilogue(epilogue),
+      inputs(matrices[0].inputs),
+      outputs(matrices[0].outputs),
+      parts(int(matrices.size())),
+      padded_inputs(int(round_up(inputs, kernels.layout.input_multiple))),
+      output_panels((outputs + kernels.layout.columns - 1) / kernels.layout.columns),
+      panel_bytes(kElementBytes[format] * padded_inputs * kernels.layout.columns) {
+  require(inputs > 0 && outputs > 0, "a weight cannot be empty");
+  require(parts == (epilogue >= kSiluGate ? 2 : 1), "only a gated linear has two weights");
+  require(matrices.back().inputs == inputs && matrices.back().outputs == outputs,
+          "gate and up must have one shape");
+  require(bias.empty() || bias.size() == size_t(parts) * outputs,
+          "the bias must have one value for each output");
+  const size_t columns = size_t(parts) * output_panels * kernels.layout.columns;
+  panels_ = machine.weights.take(parts * output_panels * panel_bytes);
+  if (format == kInt8) scales_.resize(columns);
+  if (!bias.empty()) bias_.resize(columns);
+  for (int i = 0; i < int(bias.size()); i++)
+    bias_[packed_column(i / outputs, i % outputs)] = bias[i];
+}
+
+int Weights::packed_column(int part, int output) const {
+  const int width = kernels.layout.columns;
+  return (output / width * parts + part) * width + output % width;
+}
+
+template <class Element>
+Element* Weights::column_start(int column) const {
+  const PanelLayout& layout = kernels.layout;
+  auto* panel = reinterpret_cast<Element*>(panels_.get() + column / layout.columns * panel_bytes);
+  return panel + column % layout.columns * layout.depth;
+}
+
+template <class Source>
+void Weights::fill_column(const Source* row, int column) {
+  const auto copy_to = [&](auto* to) {
+    for_inputs(kernels.layout, inputs, [&](size_t k, size_t at) {
+      if constexpr (sizeof *to == sizeof *row) to[at] = row[k];
+      else narrow(widen(row[k]), to[at]);
+    });
+  };
+  if (format == kFloat32) return copy_to(column_start<float>(column));
+  if (format == kBfloat16) return copy_to(column_start<Bfloat16>(column));
+
+  int32_t magnitude = 0;  // compared as integers, so that NaN wins and reaches the scale
+  for (int k = 0; k < inputs; k++)
+    magnitude = std::max(magnitude, std::bit_cast<int32_t>(widen(row[k])) & 0x7fffffff);
+  const float largest = std::bit_cast<float>(magnitude);
+  const float inverse = 127 / std::max(largest, kSmallestInt8Range);
+  scales_[column] = largest / 127;
+  uint8_t* to = column_start<uint8_t>(column);
+  const int zero_point = kernels.layout.zero_point;
+  for_inputs(kernels.layout, inputs, [&](size_t k, size_t at) {
+    to[at] = uint8_t(std::bit_cast<uint32_t>(widen(row[k]) * inverse + kRounder) + zero_point);
+  });
+}
+
+void Weights::fill(std::span<const DenseMatrix> matrices, int threads) {
+  const int width = kernels.layout.columns;
+  run_team(threads, [&](Worker& worker) {
+    worker.share(parts * output_panels, [&](int panel) {
+      const int part = panel % parts, first = panel / parts * width;
+      const DenseMatrix& matrix = matrices[part];
+      for (int output = first; output < std::min(first + width, outputs); output++) {
+        const size_t row = size_t(output) * inputs;
+        const int column = packed_column(part, output);
+        if (matrix.format == kFloat32) fill_column(static_cast<const float*>(matrix.data) + row, column);
+        else fill_column(static_cast<const Bfloat16*>(matrix.data) + row, column);
+      }
+    });
+  });
+}
+
+void Weights::read_row(int output, float scale, float* to) const {
+  const int column = packed_column(0, output);
+  const auto read = [&](const auto* from, auto decode) {
+    for_inputs(kernels.layout, inputs, [&](size_t k, size_t at) { to[k] = decode(from[at]) * scale; });
+  };
+  const auto dequantize = [&](uint8_t level) {
+    return int8_t(level - kernels.layout.zero_point) * scales_[column];
+  };
+  if (format == kFloat32) read(column_start<float>(column), [](float w) { return w; });
+  if (format == kBfloat16) read(column_start<Bfloat16>(column), [](Bfloat16 w) { return widen(w); });
+  if (format == kInt8) read(column_start<uint8_t>(column), dequantize);
+}
+
+LinearJob Weights::job() const {
+  return {.panels = panels_.get(),
+          .panel_bytes = panel_bytes,
+          .scales = scales_.empty() ? nullptr : scales_.data(),
+          .bias = bias_.empty() ? nullptr : bias_.data(),
+          .inputs = padded_inputs,
+          .outputs = outputs,
+          .epilogue = epilogue};
+}
+
+}  // namespace headrace

@@ -1,0 +1,51 @@
+"""A few milliseconds of every kernel against the reference, before any request relies on them."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from engine.backends.base import Attention, Backend, CacheShape, Norm, Rope
+from engine.batch import Batch, SampleRow
+
+_TOKENS, _WIDTH, _OUTPUTS = 19, 70, 102  # none a multiple of a vector, a panel or a tile
+_TOLERANCE = 0.03  # of the largest value: bfloat16 rounds to 0.002, a wrong kernel is off by 1
+
+
+def first_disagreement(backend: Backend, reference: Backend) -> str | None:
+    """The name of an operation on which the two differ, if there is one."""
+    expected = _results(reference)
+    for name, result in _results(backend).items():
+        if not (result - expected[name]).abs().max() <= _TOLERANCE * expected[name].abs().max():
+            return name
+    return None
+
+
+def _results(ops: Backend) -> dict[str, Tensor]:
+    generator = torch.Generator().manual_seed(0)
+
+    def random(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator)
+
+    x, weight = random(_TOKENS, _WIDTH), random(_OUTPUTS, _WIDTH) / _WIDTH**0.5
+    linear = ops.pack(weight, random(_OUTPUTS), lookup=True)
+    residual, norm = random(_TOKENS, _OUTPUTS), Norm(random(_OUTPUTS), 1e-5)
+    row = SampleRow(uniform=0.5, temperature=0.8, top_k=50, top_p=0.9, top_logprobs=3)
+    draws = ops.sample(random(1, 300), [row])
+    return {
+        "embed": ops.embed(linear, torch.tensor([0, _OUTPUTS - 1])),
+        "linear": ops.linear(x, linear),
+        "gated_linear": ops.gated_linear(x[:1], ops.pack_gated(weight, weight.flip(0), "silu")),
+        "project_residual": ops.project_residual(x, linear, residual, norm, None),
+        "attend": _attend(ops, random(_TOKENS, 4 * 80)),
+        "sample": draws,
+        "logprobs": draws[:, -3:],
+    }
+
+
+def _attend(ops: Backend, qkv: Tensor) -> Tensor:
+    positions, zero = np.arange(_TOKENS, dtype=np.int32), np.zeros(1, np.int32)
+    starts, table = np.array([0, _TOKENS], np.int32), np.array([[0, 1]], np.int32)
+    batch = ops.stage(Batch(positions, positions, positions, starts, table, zero, zero, zero))
+    rope = Rope(0.7 ** torch.arange(40, dtype=torch.float64))
+    cache = ops.allocate_cache(CacheShape(1, 1, 80), blocks=2, block_size=16)
+    return ops.attend(qkv, Attention(2, 1, 80, 80**-0.5, rope), cache, 0, batch)

@@ -1,0 +1,103 @@
+"""The native linears, norms and recorded stacks, on every instruction set that can run here."""
+
+import numpy as np
+import pytest
+import torch
+
+from engine.backends.base import Norm
+from tests.backends.cpu_cases import SCHEMES, assert_close, backends, every_isa, random
+
+pytestmark = every_isa
+every_scheme = pytest.mark.parametrize("scheme", SCHEMES)
+
+
+@every_scheme
+@pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (7, 5), (33, 49), (64, 96), (190, 131)])
+def test_linears_match_the_reference(isa, scheme, inputs, outputs):
+    torch.manual_seed(inputs)
+    gate, up = random(2, outputs, inputs) / inputs**0.5
+    bias, x = random(2 * outputs), random(21, inputs)
+
+    def results(ops):
+        return [
+            ops.linear(x, ops.pack(gate)),
+            ops.logits(x.bfloat16(), ops.pack(gate.bfloat16(), bias[:outputs])),
+            ops.linear(x.T.contiguous().T, ops.pack(gate.half().T.contiguous().T)),
+            ops.gated_linear(x * 4, ops.pack_gated(gate, up, "silu")),
+            ops.gated_linear(x * 4, ops.pack_gated(gate, up, "gelu_tanh", bias)),
+            ops.embed(ops.pack(gate, lookup=True), torch.tensor([outputs - 1, 0]), 2.5),
+        ]
+
+    native, reference = backends(isa, scheme)
+    for result, expected in zip(results(native), results(reference), strict=True):
+        assert_close(result, expected, native)
+
+
+@every_scheme
+@pytest.mark.parametrize("with_branch_norm", [False, True])
+def test_project_residual_adds_in_place_and_norms(isa, scheme, with_branch_norm):
+    torch.manual_seed(0)
+    x, weight, start = random(9, 40), random(53, 40) / 6, random(9, 53)
+    norm, branch = Norm(random(53), 0.1), Norm(random(53), 0.3) if with_branch_norm else None
+    native, reference = backends(isa, scheme)
+    residual, expected = start.clone(), start.clone()
+    normed = native.project_residual(x, native.pack(weight), residual, norm, branch)
+    wanted = reference.project_residual(x, reference.pack(weight), expected, norm, branch)
+    assert_close(residual, expected, native)
+    assert_close(normed, wanted, native)
+
+
+@every_scheme
+def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(isa, scheme):
+    torch.manual_seed(0)
+    gate, up = random(2, 100, 1100) / 30
+    x = random(150, 1100)  # more than one block of rows
+    results = []
+    for threads, height in [(1, 150), (3, 150), (2, 1), (2, 2), (2, 3), (1, 7), (2, 17)]:
+        ops, _ = backends(isa, scheme, threads)
+        weight = ops.pack_gated(gate, up, "silu")
+        results.append(torch.cat([ops.gated_linear(rows, weight) for rows in x.split(height)]))
+    assert all(torch.equal(result, results[0]) for result in results)
+
+
+@every_scheme
+def test_nan_reaches_its_own_row_and_no_other(isa, scheme):
+    ops, _ = backends(isa, scheme)
+    x = torch.ones(3, 35)
+    x[1, 0] = torch.nan
+    result = ops.linear(x, ops.pack(torch.ones(4, 35)))
+    assert result[1].isnan().all()
+    torch.testing.assert_close(result[::2], torch.full((2, 4), 35.0))
+
+
+def test_int8_extremes_neither_saturate_nor_divide_by_zero(isa):
+    ops, _ = backends(isa, "int8")
+    signs = torch.tensor([[1.0], [-1.0], [0.0]])
+    result = ops.linear(signs.expand(3, 96), ops.pack(signs.expand(3, 96)))
+    torch.testing.assert_close(result, 96 * signs @ signs.T)
+
+
+def test_no_rows_give_no_rows(isa):
+    ops, _ = backends(isa, "bfloat16")
+    assert ops.linear(torch.empty(0, 8), ops.pack(torch.ones(3, 8))).shape == (0, 3)
+
+
+def test_wrong_shapes_and_indices_are_refused(isa):
+    ops, _ = backends(isa, "bfloat16")
+    weight, x, norm = ops.pack(torch.ones(3, 8)), torch.ones(2, 8), Norm(torch.ones(3), 1e-5)
+    refusals = [
+        ("wrong width", lambda: ops.linear(torch.ones(2, 9), weight)),
+        ("does not fit", lambda: ops.norm(x, norm)),
+        ("one value for each output", lambda: ops.pack(torch.ones(3, 8), torch.ones(4))),
+        ("one shape", lambda: ops.pack_gated(torch.ones(3, 8), torch.ones(4, 8), "silu")),
+        ("cannot be empty", lambda: ops.pack(torch.ones(0, 8))),
+        ("vocabulary", lambda: ops.embed(weight, torch.tensor([3]))),
+        ("vocabulary", lambda: ops.embed(weight, ops.upload(np.array([-1], np.int32)))),
+        ("wrong shape", lambda: ops.project_residual(x, weight, torch.ones(5, 3), norm, None)),
+        ("wrong width", lambda: ops.project_residual(x, weight, torch.ones(2, 4), norm, None)),
+        ("contiguous", lambda: ops.project_residual(x, weight, torch.ones(3, 2).T, norm, None)),
+        ("own operations", lambda: ops.compile(lambda x, _: ops.linear(x * 2, weight))(x, None)),
+    ]
+    for message, call in refusals:
+        with pytest.raises(ValueError, match=message):
+            call()
