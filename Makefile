@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE_SOURCES := $(wildcard CMakeLists.txt) $(shell find engine -name '*.cpp' -o -name '*.h')
 
-.PHONY: install serve lint test test-slow
+.PHONY: install serve lint test test-slow stubs
 
 install: .venv/.installed
 
@@ -26,3 +26,7 @@ test: lint
 
 test-slow: install
 	$(BIN)/pytest -m slow --timeout 3600
+
+stubs: install
+	PATH="$(abspath $(BIN)):$$PATH" python -m grpc_tools.protoc -I. --python_out=. \
+		--grpc_python_out=. --mypy_out=. --mypy_grpc_out=. app/rpc/proto/sessions.proto

@@ -63,6 +63,7 @@ class SamplingParams:
     reasoning: Reasoning | None = None
 
     skip_special_tokens: bool = True
+    kept_special_tokens: Sequence[str] = ()  # shown even so, for a parser that needs them
     spaces_between_special_tokens: bool = True
     truncate_prompt_tokens: int | None = None  # keep the last so many; -1: as many as fit
 

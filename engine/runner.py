@@ -40,7 +40,9 @@ class Runner:
                     self._launched.append(self._launch(step))
             except Exception as error:
                 self._launched.append(error)
-                self._last_draws = torch.full((4096, 1), -1.0, device=self.backend.device)
+                # The next step may already name this one's tokens.
+                rows = sum(len(span.rows) for span in step.spans)
+                self._last_draws = torch.zeros(max(rows, 1), 1, device=self.backend.device)
             if self.backend.overlaps and len(self._launched) < 2:
                 return None
         collect = self._launched.popleft()

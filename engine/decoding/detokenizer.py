@@ -13,6 +13,8 @@ class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, params: SamplingParams, before: Sequence[int]) -> None:
         self._tokenizer = tokenizer
         self._skip_special = params.skip_special_tokens
+        markers = (params.reasoning.start, params.reasoning.end) if params.reasoning else ()
+        self._kept = (*params.kept_special_tokens, *markers)
         self._join_special = not params.spaces_between_special_tokens
         self._after_special = False
         self._held: tuple[int, ...] = ()
@@ -24,7 +26,7 @@ class Detokenizer:
 
     def push(self, token_id: int) -> str:
         special = self._tokenizer.special_tokens.get(token_id)
-        if special is not None and self._skip_special:
+        if special is not None and self._skip_special and special not in self._kept:
             return ""
         joined = self._join_special and self._after_special
         self._after_special = special is not None

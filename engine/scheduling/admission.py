@@ -6,28 +6,20 @@ import random
 import time
 from bisect import bisect_left
 from collections import defaultdict
-from typing import NamedTuple
 
 from engine.errors import OverloadedError
 from engine.request import Caller
 from engine.scheduling.cost import Work
 from engine.scheduling.fairness import Tenant
 from engine.scheduling.scheduler import Scheduler, step_allowance
-from engine.scheduling.sequence import Sequence
+from engine.scheduling.sequence import Demand, Sequence
 
 _MARGIN = 1.1  # a late refusal is worse than an early one, so predictions must clear by this
 _LONGEST_HINT = 60.0  # seconds; the OpenAI SDK does not retry after much longer hints
 _RETRY_SPACING = 1.15  # retries are invited a little slower than they can be served
 
 
-class _Demand(NamedTuple):
-    prefill_seconds: float
-    steps: int  # that it will then hold its slots for
-    slots: int
-    blocks: int
-
-
-_SMALLEST = _Demand(0.0, 1, 1, 1)
+_SMALLEST = Demand(0.0, 1, 1, 1)
 
 
 class Admission:
@@ -87,7 +79,7 @@ class Admission:
             return False
         return present.get(caller.tenant, 0) + arriving > self._capacity * tenants.share(caller)
 
-    def _predict(self, caller: Caller, arriving: _Demand) -> float:
+    def _predict(self, caller: Caller, arriving: Demand) -> float:
         """Play the tenant's queue forward, within what other tenants leave it or owe it."""
         seating, share = self._seating, self._seating.tenants.share(caller)
         own = seating.tenants.get(caller.tenant) or Tenant(caller.weight, 0.0)
@@ -98,7 +90,11 @@ class Admission:
             for sequence in (*tenant.running, *tenant.waiting[: seating.slots])
         ]
         running = [self._demand(sequence) for sequence in own.running]
-        ahead = [self._demand(s) for s in own.waiting if s.rank[0] <= caller.priority]
+        ahead = [
+            sequence.queued_demand or self._queued_demand(sequence)
+            for sequence in own.waiting
+            if sequence.request.caller.priority <= caller.priority
+        ]
         slots = max(seating.slots * share, seating.slots - sum(d.slots for d in others))
         blocks = max(seating.pool.total * share, seating.pool.total - sum(d.blocks for d in others))
         steps_to_seat = _steps_until_seated(running, [*ahead, arriving], slots, blocks)
@@ -118,12 +114,16 @@ class Admission:
         keys = count * sum(lengths) // max(len(lengths), 1)
         return self._cost.seconds(Work(count, count, keys, keys))
 
-    def _service_seconds(self, demand: _Demand) -> float:
+    def _service_seconds(self, demand: Demand) -> float:
         slots = self._seating.slots
         decode = demand.steps * demand.slots * self._decode_seconds(slots) / slots
         return demand.prefill_seconds + decode
 
-    def _demand(self, sequence: Sequence) -> _Demand:
+    def _queued_demand(self, sequence: Sequence) -> Demand:
+        sequence.queued_demand = self._demand(sequence)
+        return sequence.queued_demand
+
+    def _demand(self, sequence: Sequence) -> Demand:
         request, context, pool = sequence.request, sequence.context, self._seating.pool
         steps = request.max_tokens - sequence.generated
         if request.may_stop_early:
@@ -134,7 +134,7 @@ class Admission:
         if context.window:
             blocks = min(blocks, context.reserved_blocks)
         if sequence.decoding:
-            return _Demand(0.0, steps, sequence.slots, blocks)
+            return Demand(0.0, steps, sequence.slots, blocks)
         start = max(sequence.scheduled, sequence.expected_hits)
         tiles = (job for job in request.tiles if job.tile.start + job.tile.length > start)
         work = Work(tile_slices=sum(job.slices_left for job in tiles)).plus(
@@ -142,7 +142,7 @@ class Admission:
         )
         if context.window:
             work = work._replace(pairs=min(work.pairs, work.tokens * context.window))
-        return _Demand(self._cost.added_seconds(work), steps, sequence.slots, blocks)
+        return Demand(self._cost.added_seconds(work), steps, sequence.slots, blocks)
 
     def _expected_hits(self, sequence: Sequence) -> int:
         """Tokens that are cached now, or that an earlier request will have cached by then."""
@@ -170,7 +170,7 @@ def _count_sequences(tenant: Tenant) -> int:
 
 
 def _steps_until_seated(
-    running: list[_Demand], queue: list[_Demand], slots: float, blocks: float
+    running: list[Demand], queue: list[Demand], slots: float, blocks: float
 ) -> int:
     """For the last of `queue`."""
     leaving = [(demand.steps, demand.slots, demand.blocks) for demand in running]

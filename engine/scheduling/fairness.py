@@ -21,14 +21,6 @@ class Tenant:
     waiting: list[Sequence] = field(default_factory=list)  # by rank
     running: dict[Sequence, None] = field(default_factory=dict)
 
-    @property
-    def slots(self) -> int:
-        return sum(sequence.slots for sequence in self.running)
-
-    @property
-    def blocks(self) -> int:
-        return len({block for sequence in self.running for block in sequence.context.blocks})
-
     def enqueue(self, sequence: Sequence) -> None:
         insort(self.waiting, sequence, key=_rank)
 

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Callable
 
 from engine.scheduling.cost import CostModel, Work
-from engine.scheduling.seating import Seating, step_limit
+from engine.scheduling.seating import Seating
 from engine.scheduling.sequence import Chunk, Plan, Sequence
 
 _LONGEST_STALL = 0.17  # seconds that prefill may stretch a step to, while others are streaming
@@ -87,7 +87,7 @@ class Scheduler:
 
     def _next_tokens(self, sequence: Sequence) -> int:
         if not sequence.decoding:
-            return step_limit(sequence)
+            return sequence.longest_chunk
         request = sequence.request
         # A prompt that is about to fork must wait, to give each of its children a token.
         forks = request.width > 1 and not sequence.generated
@@ -149,7 +149,7 @@ class Scheduler:
 
     def _up_to_image(self, plan: Plan, sequence: Sequence) -> int | None:
         """Tokens that can run before a tile that is not yet encoded; None if the tile is next."""
-        start, wanted = sequence.scheduled, step_limit(sequence)
+        start, wanted = sequence.scheduled, sequence.longest_chunk
         for job in sequence.request.tiles:
             if not job.slices_left or job.tile.start + job.tile.length <= start:
                 continue

@@ -1,12 +1,14 @@
 """Which sequences hold a slot and cache blocks, and who gives them up when they run short."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from operator import attrgetter
 
 from engine.scheduling.blocks import BlockPool
-from engine.scheduling.context import WINDOWED_CHUNK, Context
+from engine.scheduling.context import Context
 from engine.scheduling.fairness import Tenant, Tenants
 from engine.scheduling.sequence import Sequence
+
+Measure = Callable[[Iterable[Sequence]], int]
 
 
 class Seating:
@@ -23,7 +25,7 @@ class Seating:
 
     @property
     def free_slots(self) -> int:
-        return self.slots - sum(tenant.slots for tenant in self.tenants.values())
+        return self.slots - sum(_slots(tenant.running) for tenant in self.tenants.values())
 
     def add(self, sequence: Sequence) -> None:
         sequence.request.sequences[sequence] = None
@@ -60,16 +62,16 @@ class Seating:
         while cursors:
             tenant = min(cursors, key=lambda tenant: tenant.served + seated[tenant])
             sequence = tenant.waiting[cursors[tenant]]
-            if not self._claim_slots(sequence, tenant, held_for_others=cursors[tenant]):
-                del cursors[tenant]
-                continue
-            cached = self._cached_prefix(sequence)
-            if self._prefix_is_coming(sequence, len(cached), tenant):
+            fits = self._claim_slots(sequence, tenant, held_for_others=cursors[tenant])
+            cached = self._cached_prefix(sequence) if fits else []
+            if fits and self._prefix_is_coming(sequence, len(cached), tenant):
                 cursors[tenant] += 1
-            elif self._claim_blocks(sequence, cached, tenant):
+            elif fits and self._claim_blocks(sequence, cached, tenant):
                 seated[tenant] += sequence.gap / tenant.weight
-            else:
+            elif tenant.running:
                 cursors[tenant] = len(tenant.waiting)
+            else:
+                return  # it is next and holds nothing: let room gather, or small requests starve it
             if cursors[tenant] == len(tenant.waiting):
                 del cursors[tenant]
 
@@ -77,7 +79,7 @@ class Seating:
         """Free the blocks that a running sequence needs to grow. It may be preempted itself."""
         context, tenant = sequence.context, self.tenants.of(sequence)
         while not self._has_free(context.blocks_missing(sequence.scheduled, end)):
-            victim = self._victim(attrgetter("blocks"), frees_blocks=True)
+            victim = self._victim(_blocks)
             if victim is None or not self._preempt(victim) or sequence not in tenant.running:
                 return False
         return True
@@ -86,9 +88,13 @@ class Seating:
         """When nothing can run, clear the way for the oldest. Returns it if even that fails."""
         everyone = [s for t in self.tenants.values() for s in (*t.waiting, *t.running)]
         oldest = min(everyone, key=lambda sequence: sequence.request.order)
-        for other in self.tenants.running():
-            if other.request is not oldest.request and other in self.tenants.of(other).running:
+        for other in everyone:
+            if other.request is oldest.request:
+                continue
+            if other in self.tenants.of(other).running:
                 self._preempt(other)
+            else:
+                self._take_blocks(other)  # a waiting session still has those of its last turn
         if oldest in self.tenants.of(oldest).running:
             return None if self._has_free(1) else oldest
         return None if self._seat(oldest, self._cached_prefix(oldest), spare=0) else oldest
@@ -96,7 +102,7 @@ class Seating:
     def _claim_slots(self, sequence: Sequence, tenant: Tenant, held_for_others: int) -> bool:
         while self.free_slots - held_for_others < sequence.slots:
             wanted = sequence.slots + held_for_others
-            if not self._preempt_richer(tenant, attrgetter("slots"), wanted, frees_blocks=False):
+            if not self._preempt_richer(tenant, _slots, wanted):
                 return False
         return True
 
@@ -104,7 +110,7 @@ class Seating:
         wanted = self.pool.blocks_for(len(sequence.context.tokens))
         # One spare block for each running sequence, or seating would at once cause preemption.
         while not self._seat(sequence, cached, spare=self.slots - self.free_slots):
-            if not self._preempt_richer(tenant, attrgetter("blocks"), wanted, frees_blocks=True):
+            if not self._preempt_richer(tenant, _blocks, wanted):
                 return False
         return True
 
@@ -146,22 +152,22 @@ class Seating:
             oldest.release()
         return self.pool.free >= blocks
 
-    def _victim(self, held: Callable[[Tenant], int], frees_blocks: bool) -> Sequence | None:
+    def _victim(self, held: Measure) -> Sequence | None:
         """The last in rank of the tenant that holds the most for its weight."""
-        for tenant in sorted(self.tenants.values(), key=lambda t: held(t) / t.weight, reverse=True):
-            candidates = [s for s in tenant.running if not (frees_blocks and s.context.window)]
+        tenants = sorted(self.tenants.values(), key=lambda t: held(t.running) / t.weight)
+        for tenant in reversed(tenants):
+            candidates = [s for s in tenant.running if held is _slots or not s.context.window]
             if candidates:
                 return max(candidates, key=attrgetter("rank"))
         return None
 
-    def _preempt_richer(
-        self, tenant: Tenant, held: Callable[[Tenant], int], wanted: int, frees_blocks: bool
-    ) -> bool:
-        """Preempt from a tenant that holds more than this one would, so that it cannot retort."""
-        if len(self.tenants) < 2 or (victim := self._victim(held, frees_blocks)) is None:
+    def _preempt_richer(self, tenant: Tenant, held: Measure, wanted: int) -> bool:
+        """Preempt from a tenant that is left with no less than this one, so it cannot retort."""
+        if len(self.tenants) < 2 or (victim := self._victim(held)) is None:
             return False
-        rich = self.tenants.of(victim)
-        if held(rich) / rich.weight <= (held(tenant) + wanted) / tenant.weight:
+        rich, leaving = self.tenants.of(victim), _with_siblings(victim)
+        left = held(sequence for sequence in rich.running if sequence not in leaving)
+        if left / rich.weight < (held(tenant.running) + wanted) / tenant.weight:
             return False
         return self._preempt(victim)
 
@@ -170,17 +176,29 @@ class Seating:
             self.must_drain = True
             return False
         tenant = self.tenants.of(victim)
-        for sequence in victim.request.sequences if victim.request.lockstep else [victim]:
+        for sequence in _with_siblings(victim):
             if sequence in tenant.running:
                 del tenant.running[sequence]
-                if not sequence.context.window:  # what left a window cannot be recomputed
-                    sequence.context.release()
-                sequence.expected_hits, sequence.scheduled = 0, sequence.context.computed
+                self._take_blocks(sequence)
                 tenant.enqueue(sequence)
                 self.preemptions += 1
         return True
 
+    def _take_blocks(self, sequence: Sequence) -> None:
+        if not sequence.context.window:  # what left a window cannot be recomputed
+            sequence.context.release()
+        sequence.scheduled = sequence.context.computed
+        sequence.expected_hits, sequence.queued_demand = 0, None
 
-def step_limit(sequence: Sequence) -> int:
-    """The most tokens of a prefill that one step may take, whatever its budget."""
-    return min(sequence.gap, WINDOWED_CHUNK) if sequence.context.window else sequence.gap
+
+def _slots(sequences: Iterable[Sequence]) -> int:
+    return sum(sequence.slots for sequence in sequences)
+
+
+def _blocks(sequences: Iterable[Sequence]) -> int:
+    return len({block for sequence in sequences for block in sequence.context.blocks})
+
+
+def _with_siblings(sequence: Sequence) -> list[Sequence]:
+    """Beams are of no use apart."""
+    return list(sequence.request.sequences) if sequence.request.lockstep else [sequence]

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from engine.request import Caller, ImageTile
-from engine.scheduling.context import Context
+from engine.scheduling.context import WINDOWED_CHUNK, Context
 from engine.scheduling.cost import Work
 
 
@@ -16,6 +16,15 @@ class TileJob:
     tile: ImageTile
     slices_left: int
     progress: Any = None  # the runner's own
+
+
+class Demand(NamedTuple):
+    """What admission expects a sequence still to take."""
+
+    prefill_seconds: float
+    steps: int  # that it will then hold its slots for
+    slots: int
+    blocks: int
 
 
 @dataclass(eq=False, slots=True)
@@ -53,6 +62,7 @@ class Sequence:
     in_flight: int = 0  # steps
     retired: bool = False
     expected_hits: int = 0  # tokens that admission expects from the cache
+    queued_demand: Demand | None = None  # kept while it waits, so that a long queue is cheap
     drafts: list[int] = field(default_factory=list)  # guesses to check in the next step
     last_row: int = 0  # of its latest draw
 
@@ -66,6 +76,10 @@ class Sequence:
         """Tokens left to schedule. The last is needed only to sample from it or to embed it."""
         needs_last = self.request.max_tokens > 0 or self.request.embeds
         return len(self.context.tokens) - self.scheduled - (not needs_last)
+
+    @property
+    def longest_chunk(self) -> int:
+        return min(self.gap, WINDOWED_CHUNK) if self.context.window else self.gap
 
     @property
     def decoding(self) -> bool:

@@ -1,0 +1,132 @@
+"""A model made to catch bookkeeping faults.
+
+Its cache holds the tokens themselves, and its logits depend exactly on every token that it reads
+back through the block table. So a stale, lost or foreign block changes the logprobs.
+"""
+
+import asyncio
+import threading
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from engine.api import Engine
+from engine.backends.base import CacheShape
+from engine.backends.reference import ReferenceBackend
+from engine.info import ModelInfo
+from engine.models.base import Forward, Model
+from tests.tiny import EOS, VOCAB
+
+STATES = 1009
+NAN_TOKEN = 258  # any context with it gives NaN logits
+CRASH_TOKEN = 257  # any step with it raises
+
+
+class LateBackend(ReferenceBackend):
+    """Overlaps steps, as a GPU does, and lets a test look at each one just before it ends."""
+
+    overlaps = True
+
+    def __init__(self):
+        super().__init__(torch.device("cpu"), torch.float32)
+        self.batch = None
+        self.before_end = lambda batch: None
+        self.in_flight = self.most_in_flight = self.pending_tokens = 0
+
+    def stage(self, batch, previous=None):
+        self.batch = batch
+        self.pending_tokens += int((batch.token_ids < 0).sum())
+        return super().stage(batch, previous)
+
+    def download(self, tensors):
+        batch, self.batch, wait = self.batch, None, super().download(tensors)
+        self.in_flight += 1
+        self.most_in_flight = max(self.most_in_flight, self.in_flight)
+
+        def end():
+            self.in_flight -= 1
+            if batch is not None:
+                self.before_end(batch)
+            return wait()
+
+        return end
+
+
+class Ledger(Model):
+    def __init__(self, folder, late=False, **info):
+        self.backend = (
+            LateBackend() if late else ReferenceBackend(torch.device("cpu"), torch.float32)
+        )
+        self.cache_shape = CacheShape(1, 1, 1)
+        facts = {"context_length": 512, "eos_token_ids": frozenset([EOS])} | info
+        self.info = ModelInfo(
+            folder=Path(folder),
+            architecture="Ledger",
+            model_type="ledger",
+            vocab_size=VOCAB,
+            hidden_size=2,
+            body_parameters=10_000,
+            attention_width=1,
+            **facts,
+        )
+        generator = torch.Generator().manual_seed(0)
+        # The last token matters most, so that greedy text repeats itself and drafts often stand.
+        self.by_token = torch.randn(VOCAB, VOCAB, generator=generator) * 3
+        self.by_token[:, CRASH_TOKEN:] = -100
+        self.by_state = torch.randn(STATES, VOCAB, generator=generator) * 0.5
+        self.computed = 0
+        self.gate = threading.Event()  # cleared, it holds the next step
+        self.gate.set()
+
+    def bind(self, cache):
+        self.cache = cache
+
+    def embed(self, batch):
+        return batch.token_ids[:, None].float()
+
+    def forward(self, embeddings, batch):
+        assert self.gate.wait(30)
+        host, size = batch.host, self.cache.block_size
+        tokens = embeddings[:, 0].numpy()
+        if CRASH_TOKEN in tokens:
+            raise RuntimeError("a secret of another request")
+        self.computed += len(tokens)
+        stored_tokens, stored_positions = self.cache.data.view(2, -1).numpy()
+        stored_tokens[host.slots], stored_positions[host.slots] = tokens, host.positions
+        hidden = []
+        for s, table in enumerate(host.block_tables):
+            sinks, window, dropped = host.sinks[s], host.windows[s], host.dropped[s]
+            for t in range(host.starts[s], host.starts[s + 1]):
+                seen = np.arange(host.positions[t] + 1)
+                if window:
+                    seen = seen[(seen < sinks) | (seen > host.positions[t] - window)]
+                index = np.where(seen < sinks, seen, seen - dropped)
+                slots = table[index // size] * size + index % size
+                assert (stored_positions[slots] == seen).all()
+                state = int(stored_tokens[slots].astype(int) @ (seen + 1)) % STATES
+                hidden.append((tokens[t], -1 if NAN_TOKEN in stored_tokens[slots] else state))
+        return Forward(torch.tensor(hidden, dtype=torch.float32))
+
+    def logits(self, hidden):
+        tokens, states = hidden.long().T
+        logits = self.by_token[tokens] + self.by_state[states]
+        return logits.masked_fill(states[:, None] < 0, torch.nan)
+
+
+def ledger_engine(folder, late=False, info=None, **options):
+    model = Ledger(folder, late, **info or {})
+    engine = Engine(model, **{"block_size": 2, "kv_cache_tokens": 4096} | options)
+    model.computed = 0
+    return engine, model
+
+
+async def finish(submitted):
+    (result,) = await (await submitted).results()
+    return result
+
+
+async def until(condition):
+    async with asyncio.timeout(30):
+        while not condition():
+            await asyncio.sleep(0.001)

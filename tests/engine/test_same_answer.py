@@ -1,0 +1,98 @@
+"""On the native backend a seeded request's tokens and logprobs never move by a bit."""
+
+import random
+
+import pytest
+import torch
+
+from headrace import Engine, SamplingParams
+from tests.tiny import SMOL, save_llama
+
+PARAMS = SamplingParams(
+    n=2,
+    seed=11,
+    temperature=0.9,
+    top_p=0.95,
+    frequency_penalty=0.1,
+    max_tokens=24,
+    ignore_eos=True,
+    logprobs=5,
+    prompt_logprobs=2,
+)
+
+
+def prompts(count, length=70):
+    rng = random.Random(0)
+    stem = rng.choices(range(3, 250), k=40)
+    return [stem * (i % 2) + rng.choices(range(3, 250), k=length - i) for i in range(count)]
+
+
+def answer(engine, batch, params=PARAMS):
+    assert engine.backend.name == "cpu"
+    result = engine.generate(batch, params)[-1]
+    return result.prompt.logprobs, [(o.token_ids, o.logprobs) for o in result.outputs]
+
+
+@pytest.fixture(autouse=True)
+def restore_threads():
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"dtype": "float32"}, {"quantization": "int8"}], ids=["bf16", "f32", "int8"]
+)
+def test_under_any_load(tiny_llama, options):
+    def engine(**more):
+        return Engine(tiny_llama, **{"device": "cpu", "kv_cache_tokens": 4096} | options | more)
+
+    crowd = prompts(16)
+    expected = answer(plain := engine(), crowd[-1:])
+    assert answer(plain, crowd[-1:]) == expected
+    assert plain.stats().cached_tokens > 0
+    assert answer(engine(), crowd) == expected
+    for more in ({"max_num_batched_tokens": 7}, {"threads": 1}, {"threads": 3}, {"block_size": 32}):
+        assert answer(engine(**more), crowd[-3:]) == expected
+    tight = engine(kv_cache_tokens=288)
+    assert answer(tight, crowd[-6:]) == expected
+    assert tight.stats().preemptions > 0
+
+
+def test_a_real_model_alone_warm_and_among_others():
+    engine = Engine(SMOL, device="cpu", kv_cache_tokens=4096, max_num_batched_tokens=48)
+    crowd = prompts(4, length=20)
+    expected = answer(engine, crowd[-1:])
+    assert answer(engine, crowd[-1:]) == expected
+    engine.flush_cache()
+    assert answer(engine, crowd) == expected
+
+
+@pytest.mark.parametrize("temperature", [0, 0.3])
+@pytest.mark.parametrize("drafter", ["ngram", "itself", "another"])
+def test_speculation(tiny_llama, tmp_path, monkeypatch, drafter, temperature):
+    save_llama(tmp_path, seed=1, num_hidden_layers=1)
+    options = {
+        "ngram": {"speculative": "ngram"},
+        "itself": {"draft_model": tiny_llama},
+        "another": {"draft_model": str(tmp_path)},
+    }[drafter]
+    plain, fast = (
+        Engine(tiny_llama, device="cpu", kv_cache_tokens=4096, **o) for o in ({}, options)
+    )
+    speculator = fast._core.speculator  # guessing is free, so that timings cannot switch it off
+    monkeypatch.setattr(speculator._cost, "seconds", lambda work: 0.01)
+    speculator._draft_share = speculator._draft_share and 0.0
+    params = SamplingParams(
+        n=2,
+        seed=3,
+        temperature=temperature,
+        max_tokens=60,
+        logprobs=2,
+        presence_penalty=0.2,
+        logit_bias=dict.fromkeys(range(50, 54), 20),  # few tokens, so that they repeat
+    )
+    assert answer(fast, prompts(3), params) == answer(plain, prompts(3), params)
+    stats = fast.stats()
+    assert stats.accepted_tokens > 10
+    assert (stats.accepted_tokens == stats.drafted_tokens) == (drafter == "itself")
