@@ -50,7 +50,7 @@ def assemble(options: EngineOptions, model: Model | None = None) -> Assembly:
     _calibrate(cost, runner, limits)
     if not options.enable_prefix_caching:
         info = replace(info, prefix_cacheable=False)
-    draft_share = draft and _parameters(draft.info) / _parameters(info)
+    draft_share = _parameters(draft.info) / _parameters(info) if draft else None
     return Assembly(runner, tokenizer, info, limits, cost, draft_share, warnings)
 
 

@@ -78,7 +78,7 @@ class Core:
 
     def next_step(self) -> Step | None:
         """None if nothing can be launched now."""
-        draft = self.speculator and self.speculator.draft
+        draft = self.speculator.draft if self.speculator else None
         plan = self.scheduler.plan(draft)
         if not plan.chunks and not self._flights and self._jobs:
             if stuck := self.seating.break_deadlock():

@@ -69,9 +69,9 @@ def pack(spans: list[Span], block_size: int) -> Batch:
         positions += range(indices.start + span.dropped, indices.stop + span.dropped)
         slots += [blocks[i // block_size] * block_size + i % block_size for i in indices]
         depths += span.exit_depths or ()
-    per_token = np.array([token_ids, positions, slots], np.int32)
+    ids, at, stored = np.array([token_ids, positions, slots], np.int32)
     per_span = np.array([(span.sinks, span.window, span.dropped) for span in spans], np.int32)
     sinks, windows, dropped = np.ascontiguousarray(per_span.T)
     starts = np.array([0, *accumulate(counts)], np.int32)
     exit_depths = np.array(depths, np.int32) if depths else None
-    return Batch(*per_token, starts, tables, sinks, windows, dropped, exit_depths)
+    return Batch(ids, at, stored, starts, tables, sinks, windows, dropped, exit_depths)

@@ -183,4 +183,4 @@ def _attend(
         visible &= distance < attention.window
     weights = (scores * attention.scale).masked_fill(~visible, -torch.inf).softmax(dim=-1)
     values = values.masked_fill(~visible.any(dim=0)[:, None], 0)
-    return (weights @ values).flatten(0, 1).transpose(0, 1)
+    return torch.matmul(weights, values).flatten(0, 1).transpose(0, 1)
