@@ -49,11 +49,14 @@ class Decoder(Model):
     def logits(self, hidden: Tensor) -> Tensor:
         return self.backend.logits(hidden, self.head)
 
-    def _run_layers(self, cache: KVCache, residual: Tensor, batch: StagedBatch) -> Tensor:
+    def _run_layers(
+        self, cache: KVCache, residual: Tensor, batch: StagedBatch, first: int = 0
+    ) -> Tensor:
+        """`first` is the cache plane of the first layer."""
         ops = self.backend
         next_norms = [layer.input_norm for layer in self.layers[1:]] + [self.final_norm]
         x = ops.norm(residual, self.layers[0].input_norm)
-        for plane, (layer, next_norm) in enumerate(zip(self.layers, next_norms, strict=True)):
+        for plane, (layer, next_norm) in enumerate(zip(self.layers, next_norms, strict=True), first):
             x = ops.attend(ops.linear(x, layer.qkv), layer.attention, cache, plane, batch)
             x = ops.project_residual(
                 x, layer.attention_out, residual, layer.mlp_norm, layer.attention_out_norm

@@ -1,68 +1,78 @@
-"""Builds the model that a checkpoint describes."""
+"""Builds the model that a checkpoint describes, on the fastest path that is right for it."""
 
 import torch
-from transformers import AutoConfig
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from engine.backends.base import Attention, Backend, Linear, Norm, Rope
+from engine.backends.base import Backend
+from engine.backends.memory import available_memory
 from engine.errors import StartupError
-from engine.info import ModelInfo
 from engine.models.base import Model
 from engine.models.checkpoint import Checkpoint
-from engine.models.decoder import Decoder, Layer
+from engine.models.decoder import Decoder
+from engine.models.families import find_blueprint
+from engine.models.hub import one_line
+from engine.models.looped import load_looped
+from engine.models.pooling import Pooling
+from engine.models.weights import DecoderWeights
 from engine.options import EngineOptions
+
+_WITH_A_HEAD = ("ForCausalLM", "ForConditionalGeneration", "Model")
 
 
 def load_model(options: EngineOptions, backend: Backend) -> Model:
-    checkpoint = Checkpoint(options.model)
-    if checkpoint.config.get("model_type") != "llama":
-        raise StartupError(f"{options.model} is not a Llama model")
-    config = AutoConfig.from_pretrained(checkpoint.folder)
+    try:
+        checkpoint = Checkpoint(options.model)
+        _check_options(checkpoint, options)
+        _check_memory(checkpoint, options, backend)
+        with torch.no_grad():
+            return _build(checkpoint, options, backend)
+    except StartupError:
+        raise
+    except (MemoryError, torch.OutOfMemoryError) as error:
+        raise StartupError(f"not enough memory for the weights of {options.model}") from error
+    except Exception as error:  # the files can hold anything, and libraries read them too
+        cause = f"{error} is missing" if isinstance(error, KeyError) else one_line(error)
+        raise StartupError(f"{options.model} cannot be loaded: {cause}") from error
 
-    def norm(name: str) -> Norm:
-        weight = checkpoint[f"{name}.weight"].to(backend.device, torch.float32, copy=True)
-        return Norm(weight, config.rms_norm_eps)
 
-    def linear(*names: str) -> Linear:
-        return backend.pack(torch.cat([checkpoint[f"{name}.weight"] for name in names]))
+def _build(checkpoint: Checkpoint, options: EngineOptions, backend: Backend) -> Model:
+    """transformers' modelling code is imported only by the paths that need it: it takes seconds."""
+    config, pooling = checkpoint.config, Pooling.read(checkpoint.folder, backend.device)
+    names = config.get("architectures") or ()
+    plan = find_blueprint(config) if all(name.endswith(_WITH_A_HEAD) for name in names) else None
+    if plan and (pooling is None or pooling.is_a_decoders):
+        weights = DecoderWeights(checkpoint, plan, backend, options.max_model_len)
+        if config["model_type"] == "ouro":
+            return load_looped(weights, options)
+        if config["model_type"] == "idefics3":
+            from engine.models.modules.vision import load_vision
 
-    heads, size = config.num_attention_heads, config.head_dim
-    if (kind := config.rope_parameters["rope_type"]) == "default":
-        exponents = torch.arange(0, size, 2, dtype=torch.float64) / size
-        frequencies, scale = config.rope_parameters["rope_theta"] ** -exponents, 1.0
-    else:
-        frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config)
-    rope = Rope(frequencies.to(backend.device, torch.float64), scale)
-    attention = Attention(heads, config.num_key_value_heads, size, size**-0.5, rope)
-    layers = [
-        Layer(
-            input_norm=norm(f"{at}.input_layernorm"),
-            qkv=linear(*(f"{at}.self_attn.{part}_proj" for part in "qkv")),
-            attention=attention,
-            attention_out=linear(f"{at}.self_attn.o_proj"),
-            mlp_norm=norm(f"{at}.post_attention_layernorm"),
-            gate_up=backend.pack_gated(
-                checkpoint[f"{at}.mlp.gate_proj.weight"],
-                checkpoint[f"{at}.mlp.up_proj.weight"],
-                "silu",
-            ),
-            down=linear(f"{at}.mlp.down_proj"),
+            return load_vision(weights)
+        only_embeds = pooling is not None or any(name.endswith("Model") for name in names)
+        if weights.has_head or not only_embeds:
+            return weights.build(Decoder, weights.describe())
+
+    from engine.models.modules.select import load_from_modules
+
+    return load_from_modules(checkpoint, backend, pooling, options.max_model_len)
+
+
+def _check_options(checkpoint: Checkpoint, options: EngineOptions) -> None:
+    is_draft = options.model == options.draft_model  # and the options are its target's
+    if checkpoint.config["model_type"] == "ouro" or is_draft:
+        return
+    if (options.early_exit_threshold or 1) < 1 or options.loop_kv == "shared":
+        raise StartupError(
+            f"early_exit_threshold and loop_kv are for looped models; {options.model} is not one"
         )
-        for at in (f"model.layers.{index}" for index in range(config.num_hidden_layers))
-    ]
-    embedding = backend.pack(checkpoint["model.embed_tokens.weight"], lookup=True)
-    head = embedding if config.tie_word_embeddings else linear("lm_head")
-    per_layer = layers[0].qkv.outputs + heads * size + 3 * config.intermediate_size
-    info = ModelInfo(
-        folder=checkpoint.folder,
-        architecture="LlamaForCausalLM",
-        model_type="llama",
-        vocab_size=head.outputs,
-        hidden_size=config.hidden_size,
-        context_length=config.max_position_embeddings,
-        body_parameters=len(layers) * config.hidden_size * per_layer,
-        attention_width=len(layers) * heads * size,
-        eos_token_ids=checkpoint.eos_token_ids(),
-        sampling_defaults=checkpoint.sampling_defaults(),
-    )
-    return Decoder(info, backend, embedding, layers, norm("model.norm"), head)
+
+
+def _check_memory(checkpoint: Checkpoint, options: EngineOptions, backend: Backend) -> None:
+    """Ahead of time, because a process that outgrows the host is killed without a word."""
+    needed = checkpoint.parameters * (1 if options.quantization else backend.dtype.itemsize)
+    on_gpu = backend.device.type == "cuda"
+    free = torch.cuda.mem_get_info(backend.device)[0] if on_gpu else available_memory()
+    if needed > free:
+        raise StartupError(
+            f"not enough memory: the weights of {options.model} need {needed >> 20} MiB, "
+            f"and {max(free, 0) >> 20} MiB are free on {backend.device}"
+        )

@@ -1,0 +1,147 @@
+"""Looped models (Ouro): one stack of layers run several times, which a token may leave early."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from engine.backends.base import KVCache, Linear, StagedBatch
+from engine.batch import Batch, Ints
+from engine.models.base import Forward
+from engine.models.decoder import Decoder
+from engine.models.weights import DecoderWeights
+from engine.options import EngineOptions
+
+_LEAST_DEPTH = 2
+
+Rows = NDArray[np.intp]  # of a batch's tokens, ascending
+
+
+@dataclass(eq=False, kw_only=True)
+class LoopedDecoder(Decoder):
+    """Each pass has its own planes in the cache, unless `shared`: then it overwrites the last's."""
+
+    gate: Linear
+    threshold: float
+    shared: bool
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.cache_shape = replace(self.cache_shape, planes=self._planes(self.info.passes).stop)
+
+    def bind(self, cache: KVCache) -> None:
+        self._cache = cache
+        every_pass = {self._planes(depth) for depth in range(1, self.info.passes + 1)}
+        self._stacks = {
+            planes: self.backend.compile(partial(self._run_layers, cache, first=planes.start))
+            for planes in every_pass
+        }
+
+    def forward(self, embeddings: Tensor, batch: StagedBatch) -> Forward:
+        host, full = batch.host, self.info.passes
+        depths = np.full(len(embeddings), full, np.int32)
+        if host.exit_depths is not None:
+            depths[:] = host.exit_depths
+        staging = _Staging(self, batch)
+        for rows in self._rounds(host):
+            self._loop(embeddings, rows, depths, staging)
+        return Forward(embeddings, depths.tolist() if self.info.exits_early else None)
+
+    def _planes(self, depth: int) -> range:
+        first = 0 if self.shared else (depth - 1) * len(self.layers)
+        return range(first, first + len(self.layers))
+
+    def _rounds(self, batch: Batch) -> list[Rows]:
+        """On a shared plane, a token must finish all its passes before the next one reads it."""
+        if not self.shared:
+            return [np.arange(len(batch.slots))]
+        firsts, counts = batch.starts[:-1].astype(np.intp), np.diff(batch.starts)
+        return [firsts[counts > offset] + offset for offset in range(counts.max())]
+
+    def _loop(self, states: Tensor, rows: Rows, depths: Ints, staging: "_Staging") -> None:
+        """Take these rows of `states` through their passes, and settle the depths that are 0."""
+        # -log of the chance of still being in the loop, which is prod(1 - sigmoid(gate)).
+        surprise = np.zeros(len(depths))
+        for depth in range(1, self.info.passes + 1):
+            index = self.backend.upload(rows.astype(np.int32))
+            stack = self._stacks[self._planes(depth)]
+            hidden = stack(states.index_select(0, index), staging.select(rows))
+            states.index_copy_(0, index, hidden.float())
+            undecided = rows[depths[rows] == 0]
+            if depth == self.info.passes:
+                depths[undecided] = depth
+                return
+            if len(undecided):
+                surprise[undecided] += np.logaddexp(0, self._ask_gate(states, undecided))
+                if depth >= _LEAST_DEPTH:
+                    depths[undecided[surprise[undecided] >= -math.log1p(-self.threshold)]] = depth
+            leaving = depths[rows] == depth
+            self._finalize(staging.whole.slots[rows[leaving]].tolist(), depth)
+            if not len(rows := rows[~leaving]):
+                return
+
+    def _ask_gate(self, states: Tensor, rows: Rows) -> NDArray[np.float64]:
+        backend = self.backend
+        hidden = states.index_select(0, backend.upload(rows.astype(np.int32)))
+        (logits,) = backend.download([backend.logits(hidden, self.gate)])()
+        return logits[:, 0].astype(np.float64)
+
+    def _finalize(self, slots: list[int], depth: int) -> None:
+        """Before the next pass, in which a later token of the same step may read these."""
+        if slots and not self.shared:
+            for skipped in range(depth + 1, self.info.passes + 1):
+                self._cache.copy_planes(slots, self._planes(depth), self._planes(skipped))
+
+
+class _Staging:
+    """Keeps on the device the part of a batch that is in the loop."""
+
+    def __init__(self, model: Decoder, batch: StagedBatch) -> None:
+        self.whole = batch.host
+        self._backend = model.backend
+        self._staged = batch
+        self._rows: Rows = np.arange(len(batch.host.slots))
+
+    def select(self, rows: Rows) -> StagedBatch:
+        if not np.array_equal(rows, self._rows):
+            self._rows, self._staged = rows, self._backend.stage(_part_of(self.whole, rows))
+        return self._staged
+
+
+def _part_of(batch: Batch, rows: Rows) -> Batch:
+    """Each run of consecutive tokens becomes a sequence, on the blocks of the one it came from."""
+    owners = np.searchsorted(batch.starts, rows, side="right") - 1
+    firsts = np.flatnonzero(np.r_[True, (np.diff(rows) > 1) | (np.diff(owners) > 0)])
+    owners = owners[firsts]
+    return Batch(
+        token_ids=np.zeros(len(rows), np.int32),  # they have been embedded already
+        positions=batch.positions[rows],
+        slots=batch.slots[rows],
+        starts=np.append(firsts, len(rows)).astype(np.int32),
+        block_tables=batch.block_tables[owners],
+        sinks=batch.sinks[owners],
+        windows=batch.windows[owners],
+        dropped=batch.dropped[owners],
+    )
+
+
+def load_looped(weights: DecoderWeights, options: EngineOptions) -> LoopedDecoder:
+    plan, info = weights.plan, weights.describe()
+    passes, shared = plan.size("total_ut_steps"), options.loop_kv == "shared"
+    threshold = options.early_exit_threshold or plan.config["early_exit_threshold"] or 1.0
+    info = replace(
+        info,
+        body_parameters=passes * info.body_parameters,
+        attention_width=passes * info.attention_width,
+        passes=passes,
+        exits_early=threshold < 1,
+        prefix_cacheable=not shared,
+    )
+    gate = weights.linear(plan.hidden_size, {"early_exit_gate": 1})
+    return weights.build(
+        partial(LoopedDecoder, gate=gate, threshold=threshold, shared=shared), info
+    )

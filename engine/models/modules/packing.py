@@ -1,0 +1,181 @@
+"""Loads transformers' modules, and hands their large weights to the backend.
+
+What stays in torch (norms, position tables, routers) is float32, as are the activations.
+"""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+from transformers.utils import logging
+
+from engine.backends.base import Backend, Linear
+from engine.errors import StartupError
+from engine.models.checkpoint import Checkpoint
+
+_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+_ROUTERS = re.compile(r"(^|\.)(gate|router)$")  # a rounded score would choose another expert
+
+
+class _Packed(nn.Module):
+    def __init__(self, backend: Backend, packed: Linear) -> None:
+        super().__init__()
+        self.backend = backend
+        self.packed = packed
+        self.weight = torch.empty(0, device=backend.device)  # models look at its type and device
+
+
+class PackedLinear(_Packed):
+    def forward(self, x: Tensor) -> Tensor:
+        rows = x.reshape(-1, x.shape[-1]).contiguous()
+        return self._multiply(rows).float().view(*x.shape[:-1], -1)
+
+    def _multiply(self, rows: Tensor) -> Tensor:
+        return self.backend.linear(rows, self.packed)
+
+
+class PackedHead(PackedLinear):
+    def _multiply(self, rows: Tensor) -> Tensor:
+        return self.backend.logits(rows, self.packed)
+
+
+class PackedEmbedding(_Packed):
+    scale = 1.0
+
+    def forward(self, token_ids: Tensor) -> Tensor:
+        rows = self.backend.embed(self.packed, token_ids.flatten(), self.scale)
+        return rows.view(*token_ids.shape, -1)
+
+
+class PackedExperts(nn.Module):
+    """Stands in for transformers' stacked experts. A token's experts are summed in index order."""
+
+    def __init__(self, backend: Backend, stacked: Any) -> None:
+        super().__init__()
+        self._gate_up = self._unstack(backend, stacked, "gate_up_proj")
+        self._down = self._unstack(backend, stacked, "down_proj")
+        self._apply_gate = stacked._apply_gate
+
+    @staticmethod
+    def fits(module: nn.Module) -> bool:
+        is_stacked = hasattr(module, "_apply_gate") and getattr(module, "has_gate", False)
+        return is_stacked and not getattr(module, "has_post_expert_norm", False)
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        """[T, H], and each token's experts and their weights, [T, k]."""
+        result = torch.zeros_like(hidden_states)
+        for expert in top_k_index.unique().tolist():
+            tokens, places = torch.where(top_k_index == expert)
+            inner = self._apply_gate(self._gate_up[expert](hidden_states[tokens]))
+            result[tokens] += self._down[expert](inner) * top_k_weights[tokens, places, None]
+        return result
+
+    @staticmethod
+    def _unstack(backend: Backend, stacked: Any, name: str) -> list[PackedLinear]:
+        weights = stacked._parameters.pop(name).detach()
+        weights = weights.mT if stacked.is_transposed else weights
+        biases = stacked._parameters.pop(f"{name}_bias") if stacked.has_bias else None
+        return [
+            PackedLinear(backend, _pack(backend, weight, None if biases is None else biases[i]))
+            for i, weight in enumerate(weights)
+        ]
+
+
+@dataclass(frozen=True)
+class _Unread:
+    """transformers slices each entry of a state dict when its turn comes."""
+
+    checkpoint: Checkpoint
+    name: str
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return self.checkpoint[self.name][index]
+
+
+def load_pretrained(
+    kind: Any, config: Any, checkpoint: Checkpoint, *, unused: str = "$^", **options: Any
+) -> Any:
+    """The model in its stored type, so that its weights are mapped but not yet read.
+
+    Weights that match `unused` may be absent. transformers would make any other up at random.
+    """
+    largest = max(checkpoint.tensors.items(), key=lambda item: torch.Size(item[1].shape).numel())
+    checkpoint.weight(largest[0], *largest[1].shape)  # refuses a quantized one
+    with _quiet():
+        model, report = kind.from_pretrained(
+            None,
+            config=config,
+            state_dict={name: _Unread(checkpoint, name) for name in checkpoint.tensors},
+            dtype=_DTYPES.get(largest[1].dtype, torch.float32),
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+            **options,
+        )
+    for name, stored, implied in sorted(report["mismatched_keys"]):
+        raise StartupError(
+            f"{name} has the shape {list(stored)}, but config.json implies {list(implied)}"
+        )
+    if missing := sorted(name for name in report["missing_keys"] if not re.search(unused, name)):
+        raise StartupError(f"the checkpoint has no weight named {missing[0]}")
+    return model
+
+
+def pack_tables(model: Any, backend: Backend) -> None:
+    """The token embedding and the head, which are one table if they are tied."""
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    table = None
+    if type(embedding) is nn.Embedding or hasattr(embedding, "embed_scale"):
+        table = backend.pack(embedding.weight.detach(), lookup=True)
+        lookup = PackedEmbedding(backend, table)
+        scale = getattr(embedding, "embed_scale", 1.0)
+        lookup.scale = float(getattr(embedding, "scalar_embed_scale", scale))  # not rounded
+        model.set_input_embeddings(lookup)
+    if type(head) is nn.Linear:
+        if table is None or head.weight is not embedding.weight or head.bias is not None:
+            table = _pack(backend, head.weight, head.bias)
+        model.set_output_embeddings(PackedHead(backend, table))
+
+
+def pack_layers(root: nn.Module, backend: Backend) -> int:
+    """Each original is dropped once packed. Returns how many weights a token is multiplied by."""
+    multiplied = 0
+    for name in [name for name, _ in root.named_modules() if name and not _ROUTERS.search(name)]:
+        try:
+            module: Any = root.get_submodule(name)
+        except AttributeError:  # it was inside a module that has been replaced
+            continue
+        if type(module) in (nn.Linear, Conv1D):
+            weight = module.weight.T if isinstance(module, Conv1D) else module.weight
+            multiplied += weight.numel()
+            root.set_submodule(name, PackedLinear(backend, _pack(backend, weight, module.bias)))
+        elif PackedExperts.fits(module):
+            each = module.gate_up_proj[0].numel() + module.down_proj[0].numel()
+            multiplied += each * getattr(module.config, "num_experts_per_tok", 1)
+            root.set_submodule(name, PackedExperts(backend, module))
+    for parameter in root.parameters():  # copied, so that nothing still leans on the file
+        parameter.data = parameter.data.to(backend.device, torch.float32, copy=True)
+    root.to(backend.device, torch.float32).eval().requires_grad_(False)
+    return multiplied
+
+
+def _pack(backend: Backend, weight: Tensor, bias: Tensor | None) -> Linear:
+    return backend.pack(weight.detach().contiguous(), None if bias is None else bias.detach())
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """What transformers would report at length is checked here, and said in one line."""
+    verbosity, showed_progress = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if showed_progress:
+            logging.enable_progress_bar()

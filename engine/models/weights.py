@@ -1,0 +1,139 @@
+"""Packs a checkpoint's weights for the one decoder, never holding more than one unpacked."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from engine.backends.base import Attention, Backend, Linear, Norm
+from engine.info import ModelInfo
+from engine.models.checkpoint import Checkpoint
+from engine.models.decoder import Decoder, Layer
+from engine.models.families import Blueprint
+from engine.models.rope import build_rope
+
+D = TypeVar("D", bound=Decoder)
+
+# Where checkpoints keep the decoder's body, and its head.
+_LAYOUTS = {
+    "model.": "lm_head",
+    "model.text_model.": "lm_head",
+    "model.language_model.": "lm_head",
+    "language_model.model.": "language_model.lm_head",
+    "": "lm_head",
+}
+
+
+class DecoderWeights:
+    def __init__(
+        self, checkpoint: Checkpoint, plan: Blueprint, backend: Backend, max_model_len: int | None
+    ) -> None:
+        self.checkpoint = checkpoint
+        self.plan = plan
+        self.backend = backend
+        self._context = plan.context_length(max_model_len)
+        found = (body for body in _LAYOUTS if f"{body}embed_tokens.weight" in checkpoint)
+        self._body = next(found, "model.")
+        self._head = _LAYOUTS[self._body]
+        self._ropes = {
+            sliding: build_rope(
+                plan.rope_parameters(sliding=sliding), plan.head_dim, self._context, backend.device
+            )
+            for sliding in (False, True)
+        }
+
+    @property
+    def has_head(self) -> bool:
+        return self.plan.config["tie_word_embeddings"] or f"{self._head}.weight" in self.checkpoint
+
+    def describe(self) -> ModelInfo:
+        plan, config = self.plan, self.checkpoint.config
+        outputs = 2 * (plan.heads + plan.kv_heads) * plan.head_dim + 3 * plan.mlp_size
+        return ModelInfo(
+            folder=self.checkpoint.folder,
+            architecture=(config.get("architectures") or [plan.family.architecture])[0],
+            model_type=config["model_type"],
+            vocab_size=plan.vocab_size,
+            hidden_size=plan.hidden_size,
+            context_length=self._context,
+            body_parameters=plan.layers * plan.hidden_size * outputs,
+            attention_width=plan.layers * plan.heads * plan.head_dim,
+            eos_token_ids=self.checkpoint.eos_token_ids(),
+            sampling_defaults=self.checkpoint.sampling_defaults(),
+        )
+
+    def build(self, kind: Callable[..., D], info: ModelInfo) -> D:
+        plan = self.plan
+        # The largest weights go first, while there is the most room to hold one twice.
+        tied = self._is_tied()
+        embedding = self.backend.pack(self._table(f"{self._body}embed_tokens"), lookup=True)
+        head = embedding if tied else self.backend.pack(self._table(self._head))
+        layers = [self._layer(index) for index in range(plan.layers)]
+        scale = plan.hidden_size**0.5 if plan.family.scales_embedding else 1.0
+        return kind(info, self.backend, embedding, layers, self._norm("norm"), head, scale)
+
+    def linear(self, inputs: int, outputs: dict[str, int]) -> Linear:
+        """One linear from those named, which share their input."""
+        weights = [self._weight(name, size, inputs) for name, size in outputs.items()]
+        weight = torch.cat(weights) if len(weights) > 1 else weights[0]
+        return self.backend.pack(weight, self._bias(outputs))
+
+    def _layer(self, index: int) -> Layer:
+        plan, family, at = self.plan, self.plan.family, f"layers.{index}"
+        hidden, window = plan.hidden_size, plan.window(index)
+        queries, keys = plan.heads * plan.head_dim, plan.kv_heads * plan.head_dim
+        parts = {"q": queries, "k": keys, "v": keys}
+        parts = {"qkv": sum(parts.values())} if family.fused else parts
+        head_norms = [
+            self._norm(f"{at}.self_attn.{part}_norm", plan.head_dim) if family.head_norms else None
+            for part in "qk"
+        ]
+        shape = (plan.heads, plan.kv_heads, plan.head_dim, plan.attention_scale)
+        return Layer(
+            self._norm(f"{at}.input_layernorm"),
+            self.linear(hidden, {f"{at}.self_attn.{part}_proj": n for part, n in parts.items()}),
+            Attention(*shape, self._ropes[window > 0], window, *head_norms),
+            self.linear(queries, {f"{at}.self_attn.o_proj": hidden}),
+            self._norm(f"{at}.{family.mlp_norm}"),
+            self._gate_up(f"{at}.mlp"),
+            self.linear(plan.mlp_size, {f"{at}.mlp.down_proj": hidden}),
+            *(self._norm(f"{at}.{name}") for name in family.branch_norms or ()),
+        )
+
+    def _gate_up(self, at: str) -> Linear:
+        plan = self.plan
+        parts = {"gate_up": 2} if plan.family.fused else {"gate": 1, "up": 1}
+        outputs = {f"{at}.{part}_proj": count * plan.mlp_size for part, count in parts.items()}
+        gate, up = (
+            half
+            for name, size in outputs.items()
+            for half in self._weight(name, size, plan.hidden_size).split(plan.mlp_size)
+        )
+        assert plan.activation is not None
+        return self.backend.pack_gated(gate, up, plan.activation, self._bias(outputs))
+
+    def _norm(self, name: str, size: int | None = None) -> Norm:
+        weight = self._weight(name, size or self.plan.hidden_size)
+        weight = weight.to(self.backend.device, torch.float32) + self.plan.family.norm_offset
+        return Norm(weight, float(self.plan.config["rms_norm_eps"]))
+
+    def _weight(self, name: str, *shape: int) -> Tensor:
+        return self.checkpoint.weight(f"{self._body}{name}.weight", *shape)
+
+    def _bias(self, outputs: dict[str, int]) -> Tensor | None:
+        sizes = {f"{self._body}{name}.bias": size for name, size in outputs.items()}
+        if not any(name in self.checkpoint for name in sizes):
+            return None
+        return torch.cat([self.checkpoint.weight(name, size) for name, size in sizes.items()])
+
+    def _table(self, name: str) -> Tensor:
+        return self.checkpoint.weight(f"{name}.weight", self.plan.vocab_size, self.plan.hidden_size)
+
+    def _is_tied(self) -> bool:
+        """As in transformers, a stored head that differs from the embedding outweighs the flag."""
+        if not self.plan.config["tie_word_embeddings"]:
+            return False
+        if f"{self._head}.weight" not in self.checkpoint:
+            return True
+        return torch.equal(self._table(self._head), self._table(f"{self._body}embed_tokens"))
