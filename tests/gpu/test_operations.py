@@ -86,6 +86,12 @@ def test_pending_tokens_are_resolved_before_embedding():
     assert torch.equal(embedded.cpu(), 2 * table[[42, 5, 0]])
 
 
+@pytest.mark.parametrize("previous", [None, torch.zeros(2, 3)])
+def test_a_pending_token_with_no_draw_never_reaches_the_device(previous):
+    with pytest.raises(IndexError, match="pending token"):
+        tuned().stage(make_batch([Span([0], 0)], token_ids=[pending_token(2)]), previous)
+
+
 def test_cache_copies():
     def compute(ops, put):
         cache = ops.allocate_cache(CacheShape(3, 2, 8), 4, 2)

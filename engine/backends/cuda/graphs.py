@@ -35,6 +35,8 @@ class GraphedStack:
         self._invariant = invariant
         self._replays: dict[int, Step] = {}
 
+    # A capture writes to torch's generator state, and fails outside this mode after one within.
+    @torch.inference_mode()
     def __call__(self, residual: Tensor, batch: StagedBatch) -> Tensor:
         assert isinstance(batch, DeviceBatch)
         if not self._replays:  # only now is the residual's width known
@@ -86,14 +88,13 @@ class _Recorder:
         gc.collect()  # an old graph, collected in the middle of a capture, would spoil it
 
     def record(self, step: Step) -> Step:
-        with torch.cuda.device(self._device):
+        self._stream.wait_stream(torch.cuda.current_stream(self._device))
+        # The stream is entered here as well, since a failed capture does not restore it.
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
             # A run beforehand compiles kernels and gives cuBLAS its workspace for this stream.
             # Capture begins by waiting for the whole device, so the run is over by then.
-            self._stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(self._stream):
-                step()
+            step()
             graph = torch.cuda.CUDAGraph()
-            # "thread_local": other threads may go on using CUDA meanwhile.
             with torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
                 hidden = step()
         return partial(_replay, graph, hidden)

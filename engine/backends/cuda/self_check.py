@@ -10,17 +10,17 @@ from engine.backends.base import Attention, Backend, CacheShape, Norm, Rope, Sta
 from engine.backends.reference import ReferenceBackend
 from engine.batch import Batch, Draws, Floats, Ints, Penalties, SampleRow, pending_token
 
-_WIDTH, _VOCAB, _BLOCK_SIZE, _BLOCKS_EACH = 128, 512, 16, 20
+_WIDTH, _VOCAB, _BLOCK_SIZE, _BLOCKS_EACH = 128, 512, 16, 5
 _HEADS, _KV_HEADS, _HEAD_DIM = 4, 1, 128
-# Shares of a row's length. Rounding stays under a third of these; a wrong key or mask does not.
+# Shares of a row's length. Float32's leaves room for TF32, which a user may have turned on.
 _TOLERANCES = {torch.bfloat16: 5e-2, torch.float16: 1e-2, torch.float32: 1e-2}
 # Each step's first position and token count for three sequences, of which the second has sinks
 # and a window: long chunks, a mixed batch, then two decodes that replay one padded graph.
 _STEPS = (
-    ((0, 270), (0, 40), (0, 1)),
-    ((270, 3), (40, 1), (1, 2)),
-    ((273, 1), (41, 1), (3, 1)),
-    ((274, 1), (42, 1), (4, 1)),
+    ((0, 66), (0, 14), (0, 1)),
+    ((66, 3), (14, 1), (1, 2)),
+    ((69, 1), (15, 1), (3, 1)),
+    ((70, 1), (16, 1), (4, 1)),
 )
 
 
@@ -78,8 +78,9 @@ def _batch(spans: tuple[tuple[int, int], ...]) -> Batch:
     slots = tables[owners, positions // _BLOCK_SIZE] * _BLOCK_SIZE + positions % _BLOCK_SIZE
     token_ids = (37 * positions + owners) % _VOCAB
     token_ids[-1] = pending_token(0)
-    windowing = ([0, 4, 0], [0, 8, 0], [0, 0, 0])
-    return Batch(*map(_ints, (token_ids, positions, slots, np.cumsum([0, *counts]), tables, *windowing)))
+    starts, sinks, windows, dropped = np.cumsum([0, *counts]), [0, 4, 0], [0, 8, 0], [0, 0, 0]
+    arrays = (token_ids, positions, slots, starts, tables, sinks, windows, dropped)
+    return Batch(*map(_ints, arrays))
 
 
 def _check_sampling(backend: Backend, reference: Backend) -> None:

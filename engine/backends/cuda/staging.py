@@ -9,7 +9,7 @@ from torch import Tensor
 from engine.backends.base import StagedBatch
 from engine.backends.cuda.transfer import upload
 from engine.backends.reference_sampling import resolve_pending
-from engine.batch import Batch, Ints
+from engine.batch import Batch, Ints, pending_token
 
 _CHUNK_TILE = 64
 _INVARIANT_TILE = 16  # one size for chunks and decodes alike, so that one kernel computes both
@@ -64,7 +64,10 @@ def stage_batch(
     packed = upload([token_ids, tokens, *records, batch.block_tables.ravel()], device)
     ids, on_device, *tile_records, block_tables = packed.parts
     ids = ids[: len(batch.token_ids)]
-    if (batch.token_ids < 0).any():
+    if (lowest := int(batch.token_ids.min(initial=0))) < 0:
+        # On the device, a bad index would end the CUDA context and with it every request.
+        if previous is None or pending_token(lowest) >= len(previous):
+            raise IndexError("a pending token names a row that the previous step did not draw")
         ids = resolve_pending(ids, previous)
     tiles = [Tiles(*fields) for fields in zip(kinds, tile_records, longest, strict=True)]
     return DeviceBatch(batch, ids, on_device, tiles, block_tables, packed.whole, bool(pad_to))

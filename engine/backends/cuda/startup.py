@@ -10,7 +10,7 @@ from engine.backends.cuda.self_check import check_against_reference
 from engine.errors import StartupError
 from engine.options import EngineOptions
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("headrace")
 
 
 def create_backend(device: torch.device, dtype: torch.dtype, options: EngineOptions) -> Backend:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from engine.backends.cuda.kernels.launch import launch
 from engine.backends.cuda.transfer import upload
-from engine.batch import Ints, Penalties, SampleRow
+from engine.batch import Floats, Ints, Penalties, SampleRow
 
 _COLUMNS = 2048
 _NOTHING = np.empty(0, np.int32)
@@ -32,7 +32,7 @@ def adjust_logits(logits: Tensor, rows: list[SampleRow], previous: Tensor | None
     return adjusted
 
 
-def _tabulate(rows: list[SampleRow]) -> tuple[Ints, np.ndarray, Ints]:
+def _tabulate(rows: list[SampleRow]) -> tuple[Ints, Floats, Ints]:
     """A record and three factors for each row, and all their lists end to end.
 
     A record is the row's source; where in the lists its bias ids, bias values, history, output

@@ -1,0 +1,85 @@
+"""Compiles the kernels for a GPU that is not there: `python -m ... CAPABILITY` prints JSON.
+
+The backend's own operations are called on CPU tensors, with every launch stopped after its
+compile, so what is compiled is what a device would be given, specializations included.
+"""
+
+import json
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from engine.backends.base import CacheShape, Norm
+from engine.batch import Penalties, SampleRow
+from tests.gpu.support import CPU, Span, make_batch, tuned
+from tests.gpu.test_attention import make_attention
+
+
+def compile_instead_of_launching(capability):
+    """Returns the dictionary that the binaries will gather in."""
+    target, compiled = GPUTarget("cuda", capability, 32), {}
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_target=lambda: target,
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: 0,
+        )
+    )
+
+    def compile_instead(kernel, grid):
+        def launch(*args, **kwargs):
+            binary = kernel.warmup(*args, grid=grid, **kwargs)
+            compiled[binary.hash] = binary
+
+        return launch
+
+    triton.JITFunction.__getitem__ = compile_instead
+    return compiled
+
+
+def compile_all(capability):
+    compiled = compile_instead_of_launching(capability)
+    for invariant in (False, True):
+        ops = tuned(torch.bfloat16, CPU, batch_invariant=invariant)
+        launch_attention(ops)
+        launch_the_rest(ops)
+    return list(compiled.values())
+
+
+def launch_attention(ops):
+    shapes = [
+        make_attention(CPU, 32, 8, 64),
+        make_attention(CPU, 32, 8, 128),
+        make_attention(CPU, 8, 2, 256, pairs=32, window=512, normed=True),
+    ]
+    for attention in shapes:
+        heads, kv_heads, size = attention.heads, attention.kv_heads, attention.head_dim
+        cache = ops.allocate_cache(CacheShape(1, kv_heads, size), 1, 16)
+        for first, count in ((0, 1), (0, 16), (900, 1), (900, 3)):
+            batch = ops.stage(make_batch([Span([0] * 64, first, count)]))
+            qkv = torch.zeros(count, (heads + 2 * kv_heads) * size, dtype=ops.dtype)
+            ops.attend(qkv, attention, cache, 0, batch)
+
+
+def launch_the_rest(ops):
+    weight, bias, norm = torch.zeros(16, 4096), torch.zeros(32), Norm(torch.ones(4096), 1e-5)
+    down, head = ops.pack(weight.T), ops.pack(weight)
+    for rows in (1, 3, 16):
+        residual = torch.zeros(rows, 4096)
+        x = ops.norm(residual, norm)
+        for activation, branch_norm in (("silu", None), ("gelu_tanh", norm)):
+            gated = ops.gated_linear(x, ops.pack_gated(weight, weight, activation, bias))
+            ops.project_residual(gated, down, residual, norm, branch_norm)
+        logits = ops.logits(x, head)
+        penalties = Penalties(1, 1, 1, np.zeros(rows, np.int32), 0)
+        ops.sample(logits, [SampleRow()] * rows)
+        ops.sample(logits, [SampleRow(penalties=penalties, top_logprobs=rows)], torch.zeros(1, 3))
+
+
+if __name__ == "__main__":
+    binaries = compile_all(int(sys.argv[1]))
+    print(json.dumps([(binary.name, binary.metadata.shared) for binary in binaries]))

@@ -1,0 +1,104 @@
+"""The start-up check, its fallback, and the whole engine on this backend."""
+
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+
+from engine.api import Engine
+from engine.backends.cuda.startup import create_backend
+from engine.errors import StartupError
+from engine.models.loader import load_model
+from engine.options import EngineOptions
+from engine.params import SamplingParams
+from tests.gpu.support import DEVICE, HALF, hardware_only, reference, tuned
+
+pytestmark = pytest.mark.gpu
+
+BACKEND = "engine.backends.cuda.backend"
+SMALL = {"max_model_len": 16, "max_num_batched_tokens": 8, "kv_cache_tokens": 256}
+
+
+def test_the_start_up_check_passes():
+    backend = create_backend(DEVICE, HALF, EngineOptions())
+    assert (backend.name, backend.warnings) == ("cuda", ())
+
+
+def lose_triton(monkeypatch):
+    monkeypatch.setitem(sys.modules, BACKEND, None)
+
+
+def ignore_top_p(monkeypatch):
+    sample = type(tuned()).sample
+    monkeypatch.setattr(
+        f"{BACKEND}.CudaBackend.sample",
+        lambda self, logits, rows: sample(self, logits, [replace(row, top_p=1) for row in rows]),
+    )
+
+
+def replay_stale_tables(monkeypatch):
+    stage = type(tuned()).stage
+    first = {}
+
+    def stale(self, batch, previous):
+        staged = stage(self, batch, previous)
+        staged.whole = first.setdefault(staged.padded, staged.whole)
+        return staged
+
+    monkeypatch.setattr(f"{BACKEND}.CudaBackend.stage", stale)
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        (lose_triton, "ModuleNotFoundError"),
+        (ignore_top_p, "the sampler's draws"),
+        (replay_stale_tables, "the logits of step 3"),
+    ],
+)
+def test_a_fault_falls_back_loudly(monkeypatch, fault, cause):
+    fault(monkeypatch)
+    backend = create_backend(DEVICE, HALF, EngineOptions())
+    assert (backend.name, backend.device) == ("reference", DEVICE)
+    (warning,) = backend.warnings
+    assert "FAILED ITS START-UP CHECK" in warning
+    assert cause in warning
+
+
+def test_quantization_is_refused():
+    with pytest.raises(StartupError, match="no int8 quantization"):
+        create_backend(DEVICE, HALF, EngineOptions(quantization="int8"))
+
+
+def test_the_engine_generates_the_references_tokens(tiny_model):
+    prompts = [[5, 80, 33, 9, 150, 61, 7, 200, 41], [90], [17, 4]]
+    drawn = SamplingParams(
+        max_tokens=4, ignore_eos=True, seed=1, top_p=0.9, repetition_penalty=1.5, logprobs=1
+    )
+    results = []
+    for backend in (tuned(torch.float32), reference(torch.float32)):
+        with Engine(load_model(EngineOptions(model=tiny_model), backend), **SMALL) as engine:
+            greedy = engine.generate(prompts, SamplingParams(max_tokens=4, temperature=0))
+            results.append([r.outputs[0] for r in greedy + engine.generate(prompts[1:2], drawn)])
+    actual, expected = results
+    assert [output.token_ids for output in actual] == [output.token_ids for output in expected]
+    logprobs = [[entry.logprob for entry in outputs[-1].logprobs] for outputs in results]
+    assert logprobs[0] == pytest.approx(logprobs[1], abs=1e-3)
+
+
+@hardware_only
+def test_the_cache_budget_leaves_room_for_the_largest_step():
+    ops, step_bytes = tuned(gpu_memory_utilization=0.8), 1 << 30
+
+    def step():
+        torch.empty(step_bytes, dtype=torch.uint8, device=DEVICE)
+
+    budget, most = ops.cache_budget(step)
+    assert ops.cache_budget(lambda: None)[0] - budget == pytest.approx(step_bytes, rel=0.05)
+    cache = torch.empty(budget, dtype=torch.uint8, device=DEVICE)
+    step()
+    assert budget <= most
+    assert torch.cuda.memory_reserved(DEVICE) <= 0.8 * torch.cuda.mem_get_info(DEVICE)[1]
+    del cache
+    torch.cuda.empty_cache()

@@ -1,0 +1,126 @@
+"""A whole model's steps: replayed from persistent buffers, eager, and batch-invariant."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+from engine.backends.cuda import graphs
+from engine.batch import Penalties, SampleRow, pending_token
+from engine.models.loader import load_model
+from engine.options import EngineOptions
+from tests.gpu.support import Span, assert_close, hardware_only, make_batch, reference, tuned
+
+pytestmark = pytest.mark.gpu
+
+
+class Bound:
+    """The tiny model with a cache of zeros."""
+
+    def __init__(self, folder, backend):
+        self.model = load_model(EngineOptions(model=folder), backend)
+        self.rebind()
+
+    def rebind(self):
+        self.cache = self.model.backend.allocate_cache(self.model.cache_shape, 16, 16)
+        self.cache.data.zero_()
+        self.model.bind(self.cache)
+
+    def logits(self, spans, token_ids=None, previous=None):
+        batch = make_batch(spans, token_ids=token_ids)
+        if token_ids is None:
+            batch.token_ids[:] = 3 + 7 * batch.positions % 200
+        staged = self.model.backend.stage(batch, previous)
+        return self.model.logits(self.model.forward(self.model.embed(staged), staged).hidden)
+
+
+STEPS = [
+    [Span([1], 0, 3), Span([2], 0, 4, sinks=1, window=2), Span([3], 0), Span([4], 0)],
+    [Span([1], 3), Span([2], 4, sinks=1, window=2), Span([3], 1), Span([4], 1)],
+    # The same graph with a row fewer, in another order, and with wider block tables.
+    [Span([3, 5, 6], 2), Span([1], 4), Span([2], 5, sinks=1, window=2)],
+    [Span([1], 5)],
+]
+
+
+@pytest.mark.parametrize("enforce_eager", [False, True])
+def test_steps_match_the_reference_and_padding_stores_nothing(tiny_model, enforce_eager):
+    actual = Bound(tiny_model, tuned(torch.float32, enforce_eager=enforce_eager))
+    expected = Bound(tiny_model, reference(torch.float32))
+    for spans in STEPS:
+        assert_close(actual.logits(spans), expected.logits(spans), torch.float32)
+        assert_close(actual.cache.data, expected.cache.data, torch.float32)
+
+
+def test_only_decodes_that_fit_run_from_the_persistent_buffers(monkeypatch):
+    monkeypatch.setattr(graphs, "_TABLE_CAPACITY", 100)
+    ops = tuned(max_num_seqs=3)
+    stack = ops.compile(lambda residual, batch: torch.add(residual, len(residual)))
+
+    def rows_run(spans):
+        staged = ops.stage(make_batch(spans))
+        hidden = stack(torch.zeros(len(staged.token_ids), 1, device=ops.device), staged)
+        assert len(hidden) == len(staged.token_ids)
+        return hidden[0].item()
+
+    assert [rows_run([Span([0], 0)] * count) for count in (1, 2, 3, 4, 5)] == [1, 2, 4, 4, 5]
+    assert rows_run([Span([0], 0, 3)]) == 3
+    assert rows_run([Span([0] * 30, 0)] * 3) == 3
+
+
+def test_after_a_second_bind_only_the_new_cache_is_written(tiny_model):
+    bound = Bound(tiny_model, tuned())
+    first, old = bound.logits([Span([1], 0)]), bound.cache
+    old.data.zero_()
+    bound.rebind()
+    with ThreadPoolExecutor(1) as worker:  # as in the engine: not the thread that built it
+        assert torch.equal(worker.submit(bound.logits, [Span([1], 0)]).result(), first)
+    assert bound.cache.data.any()
+    assert not old.data.any()
+
+
+def test_batch_invariant_logits_are_the_same_however_tokens_are_batched(tiny_model, monkeypatch):
+    # The interpreter's dot is numpy's, whose rounding depends on the row; a tensor core's does not.
+    monkeypatch.setattr(np, "matmul", lambda a, b, dtype: np.einsum("ik,kj", a, b, dtype=dtype))
+    bound = Bound(tiny_model, tuned(batch_invariant=True))
+
+    def own(first, count):
+        return Span([1, 2, 3, 4, 5], first, count, sinks=2, window=60)
+
+    whole = bound.logits([own(0, 68)])
+    pieces = [  # the first 57 tokens stay cached
+        bound.logits([Span([6], 0, 3), own(57, 9)])[3:],
+        bound.logits([own(66, 1)]),
+        bound.logits([Span([6], 3), Span([7], 0), own(67, 1)])[2:],
+    ]
+    assert torch.equal(torch.cat(pieces), whole[57:])
+
+
+@hardware_only
+def test_many_steps_are_queued_without_waiting_for_the_device(tiny_model):
+    bound = Bound(tiny_model, tuned())
+    ops = bound.model.backend
+
+    def generate(wait):
+        draws, downloads, token = None, [], 5
+        for position in range(12):
+            spans = [Span([1], position), Span([2], 0, 1 + position % 2)]
+            logits = bound.logits(spans, [token] * (2 + position % 2), draws)
+            penalties = Penalties(0.5, 0.5, 1.2, np.array([token], np.int32), 0)
+            row = SampleRow(0, position / 12, 1.0, 20, 0.9, penalties=penalties, top_logprobs=2)
+            draws, token = ops.sample(logits, [row], draws), pending_token(0)
+            downloads.append(ops.download([draws]))
+            if wait:
+                downloads[-1]()
+        return downloads
+
+    expected = [wait()[0] for wait in generate(wait=True)]
+    with torch.cuda.device(ops.device):
+        torch.cuda._sleep(2 * 10**9)  # cycles: the host queues every step before the first runs
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        downloads = generate(wait=False)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    np.testing.assert_array_equal([wait()[0] for wait in downloads], expected)
