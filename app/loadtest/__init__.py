@@ -1,0 +1,1 @@
+"""`headrace bench`: a load tester for any OpenAI-compatible server."""
