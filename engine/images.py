@@ -15,8 +15,6 @@ from engine.errors import InvalidRequestError
 from engine.info import ModelInfo
 from engine.request import ImageTile, Prompt
 
-MAX_PIXELS = 50_000_000
-
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 
 
@@ -31,7 +29,11 @@ def load_processor(folder: Path) -> Any:
 
 
 def build_prompt(
-    info: ModelInfo, token_ids: Sequence[int], pictures: Sequence[Picture], max_tokens: int
+    info: ModelInfo,
+    token_ids: Sequence[int],
+    pictures: Sequence[Picture],
+    max_tokens: int,
+    max_pixels: int,
 ) -> Prompt:
     """Put each picture's tiles where `token_ids` has an image token. Use one thread at a time."""
     if (vision := info.vision) is None:
@@ -47,7 +49,8 @@ def build_prompt(
             expanded.append(token_id)
             continue
         number, picture = next(numbered)
-        ids, pixels = _process(processor, _decode(picture.data, number), picture.max_tiles)
+        image = _decode(picture.data, number, max_pixels)
+        ids, pixels = _process(processor, image, picture.max_tiles)
         starts = np.flatnonzero(ids == token_id)[:: vision.tokens_per_tile] + len(expanded)
         for start, tile in zip(starts.tolist(), pixels, strict=True):
             digest = blake2b(tile.data, digest_size=16).digest()
@@ -62,12 +65,11 @@ def build_prompt(
     return Prompt(expanded, tiles)
 
 
-def _decode(data: bytes, number: int) -> Image.Image:
+def _decode(data: bytes, number: int, max_pixels: int) -> Image.Image:
     """Upright and in RGB, with white behind what is transparent. Of an animation, the start."""
-    too_large = f"image {number} has more than {MAX_PIXELS:,} pixels"
     try:
         image = Image.open(io.BytesIO(data), formats=_FORMATS)  # reads only the header
-        if image.width * image.height > MAX_PIXELS:
+        if image.width * image.height > max_pixels:
             raise Image.DecompressionBombError
         upright = ImageOps.exif_transpose(image)
         if upright.mode.startswith("I;16"):  # which `convert` would clip, not scale
@@ -77,7 +79,8 @@ def _decode(data: bytes, number: int) -> Image.Image:
             upright = Image.alpha_composite(white, upright.convert("RGBA"))
         return upright.convert("RGB")
     except Image.DecompressionBombError as error:
-        raise InvalidRequestError(too_large, "messages") from error
+        message = f"image {number} has too many pixels; the limit is {max_pixels:,}"
+        raise InvalidRequestError(message, "messages") from error
     except Exception as error:  # Pillow's decoders raise many kinds
         message = f"image {number} is damaged, or is not a PNG, JPEG, WebP or GIF file"
         raise InvalidRequestError(message, "messages") from error

@@ -1,0 +1,128 @@
+"""POST /v1/embeddings"""
+
+import asyncio
+import base64
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, cast
+
+import numpy as np
+import orjson
+from fastapi import APIRouter, Response
+from pydantic import FailFast, Field, StrictInt
+
+from app.access.limits import check_limit
+from app.gateway import Gateway
+from app.http.replies import JsonReply
+from app.http.routing import Admitted, JsonRoute, Schema
+from app.openai.sampling import Texts, TokenIds
+from engine.batch import Floats
+from engine.errors import GenerationError, InvalidRequestError
+from engine.generation import Generation
+
+if TYPE_CHECKING:
+    from engine.api import Engine
+
+router = APIRouter(route_class=JsonRoute)
+
+Inputs = Sequence[str | list[int]]
+
+
+class EmbeddingRequest(Schema):
+    unhonoured: ClassVar[dict[str, tuple[object, ...]]] = {
+        "messages": ([],),
+        "normalize": (True,),
+        "use_activation": (True,),
+        "embed_dtype": ("float32",),
+        "endianness": ("native", "little"),
+        "truncation_side": ("right",),
+    }
+
+    input: str | Texts | TokenIds | Annotated[list[TokenIds], FailFast()]
+    model: str | None = None
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: Annotated[StrictInt, Field(ge=1)] | None = None
+    truncate_prompt_tokens: Annotated[StrictInt, Field(ge=-1)] | None = None
+    add_special_tokens: bool = True
+    priority: int = 0
+
+    def inputs(self) -> Inputs:
+        single = isinstance(self.input, str) or not self.input or isinstance(self.input[0], int)
+        return cast(Inputs, [self.input] if single else self.input)
+
+
+@router.post("/v1/embeddings")
+async def create_embeddings(call: Admitted, request: EmbeddingRequest) -> Response:
+    """A vector for each input, which is a text or a list of token ids."""
+    gateway, engine = call.gateway, call.gateway.engine
+    gateway.check_model(request.model)
+    _check(gateway, request)
+    prompts = await asyncio.to_thread(_tokenize, engine, request)
+    try:
+        generation = await engine.submit_embedding(prompts, call.caller(request.priority))
+    except InvalidRequestError as error:
+        raise _about_input(error) from None
+    await (await call.track(generation)).results()
+    return await asyncio.to_thread(_reply, gateway.model_name, generation, request)
+
+
+def _check(gateway: Gateway, request: EmbeddingRequest) -> None:
+    inputs = request.inputs()
+    check_limit(gateway.settings, "max_prompts", len(inputs), "inputs", "input")
+    if not all(inputs):
+        raise InvalidRequestError("an input must not be empty", "input")
+    if request.truncate_prompt_tokens == 0:
+        raise InvalidRequestError("truncate_prompt_tokens must not be 0", "truncate_prompt_tokens")
+    # Not against the context: an encoder's tokenizer may fold any number of spaces into nothing.
+    characters = sum(len(item) for item in inputs if isinstance(item, str))
+    gateway.check_text(characters, "input", must_fit=False)
+
+
+def _tokenize(engine: "Engine", request: EmbeddingRequest) -> list[list[int]]:
+    """Truncation keeps the start, and the marker that closes a text, as models were trained."""
+    tokenizer, most = engine.tokenizer, request.truncate_prompt_tokens
+    most = engine.limits.max_model_len if most == -1 else most
+    encode, prompts = partial(tokenizer.encode, add_special_tokens=request.add_special_tokens), []
+    for item in request.inputs():
+        try:
+            ids = encode(item) if isinstance(item, str) else item
+        except InvalidRequestError as error:
+            raise _about_input(error) from None
+        if most is not None and len(ids) > most:
+            closing = ids[-1:] if ids[-1] in tokenizer.special_tokens else []
+            ids = ids[: most - len(closing)] + closing
+        prompts.append(ids)
+    return prompts
+
+
+def _about_input(error: InvalidRequestError) -> InvalidRequestError:
+    message = str(error).replace("in prompt", "in input").replace("the prompt", "an input")
+    return InvalidRequestError(message, "input")
+
+
+def _reply(model: str, generation: Generation, request: EmbeddingRequest) -> JsonReply:
+    data = []
+    for index, prompt in enumerate(generation.prompts):
+        if prompt.embedding is None or not np.isfinite(prompt.embedding).all():
+            raise GenerationError("the model's embedding was not finite")
+        vector = _render(_shorten(prompt.embedding, request.dimensions), request.encoding_format)
+        data.append({"object": "embedding", "index": index, "embedding": vector})
+    usage = {"prompt_tokens": generation.prompt_tokens, "total_tokens": generation.prompt_tokens}
+    return JsonReply({"object": "list", "data": data, "model": model, "usage": usage})
+
+
+def _shorten(vector: Floats, dimensions: int | None) -> Floats:
+    """The leading dimensions, scaled back to the whole's length: a unit vector stays one."""
+    if (dimensions or 0) > len(vector):
+        raise InvalidRequestError(f"dimensions must be at most {len(vector)} here", "dimensions")
+    kept = vector[:dimensions]
+    if len(kept) == len(vector) or not kept.any():
+        return kept
+    return kept * np.float32(np.linalg.norm(vector) / np.linalg.norm(kept))
+
+
+def _render(vector: Floats, encoding: str) -> Any:
+    if encoding == "base64":
+        return base64.b64encode(vector.astype("<f4").tobytes()).decode()
+    # From the array, numbers get float32's few digits; from a list, twice as many.
+    return orjson.Fragment(orjson.dumps(vector.copy(), option=orjson.OPT_SERIALIZE_NUMPY))
