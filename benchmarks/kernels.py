@@ -137,7 +137,7 @@ def measure(model: RandomModel, step: Step, options: argparse.Namespace) -> dict
     nucleus = {"temperature": 0.8, "top_p": 0.95, "top_logprobs": 5} if options.nucleus else {}
     rows = [SampleRow(source, 0.5, **nucleus) for source in range(sampled)]  # type: ignore[arg-type]
     runs = sorted(timings(model, step.batch(), rows, options.seconds), key=lambda run: run["step"])
-    median = runs[(len(runs) - 1) // 2]
+    run = runs[0 if options.fastest else (len(runs) - 1) // 2]
 
     head = shape.vocabulary * shape.width
     seen = step.shared + step.context + (step.new + 1) / 2
@@ -146,8 +146,8 @@ def measure(model: RandomModel, step: Step, options: argparse.Namespace) -> dict
     cached = step.shared + step.sequences * (step.context + step.new)
     read = (shape.body + head) * (1 if options.quantization else model.ops.dtype.itemsize)
     read += cached * model.ops.token_bytes(model.cache_shape)
-    rates = {"GB/s": read / median["step"] / 1e9, "GFLOP/s": flops / median["step"] / 1e9}
-    return {name: seconds * 1e3 for name, seconds in median.items()} | rates
+    rates = {"GB/s": read / run["step"] / 1e9, "GFLOP/s": flops / run["step"] / 1e9}
+    return {name: seconds * 1e3 for name, seconds in run.items()} | rates
 
 
 def main() -> None:
@@ -161,6 +161,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int)
     parser.add_argument("--nucleus", action="store_true", help="top-p 0.95 with 5 logprobs")
     parser.add_argument("--seconds", type=float, default=2, help="for each step")
+    parser.add_argument("--fastest", action="store_true", help="not the median: for a busy machine")
     options = parser.parse_args()
     steps = {text: Step.parse(text) for text in options.steps}
     chosen = {name: getattr(options, name) for name in ("dtype", "quantization", "threads")}
@@ -169,7 +170,7 @@ def main() -> None:
     blocks = max(int(step.batch().block_tables.max()) + 1 for step in steps.values())
     model = RandomModel(ops, SHAPES[options.shape], blocks)
 
-    print(f"{ops.instruction_set}, {torch.get_num_threads()} threads; the median step, in ms")
+    print(f"{ops.instruction_set}, {torch.get_num_threads()} threads; milliseconds")
     for index, (text, step) in enumerate(steps.items()):
         figures = measure(model, step, options)
         if index == 0:

@@ -60,7 +60,9 @@ Bundles Batch::bundle(int group, int kv_heads, int threads) const {
   // Sorting by table brings sequences with a common prefix together.
   std::vector<int> sequences(starts_.size() - 1);
   std::iota(sequences.begin(), sequences.end(), 0);
-  const auto table = [&](int s) { return std::span(tables_).subspan(s * table_width_, table_width_); };
+  const auto table = [&](int s) {
+    return std::span(tables_).subspan(s * table_width_, table_width_);
+  };
   std::ranges::sort(sequences, [&](int a, int b) {
     return std::ranges::lexicographical_compare(table(a), table(b));
   });
@@ -71,7 +73,8 @@ Bundles Batch::bundle(int group, int kv_heads, int threads) const {
   Bundles bundles;
   for (const int s : sequences) {
     for (int t = starts_[s]; t < starts_[s + 1]; t++) {
-      const int size = bundles.starts.empty() ? most : int(bundles.tokens.size()) - bundles.starts.back();
+      const int size =
+          bundles.starts.empty() ? most : int(bundles.tokens.size()) - bundles.starts.back();
       if (size == most || tokens[bundles.tokens.back()].blocks[0] != tokens[t].blocks[0])
         bundles.starts.push_back(int(bundles.tokens.size()));
       bundles.tokens.push_back(t);

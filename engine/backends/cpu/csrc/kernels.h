@@ -13,9 +13,9 @@
 namespace headrace {
 
 constexpr int kCacheLine = 64;
-constexpr int kPage = 16;        // tokens whose keys, or values, are stored together
-constexpr int kInt8Group = 32;   // activations that share one scale
-constexpr int kKeyTile = 256;    // positions between two updates of the running softmax
+constexpr int kPage = 16;       // tokens whose keys, or values, are stored together
+constexpr int kInt8Group = 32;  // activations that share one scale
+constexpr int kKeyTile = 256;   // positions between two updates of the running softmax
 constexpr int kMostHeadDim = 1024;
 constexpr float kSmallestInt8Range = 1e-30f;  // keeps the inverse of a scale finite
 
@@ -99,10 +99,18 @@ struct AttentionJob {
   Rows qkv, y;
 };
 
+struct AttentionTask {
+  const int* tokens;
+  int count;
+  int kv_head;
+};
+
 struct AttentionKernels {
   void (*store)(const AttentionJob&, int token);
   size_t (*scratch_bytes)(int query_rows, int padded_dim);
-  void (*attend)(const AttentionJob&, const int* tokens, int count, int kv_head, char* scratch);
+  // Prefetches the start of a task, as `attend` does for the one that is likely to come `next`.
+  void (*prefetch)(const AttentionJob&, AttentionTask);
+  void (*attend)(const AttentionJob&, AttentionTask, AttentionTask next, char* scratch);
 };
 
 struct LogitKernels {

@@ -4,13 +4,21 @@
 
 namespace headrace {
 
+#ifdef __x86_64__
+static bool has_avx512() {
+#ifdef HEADRACE_EMULATE_AVX512
+  return true;
+#endif
+  return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni") &&
+         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+         __builtin_cpu_supports("avx512vl");
+}
+#endif
+
 std::vector<InstructionSet> instruction_sets() {
   std::vector<InstructionSet> sets;
 #ifdef __x86_64__
-  if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni") &&
-      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-      __builtin_cpu_supports("avx512vl"))
-    sets.push_back({"avx512", &kAvx512Kernels});
+  if (has_avx512()) sets.push_back({"avx512", &kAvx512Kernels});
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
     sets.push_back({"avx2", &kAvx2Kernels});
 #endif

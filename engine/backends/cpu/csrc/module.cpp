@@ -42,8 +42,8 @@ std::shared_ptr<Weights> pack(Machine& machine, Format format, const std::vector
   require(!arrays.empty(), "there is no weight to pack");
   std::vector<DenseMatrix> parts;
   for (const auto& array : arrays) parts.push_back(dense_of(array));
-  auto weights = std::make_shared<Weights>(machine, format, parts,
-                                           bias ? span_of(*bias) : std::span<const float>(), epilogue);
+  auto weights = std::make_shared<Weights>(
+      machine, format, parts, bias ? span_of(*bias) : std::span<const float>(), epilogue);
   const nb::gil_scoped_release unlocked;
   weights->fill(parts, arrays[0].size() < 1 << 17 ? 1 : machine.threads);
   return weights;
@@ -100,7 +100,8 @@ class RowReader {
   std::vector<nb::ndarray<nb::ro>> held_;
 };
 
-void sample_rows(Machine& machine, const Table& logits, const nb::list& objects, const Table& table) {
+void sample_rows(Machine& machine, const Table& logits, const nb::list& objects,
+                 const Table& table) {
   RowReader reader;
   std::vector<SampleRow> rows;
   for (const nb::handle object : objects) rows.push_back(reader.read(object));
@@ -120,7 +121,8 @@ void run(const Program& program, const std::vector<Table>& arrays, const Batch* 
 nb::dict take_profile(Machine& machine) {
   const std::lock_guard lock(machine.running);
   nb::dict seconds;
-  for (int stage = 0; stage < kStages; stage++) seconds[kStageNames[stage]] = machine.seconds[stage];
+  for (int stage = 0; stage < kStages; stage++)
+    seconds[kStageNames[stage]] = machine.seconds[stage];
   machine.seconds = {};
   machine.profiling = true;
   return seconds;
@@ -149,14 +151,15 @@ void bind_data(nb::module_& m) {
       .def("__init__",
            [](Cache* self, const Machine& machine, Format format, int planes, int kv_heads,
               int head_dim, int blocks, int block_size) {
-             new (self) Cache(machine.kernels, format, planes, kv_heads, head_dim, blocks, block_size);
+             new (self)
+                 Cache(machine.kernels, format, planes, kv_heads, head_dim, blocks, block_size);
            })
       .def("copy_block", &Cache::copy_block)
       .def("copy_slot", &Cache::copy_slot);
-  nb::class_<Batch>(m, "Batch").def(
-      "__init__", [](Batch* self, const Ints& positions, const Ints& slots, const Ints& starts,
-                     const Array<const int32_t, 2>& tables, const Ints& sinks, const Ints& windows,
-                     const Ints& dropped) {
+  nb::class_<Batch>(m, "Batch")
+      .def("__init__", [](Batch* self, const Ints& positions, const Ints& slots, const Ints& starts,
+                          const Array<const int32_t, 2>& tables, const Ints& sinks,
+                          const Ints& windows, const Ints& dropped) {
         new (self) Batch({span_of(positions), span_of(slots), span_of(starts), span_of(tables),
                           span_of(sinks), span_of(windows), span_of(dropped), tables.shape(1)});
       });

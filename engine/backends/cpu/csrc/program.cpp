@@ -54,7 +54,8 @@ void Program::add_linear(int x, std::shared_ptr<const Weights> weights, int resi
   require(weights->epilogue == kStore, "a gated linear cannot be added to the residual");
   require(x != residual, "a linear cannot be added to its own input");
   if (!branch) return ops.push_back(LinearOp{x, residual, std::move(weights), true});
-  require(branch->weight.size() == size_t(width(residual)), "the norm's weight does not fit its input");
+  require(branch->weight.size() == size_t(width(residual)),
+          "the norm's weight does not fit its input");
   const int projected = linear(x, std::move(weights));
   ops.push_back(NormOp{projected, residual, std::move(*branch), true});
 }
@@ -64,13 +65,16 @@ int Program::attend(int qkv, Attention a, std::shared_ptr<const Cache> cache, in
           "the attention's heads are not the cache's");
   require(a.heads > 0 && a.kv_heads > 0 && a.heads % a.kv_heads == 0,
           "the query heads must be a multiple of the KV heads");
-  require(width(qkv) == (int64_t(a.heads) + 2 * a.kv_heads) * a.head_dim, "qkv has the wrong width");
+  require(width(qkv) == (int64_t(a.heads) + 2 * a.kv_heads) * a.head_dim,
+          "qkv has the wrong width");
   require(a.window >= 0, "a window cannot be negative");
   for (const auto* norm : {&a.query_norm, &a.key_norm})
-    require(!*norm || (*norm)->weight.size() == size_t(a.head_dim), "a head's norm has the wrong size");
+    require(!*norm || (*norm)->weight.size() == size_t(a.head_dim),
+            "a head's norm has the wrong size");
   int rope = -1;
   if (a.rope) {
-    require(2 * a.rope->frequencies.size() <= size_t(a.head_dim), "the rotation is wider than a head");
+    require(2 * a.rope->frequencies.size() <= size_t(a.head_dim),
+            "the rotation is wider than a head");
     rope = int(std::ranges::find(ropes, *a.rope) - ropes.begin());
     if (size_t(rope) == ropes.size()) ropes.push_back(*a.rope);
   }
@@ -99,7 +103,8 @@ void Program::finish(int result) {
     if (made.array < 0 && !made.stride) {
       made.stride = spread_stride(made.width * sizeof(float)) / sizeof(float);
       auto& places = vacant[made.stride];
-      if (places.empty()) places.push_back(std::exchange(scratch_width, scratch_width + made.stride));
+      if (places.empty())
+        places.push_back(std::exchange(scratch_width, scratch_width + made.stride));
       made.offset = places.back();
       places.pop_back();
     }

@@ -26,17 +26,23 @@ NormView view(const std::optional<Norm>& norm) { return norm ? view(*norm) : Nor
 size_t operand_stride(const Weights& weights) {
   const PanelLayout& layout = weights.kernels.layout;
   if (layout.takes_floats && weights.inputs == weights.padded_inputs) return 0;
-  return spread_stride(size_t(weights.padded_inputs) / layout.input_multiple * layout.operand_bytes);
+  return spread_stride(size_t(weights.padded_inputs) / layout.input_multiple *
+                       layout.operand_bytes);
 }
 
 class Replay {
  public:
   Replay(const Program& program, const std::vector<Matrix>& arrays, const Batch* batch)
-      : program_(program), machine_(*program.machine), arrays_(arrays), batch_(batch),
+      : program_(program),
+        machine_(*program.machine),
+        arrays_(arrays),
+        batch_(batch),
         rows_(int(arrays[0].rows)) {
     for (const Op& op : program.ops) std::visit([&](const auto& o) { plan(o); }, op);
     size_t bytes = 0;
-    const auto place = [&](size_t more) { return std::exchange(bytes, bytes + round_up(more, 4096)); };
+    const auto place = [&](size_t more) {
+      return std::exchange(bytes, bytes + round_up(more, 4096));
+    };
     const size_t values = place(program.scratch_width * rows_ * sizeof(float));
     const size_t operand = place(operand_stride_ * rows_);
     const size_t attention = place(attention_bytes_ * machine_.threads);
@@ -72,14 +78,16 @@ class Replay {
   }
 
   void plan(const AttendOp& op) {
-    require(batch_ && batch_->tokens.size() == size_t(rows_), "the batch does not match the tensor");
+    require(batch_ && batch_->tokens.size() == size_t(rows_),
+            "the batch does not match the tensor");
     const Attention& a = op.attention;
     const int group = a.heads / a.kv_heads;
     const auto [entry, fresh] = bundles_.try_emplace({op.cache.get(), a.heads});
     if (fresh) {
       batch_->check_fits(*op.cache);
       entry->second = batch_->bundle(group, a.kv_heads, machine_.threads);
-      const size_t bytes = op.cache->kernels.scratch_bytes(entry->second.largest * group, op.plane.padded_dim);
+      const size_t bytes =
+          op.cache->kernels.scratch_bytes(entry->second.largest * group, op.plane.padded_dim);
       attention_bytes_ = std::max(attention_bytes_, round_up(bytes, 4096));
       for (const Token& token : batch_->tokens)
         work_ += size_t(token.position - token.dropped) * a.heads * a.head_dim;
@@ -105,7 +113,8 @@ class Replay {
   template <class Task>
   void each_row(Worker& worker, Stage stage, Task task) {
     phase(worker, stage, ceil_div(rows_, kRowsPerTask), [&](int i) {
-      for (int row = i * kRowsPerTask; row < std::min((i + 1) * kRowsPerTask, rows_); row++) task(row);
+      for (int row = i * kRowsPerTask; row < std::min((i + 1) * kRowsPerTask, rows_); row++)
+        task(row);
     });
   }
 
@@ -135,7 +144,8 @@ class Replay {
     // A block of rows stays in the L2 cache while the panels stream past it.
     const int tile = weights.kernels.layout.tile_rows, panels = weights.output_panels;
     const int tiles = ceil_div(rows_, tile);
-    const int fitting = std::max<int>(kFewestBlockTiles, kRowBlockBytes / job.operand_stride / tile);
+    const int fitting =
+        std::max<int>(kFewestBlockTiles, kRowBlockBytes / job.operand_stride / tile);
     const int height = tile * ceil_div(tiles, ceil_div(tiles, fitting));
     expect_weights(worker, next_linear);
     phase(worker, kLinearStage, int64_t(ceil_div(rows_, height)) * panels, [&](int64_t task) {
@@ -150,10 +160,13 @@ class Replay {
     const size_t bytes = weights.parts * weights.panel_bytes;
     const size_t first = worker.share_start(weights.output_panels, worker.index);
     const size_t end = worker.share_start(weights.output_panels, worker.index + 1);
-    worker.expect(weights.job().panels + first * bytes, std::min(kExpectedBytes, (end - first) * bytes));
+    worker.expect(weights.job().panels + first * bytes,
+                  std::min(kExpectedBytes, (end - first) * bytes));
   }
 
-  float* turns(int rope, bool for_sinks) const { return turns_ + (2 * rope + for_sinks) * turn_floats_; }
+  float* turns(int rope, bool for_sinks) const {
+    return turns_ + (2 * rope + for_sinks) * turn_floats_;
+  }
 
   void compute_turns(Worker& worker, int index) {
     const Rope& rope = program_.ropes[index];
@@ -189,14 +202,20 @@ class Replay {
                            .plane = op.plane,
                            .qkv = rows_of(op.x),
                            .y = rows_of(op.y)};
-    each_row(worker, kStoreStage, [&](int row) { kernels.store(job, row); });
-
     // Later tokens cost more, so they go first, and short tasks are left to even out the end.
     const Bundles& bundles = bundles_.find({op.cache.get(), a.heads})->second;
-    const int count = int(bundles.starts.size()) - 1;
-    phase(worker, kAttendStage, int64_t(count) * a.kv_heads, [&](int64_t task) {
-      const int* start = &bundles.starts[count - 1 - task % count];
-      kernels.attend(job, &bundles.tokens[*start], start[1] - start[0], int(task / count),
+    const int64_t count = bundles.starts.size() - 1, tasks = count * a.kv_heads;
+    const auto task = [&](int64_t i) {
+      const int* start = &bundles.starts[count - 1 - i % count];
+      return AttentionTask{&bundles.tokens[*start], start[1] - start[0], int(i / count)};
+    };
+    const int64_t own = worker.share_start(tasks, worker.index);
+    const int64_t own_end = worker.share_start(tasks, worker.index + 1);
+    if (own < own_end) kernels.prefetch(job, task(own));
+    each_row(worker, kStoreStage, [&](int row) { kernels.store(job, row); });
+    phase(worker, kAttendStage, tasks, [&](int64_t i) {
+      const bool last = i + 1 == own_end || i + 1 == tasks;
+      kernels.attend(job, task(i), last ? AttentionTask{} : task(i + 1),
                      attention_scratch_ + worker.index * attention_bytes_);
     });
   }

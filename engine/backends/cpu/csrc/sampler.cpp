@@ -33,7 +33,9 @@ float at_least(double x) {
 
 // One thread's working memory, for a vocabulary of `size`.
 struct Workspace {
-  static size_t bytes(int size) { return round_up(4 * (3 * size_t(size) + 5 * chunks(size)), 4096); }
+  static size_t bytes(int size) {
+    return round_up(4 * (3 * size_t(size) + 5 * chunks(size)), 4096);
+  }
   static int chunks(int size) { return (size + kChunk - 1) / kChunk; }
 
   Workspace(char* memory, int size)
@@ -50,9 +52,15 @@ struct Workspace {
 // softmax(logits / temperature) over the logits that reach a floor.
 class Distribution {
  public:
-  Distribution(const LogitKernels& kernels, const float* logits, int size, Workspace& work, int slot)
-      : kernels_(kernels), logits_(logits), size_(size), chunks_(Workspace::chunks(size)),
-        work_(work), tops_(work.per_chunk + 2 * slot * chunks_), sums_(tops_ + chunks_) {
+  Distribution(const LogitKernels& kernels, const float* logits, int size, Workspace& work,
+               int slot)
+      : kernels_(kernels),
+        logits_(logits),
+        size_(size),
+        chunks_(Workspace::chunks(size)),
+        work_(work),
+        tops_(work.per_chunk + 2 * slot * chunks_),
+        sums_(tops_ + chunks_) {
     for (int c = 0; c < chunks_; c++) tops_[c] = kernels.largest(chunk(c), length(c));
     top_ = *std::max_element(tops_, tops_ + chunks_);
   }
@@ -117,10 +125,12 @@ class Distribution {
   // Leaves each token's weight in the workspace, unless its whole chunk weighs nothing.
   double total() {
     if (total_) return total_;
-    const auto scale = float(std::clamp<double>(std::numbers::log2e / temperature_, FLT_MIN, FLT_MAX));
+    const auto scale =
+        float(std::clamp<double>(std::numbers::log2e / temperature_, FLT_MIN, FLT_MAX));
     for (int c = 0; c < chunks_; c++) {
       float* weights = work_.weights + c * kChunk;
-      sums_[c] = tops_[c] < floor_ ? 0 : kernels_.weigh(chunk(c), length(c), top_, scale, floor_, weights);
+      sums_[c] =
+          tops_[c] < floor_ ? 0 : kernels_.weigh(chunk(c), length(c), top_, scale, floor_, weights);
       total_ += sums_[c];
     }
     return total_;
@@ -170,7 +180,8 @@ class Distribution {
         if ((wanted -= buckets[b]) <= 0) break;
       }
       wanted += buckets[chosen];
-      const auto others = std::ranges::remove_if(ids, [&](int t) { return bucket_of(t) != chosen; });
+      const auto others =
+          std::ranges::remove_if(ids, [&](int t) { return bucket_of(t) != chosen; });
       ids = ids.first(ids.size() - others.size());
       const auto [least, most] = std::ranges::minmax(ids, {}, [&](int t) { return logits_[t]; });
       low = sort_key(logits_[least]), high = sort_key(logits_[most]);
@@ -187,7 +198,9 @@ class Distribution {
   double temperature_ = 1, total_ = 0;  // 0: not yet summed
 };
 
-bool adjusts(const SampleRow& row) { return !row.bias_ids.empty() || !row.history.empty() || row.mask; }
+bool adjusts(const SampleRow& row) {
+  return !row.bias_ids.empty() || !row.history.empty() || row.mask;
+}
 
 void penalize(const SampleRow& row, float* logits, int* counts) {
   for (const int token : row.history) counts[token] = 0;
@@ -209,8 +222,10 @@ const float* adjust(const SampleRow& row, const float* logits, int size, Workspa
   for (int first = 0; row.mask && first < size; first += 32) {
     const int count = std::min(32, size - first);
     uint32_t banned = ~(*row.mask)[first / 32] & (~0u >> (32 - count));
-    if (banned == ~0u) std::fill_n(shaped + first, 32, -INFINITY);
-    else for (; banned; banned &= banned - 1) shaped[first + std::countr_zero(banned)] = -INFINITY;
+    if (banned == ~0u)
+      std::fill_n(shaped + first, 32, -INFINITY);
+    else
+      for (; banned; banned &= banned - 1) shaped[first + std::countr_zero(banned)] = -INFINITY;
   }
   return shaped;
 }
@@ -224,10 +239,11 @@ void sample_row(const LogitKernels& kernels, const SampleRow& row, const float* 
 
   Distribution raw(kernels, logits, size, work, 0);
   // A copy shares the raw one's sums, but each needs them only between its own total and draw.
-  Distribution shaped = adjusts(row) ? Distribution(kernels, adjust(row, logits, size, work), size, work, 1) : raw;
+  Distribution shaped =
+      adjusts(row) ? Distribution(kernels, adjust(row, logits, size, work), size, work, 1) : raw;
   if (!raw.valid() || !shaped.valid()) return;
   if (row.temperature > 0) shaped.shape(row);
-  const int token = row.target >= 0      ? row.target
+  const int token = row.target >= 0       ? row.target
                     : row.temperature > 0 ? shaped.draw(row.uniform)
                                           : shaped.most_likely();
   result[kToken] = float(token);
@@ -246,34 +262,40 @@ void sample_row(const LogitKernels& kernels, const SampleRow& row, const float* 
 
 void check(const SampleRow& row, const Matrix& logits, const Matrix& table) {
   const auto known = [&](int token) { return token >= 0 && size_t(token) < logits.width; };
-  require(row.source >= 0 && size_t(row.source) < logits.rows, "a row's source is not among the logits");
+  require(row.source >= 0 && size_t(row.source) < logits.rows,
+          "a row's source is not among the logits");
   require(row.target < 0 || known(row.target), "the token to score is not in the vocabulary");
-  require(table.width >= kTop + 3 * size_t(std::max(0, row.top_logprobs)), "the table is too narrow");
+  require(table.width >= kTop + 3 * size_t(std::max(0, row.top_logprobs)),
+          "the table is too narrow");
   require(row.temperature >= 0 && row.temperature < INFINITY && row.top_p >= 0 && row.min_p >= 0,
           "temperature, top_p and min_p must be numbers, and not negative");
   require(row.bias_ids.size() == row.bias_values.size(), "each biased token needs one value");
   require(std::ranges::all_of(row.bias_ids, known), "a biased token is not in the vocabulary");
   require(std::ranges::all_of(row.history, known), "a penalised token is not in the vocabulary");
   require(row.output_start <= row.history.size(), "the output starts beyond the history");
-  require(!row.mask || 32 * row.mask->size() >= logits.width, "the mask is shorter than the vocabulary");
+  require(!row.mask || 32 * row.mask->size() >= logits.width,
+          "the mask is shorter than the vocabulary");
 }
 
 }  // namespace
 
-void sample(Machine& machine, const Matrix& logits, std::span<const SampleRow> rows, const Matrix& table) {
-  require(logits.width > 0 && logits.width <= 1 << 24, "the vocabulary must hold 1 to 2**24 tokens");
+void sample(Machine& machine, const Matrix& logits, std::span<const SampleRow> rows,
+            const Matrix& table) {
+  require(logits.width > 0 && logits.width <= 1 << 24,
+          "the vocabulary must hold 1 to 2**24 tokens");
   require(table.rows == rows.size(), "the table needs one row for each draw");
   for (const SampleRow& row : rows) check(row, logits, table);
   const int size = int(logits.width);
   const std::lock_guard lock(machine.running);
   char* scratch = machine.scratch.reserve(Workspace::bytes(size) * machine.threads);
-  run_team(rows.size() > 1 && rows.size() * size > 1 << 16 ? machine.threads : 1, [&](Worker& worker) {
-    const Workspace work(scratch + worker.index * Workspace::bytes(size), size);
-    worker.share(rows.size(), [&](int64_t i) {
-      sample_row(machine.kernels.logits, rows[i], logits.data + rows[i].source * logits.width, size,
-                 work, {table.data + i * table.width, table.width});
-    });
-  });
+  run_team(
+      rows.size() > 1 && rows.size() * size > 1 << 16 ? machine.threads : 1, [&](Worker& worker) {
+        const Workspace work(scratch + worker.index * Workspace::bytes(size), size);
+        worker.share(rows.size(), [&](int64_t i) {
+          sample_row(machine.kernels.logits, rows[i], logits.data + rows[i].source * logits.width,
+                     size, work, {table.data + i * table.width, table.width});
+        });
+      });
 }
 
 }  // namespace headrace

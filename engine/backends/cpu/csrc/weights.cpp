@@ -62,8 +62,10 @@ template <class Source>
 void Weights::fill_column(const Source* row, int column) {
   const auto copy_to = [&](auto* to) {
     for_inputs(kernels.layout, inputs, [&](size_t k, size_t at) {
-      if constexpr (sizeof *to == sizeof *row) to[at] = row[k];
-      else narrow(widen(row[k]), to[at]);
+      if constexpr (sizeof *to == sizeof *row)
+        to[at] = row[k];
+      else
+        narrow(widen(row[k]), to[at]);
     });
   };
   if (format == kFloat32) return copy_to(column_start<float>(column));
@@ -91,8 +93,10 @@ void Weights::fill(std::span<const DenseMatrix> matrices, int threads) {
       for (int output = first; output < std::min(first + width, outputs); output++) {
         const size_t row = size_t(output) * inputs;
         const int column = packed_column(part, output);
-        if (matrix.format == kFloat32) fill_column(static_cast<const float*>(matrix.data) + row, column);
-        else fill_column(static_cast<const Bfloat16*>(matrix.data) + row, column);
+        if (matrix.format == kFloat32)
+          fill_column(static_cast<const float*>(matrix.data) + row, column);
+        else
+          fill_column(static_cast<const Bfloat16*>(matrix.data) + row, column);
       }
     });
   });
@@ -101,13 +105,15 @@ void Weights::fill(std::span<const DenseMatrix> matrices, int threads) {
 void Weights::read_row(int output, float scale, float* to) const {
   const int column = packed_column(0, output);
   const auto read = [&](const auto* from, auto decode) {
-    for_inputs(kernels.layout, inputs, [&](size_t k, size_t at) { to[k] = decode(from[at]) * scale; });
+    for_inputs(kernels.layout, inputs,
+               [&](size_t k, size_t at) { to[k] = decode(from[at]) * scale; });
   };
   const auto dequantize = [&](uint8_t level) {
     return int8_t(level - kernels.layout.zero_point) * scales_[column];
   };
   if (format == kFloat32) read(column_start<float>(column), [](float w) { return w; });
-  if (format == kBfloat16) read(column_start<Bfloat16>(column), [](Bfloat16 w) { return widen(w); });
+  if (format == kBfloat16)
+    read(column_start<Bfloat16>(column), [](Bfloat16 w) { return widen(w); });
   if (format == kInt8) read(column_start<uint8_t>(column), dequantize);
 }
 

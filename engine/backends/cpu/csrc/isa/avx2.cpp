@@ -11,6 +11,13 @@ using Floats = float __attribute__((vector_size(32)));
 using Ints = int32_t __attribute__((vector_size(32)));
 
 Floats mul_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+
+// Left to choose the instruction's form, the compiler moves sums around until they spill.
+Floats add_product(Floats sum, Floats a, Floats b) {
+  asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  return sum;
+}
+
 unsigned lane_bits(Ints mask) { return _mm256_movemask_ps(__m256(mask)); }
 
 }  // namespace

@@ -11,6 +11,7 @@ using Floats = float __attribute__((vector_size(64)));
 using Ints = int32_t __attribute__((vector_size(64)));
 
 Floats mul_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+Floats add_product(Floats sum, Floats a, Floats b) { return mul_add(a, b, sum); }
 unsigned lane_bits(Ints mask) { return _mm512_test_epi32_mask(__m512i(mask), __m512i(mask)); }
 
 }  // namespace

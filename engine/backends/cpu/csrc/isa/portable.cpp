@@ -20,6 +20,7 @@ constexpr int kRegisters = 16, kPanelVectors = 2;
 Floats mul_add(Floats a, Floats b, Floats c) { return a * b + c; }
 #endif
 
+Floats add_product(Floats sum, Floats a, Floats b) { return mul_add(a, b, sum); }
 unsigned lane_bits(Ints mask) {
   const Ints bits = mask & Ints{1, 2, 4, 8};
   return bits[0] | bits[1] | bits[2] | bits[3];

@@ -4,72 +4,13 @@
 // weighs exactly zero. So a query's result does not depend on which others share its tile.
 #pragma once
 
-#include "rows.h"
-#include "tile.h"
+#include "pages.h"
 
 namespace headrace {
 namespace {
 
-constexpr int kTilePages = kKeyTile / kPage;
 constexpr int kPageVectors = kPage / kLanes;
 constexpr int kQueryRows = 6;
-
-// The positions that a token sees.
-struct Sight {
-  int first_sink, sinks_end, first, end;
-
-  Sight(const Token& token, int layer_window)
-      : first_sink(layer_window ? max(0, token.sink_position - layer_window + 1) : 0),
-        sinks_end(min(token.sinks, token.position + 1)),
-        first(token.sinks),
-        end(token.position + 1) {
-    if (token.window) first = max(first, end - token.window);
-    if (layer_window) first = max(first, end - layer_window);
-  }
-
-  template <class Position>
-  auto sees(Position at) const {
-    return ((at >= first_sink) & (at < sinks_end)) | ((at >= first) & (at < end));
-  }
-};
-
-char* page_in(const PlaneView& plane, int block, int offset, int kv_head) {
-  const size_t page = kv_head * (plane.block_size / kPage) + offset / kPage;
-  return plane.data + block * plane.block_stride + page * plane.page_bytes;
-}
-
-// Copies one head of a query or a key, normed and rotated, and padded with zeros.
-void load_head(const AttentionJob& job, const float* from, NormView head_norm, const float* turns,
-               int token, float* to) {
-  for (int d = 0; d < job.plane.padded_dim; d += kLanes)
-    store(to + d, load_up_to(from + d, job.head_dim - d));
-  if (head_norm.weight) norm(to, job.head_dim, head_norm, false, to);
-  rotate(to, turns + ptrdiff_t{2} * token * job.rotary, job.rotary);
-}
-
-template <class Dot>
-void store_token(const AttentionJob& job, int token) {
-  using Weight = typename Dot::Weight;
-  constexpr int kDepth = Dot::kDepth;
-  const int slot = job.tokens[token].slot, padded = job.plane.padded_dim, at = slot % kPage;
-  const int block = slot / job.plane.block_size, offset = slot % job.plane.block_size;
-  for (int head = 0; head < job.kv_heads; head++) {
-    const float* key = job.qkv.data + token * job.qkv.stride + (job.heads + head) * job.head_dim;
-    const float* value = key + job.kv_heads * job.head_dim;
-    float turned[kMostHeadDim];
-    load_head(job, key, job.key_norm, job.turns, token, turned);
-    Weight rounded[2][kMostHeadDim];
-    for (int d = 0; d < job.head_dim; d++) narrow(turned[d], rounded[0][d]);
-    for (int d = 0; d < job.head_dim; d++) narrow(value[d], rounded[1][d]);
-
-    auto* page = reinterpret_cast<Weight*>(page_in(job.plane, block, offset, head));
-    Weight* keys = page + at * kDepth;
-    Weight* values = page + (kPage + at - at % kDepth) * padded + at % kDepth;
-    for (int d = 0; d < job.head_dim; d += kDepth)
-      __builtin_memcpy(keys + d * kPage, rounded[0] + d, kDepth * sizeof(Weight));
-    for (int d = 0; d < job.head_dim; d++) values[d * kDepth] = rounded[1][d];
-  }
-}
 
 // A row is one query head of one token: row = index in `tokens` * group + head in the group.
 template <class Dot>
@@ -84,10 +25,9 @@ class Attender {
 
   // The pages of one tile that some token of a run may see.
   struct Pages {
-    int start, count;  // the first one's position
+    int start, count;                    // the first one's position
     const Weight* keys[kTilePages + 4];  // padded for the widest tile of registers
     const Weight* values[kTilePages];
-    const Weight* upcoming[kTilePages];  // keys to prefetch
   };
 
  public:
@@ -96,17 +36,22 @@ class Attender {
     return rows * per_row + kKeyTile * padded_dim * sizeof(Weight);
   }
 
-  static void attend(const AttentionJob& job, const int* tokens, int count, int kv_head,
+  static void attend(const AttentionJob& job, AttentionTask task, AttentionTask next,
                      char* scratch) {
-    if (Attender(job, tokens, count, kv_head, scratch).run(false)) return;
+    if (Attender(job, task, scratch).run(next, false)) return;
     // Zero times a hidden NaN is NaN. Go again, token by token, with hidden values wiped.
-    for (int i = 0; i < count; i++) Attender(job, tokens + i, 1, kv_head, scratch).run(true);
+    for (int i = 0; i < task.count; i++)
+      Attender(job, {task.tokens + i, 1, task.kv_head}, scratch).run({}, true);
   }
 
  private:
-  Attender(const AttentionJob& job, const int* tokens, int count, int kv_head, char* scratch)
-      : job(job), tokens(tokens), count(count), kv_head(kv_head),
-        group(job.heads / job.kv_heads), dim(job.plane.padded_dim),
+  Attender(const AttentionJob& job, AttentionTask task, char* scratch)
+      : job(job),
+        tokens(task.tokens),
+        count(task.count),
+        kv_head(task.kv_head),
+        group(job.heads / job.kv_heads),
+        dim(job.plane.padded_dim),
         softmax(reinterpret_cast<Softmax*>(scratch)),
         outputs(reinterpret_cast<float*>(softmax + count * group)),
         queries(reinterpret_cast<Input*>(outputs + count * group * dim)),
@@ -118,7 +63,7 @@ class Attender {
   int head_offset(int row) const { return (kv_head * group + row % group) * job.head_dim; }
 
   // Returns whether the results are free of NaN.
-  bool run(bool wipe) {
+  bool run(AttentionTask next, bool wipe) {
     int sinks_end = 0, first = INT32_MAX, end = 0;
     for (int i = 0; i < count; i++) {
       const Sight seen = sight(i);
@@ -138,8 +83,18 @@ class Attender {
         Pages pages;
         if (!find_pages(from, to, tile, pages)) continue;
         if (wipe) wipe_hidden_values(pages);
-        for_row_tiles<kQueryRows>(from * group, (to - from) * group,
-                                  [&]<int R>(int row) { advance<R>(row, pages); });
+        Upcoming upcoming;
+        if (to < count)
+          upcoming.aim(job, token(to), tile, kv_head);
+        else if (tile + kKeyTile < end)
+          upcoming.aim(job, token(0), tile + kKeyTile, kv_head);
+        else if (next.count)
+          upcoming.aim(job, job.tokens[next.tokens[0]], 0, next.kv_head);
+        const int rows = (to - from) * group;
+        PagePrefetcher ahead(upcoming, job.plane.page_bytes,
+                             ceil_div(rows, kQueryRows) * pages.count);
+        for_row_tiles<kQueryRows>(from * group, rows,
+                                  [&]<int R>(int row) { advance<R>(row, pages, ahead); });
       }
     }
     return write_results();
@@ -180,14 +135,6 @@ class Attender {
     return true;
   }
 
-  // For a dropped position, which nobody sees, any page will do.
-  const Weight* page_at(const Token& owner, int position) const {
-    const int held = position < owner.sinks ? position : max(0, position - owner.dropped);
-    const int size = job.plane.block_size;
-    return reinterpret_cast<Weight*>(
-        page_in(job.plane, owner.blocks[held / size], held % size, kv_head));
-  }
-
   bool find_pages(int from, int to, int tile, Pages& pages) const {
     int first = INT32_MAX, end = 0;
     for (int i = from; i < to; i++) {
@@ -199,10 +146,9 @@ class Attender {
     pages.count = ceil_div(min(end, tile + kKeyTile) - pages.start, kPage);
     if (pages.count <= 0) return false;
     for (int p = 0; p < pages.count; p++) {
-      const int next = tile + kKeyTile + p * kPage;
-      pages.keys[p] = page_at(token(from), pages.start + p * kPage);
+      pages.keys[p] = reinterpret_cast<const Weight*>(
+          page_at(job.plane, token(from), pages.start + p * kPage, kv_head));
       pages.values[p] = pages.keys[p] + kPage * dim;
-      pages.upcoming[p] = next <= token(from).position ? page_at(token(from), next) : pages.keys[p];
     }
     for (int p = pages.count; p < pages.count + 4; p++) pages.keys[p] = pages.keys[0];
     return true;
@@ -221,28 +167,31 @@ class Attender {
   }
 
   template <int R>
-  __attribute__((noinline)) void advance(int row, const Pages& pages) {
+  __attribute__((noinline)) void advance(int row, const Pages& pages, PagePrefetcher& ahead) {
     constexpr int V = R * 4 + 5 <= kRegisters - 2 ? 4 : 2;
     alignas(kCacheLine) float scores[R][kKeyTile + 4 * kLanes];
     alignas(kCacheLine) Input weights[R][kKeyTile];
-    score<R, V>(queries + row * dim, pages, pages.count * kPage, scores);
-    if (const int sinks = min(token(row / group).sinks - pages.start, pages.count * kPage); sinks > 0) {
+    score<R, V>(queries + row * dim, pages, pages.count * kPage, scores, ahead);
+    if (const int sinks = min(token(row / group).sinks - pages.start, pages.count * kPage);
+        sinks > 0) {
       alignas(kCacheLine) float sink_scores[R][kKeyTile + 4 * kLanes];
-      score<R, V>(sink_queries + row * dim, pages, sinks, sink_scores);
-      for (int r = 0; r < R; r++) __builtin_memcpy(scores[r], sink_scores[r], sinks * sizeof(float));
+      score<R, V>(sink_queries + row * dim, pages, sinks, sink_scores, ahead);
+      for (int r = 0; r < R; r++)
+        __builtin_memcpy(scores[r], sink_scores[r], sinks * sizeof(float));
     }
     float tops[R], decays[R];
     for (int r = 0; r < R; r++) tops[r] = hide_and_find_top(row + r, pages, scores[r]);
     for (int r = 0; r < R; r++)
       decays[r] = exponentiate(softmax[row + r], tops[r], scores[r], pages.count, weights[r]);
     int d = 0;
-    for (; d + V * kLanes <= dim; d += V * kLanes) mix<R, V>(row, d, pages, weights, decays);
-    for (; d < dim; d += kLanes) mix<R, 1>(row, d, pages, weights, decays);
+    for (; d + V * kLanes <= dim; d += V * kLanes) mix<R, V>(row, d, pages, weights, decays, ahead);
+    for (; d < dim; d += kLanes) mix<R, 1>(row, d, pages, weights, decays, ahead);
   }
 
-  // Reading a page's keys prefetches its values.
   template <int R, int V, int kWidth>
-  void score(const Input* rows, const Pages& pages, int columns, float (&scores)[R][kWidth]) const {
+  void score(const Input* rows, const Pages& pages, int columns, float (&scores)[R][kWidth],
+             PagePrefetcher& prefetcher) const {
+    PagePrefetcher ahead = prefetcher;  // a copy can stay in registers
     constexpr int kVector = kLanes * Dot::kDepth;
     const int dim = this->dim;
     for (int first = 0; first * kLanes < columns; first += V) {
@@ -253,15 +202,14 @@ class Attender {
                                          (first + v) % kPageVectors * kVector;
       }
       const auto column = [&](ptrdiff_t d, int v) INLINE_LAMBDA { return keys[v] + d * kPage; };
-      const auto each = [&](ptrdiff_t d) INLINE_LAMBDA {
-        UNROLL for (int v = 0; v < V; v += kPageVectors) prefetch<1>(column(d, v) + kPage * dim);
-      };
       Floats sums[R][V];
       UNROLL for (int i = 0; i < R * V; i++) sums[i / V][i % V] = Floats{};
-      accumulate<Dot>(sums, rows, dim * sizeof(Input), dim, column, each);
+      accumulate<Dot>(sums, rows, dim * sizeof(Input), dim, column,
+                      [&]() INLINE_LAMBDA { ahead.step<V>(); });
       UNROLL for (int i = 0; i < R * V; i++)
-        store(scores[i / V] + (first + i % V) * kLanes, sums[i / V][i % V]);
+          store(scores[i / V] + (first + i % V) * kLanes, sums[i / V][i % V]);
     }
+    prefetcher = ahead;
   }
 
   float hide_and_find_top(int row, const Pages& pages, float* scores) const {
@@ -293,28 +241,26 @@ class Attender {
     return decay[0];
   }
 
-  // Adds weighted values to V vectors of each output, and prefetches the next tile's keys.
+  // Adds weighted values to V vectors of each output.
   template <int R, int V>
   void mix(int row, int first, const Pages& pages, const Input (&weights)[R][kKeyTile],
-           const float* decays) const {
+           const float* decays, PagePrefetcher& prefetcher) const {
+    PagePrefetcher ahead = prefetcher;
     const ptrdiff_t dim = this->dim;
     float* corner = outputs + row * dim + first;
     Floats sums[R][V];
-    UNROLL for (int i = 0; i < R * V; i++)
-      sums[i / V][i % V] = load(corner + i / V * dim + i % V * kLanes) * decays[i / V];
+    UNROLL for (int i = 0; i < R * V; i++) sums[i / V][i % V] =
+        load(corner + i / V * dim + i % V * kLanes) * decays[i / V];
     for (int p = 0; p < pages.count; p++) {
       const Weight* values = pages.values[p] + first * Dot::kDepth;
-      const Weight* upcoming = pages.upcoming[p] + first * Dot::kDepth;
-      const auto column = [&](ptrdiff_t j, int v) INLINE_LAMBDA {
-        return values + j * dim + v * kLanes * Dot::kDepth;
-      };
-      const auto each = [&](ptrdiff_t j) INLINE_LAMBDA {
-        prefetch<V * sizeof(Floats)>(upcoming + j * dim);
-      };
-      accumulate<Dot>(sums, weights[0] + p * kPage, sizeof weights[0], kPage, column, each);
+      const auto column = [&](ptrdiff_t j, int v)
+                              INLINE_LAMBDA { return values + j * dim + v * kLanes * Dot::kDepth; };
+      accumulate<Dot>(sums, weights[0] + p * kPage, sizeof weights[0], kPage, column,
+                      [&]() INLINE_LAMBDA { ahead.step<V>(); });
     }
     UNROLL for (int i = 0; i < R * V; i++)
-      store(corner + i / V * dim + i % V * kLanes, sums[i / V][i % V]);
+        store(corner + i / V * dim + i % V * kLanes, sums[i / V][i % V]);
+    prefetcher = ahead;
   }
 
   const AttentionJob& job;
@@ -329,7 +275,7 @@ class Attender {
 
 template <class Dot>
 constexpr AttentionKernels attention_kernels() {
-  return {store_token<Dot>, Attender<Dot>::scratch_bytes, Attender<Dot>::attend};
+  return {store_token<Dot>, Attender<Dot>::scratch_bytes, prefetch_task, Attender<Dot>::attend};
 }
 
 }  // namespace

@@ -65,7 +65,7 @@ ALWAYS_INLINE void multiply_tile(const LinearJob& job, const char* panel, int ro
   const auto column = [&](ptrdiff_t k, int v) INLINE_LAMBDA {
     return weights + k * kPanelColumns + v * kLanes * Dot::kDepth;
   };
-  const auto each = [&](ptrdiff_t) INLINE_LAMBDA {
+  const auto each = [&]() INLINE_LAMBDA {
     prefetch<kPanelColumns * Dot::kDepth * sizeof(Weight)>(ahead);
     ahead += pace;
   };

@@ -17,7 +17,7 @@ struct Float32Dot {
   static constexpr int kDepth = 1, kSteps = 1;
   static Floats weights(const Weight* w, int) { return load(w); }
   static Floats input(const Input* x, int) { return splat(*x); }
-  static Sum add(Sum sum, Floats w, Floats x) { return mul_add(w, x, sum); }
+  static Sum add(Sum sum, Floats w, Floats x) { return add_product(sum, w, x); }
   static void put(Input* to, Floats x) { store(to, x); }
 };
 
@@ -26,18 +26,21 @@ struct WideningDot : Float32Dot {
   using Weight = Bfloat16;
   static constexpr int kDepth = 2, kSteps = 2;
   static Floats weights(const Weight* w, int step) {
-    return Floats(step == 0 ? load<Ints>(w) << 16 : load<Ints>(w) & ~0xffff);
+    // Volatile, so that both are read again at each step: no register is left to keep them in.
+    static const volatile Ints kHighHalves = Ints{} + ~0xffff;
+    const Ints pairs = *reinterpret_cast<const volatile Ints*>(w);
+    return Floats(step == 0 ? pairs << 16 : pairs & kHighHalves);
   }
   static Floats input(const Input* x, int step) { return splat(x[step]); }
 };
 
-// sums[r][v] += x[r][k] * column(k, v), for k rising to `inputs`. `each(k)` is for prefetching.
+// sums[r][v] += x[r][k] * column(k, v), for k rising to `inputs`. `each()` is for prefetching.
 template <class Dot, int R, int V, class Column, class Each>
 ALWAYS_INLINE void accumulate(typename Dot::Sum (&sums)[R][V], const void* x, ptrdiff_t stride,
                               int inputs, Column column, Each each) {
   using Input = typename Dot::Input;
   _Pragma("GCC unroll 1") for (ptrdiff_t k = 0; k < inputs; k += Dot::kDepth) {
-    each(k);
+    each();
     UNROLL for (int step = 0; step < Dot::kSteps; step++) {
       decltype(Dot::weights(nullptr, 0)) weights[V];
       UNROLL for (int v = 0; v < V; v++) weights[v] = Dot::weights(column(k, v), step);
@@ -46,8 +49,6 @@ ALWAYS_INLINE void accumulate(typename Dot::Sum (&sums)[R][V], const void* x, pt
         const auto input = Dot::input(row + k, step);
         UNROLL for (int v = 0; v < V; v++) sums[r][v] = Dot::add(sums[r][v], weights[v], input);
       }
-      // Keeps the compiler from holding two steps' operands at once, which would spill sums.
-      asm volatile("" ::: "memory");
     }
   }
 }
@@ -55,7 +56,7 @@ ALWAYS_INLINE void accumulate(typename Dot::Sum (&sums)[R][V], const void* x, pt
 template <int kBytes>
 ALWAYS_INLINE void prefetch(const void* from) {
   UNROLL for (int at = 0; at < kBytes; at += kCacheLine)
-    __builtin_prefetch(static_cast<const char*>(from) + at, 0, 2);
+      __builtin_prefetch(static_cast<const char*>(from) + at, 0, 2);
 }
 
 // Calls body.operator()<R>() with R equal to `rows`.

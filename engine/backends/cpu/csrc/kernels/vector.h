@@ -1,6 +1,6 @@
-// Arithmetic on a vector of kLanes floats. The including file has defined kLanes, Floats, Ints
-// and mul_add. Nothing is fused unless it says so (-ffp-contract=off), so that every
-// instantiation of a template rounds alike.
+// Arithmetic on a vector of kLanes floats. The including file has defined kLanes, Floats, Ints,
+// mul_add, add_product and lane_bits. Nothing is fused unless it says so (-ffp-contract=off), so
+// that every instantiation of a template rounds alike.
 #pragma once
 
 #define ALWAYS_INLINE inline __attribute__((always_inline))

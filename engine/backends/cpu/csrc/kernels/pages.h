@@ -1,0 +1,128 @@
+// Where a token's keys and values lie, which it may see, and how they are written.
+#pragma once
+
+#include "rows.h"
+#include "tile.h"
+
+namespace headrace {
+namespace {
+
+constexpr int kTilePages = kKeyTile / kPage;
+
+// The positions that a token sees.
+struct Sight {
+  int first_sink, sinks_end, first, end;
+
+  Sight(const Token& token, int layer_window)
+      : first_sink(layer_window ? max(0, token.sink_position - layer_window + 1) : 0),
+        sinks_end(min(token.sinks, token.position + 1)),
+        first(token.sinks),
+        end(token.position + 1) {
+    if (token.window) first = max(first, end - token.window);
+    if (layer_window) first = max(first, end - layer_window);
+  }
+
+  template <class Position>
+  auto sees(Position at) const {
+    return ((at >= first_sink) & (at < sinks_end)) | ((at >= first) & (at < end));
+  }
+};
+
+char* page_in(const PlaneView& plane, int block, int offset, int kv_head) {
+  const size_t page = kv_head * (plane.block_size / kPage) + offset / kPage;
+  return plane.data + block * plane.block_stride + page * plane.page_bytes;
+}
+
+// For a dropped position, which nobody sees, any page will do.
+const char* page_at(const PlaneView& plane, const Token& owner, int position, int kv_head) {
+  const int held = position < owner.sinks ? position : max(0, position - owner.dropped);
+  return page_in(plane, owner.blocks[held / plane.block_size], held % plane.block_size, kv_head);
+}
+
+// The pages that will be needed next.
+struct Upcoming {
+  const char* pages[kTilePages];
+  int count = 0;
+
+  // What `token` sees of the first tile in its window that starts at `tile` or later.
+  void aim(const AttentionJob& job, const Token& token, int tile, int kv_head) {
+    const Sight seen(token, job.window);
+    const int first = max(tile, seen.first - seen.first % kPage);
+    const int end = min(seen.end, first - first % kKeyTile + kKeyTile);
+    for (int at = first; at < end; at += kPage)
+      pages[count++] = page_at(job.plane, token, at, kv_head);
+  }
+};
+
+// Fetches them a line or two at a time from the inner loops. A burst would stall the arithmetic.
+class PagePrefetcher {
+ public:
+  // Paced to finish while `pages_read` pages are being read. With nothing to fetch, it marks
+  // time on `upcoming` itself.
+  PagePrefetcher(const Upcoming& upcoming, ptrdiff_t page_bytes, int pages_read)
+      : page_(upcoming.pages),
+        last_(page_ + max(1, upcoming.count) - 1),
+        page_bytes_(page_bytes),
+        next_(upcoming.count ? *page_ : reinterpret_cast<const char*>(&upcoming)),
+        end_(next_ + page_bytes),
+        pace_(min<int>(sizeof(Floats), ceil_div(sizeof(Floats) * upcoming.count, pages_read))) {}
+
+  template <int kVectorsRead>
+  ALWAYS_INLINE void step() {
+    prefetch<kVectorsRead * sizeof(Floats)>(next_);
+    if ((next_ += kVectorsRead * pace_) >= end_) [[unlikely]] {
+      next_ = *(page_ += page_ < last_);
+      end_ = next_ + page_bytes_;
+    }
+  }
+
+ private:
+  const char *const *page_, *const *last_;
+  ptrdiff_t page_bytes_;
+  const char *next_, *end_;
+  ptrdiff_t pace_;
+};
+
+void prefetch_task(const AttentionJob& job, AttentionTask task) {
+  Upcoming upcoming;
+  upcoming.aim(job, job.tokens[task.tokens[0]], 0, task.kv_head);
+  for (int p = 0; p < upcoming.count; p++)
+    for (size_t at = 0; at < job.plane.page_bytes; at += kCacheLine)
+      prefetch<1>(upcoming.pages[p] + at);
+}
+
+// Copies one head of a query or a key, normed and rotated, and padded with zeros.
+void load_head(const AttentionJob& job, const float* from, NormView head_norm, const float* turns,
+               int token, float* to) {
+  for (int d = 0; d < job.plane.padded_dim; d += kLanes)
+    store(to + d, load_up_to(from + d, job.head_dim - d));
+  if (head_norm.weight) norm(to, job.head_dim, head_norm, false, to);
+  rotate(to, turns + ptrdiff_t{2} * token * job.rotary, job.rotary);
+}
+
+template <class Dot>
+void store_token(const AttentionJob& job, int token) {
+  using Weight = typename Dot::Weight;
+  constexpr int kDepth = Dot::kDepth;
+  const int slot = job.tokens[token].slot, padded = job.plane.padded_dim, at = slot % kPage;
+  const int block = slot / job.plane.block_size, offset = slot % job.plane.block_size;
+  for (int head = 0; head < job.kv_heads; head++) {
+    const float* key = job.qkv.data + token * job.qkv.stride + (job.heads + head) * job.head_dim;
+    const float* value = key + job.kv_heads * job.head_dim;
+    float turned[kMostHeadDim];
+    load_head(job, key, job.key_norm, job.turns, token, turned);
+    Weight rounded[2][kMostHeadDim];
+    for (int d = 0; d < job.head_dim; d++) narrow(turned[d], rounded[0][d]);
+    for (int d = 0; d < job.head_dim; d++) narrow(value[d], rounded[1][d]);
+
+    auto* page = reinterpret_cast<Weight*>(page_in(job.plane, block, offset, head));
+    Weight* keys = page + at * kDepth;
+    Weight* values = page + (kPage + at - at % kDepth) * padded + at % kDepth;
+    for (int d = 0; d < job.head_dim; d += kDepth)
+      __builtin_memcpy(keys + d * kPage, rounded[0] + d, kDepth * sizeof(Weight));
+    for (int d = 0; d < job.head_dim; d++) values[d * kDepth] = rounded[1][d];
+  }
+}
+
+}  // namespace
+}  // namespace headrace

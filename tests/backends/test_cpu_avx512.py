@@ -1,0 +1,58 @@
+"""Builds the extension with AVX-512 emulated, to test those kernels on a processor without it."""
+
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent
+ROOT = HERE.parents[1]
+KERNEL_TESTS = [HERE / f"test_cpu_{name}.py" for name in ("ops", "attention", "sampler", "model")]
+
+# Runs pytest with the extension taken from another folder.
+LAUNCHER = """
+import sys, pytest, torch, engine.backends.cpu as package
+package.__path__.insert(0, sys.argv[1])
+sys.exit(pytest.main(sys.argv[2:]))
+"""
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.timeout(1800),
+    pytest.mark.skipif(platform.machine() != "x86_64", reason="an x86 build"),
+]
+
+
+def run(*command):
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]
+    return result.stdout
+
+
+@pytest.fixture(scope="module")
+def build(tmp_path_factory):
+    pytest.importorskip("nanobind")
+    folder = tmp_path_factory.mktemp("emulated")
+    flags = f"-O1;-mfma;-Wno-psabi;-I{HERE / 'emulated_avx512'}"
+    run(
+        *("cmake", "-S", ROOT, "-B", folder, f"-DPython_EXECUTABLE={sys.executable}"),
+        f"-DHEADRACE_AVX512_FLAGS={flags}",
+        "-DCMAKE_CXX_FLAGS=-DHEADRACE_EMULATE_AVX512",
+    )
+    run("cmake", "--build", folder, "--parallel", "2")
+    return folder
+
+
+def test_the_kernel_tests_pass_on_emulated_avx512(build):
+    options = ("-k", "avx512", "-m", "not gpu", "-o", "timeout=1500")
+    assert " passed" in run(sys.executable, "-c", LAUNCHER, build, *KERNEL_TESTS, *options)
+
+
+@pytest.mark.parametrize("name", ["avx2", "avx512"])
+def test_wide_kernels_export_only_their_table(build, name):
+    """Any other symbol could be linked into code that runs on a narrower processor."""
+    [compiled] = build.rglob(f"{name}.cpp.o")
+    [symbol] = run("nm", "--defined-only", "--extern-only", "--demangle", compiled).splitlines()
+    assert symbol.endswith(f"headrace::k{name.capitalize()}Kernels")
