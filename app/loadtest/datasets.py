@@ -6,6 +6,7 @@ import io
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -17,7 +18,11 @@ Message = dict[str, Any]
 
 _PROMPT_NAMES = ("prompt", "prompts", "question", "instruction", "input", "text")
 _LENGTH_NAMES = ("max_tokens", "max_completion_tokens", "output_tokens")
-_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant"}
+_ROLES = {
+    **{role: role for role in ("system", "developer", "tool")},
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bard", "bing", "model"), "assistant"),
+}
 _BOMS = (
     (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16's, which it starts with
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -29,7 +34,7 @@ _NO_DELIMITER = "\x1f"
 _HEADER_SEARCH_ROWS = 20
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
 # No token count has three decimals, so 1.024 and 1,024 are both thousands.
-_COUNT = re.compile(r"(\d+|\d{1,3}(?:[,.'’\s]\d{3})+)(?:[.,]00?)?")
+_THOUSANDS = re.compile(r"(\d{1,3}(?:[,.'’\s]\d{3})+)(?:[.,]00?)?")
 
 
 @dataclass(frozen=True)
@@ -189,11 +194,11 @@ def _entry(record: Any) -> Entry | None:
     if isinstance(fields.get("body"), dict):  # a line of an OpenAI batch file
         fields = _fields(fields["body"])
     length = next((_count(name, fields[name]) for name in _LENGTH_NAMES if name in fields), None)
-    for name, turn in (("messages", -1), ("conversations", 0), ("conversation", 0)):
+    for name in ("messages", "conversations", "conversation"):
         if name in fields:
-            messages = _messages(name, fields[name])
-            asked = [index for index, message in enumerate(messages) if message["role"] == "user"]
-            return Entry(None, messages[: asked[turn] + 1], length) if asked else None
+            # ShareGPT's whole conversations outgrow most contexts.
+            messages = _conversation(name, fields[name], whole=name == "messages")
+            return Entry(None, messages, length) if messages else None
     return Entry(_prompt(fields), None, length)
 
 
@@ -214,26 +219,38 @@ def _prompt(fields: dict[str, Any]) -> str | list[int]:
     return prompt
 
 
-def _messages(name: str, turns: Any) -> list[Message]:
+def _conversation(name: str, turns: Any, *, whole: bool) -> list[Message]:
+    """Up to the user's last turn, or else the first. Empty if the user says nothing."""
     if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
         raise ValueError(f"{name} must be a list of objects")
-    messages = []
-    for number, turn in enumerate(map(_fields, turns), 1):
-        role, content = turn.pop("role", turn.get("from")), turn.get("content", turn.get("value"))
-        if not isinstance(role, str) or not (
-            isinstance(content, str | list) or "tool_calls" in turn
-        ):
-            raise ValueError(f"turn {number} of {name} needs role and content, or from and value")
-        role = role.strip().lower()
-        calls = {key: turn[key] for key in ("name", "tool_calls", "tool_call_id") if key in turn}
-        messages.append({"role": _ROLES.get(role, role), "content": content, **calls})
-    return messages
+    messages, end = [], 0
+    for number, turn in enumerate(turns, 1):
+        messages.append(message := _message(_fields(turn), f"turn {number} of {name}"))
+        if message["role"] == "user" and message["content"]:
+            end = number
+            if not whole:
+                break
+    return messages[:end]
+
+
+def _message(turn: dict[str, Any], place: str) -> Message:
+    speaker, content = turn.get("role", turn.get("from")), turn.get("content", turn.get("value"))
+    if not isinstance(speaker, str) or not (
+        isinstance(content, str | list) or "tool_calls" in turn
+    ):
+        raise ValueError(f"{place} needs role and content, or from and value")
+    if not (role := _ROLES.get(speaker.strip().lower())):
+        raise ValueError(f"{place} has the role {speaker!r:.40}, not one of {', '.join(_ROLES)}")
+    calls = {key: turn[key] for key in turn if key in ("name", "tool_calls", "tool_call_id")}
+    return {"role": role, "content": content, **calls}
 
 
 def _count(name: str, value: Any) -> int | None:
     if not (text := str(value).strip()):
         return None
-    match = _COUNT.fullmatch(text)
-    if not match or not (count := int(re.sub(r"\D", "", match[1]))):
-        raise ValueError(f"{name} must be a whole number above 0, not {value!r:.40}")
-    return count
+    if isinstance(value, str) and (grouped := _THOUSANDS.fullmatch(text)):
+        text = re.sub(r"\D", "", grouped[1])
+    with suppress(ValueError):
+        if (count := float(text.replace(",", "."))) > 0 and count.is_integer():
+            return int(count)
+    raise ValueError(f"{name} must be a whole number above 0, not {value!r:.40}")

@@ -8,7 +8,7 @@ from app.loadtest import wording
 from app.loadtest.results import Results, Stage
 
 WIDTH, HEIGHT = 360, 280
-LEFT, RIGHT, TOP, BOTTOM = 46, 346, 22, 236
+LEFT, RIGHT, TOP, BOTTOM = 54, 346, 22, 236
 
 _TICKS = 5
 

@@ -19,15 +19,17 @@ class Reply:
         self.token_times: list[float] = []  # of each chunk that carried generated tokens
         self.finished = False
         self.input_tokens: int | None = None
-        self._output_in_all: int | None = None
-        self._output_by_choice: dict[int, int] = {}
+        self._last_finished = 0
+        # Usage is one total at the end, but llama-server reports each hypothesis as it ends:
+        # in its last chunk for completions, and in a chunk without choices after it for chat.
+        self._output_after_choice: dict[int, int] = {}
+        self._output_with_choice: dict[int, int] = {}
         self._unended = b""
 
     @property
     def output_tokens(self) -> int | None:
-        if self._output_in_all is None and self._output_by_choice:
-            return sum(self._output_by_choice.values())
-        return self._output_in_all
+        counts = self._output_after_choice or self._output_with_choice
+        return sum(counts.values()) if counts else None
 
     def feed(self, piece: bytes, now: float) -> None:
         *lines, self._unended = (self._unended + piece).split(b"\n")
@@ -53,7 +55,7 @@ class Reply:
                 if _carries_tokens(choice):
                     self.token_times.append(now)
                 if choice.get("finish_reason"):
-                    self.finished = True
+                    self.finished, self._last_finished = True, choice.get("index", 0)
             if usage := event.get("usage"):
                 self._count(usage, choices)
         except (ValueError, AttributeError, TypeError, KeyError) as error:
@@ -62,10 +64,10 @@ class Reply:
     def _count(self, usage: dict[str, Any], choices: Any) -> None:
         self.input_tokens = int(usage["prompt_tokens"])
         output = int(usage["completion_tokens"])
-        if len(choices) == 1:  # llama-server reports each hypothesis in its own last chunk
-            self._output_by_choice[choices[0].get("index", 0)] = output
+        if len(choices) == 1:
+            self._output_with_choice[choices[0].get("index", 0)] = output
         else:
-            self._output_in_all = output
+            self._output_after_choice[self._last_finished] = output
 
 
 def _carries_tokens(choice: dict[str, Any]) -> bool:

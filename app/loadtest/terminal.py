@@ -1,6 +1,8 @@
 """Progress on standard error, and the final tables on standard output."""
 
 import asyncio
+import io
+import sys
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -132,4 +134,7 @@ def _heading(load: Load, phase: Phase) -> str:
 
 
 def _console(*, stderr: bool = False) -> Console:
+    stream = sys.stderr if stderr else sys.stdout
+    if isinstance(stream, io.TextIOWrapper):
+        stream.reconfigure(errors="replace")  # a narrow locale must not cost a run its results
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)

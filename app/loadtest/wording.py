@@ -57,7 +57,7 @@ def caveats(results: Results) -> list[str]:
     """What a reader must know before trusting the figures."""
     stages = results.stages
     notes = [
-        f"{stage.load}: {count} × {cause}"
+        f"At {stage.load}, {count} of {stage.sent} failed with {cause!r}."
         for stage in stages
         for cause, count in stage.failures.items()
     ]
