@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE_SOURCES := $(wildcard CMakeLists.txt) $(shell find engine -name '*.cpp' -o -name '*.h')
 
-.PHONY: install serve lint test test-slow stubs
+.PHONY: install serve lint test test-slow stubs compare gpu-check
 
 install: .venv/.installed
 
@@ -30,3 +30,13 @@ test-slow: install
 stubs: install
 	PATH="$(abspath $(BIN)):$$PATH" python -m grpc_tools.protoc -I. --python_out=. \
 		--grpc_python_out=. --mypy_out=. --mypy_grpc_out=. app/rpc/proto/sessions.proto
+
+# make compare PEERS="llama-server=http://127.0.0.1:8080 vLLM=http://127.0.0.1:8001"
+compare: install
+	$(BIN)/python benchmarks/compare.py $(PEERS) $(ARGS)
+
+# Does not install, so that it runs on a bare GPU image with torch, triton and transformers.
+GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
+gpu-check:
+	$(GPU_PYTHON) -m pytest -c tests/gpu/pytest.ini -q tests/gpu
+	$(GPU_PYTHON) -m benchmarks.gpu

@@ -3,6 +3,8 @@
 import time
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from engine.backends.select import select_backend
 from engine.batch import SampleRow
 from engine.errors import StartupError
@@ -10,8 +12,10 @@ from engine.info import Limits, ModelInfo
 from engine.models.base import Model
 from engine.models.loader import load_model
 from engine.options import EngineOptions
+from engine.request import ImageTile
 from engine.runner import SCORING_ROWS, Runner
 from engine.scheduling.cost import CostModel
+from engine.scheduling.sequence import TileJob
 from engine.step import Scoring, Span, Step
 from engine.tokenizer import Tokenizer
 
@@ -39,6 +43,8 @@ def assemble(options: EngineOptions, model: Model | None = None) -> Assembly:
     if (options.speculative or options.draft_model) and (info.exits_early or not info.generates):
         raise StartupError("speculation needs a decoder that runs at full depth")
     tokenizer = Tokenizer(info.folder)
+    ends = {token_id for token_id in tokenizer.end_token_ids() if token_id < info.vocab_size}
+    info = replace(info, eos_token_ids=info.eos_token_ids | ends)
     draft = _load_draft(options, model, tokenizer)
 
     limits = _size(options, model, draft)
@@ -86,7 +92,8 @@ def _size(options: EngineOptions, model: Model, draft: Model | None) -> Limits:
     token_bytes = sum(backend.token_bytes(m.cache_shape) for m in (model, draft) if m)
     token_bytes += info.hidden_size * backend.activation_dtype.itemsize
     block_bytes = token_bytes * block_size
-    usual, most = backend.cache_budget(lambda: _run_largest_step(model, draft, limits))
+    drafts = options.num_speculative_tokens if options.speculative or draft else 0
+    usual, most = backend.cache_budget(lambda: _run_largest_step(model, draft, limits, drafts))
     if options.kv_cache_tokens:
         blocks = -(-options.kv_cache_tokens // block_size)
     else:
@@ -103,18 +110,22 @@ def _size(options: EngineOptions, model: Model, draft: Model | None) -> Limits:
     return Limits(context, sequences, budget, block_size, blocks, blocks * block_bytes)
 
 
-def _run_largest_step(model: Model, draft: Model | None, limits: Limits) -> None:
+def _run_largest_step(model: Model, draft: Model | None, limits: Limits, drafts: int) -> None:
     """A full budget of tokens, from as many sequences as may run, in a cache just big enough."""
     sequences, size = limits.max_num_seqs, limits.block_size
     length = min(-(-limits.max_num_batched_tokens // sequences), limits.max_model_len)
     each = -(-length // size)
     row = SampleRow(uniform=0.5, temperature=1.0, top_k=50, top_p=0.9, top_logprobs=20)
-    spans = [
-        Span([0] * length, 0, list(range(i * each, (i + 1) * each)), rows=[replace(row)])
-        for i in range(sequences)
-    ]
-    scoring = Scoring([0] * SCORING_ROWS, [0] * SCORING_ROWS, 20)
-    _run(Runner(model, draft, sequences * each, size), Step(spans, scorings=[scoring]))
+    step = Step(scorings=[Scoring([0] * SCORING_ROWS, [0] * SCORING_ROWS, 20)])
+    for first in range(0, sequences * each, each):
+        span = Span([0] * length, 0, list(range(first, first + each)))
+        span.drafts = min(drafts, length - 1)
+        span.rows = [replace(row, source=source) for source in range(span.drafts + 1)]
+        step.spans.append(span)
+    if vision := model.info.vision:
+        tile = ImageTile(0, vision.tokens_per_tile, b"", np.zeros(vision.tile_shape, np.float32))
+        step.tile, step.finishes_tile = TileJob(tile, 0), True
+    _run(Runner(model, draft, sequences * each, size), step)
 
 
 def _calibrate(cost: CostModel, runner: Runner, limits: Limits) -> None:

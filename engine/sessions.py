@@ -36,6 +36,7 @@ class SessionInfo:
     idle_seconds: float
     sink_tokens: int
     window_tokens: int  # 0: it attends to everything
+    eos_token_ids: frozenset[int]
 
 
 @dataclass(eq=False)
@@ -109,6 +110,7 @@ class Sessions:
             idle_seconds=0.0 if session.busy else time.monotonic() - session.last_used,
             sink_tokens=context.sinks,
             window_tokens=context.window,
+            eos_token_ids=session.eos,
         )
 
     async def append(

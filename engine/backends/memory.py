@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-import psutil
-
 # Limit, usage, statistics and the statistic that counts reclaimable pages: cgroup v2, then v1.
 _CGROUP_FILES = (
     ("memory.max", "memory.current", "memory.stat", "inactive_file"),
@@ -18,6 +16,8 @@ _CGROUP_FILES = (
 
 def available_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     """Bytes, within a container's limit, which psutil does not see."""
+    import psutil  # here, because an engine on a GPU runs without it
+
     available = psutil.virtual_memory().available
     for limit, usage, statistics, reclaimable in _CGROUP_FILES:
         try:
