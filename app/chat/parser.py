@@ -1,0 +1,34 @@
+"""Parses one choice's text, as it streams, into reasoning, content and tool calls."""
+
+from app.chat.events import Event, Finish
+from app.chat.reasoning import ThoughtSplitter
+from app.chat.tool_parser import ToolParser
+from engine.params import Reasoning
+from engine.request import FinishReason
+
+
+class ReplyParser:
+    def __init__(self, reasoning: Reasoning | None, tools: ToolParser | None) -> None:
+        self._thoughts = ThoughtSplitter(reasoning) if reasoning else None
+        self._tools = tools
+        self.finish_reason: Finish | None = None
+
+    def push(self, text: str, finish_reason: FinishReason | None) -> list[Event]:
+        events, last = [], finish_reason is not None
+        if self._thoughts is not None:
+            thought, text = self._thoughts.push(text, last=last)
+            if thought:
+                events.append(Event("reasoning", thought))
+            if self._thoughts.done:
+                self._thoughts = None
+        self.finish_reason = finish_reason
+        if self._tools is None:
+            if text:
+                events.append(Event("text", text))
+            return events
+        events += self._tools.push(text, last=last)
+        if self._tools.cut_short:
+            self.finish_reason = "length"
+        elif finish_reason == "stop" and self._tools.called:
+            self.finish_reason = "tool_calls"
+        return events

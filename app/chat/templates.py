@@ -1,0 +1,209 @@
+"""Turns a conversation into token ids with the model's chat template."""
+
+import functools
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import jinja2
+
+from app.chat.control_tokens import ControlTokens
+from app.chat.conversation import Conversation, Message, Tool, ToolCall
+from app.chat.events import Reply
+from app.chat.rendering import Habits, adapt, as_definition, as_entry
+from app.chat.tool_formats import HERMES, TOOL_FORMATS, ToolFormat
+from app.chat.tool_parser import ToolParser
+from engine.errors import InvalidRequestError, StartupError
+from engine.params import Reasoning
+
+if TYPE_CHECKING:
+    from engine.tokenizer import Tokenizer
+
+_T = TypeVar("_T")
+
+# By the names that --reasoning-parser takes.
+_THINK_FORMATS = {
+    "qwen3": Reasoning(),
+    "deepseek_r1": Reasoning(),
+    "mistral": Reasoning("[THINK]", "[/THINK]"),
+    "none": None,
+}
+
+
+@dataclass(frozen=True)
+class Rendered:
+    token_ids: list[int]
+    reasoning: Reasoning | None  # None if no think block can follow this prompt
+
+
+class ChatTemplate:
+    """Safe to use from several threads."""
+
+    def __init__(
+        self,
+        tokenizer: "Tokenizer",
+        source: str | None = None,
+        tool_call_parser: str = "auto",
+        reasoning_parser: str = "auto",
+    ) -> None:
+        """`source` is a file or Jinja text, in place of the model's own template."""
+        self._tokenizer = tokenizer
+        self._source = _read(source) if source else tokenizer.pretrained.chat_template
+        # Some models ship several templates by name.
+        named = self._source if isinstance(self._source, dict) else {"": self._source or ""}
+        text = "\n".join(named.values())
+
+        own = _choose(_THINK_FORMATS, reasoning_parser, "--reasoning-parser")
+        if reasoning_parser == "auto":
+            known = filter(None, _THINK_FORMATS.values())
+            own = next((k for k in known if k.start in text or k.end in text), None)
+        self.thinks = own is not None  # any model may open a think block; this one is meant to
+        self._think = None if reasoning_parser == "none" else own or Reasoning()
+
+        markers = " ".join(layout.marker + layout.closing for layout in TOOL_FORMATS.values())
+        self._controls = ControlTokens(tokenizer, f"{text} {markers}")
+        arguments = inspect.signature(tokenizer.pretrained.apply_chat_template).parameters
+        self._reserved = {*arguments, "self", "messages", "conversations"} - {"documents"}
+        self.end_token_ids = frozenset[int]()  # of a turn, by a template that is not the model's
+        if source:
+            self._check_syntax()
+            self.end_token_ids = tokenizer.end_token_ids(text)
+        self._habits = self._probe(_choose(TOOL_FORMATS, tool_call_parser, "--tool-call-parser"))
+        self.tool_format = self._habits.tool_format
+
+    def render(self, conversation: Conversation) -> Rendered:
+        if not self._source:
+            raise InvalidRequestError(
+                "This model has no chat template. Start the server with --chat-template and a "
+                "Jinja file, or use /v1/completions.",
+                conversation.param,
+            )
+        if clash := self._reserved & conversation.template_kwargs.keys():
+            raise InvalidRequestError(
+                f"chat_template_kwargs cannot set {min(clash)}", "chat_template_kwargs"
+            )
+        try:
+            text = self._write(conversation, self._habits)
+        except Exception as error:  # a template is a program, and may raise anything
+            cause = self._controls.reveal(str(error)).partition("\n")[0][:300]
+            raise InvalidRequestError(
+                f"the chat template cannot render this conversation: {cause}", conversation.param
+            ) from error
+        token_ids = self._controls.encode(text)
+        if conversation.add_special_tokens and token_ids[:1] != self._bos:
+            token_ids = self._bos + token_ids
+        return Rendered(token_ids, self._reasoning_after(text, conversation))
+
+    def _write(self, conversation: Conversation, habits: Habits) -> str:
+        disarm, layout = self._controls.disarm, habits.tool_format
+        # An assistant's own think block is markup, which templates look for and clients prefill.
+        thinking = (self._think.start, self._think.end) if self._think else ()
+        entries = [
+            disarm(as_entry(message, layout), thinking if message.role == "assistant" else ())
+            for message in conversation.messages
+        ]
+        may_call = bool(conversation.callable_tools)
+        # Shown a tool, a model of a bare format answers with a call, and no token can be banned.
+        shown = conversation.callable_tools if layout.bare else conversation.tools
+        definitions = disarm([as_definition(tool) for tool in shown])
+        text: str = self._tokenizer.pretrained.apply_chat_template(
+            adapt(entries, definitions, habits, may_call=may_call),
+            tools=definitions if definitions and habits.renders_tools else None,
+            chat_template=self._source if isinstance(self._source, str) else None,
+            add_generation_prompt=conversation.add_generation_prompt,
+            continue_final_message=conversation.continue_final_message,
+            tokenize=False,
+            **disarm(conversation.template_kwargs),
+        )
+        return text
+
+    def _reasoning_after(self, prompt: str, conversation: Conversation) -> Reasoning | None:
+        if self._think is None:
+            return None
+        start, end = self._think.start, self._think.end
+        if conversation.continue_final_message:
+            begun = conversation.messages[-1].text.lstrip()
+            if begun.startswith(start) and end not in begun:
+                return replace(self._think, opened=True)
+            return None if begun else self._think
+        tail = prompt.rstrip()
+        if self.thinks and tail.endswith(end):
+            return None
+        return replace(self._think, opened=self.thinks and tail.endswith(start))
+
+    @functools.cached_property
+    def _bos(self) -> list[int]:
+        """The token that the tokenizer puts first, if it does."""
+        first = self._tokenizer.encode("a")[:1]
+        return first if first == [self._tokenizer.pretrained.bos_token_id] else []
+
+    def _probe(self, chosen: ToolFormat | None) -> Habits:
+        """Renders samples, since reading a template cannot tell what it leaves out."""
+        habits = Habits(tool_format=chosen or HERMES)
+        habits = replace(habits, takes_strings=_ASKED in self._sample([_QUESTION], habits))
+        instructed = self._sample([Message("system", [_ORDERED]), _QUESTION], habits)
+        habits = replace(habits, renders_system=_ORDERED in instructed)
+        sample = self._sample(_TOOL_TURNS, habits, tools=[_TOOL])
+        if all(str(word) in sample for word in (_TOOL.description, _PASSED, _RETURNED)):
+            for layout in [chosen] if chosen else TOOL_FORMATS.values():
+                if chosen or _writes_call(sample, layout):
+                    return replace(habits, tool_format=layout)
+        return replace(habits, renders_tools=False)
+
+    def _sample(self, messages: list[Message], habits: Habits, **fields: Any) -> str:
+        try:
+            return self._write(Conversation(messages=messages, **fields), habits)
+        except Exception:  # refusing is one way of not rendering
+            return ""
+
+    def _check_syntax(self) -> None:
+        try:
+            self._write(Conversation(messages=[_QUESTION]), Habits(tool_format=HERMES))
+        except jinja2.TemplateSyntaxError as error:
+            raise StartupError(f"--chat-template, line {error.lineno}: {error.message}") from error
+        except Exception:  # it compiles, and may well suit other conversations
+            return
+
+
+_ASKED, _ORDERED, _PASSED, _RETURNED = "sample-asked", "sample-order", "sample-in", "sample-out"
+_QUESTION = Message("user", [_ASKED])
+_TOOL = Tool(
+    "sample_tool",
+    "sample-purpose",
+    {"type": "object", "properties": {"a": {"type": "string", "description": "a"}}},
+)
+_CALL = ToolCall("sample123", _TOOL.name, f'{{"a": "{_PASSED}"}}')
+_TOOL_TURNS = [
+    _QUESTION,
+    Message("assistant", calls=[_CALL]),
+    Message("tool", [_RETURNED], call_id=_CALL.id),
+]
+
+
+def _writes_call(sample: str, layout: ToolFormat) -> bool:
+    """Whether the sample call stands in the text as this format's parser expects it."""
+    if layout.bare:
+        return layout.write([(_CALL.name, _CALL.arguments)]) in sample
+    before = sample[: sample.index(_PASSED)]
+    parser = ToolParser(layout, [_TOOL.name], anchored=True)
+    reply = Reply().add(parser.push(sample[max(0, before.rfind(layout.marker)) :], last=True))
+    return any(_PASSED in call.arguments for call in reply.calls)
+
+
+def _choose(options: Mapping[str, _T], name: str, flag: str) -> _T | None:
+    if name != "auto" and name not in options:
+        raise StartupError(f"{flag} must be auto or one of {', '.join(options)}, not {name!r}")
+    return options.get(name)
+
+
+def _read(source: str) -> str:
+    if "{{" in source or "{%" in source:
+        return source
+    try:
+        return Path(source).expanduser().read_text(encoding="utf-8")
+    except (OSError, ValueError) as error:
+        raise StartupError(
+            f"--chat-template is neither Jinja nor a readable file: {error}"
+        ) from error

@@ -1,0 +1,101 @@
+"""The grammar that keeps tool calls valid, written as a structural tag."""
+
+import json
+from typing import Any
+
+from app.chat.conversation import Conversation, Tool
+from app.chat.tool_formats import ToolFormat
+from engine.errors import InvalidRequestError
+from engine.params import Grammar
+
+_Node = dict[str, Any]
+
+_NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+_NOT_A_BARE_CALL = r"""
+start: TEXT
+TEXT: /(?s:.*)/ & ~/\s*\{\s*"(name|type)"(?s:.*)/
+"""
+
+
+def tool_grammar(
+    conversation: Conversation, layout: ToolFormat, answer: Grammar | None
+) -> Grammar | None:
+    """A reply is calls, or else an `answer`. None where the model may write as it likes."""
+    tools, choice = conversation.callable_tools, conversation.tool_choice
+    forced = choice.mode == "required"
+    if not tools:
+        return answer
+    promised = choice.json_only or not choice.parallel or any(tool.strict for tool in tools)
+    if not (forced or promised or answer):
+        return None
+    calls = {
+        "type": "tags_with_separator",
+        "tags": [_call(tool, layout, forced, beside_json=answer is not None) for tool in tools],
+        "separator": layout.separator,
+        "at_least_one": True,
+        "stop_after_first": layout.bare or not choice.parallel,
+    }
+    marked = {
+        "type": "tag",
+        "begin": layout.marker,
+        "content": _sequence(_opening(layout), calls),
+        "end": layout.closing,
+    }
+    options: list[_Node] = [marked, calls] if layout.bare else [marked]
+    if not forced and answer is not None:
+        options.append(_answer(answer))
+    elif not forced and layout.bare:
+        options.append({"type": "grammar", "grammar": _NOT_A_BARE_CALL})
+    elif not forced:
+        triggered = {"triggers": [layout.marker], "tags": [marked], "stop_after_first": True}
+        options = [{"type": "triggered_tags", **triggered}]
+    source = json.dumps({"format": {"type": "or", "elements": options}}, ensure_ascii=False)
+    param = "tools" if forced or answer is None else f"tools or {answer.param}"
+    return Grammar("structural_tag", source, param)
+
+
+def _call(tool: Tool, layout: ToolFormat, forced: bool, *, beside_json: bool) -> _Node:
+    schema: _Node = {"type": "object"}
+    if tool.strict or forced:
+        schema |= tool.parameters or _NO_ARGUMENTS
+    arguments = {"type": "json_schema", "json_schema": schema, "strict": tool.strict}
+    if not (layout.bare and beside_json):
+        return {"begin": layout.head(tool.name), "content": arguments, "end": "}"}
+    # The lexer never backs up, so while a call and an answer read alike they must be cut alike.
+    name, rest = json.dumps(tool.name, ensure_ascii=False), f'"{layout.arguments_key}"'
+    head = map(_text, ['"name"', ":", " ", name, ",", " ", rest, ":", " "])
+    return {"begin": "{", "content": _sequence(*head, arguments), "end": "}"}
+
+
+def _opening(layout: ToolFormat) -> _Node:
+    """Some models of a family put a space before the opening bracket."""
+    if not layout.opening.strip():
+        return _text(layout.opening)
+    return {"type": "or", "elements": [_text(layout.opening), _text(f" {layout.opening}")]}
+
+
+def _answer(answer: Grammar) -> _Node:
+    if answer.kind == "json_object":
+        return {"type": "json_schema", "json_schema": {"type": "object"}}
+    if answer.kind == "regex":
+        return {"type": "regex", "pattern": answer.source}
+    if answer.kind == "grammar":
+        return {"type": "grammar", "grammar": answer.source}
+    if answer.kind == "structural_tag":
+        message = "a structural tag cannot be combined with tools unless tool_choice is none"
+        raise InvalidRequestError(message, answer.param)
+    try:
+        value = json.loads(answer.source)
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"{answer.param} is not valid JSON", answer.param) from error
+    if answer.kind == "choice":
+        return {"type": "or", "elements": [_text(option) for option in value]}
+    return {"type": "json_schema", "json_schema": value}
+
+
+def _text(value: str) -> _Node:
+    return {"type": "const_string", "value": value}
+
+
+def _sequence(*elements: _Node) -> _Node:
+    return {"type": "sequence", "elements": elements}
