@@ -1,0 +1,1 @@
+"""Scripts that measure Headrace. Each runs as `python -m benchmarks.NAME`."""
