@@ -27,6 +27,9 @@ class Checkpoint:
         self.tensors: dict[str, Stored] = {}
         for name in weight_files(self.folder):
             self.tensors |= read_header(self.folder / name)
+        for name, stored in self.tensors.items():
+            if name.endswith("weight") and stored.dtype not in _FLOAT_TYPES:
+                raise StartupError(f"{name} is quantized ({stored.dtype}): use unquantized weights")
 
     def __contains__(self, name: str) -> bool:
         return name in self.tensors
@@ -38,8 +41,6 @@ class Checkpoint:
         """A view of the file, checked against what the configuration implies."""
         if (stored := self.tensors.get(name)) is None:
             raise StartupError(f"the checkpoint has no weight named {name}")
-        if stored.dtype not in _FLOAT_TYPES:
-            raise StartupError(f"{name} is quantized ({stored.dtype}): use unquantized weights")
         if stored.shape != shape:
             raise StartupError(
                 f"{name} has the shape {list(stored.shape)}, but config.json implies {list(shape)}"

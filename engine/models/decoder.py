@@ -56,7 +56,9 @@ class Decoder(Model):
         ops = self.backend
         next_norms = [layer.input_norm for layer in self.layers[1:]] + [self.final_norm]
         x = ops.norm(residual, self.layers[0].input_norm)
-        for plane, (layer, next_norm) in enumerate(zip(self.layers, next_norms, strict=True), first):
+        for plane, (layer, next_norm) in enumerate(
+            zip(self.layers, next_norms, strict=True), first
+        ):
             x = ops.attend(ops.linear(x, layer.qkv), layer.attention, cache, plane, batch)
             x = ops.project_residual(
                 x, layer.attention_out, residual, layer.mlp_norm, layer.attention_out_norm

@@ -38,7 +38,7 @@ _GENERATING = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 def locate(model: str, vet: Callable[[Path], object]) -> Path:
     """`vet` sees the folder once it has a config.json, and raises to spare a useless download."""
-    if Path(model).is_dir():
+    if model and Path(model).is_dir():
         return Path(model)
     try:
         cached = try_to_load_from_cache(model, "config.json")

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from engine.backends.base import Attention, Backend, Linear, Norm
+from engine.errors import StartupError
 from engine.info import ModelInfo
 from engine.models.checkpoint import Checkpoint
 from engine.models.decoder import Decoder, Layer
@@ -65,6 +66,10 @@ class DecoderWeights:
 
     def build(self, kind: Callable[..., D], info: ModelInfo) -> D:
         plan = self.plan
+        if f"{self._body}layers.{plan.layers}.input_layernorm.weight" in self.checkpoint:
+            raise StartupError(
+                f"the weights have more layers than the {plan.layers} in config.json"
+            )
         # The largest weights go first, while there is the most room to hold one twice.
         tied = self._is_tied()
         embedding = self.backend.pack(self._table(f"{self._body}embed_tokens"), lookup=True)

@@ -3,6 +3,7 @@
 What stays in torch (norms, position tables, routers) is float32, as are the activations.
 """
 
+import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,7 +28,8 @@ class _Packed(nn.Module):
         super().__init__()
         self.backend = backend
         self.packed = packed
-        self.weight = torch.empty(0, device=backend.device)  # models look at its type and device
+        # Models look at a weight's type and device, and at whether there is a bias to re-tie.
+        self.weight, self.bias = torch.empty(0, device=backend.device), None
 
 
 class PackedLinear(_Packed):
@@ -104,14 +106,13 @@ def load_pretrained(
 
     Weights that match `unused` may be absent. transformers would make any other up at random.
     """
-    largest = max(checkpoint.tensors.items(), key=lambda item: torch.Size(item[1].shape).numel())
-    checkpoint.weight(largest[0], *largest[1].shape)  # refuses a quantized one
+    largest = max(checkpoint.tensors.values(), key=lambda stored: math.prod(stored.shape))
     with _quiet():
         model, report = kind.from_pretrained(
             None,
             config=config,
             state_dict={name: _Unread(checkpoint, name) for name in checkpoint.tensors},
-            dtype=_DTYPES.get(largest[1].dtype, torch.float32),
+            dtype=_DTYPES.get(largest.dtype, torch.float32),
             ignore_mismatched_sizes=True,
             output_loading_info=True,
             **options,

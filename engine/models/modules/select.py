@@ -41,7 +41,9 @@ def load_from_modules(
 
 def _read_config(checkpoint: Checkpoint) -> Any:
     if (kind := checkpoint.config["model_type"]) not in transformers.CONFIG_MAPPING:
-        cause = "it needs remote code, which is never run" if "auto_map" in checkpoint.config else ""
+        cause = (
+            "it needs remote code, which is never run" if "auto_map" in checkpoint.config else ""
+        )
         cause = cause or f"transformers {transformers.__version__} does not know it"
         raise StartupError(f"the model type {kind!r} cannot be served: {cause}")
     return transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)

@@ -1,0 +1,273 @@
+"""Finding, fetching and reading a model's files, and saying in one line what is wrong with them."""
+
+import hashlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+import torch
+from huggingface_hub import constants
+from safetensors.torch import load_file, save_file
+
+from engine.errors import StartupError
+from engine.models import loader
+from engine.models.hub import locate
+from engine.tokenizer import Tokenizer
+from tests.models.checks import edit_config, load, save_model, start
+from tests.tiny import EOS, save_llama, save_tokenizer
+
+COMMIT = "c0ffee" + "0" * 34
+
+
+@pytest.fixture
+def folder(tiny_llama, tmp_path):
+    return Path(shutil.copytree(tiny_llama, tmp_path / "model"))
+
+
+class Hub(BaseHTTPRequestHandler):
+    """Serves the server's `folder` as owner/model: its files by name, and no listing."""
+
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
+
+    def do_HEAD(self):
+        repository, _, rest = self.path[1:].partition("/resolve/")
+        name = rest.partition("/")[2]
+        self.server.asked.append(name)
+        path, body = self.server.folder / name, b""
+        if repository == "owner/gated":
+            status, headers = 401, {"X-Error-Code": "GatedRepo"}
+        elif repository != "owner/model":
+            status, headers = 401, {"X-Error-Code": "RepoNotFound"}
+        elif path.is_file():
+            body = path.read_bytes()
+            status, headers = 200, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body).hexdigest()}
+        else:
+            status, headers = 404, self.server.absent
+        self.send_response(status)
+        for header, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(header, str(value))
+        self.end_headers()
+        return body
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(folder, tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.folder, server.asked = folder, []
+        server.absent = {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT}
+        url = f"http://127.0.0.1:{server.server_port}"
+        template = url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def refusal(model):
+    with pytest.raises(StartupError) as caught:
+        start(model)
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize("mirror", [False, True])
+def test_shards_are_fetched_by_name_and_then_come_from_the_cache(hub, folder, capsys, mirror):
+    (folder / "model.safetensors").unlink()
+    save_llama(folder.parent / "whole").save_pretrained(folder, max_shard_size="200KB")
+    (folder / "modeling_remote.py").write_text("raise SystemExit")
+    if mirror:
+        hub.absent = {}
+    fetched = load("owner/model").info.folder
+    wanted = {path.name for path in folder.iterdir()} - {"modeling_remote.py"}
+    assert {path.name for path in fetched.iterdir()} == wanted
+    assert "model-00002-of-00003.safetensors (2 of 3)" in capsys.readouterr().err
+
+    hub.asked.clear()
+    assert load("owner/model").info.folder == fetched
+    assert hub.asked == []
+
+    (fetched / "model-00003-of-00003.safetensors").unlink()  # as if it had been interrupted
+    load("owner/model")
+    assert "model-00003-of-00003.safetensors" in hub.asked
+
+
+def test_an_encoder_cached_without_its_pooling_gets_it(hub, folder):
+    edit_config(folder, architectures=["BertModel"])
+    hub.absent = {}
+    cached = locate("owner/model", vet=lambda _: None)
+    (folder / "modules.json").write_text(json.dumps([{"type": "st.Pooling", "path": "1_Pooling"}]))
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling/config.json").write_text("{}")
+    assert locate("owner/model", vet=lambda _: None) == cached
+    assert (cached / "1_Pooling/config.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("owner/typo", "owner/typo is neither a folder nor a model on the hub"),
+        ("owner/gated", "owner/gated is gated: accept its terms on the hub, and set HF_TOKEN"),
+        ("./no/such/folder", "./no/such/folder is neither a folder nor a hub id"),
+        ("", "is neither a folder nor a hub id"),
+    ],
+)
+def test_a_wrong_name(hub, name, cause):
+    assert cause in refusal(name)
+
+
+def test_no_network_and_no_cache(hub, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert "not cached, and the hub cannot be reached" in refusal("owner/model")
+
+
+def test_a_repository_in_another_format(hub, folder):
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    assert "only weights in safetensors" in refusal("owner/model")
+    assert "pytorch_model.bin" not in hub.asked
+
+
+def test_a_quantized_checkpoint_is_refused_before_its_weights_are_fetched(hub, folder):
+    edit_config(folder, quantization_config={"quant_method": "awq"})
+    assert "quantized with awq" in refusal("owner/model")
+    assert set(hub.asked) == {"config.json"}
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "cause"),
+    [
+        ("config.json", None, "has no config.json"),
+        ("config.json", lambda data: data[:40], "config.json cannot be read as JSON"),
+        ("config.json", lambda _: b"[]", "has no config.json that names a model_type"),
+        ("generation_config.json", lambda _: b"{", "generation_config.json cannot be read"),
+        ("model.safetensors", None, "model.safetensors is missing"),
+        ("model.safetensors", lambda data: data[:-9], "model.safetensors is corrupt or cut short"),
+        ("model.safetensors", lambda _: b"version https://git-lfs", "is corrupt or cut short"),
+        ("tokenizer.json", None, "there is no tokenizer.json"),
+        ("tokenizer.json", lambda data: data[:99], "the tokenizer in"),
+    ],
+)
+def test_a_damaged_or_missing_file(folder, name, damage, cause):
+    path = folder / name
+    path.write_bytes(damage(path.read_bytes())) if damage else path.unlink()
+    assert cause in refusal(folder)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"intermediate_size": 96}, "has the shape [112, 64], but config.json implies [96, 64]"),
+        ({"num_hidden_layers": 3}, "no weight named model.layers.2."),
+        ({"num_hidden_layers": 1}, "more layers than the 1 in config.json"),
+        ({"num_attention_heads": "four"}, "num_attention_heads must be a whole number"),
+        ({"num_key_value_heads": 3}, "not a multiple of num_key_value_heads"),
+        ({"rope_parameters": {"rope_type": "spiral"}}, "'spiral' is not supported"),
+        ({"rope_parameters": {"rope_type": "llama3"}}, "'low_freq_factor' is missing"),
+        ({"model_type": "novel"}, "does not know it"),
+        ({"model_type": "novel", "auto_map": {"AutoConfig": "a.B"}}, "needs remote code"),
+    ],
+)
+def test_a_configuration_that_does_not_fit(folder, changes, cause):
+    edit_config(folder, **changes)
+    assert cause in refusal(folder)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "phi"])  # one on each path
+def test_integer_weights(tmp_path, model_type):
+    save_model(tmp_path, model_type)
+    path, name = tmp_path / "model.safetensors", "model.layers.1.self_attn.k_proj.weight"
+    weights = {key: weight.clone() for key, weight in load_file(path).items()}
+    save_file(weights | {name: weights[name].to(torch.int8)}, path)
+    assert f"{name} is quantized (I8)" in refusal(tmp_path)
+
+
+def test_an_index_cannot_point_outside_the_folder(folder):
+    (folder / "model.safetensors").rename(folder.parent / "outside.safetensors")
+    index = {"weight_map": {"lm_head.weight": "../outside.safetensors"}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert "names a file outside its folder" in refusal(folder)
+
+
+def test_too_little_memory(folder, monkeypatch):
+    monkeypatch.setattr(loader, "available_memory", lambda: 1000)
+    assert "not enough memory: the weights" in refusal(folder)
+
+
+@pytest.mark.parametrize("has_json", [True, False])
+def test_a_tokenizers_remote_code_neither_runs_nor_prompts(folder, monkeypatch, has_json):
+    monkeypatch.setattr("builtins.input", lambda *_: pytest.fail("it prompted"))
+    (folder / "remote.py").write_text("raise SystemExit('remote code ran')")
+    edit_config(folder, model_type="ouro", auto_map={"AutoConfig": "remote.Config"})
+    if not has_json:
+        Tokenizer(folder).backend.model.save(str(folder))
+        (folder / "tokenizer.json").unlink()
+    remote = {"tokenizer_class": "GPT2Tokenizer", "auto_map": {"AutoTokenizer": ["remote.T", None]}}
+    (folder / "tokenizer_config.json").write_text(json.dumps(remote))
+    tokenizer = Tokenizer(folder)
+    assert tokenizer.decode(tokenizer.encode("plain text")) == "plain text"
+
+
+def test_the_end_of_the_assistants_turn_ends_generation(folder):
+    save_tokenizer(folder, "{% for m in messages %}{{ m.content }}\n<|endoftext|>{% endfor %}")
+    with start(folder) as engine:
+        assert engine.info.eos_token_ids == {EOS, 0}
+    tokenizer = Tokenizer(folder)
+    assert tokenizer.end_token_ids("{{ messages[-1].content }}<|im_start|>") == {EOS, 1}
+    assert tokenizer.end_token_ids("{{ messages[-1].content }} text <|im_start|>") == {EOS}
+    assert tokenizer.end_token_ids("{{ raise_exception('no') }}") == {EOS}
+
+
+def test_special_tokens_and_a_template_from_older_files(folder):
+    (folder / "tokenizer_config.json").write_text("{}")
+    (folder / "chat_template.jinja").unlink()
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": "{{ eos_token }}"}))
+    render = Tokenizer(folder).pretrained.apply_chat_template
+    assert render([{"role": "user", "content": ""}], tokenize=False) == "<|im_end|>"
+
+
+def run_fresh(script, *arguments):
+    root = Path(__file__).parents[2]
+    command = [sys.executable, "-c", script, *map(str, arguments)]
+    return subprocess.run(command, cwd=root, check=True, capture_output=True, text=True).stdout
+
+
+def test_the_tuned_path_imports_none_of_transformers_slow_parts(tiny_llama):
+    script = (
+        "import sys; from engine.api import Engine; Engine(sys.argv[1], device='cpu').close();"
+        "print(*sys.modules)"
+    )
+    slow = {"torch._dynamo", "transformers.configuration_utils", "transformers.modeling_utils"}
+    assert slow.isdisjoint(run_fresh(script, tiny_llama).split())
+
+
+def resident(field):
+    (line,) = (line for line in Path("/proc/self/status").open() if line.startswith(field))
+    return int(line.split()[1]) << 10
+
+
+@pytest.mark.skipif(not os.access("/proc/self/clear_refs", os.W_OK), reason="needs Linux")
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [("llama", {}), ("phi", {}), ("mixtral", {"intermediate_size": 256, "num_local_experts": 4})],
+)
+def test_loading_never_holds_two_copies(tmp_path, model_type, settings):
+    sizes = {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 12} | settings
+    model = save_model(tmp_path, model_type, **sizes)
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = resident("VmRSS")
+    load(tmp_path)
+    assert resident("VmHWM") - before < 1.5 * 4 * model.num_parameters()
