@@ -1,9 +1,9 @@
 """The body of a Messages request, and the conversation that it means."""
 
 import json
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
-from pydantic import FailFast, Field
+from pydantic import Field
 
 from app.chat.conversation import (
     Conversation,
@@ -14,6 +14,7 @@ from app.chat.conversation import (
     ToolChoice,
     effort_kwargs,
 )
+from app.chat.fields import Many
 from app.chat.media import ImagePart
 from app.http.routing import Schema
 from engine.errors import InvalidRequestError
@@ -46,7 +47,7 @@ class Block(Cacheable):
     name: str | None = None
     input: dict[str, Any] = Field(default_factory=dict)
     tool_use_id: str = ""
-    content: str | Annotated[list[PlainBlock], FailFast()] = ""
+    content: str | Many[PlainBlock] = ""
     is_error: bool = False
 
     def to_call(self) -> ToolCall:
@@ -61,7 +62,7 @@ class Block(Cacheable):
 
 class InputMessage(Schema):
     role: Literal["user", "assistant", "system"]
-    content: str | Annotated[list[Block], FailFast()]
+    content: str | Many[Block]
 
     def to_messages(self) -> list[Message]:
         """Each tool result is a message of its own, before what else the user says."""
@@ -115,9 +116,9 @@ class CountRequest(Cacheable):
     unhonoured: ClassVar = {"container": (), "mcp_servers": ([],)}
 
     model: str | None = None
-    system: str | Annotated[list[PlainBlock], FailFast()] = ""
-    messages: Annotated[list[InputMessage], FailFast()] = Field(min_length=1)
-    tools: Annotated[list[InputTool], FailFast()] = Field(default_factory=list)
+    system: str | Many[PlainBlock] = ""
+    messages: Many[InputMessage] = Field(min_length=1)
+    tools: Many[InputTool] = Field(default_factory=list)
     tool_choice: ChosenTool = ChosenTool()
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
@@ -149,7 +150,7 @@ class MessagesRequest(CountRequest):
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = None
     top_k: int | None = Field(None, lt=1 << 63)
-    stop_sequences: Annotated[list[str], FailFast()] = Field(default_factory=list)
+    stop_sequences: Many[str] = Field(default_factory=list)
     output_format: OutputFormat | None = None  # the older place of output_config.format
 
     @property

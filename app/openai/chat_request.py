@@ -1,8 +1,8 @@
 """The body of a chat completion request, and the conversation that it means."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
-from pydantic import FailFast, Field
+from pydantic import Field
 
 from app.chat.conversation import (
     Conversation,
@@ -14,6 +14,7 @@ from app.chat.conversation import (
     ToolChoice,
     effort_kwargs,
 )
+from app.chat.fields import Many
 from app.chat.media import ImagePart
 from app.http.routing import Schema
 from app.openai.sampling import SamplingRequest
@@ -69,12 +70,12 @@ class ChatMessage(Schema):
     unhonoured: ClassVar = {"audio": (), "function_call": ()}
 
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | Annotated[list[ContentPart], FailFast()] | None = None
+    content: str | Many[ContentPart] | None = None
     name: str | None = None
     refusal: str = ""
     reasoning_content: str = ""
     reasoning: str = ""
-    tool_calls: Annotated[list[MessageToolCall], FailFast()] = Field(default_factory=list)
+    tool_calls: Many[MessageToolCall] = Field(default_factory=list)
     tool_call_id: str | None = None
 
     def to_message(self) -> Message:
@@ -111,7 +112,7 @@ class ChatTool(Schema):
 
 class AllowedTools(Schema):
     mode: Literal["auto", "required"]
-    tools: Annotated[list[ChatTool], FailFast()]
+    tools: Many[ChatTool]
 
 
 class ChosenTools(Schema):
@@ -123,8 +124,8 @@ class ChosenTools(Schema):
 class ConversationFields(Schema):
     """All that decides the prompt."""
 
-    messages: Annotated[list[ChatMessage], FailFast()]
-    tools: Annotated[list[ChatTool], FailFast()] = Field(default_factory=list)
+    messages: Many[ChatMessage]
+    tools: Many[ChatTool] = Field(default_factory=list)
     tool_choice: Literal["none", "auto", "required"] | ChosenTools = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None

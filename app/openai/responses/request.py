@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
-from pydantic import FailFast, Field
+from pydantic import Field
 
 from app.chat.conversation import Conversation, Message, Part, ToolCall, ToolChoice, effort_kwargs
+from app.chat.fields import Many
 from app.chat.media import ImagePart
 from app.http.routing import Schema
 from app.openai.chat_request import Detail, Effort, Function
@@ -38,7 +39,7 @@ class InputPart(Schema):
         return ImagePart(value, self.detail) if self.type == "input_image" else value
 
 
-Content = str | Annotated[list[InputPart], FailFast()]
+Content = str | Many[InputPart]
 
 
 class InputItem(Schema):
@@ -73,7 +74,7 @@ class ChosenTools(Schema):
     type: Literal["function", "allowed_tools"]
     name: str | None = None
     mode: Literal["auto", "required"] | None = None
-    tools: Annotated[list[FunctionTool], FailFast()] | None = None
+    tools: Many[FunctionTool] | None = None
 
 
 class TextFormat(JsonSchemaFormat):
@@ -102,13 +103,13 @@ class ResponsesRequest(SamplingRequest):
         "return_token_ids": (False,),
     }
 
-    input: str | Annotated[list[InputItem], FailFast()] = Field(default_factory=list)
+    input: str | Many[InputItem] = Field(default_factory=list)
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool = True
     metadata: dict[str, str] = Field(default_factory=dict)
     max_output_tokens: int | None = Field(None, ge=1)
-    tools: Annotated[list[FunctionTool], FailFast()] = Field(default_factory=list)
+    tools: Many[FunctionTool] = Field(default_factory=list)
     tool_choice: Literal["none", "auto", "required"] | ChosenTools = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()

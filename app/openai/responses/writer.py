@@ -60,7 +60,7 @@ class ResponseWriter:
         return self._event(self.response["status"], response=self.response)
 
     def error(self, error: ApiError) -> Json:
-        """The SDK's type has these fields at the top, and its stream reader looks for them nested."""
+        """The SDK's type has these fields at the top, but its reader looks for them nested."""
         fields = {"code": error.code, "message": str(error), "param": error.param}
         return self._event("", **fields, **error.openai_body()) | {"type": "error"}
 
