@@ -10,7 +10,7 @@ const METRICS = {
   generated: "headrace_generated_tokens_total",
   running: "headrace_running_sequences",
   queued: "headrace_waiting_sequences",
-  cache: "headrace_cache_usage_ratio",
+  cache: "headrace_kv_cache_usage_ratio",
 };
 
 /** Each metric of Prometheus' text format, summed over its labels. */

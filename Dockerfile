@@ -1,0 +1,80 @@
+# Targets: cpu (the default), cuda and router. See docs/deployment.md.
+
+# Any Debian image with Python 3.11 or later, its headers and venv.
+ARG BASE_IMAGE=python:3.11-slim-bookworm
+
+FROM ${BASE_IMAGE} AS base
+ENV PATH=/opt/headrace/bin:$PATH PYTHONUNBUFFERED=1
+RUN python -m venv /opt/headrace \
+    && useradd --uid 10001 --user-group --no-create-home --home-dir /tmp headrace
+
+
+FROM base AS wheel
+# Debian withdraws superseded versions, so a pinned one would soon stop installing.
+# hadolint ignore=DL3008
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends g++ make \
+    && rm -rf /var/lib/apt/lists/*
+WORKDIR /source
+COPY . .
+# If the kernels fail to compile, pip makes a pure Python wheel. An image must not settle for that.
+RUN pip wheel --verbose --no-cache-dir --no-deps --wheel-dir /wheels . \
+    && ls /wheels/*linux*.whl
+
+
+FROM base AS cpu-packages
+# PyPI's torch is the CUDA build, several GB larger. The CPU build has an index of its own.
+ARG TORCH_INDEX_URL
+COPY constraints.txt /pins/
+RUN pip install --no-cache-dir --no-deps --constraint /pins/constraints.txt torch \
+        --index-url "${TORCH_INDEX_URL:?set this build argument to an index of CPU-only torch builds}" \
+    && python -c "import importlib.metadata as m; assert m.version('torch').endswith('+cpu'), 'not a CPU-only torch'"
+COPY --from=wheel /wheels /wheels
+RUN set -- /wheels/*.whl && pip install --no-cache-dir --constraint /pins/constraints.txt "$1[otel]"
+
+
+FROM base AS cuda-packages
+COPY constraints.txt /pins/
+# torch's CUDA build carries the CUDA libraries, and names the Triton that it needs.
+RUN sed -i '/^triton==/d' /pins/constraints.txt \
+    && pip install --no-cache-dir --constraint /pins/constraints.txt torch
+COPY --from=wheel /wheels /wheels
+RUN set -- /wheels/*.whl && pip install --no-cache-dir --constraint /pins/constraints.txt "$1[otel]"
+
+
+FROM base AS router
+COPY constraints.txt /pins/
+RUN pip install --no-cache-dir --constraint /pins/constraints.txt smg
+USER 10001:10001
+EXPOSE 30000
+HEALTHCHECK CMD ["python", "-c", "import http.client as h; c = h.HTTPConnection('127.0.0.1', 30000); c.request('GET', '/liveness'); assert c.getresponse().status == 200"]
+ENTRYPOINT ["smg"]
+CMD ["launch", "--help"]
+
+
+FROM base AS server
+RUN install --directory --owner headrace --group headrace /models
+ENV HEADRACE_HOST=0.0.0.0 HEADRACE_PORT=8000 HF_HOME=/models
+VOLUME /models
+EXPOSE 8000
+# The start period covers a first download. http.client, unlike urllib, ignores proxy variables.
+HEALTHCHECK --interval=15s --timeout=5s --start-period=30m \
+    CMD ["python", "-c", "import http.client as h, os; c = h.HTTPConnection('127.0.0.1', int(os.environ['HEADRACE_PORT'])); c.request('GET', '/health'); assert c.getresponse().status == 200"]
+ENTRYPOINT ["headrace"]
+CMD ["serve"]
+
+
+FROM server AS cuda
+# Triton compiles a small C launcher when it first runs a kernel.
+# hadolint ignore=DL3008
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends gcc libc6-dev \
+    && rm -rf /var/lib/apt/lists/*
+COPY --from=cuda-packages /opt/headrace /opt/headrace
+ENV HEADRACE_DEVICE=cuda NVIDIA_DRIVER_CAPABILITIES=compute,utility TRITON_CACHE_DIR=/models/triton
+USER 10001:10001
+
+
+FROM server AS cpu
+COPY --from=cpu-packages /opt/headrace /opt/headrace
+USER 10001:10001
