@@ -8,16 +8,13 @@ from collections.abc import AsyncIterator
 
 from smg_grpc_proto.generated import common_pb2 as pb
 
+from app.rpc.door import OutOfRangeError
 from engine.scheduling.blocks import BlockRemoved, BlockStored, CacheEvent
 
 # Sizes count the numbers in a batch: token ids and block hashes.
 _BATCH_SIZE = 1 << 15
 _HISTORY_SIZE = 1 << 20
 _BATCH_OVERHEAD = 256  # a message's own memory, so that tiny batches are bounded too
-
-
-class HistoryLostError(Exception):
-    """The batch that a subscriber needs is not in the log."""
 
 
 class EventLog:
@@ -69,7 +66,7 @@ class EventLog:
     def _check(self, cursor: int) -> None:
         oldest = self._next_number - len(self._batches)
         if not oldest <= cursor <= self._next_number:
-            raise HistoryLostError(
+            raise OutOfRangeError(
                 f"KV event batch {cursor} cannot be replayed: a stream can start between "
                 f"{oldest} and {self._next_number}, or at 0 for live events"
             )

@@ -7,16 +7,25 @@ import numpy as np
 from google.protobuf.message import Message
 from smg_grpc_proto.generated import vllm_engine_pb2
 
+from app.access.limits import check_limit
+from app.gateway import Gateway
 from app.rpc.proto import sessions_pb2
+from app.settings import Settings
 from engine.params import Grammar, SamplingParams
 
+_LIMITED_LISTS = {
+    "stop": "max_stops",
+    "stop_token_ids": "max_logit_bias",
+    "logit_bias": "max_logit_bias",
+}
 
-def worker_params(message: vllm_engine_pb2.SamplingParams, vocab_size: int) -> SamplingParams:
+
+def worker_params(message: vllm_engine_pb2.SamplingParams, gateway: Gateway) -> SamplingParams:
     """Most of this message's fields cannot be absent, so zero stands for the neutral value."""
 
     def alternatives(name: str) -> int | None:
         count: int | None = _optional(message, name)
-        return vocab_size if count == -1 else count
+        return gateway.engine.info.vocab_size if count == -1 else count
 
     temperature = _optional(message, "temperature")
     return SamplingParams(
@@ -33,11 +42,11 @@ def worker_params(message: vllm_engine_pb2.SamplingParams, vocab_size: int) -> S
         truncate_prompt_tokens=_optional(message, "truncate_prompt_tokens"),
         logprobs=alternatives("logprobs"),
         prompt_logprobs=alternatives("prompt_logprobs"),
-        **_common_fields(message),
+        **_common_fields(message, gateway.settings),
     )
 
 
-def session_params(message: sessions_pb2.SamplingParams) -> SamplingParams:
+def session_params(message: sessions_pb2.SamplingParams, gateway: Gateway) -> SamplingParams:
     return SamplingParams(
         temperature=_optional(message, "temperature"),
         top_p=_optional(message, "top_p"),
@@ -51,11 +60,14 @@ def session_params(message: sessions_pb2.SamplingParams) -> SamplingParams:
             _optional(message, "spaces_between_special_tokens") is not False
         ),
         logprobs=_optional(message, "logprobs"),
-        **_common_fields(message),
+        **_common_fields(message, gateway.settings),
     )
 
 
-def _common_fields(message: Any) -> dict[str, Any]:
+def _common_fields(message: Any, settings: Settings) -> dict[str, Any]:
+    # Checked before they are copied, which for millions of entries would stall other streams.
+    for name, limit in _LIMITED_LISTS.items():
+        check_limit(settings, limit, len(getattr(message, name)), f"entries in {name}", name)
     return {
         "max_tokens": _optional(message, "max_tokens"),
         "min_tokens": message.min_tokens,

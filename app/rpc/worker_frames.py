@@ -1,6 +1,6 @@
 """A generation, as the frames of the worker protocol's Generate."""
 
-from collections.abc import AsyncIterator, Container
+from collections.abc import AsyncIterator, Callable
 
 from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 
@@ -10,7 +10,7 @@ from engine.request import Output, PromptReport, TokenLogprobs
 
 
 async def frames(
-    generation: Generation, *, stream: bool, aborted_by_caller: Container[Generation]
+    generation: Generation, *, stream: bool, abort_asked: Callable[[], bool]
 ) -> AsyncIterator[pb.GenerateResponse]:
     """If `stream`, a chunk for each piece of a choice. Then a `complete` for each choice."""
     (prompt,) = generation.prompts
@@ -23,7 +23,7 @@ async def frames(
                 piece.logprobs = None
             choice.extend(piece)
     except AbortedError:
-        if generation not in aborted_by_caller:  # the server did it, so it is a failure
+        if not abort_asked():  # the server did it, so it is a failure
             raise
     for choice in choices:
         yield pb.GenerateResponse(complete=_complete(choice, prompt, stream))

@@ -2,7 +2,8 @@ import asyncio
 
 import pytest
 
-from app.rpc.kv_events import EventLog, HistoryLostError
+from app.rpc.door import OutOfRangeError
+from app.rpc.kv_events import EventLog
 from engine.scheduling.blocks import BlockKey, BlockRemoved, BlockStored
 
 
@@ -57,8 +58,8 @@ async def test_a_stalled_subscriber_holds_nothing_back():
         log.record(stored(number))
         await asyncio.sleep(0)
 
-    with pytest.raises(HistoryLostError):
+    with pytest.raises(OutOfRangeError):
         await anext(stalled)
-    with pytest.raises(HistoryLostError):
+    with pytest.raises(OutOfRangeError):
         log.follow(1)
     assert (await anext(log.follow(99))).events[0].stored.blocks[0].block_hash == 99

@@ -86,6 +86,7 @@ class SessionInfo(_message.Message):
     IDLE_SECONDS_FIELD_NUMBER: _builtins.int
     SINK_TOKENS_FIELD_NUMBER: _builtins.int
     WINDOW_TOKENS_FIELD_NUMBER: _builtins.int
+    EOS_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     history_tokens: _builtins.int
     cached_tokens: _builtins.int
@@ -96,6 +97,8 @@ class SessionInfo(_message.Message):
     idle_seconds: _builtins.float
     sink_tokens: _builtins.int
     window_tokens: _builtins.int
+    @_builtins.property
+    def eos_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
@@ -107,10 +110,11 @@ class SessionInfo(_message.Message):
         idle_seconds: _builtins.float = ...,
         sink_tokens: _builtins.int = ...,
         window_tokens: _builtins.int = ...,
+        eos_token_ids: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_bytes", b"cached_bytes", "cached_tokens", b"cached_tokens", "dropped_tokens", b"dropped_tokens", "history_tokens", b"history_tokens", "idle_seconds", b"idle_seconds", "session_id", b"session_id", "sink_tokens", b"sink_tokens", "window_tokens", b"window_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_bytes", b"cached_bytes", "cached_tokens", b"cached_tokens", "dropped_tokens", b"dropped_tokens", "eos_token_ids", b"eos_token_ids", "history_tokens", b"history_tokens", "idle_seconds", b"idle_seconds", "session_id", b"session_id", "sink_tokens", b"sink_tokens", "window_tokens", b"window_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -134,15 +138,13 @@ class AppendTokensRequest(_message.Message):
         *,
         session_id: _builtins.str = ...,
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
-        text: _builtins.str | None = ...,
+        text: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_text", b"_text", "text", b"text"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_text", b"_text", "session_id", b"session_id", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["session_id", b"session_id", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType__text: _TypeAlias = _typing.Literal["text"]  # noqa: Y015
-    _WhichOneofArgType__text: _TypeAlias = _typing.Literal["_text", b"_text"]  # noqa: Y015
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__text) -> _WhichOneofReturnType__text | None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___AppendTokensRequest: _TypeAlias = AppendTokensRequest  # noqa: Y015
 

@@ -1,0 +1,100 @@
+"""The gRPC server, on the same event loop as HTTP and the engine."""
+
+from collections.abc import AsyncIterator
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health_pb2
+from grpc_reflection.v1alpha import reflection, reflection_pb2_grpc
+from smg_grpc_proto.generated import vllm_engine_pb2
+
+from app.errors import ApiError
+from app.gateway import Gateway
+from app.rpc.door import Context, Door, read_metadata
+from app.rpc.health import HealthService
+from app.rpc.kv_events import KvEvents
+from app.rpc.proto import sessions_pb2
+from app.rpc.sessions import SessionService
+from app.rpc.worker import WorkerService
+from engine.errors import StartupError
+
+_WORKER = vllm_engine_pb2.DESCRIPTOR.services_by_name["VllmEngine"]
+_SESSIONS = sessions_pb2.DESCRIPTOR.services_by_name["Sessions"]
+_HEALTH = health_pb2.DESCRIPTOR.services_by_name["Health"]
+
+_OPTIONS = {
+    "grpc.so_reuseport": 0,  # or a second server would silently share the port
+    # Routers ping idle connections, which by default is punished by closing them.
+    "grpc.keepalive_permit_without_calls": 1,
+    "grpc.http2.min_ping_interval_without_data_ms": 1000,
+    "grpc.keepalive_time_ms": 60_000,  # our own pings find the clients that have vanished
+}
+
+
+class GrpcServer:
+    def __init__(self, gateway: Gateway) -> None:
+        settings = gateway.settings
+        largest = {"grpc.max_receive_message_length": min(settings.max_body_bytes, 2**31 - 1)}
+        self._server = grpc.aio.server(options=list((_OPTIONS | largest).items()))
+        host = f"[{settings.host}]" if ":" in settings.host else settings.host or "0.0.0.0"
+        address = f"{host}:{settings.grpc_port or 0}"
+        try:
+            self.port = self._server.add_insecure_port(address)
+        except RuntimeError as error:
+            raise StartupError(f"cannot listen on {address} for gRPC; is it in use?") from error
+        self._kv_events = KvEvents()
+        self._unwatch_cache = gateway.engine.watch_cache(self._kv_events.record)
+        self._add_services(gateway)
+
+    async def start(self) -> None:
+        await self._server.start()
+
+    async def stop(self, grace: float) -> None:
+        """Calls that are still open after `grace` seconds are cancelled."""
+        self._unwatch_cache()
+        self._kv_events.close()
+        await self._server.stop(grace)
+
+    def _add_services(self, gateway: Gateway) -> None:
+        health = HealthService(gateway, [_WORKER.full_name, _SESSIONS.full_name])
+        probes = ["Check", "Watch"]
+        doors = [
+            Door(
+                gateway,
+                _WORKER,
+                WorkerService(gateway, self._kv_events),
+                trusted=gateway.settings.grpc_trust_router,
+                public=["HealthCheck"],
+                polled=["HealthCheck", "GetLoads"],
+            ),
+            Door(gateway, _SESSIONS, SessionService()),
+            Door(gateway, _HEALTH, health, public=probes, polled=probes),
+        ]
+        self._server.add_generic_rpc_handlers([door.handler() for door in doors])
+        names = [*(door.name for door in doors), reflection.SERVICE_NAME]
+        reflection_pb2_grpc.add_ServerReflectionServicer_to_server(
+            _KeyedReflection(gateway, names), self._server
+        )
+
+
+class _KeyedReflection:
+    """Reflection needs a key, as /openapi.json does."""
+
+    def __init__(self, gateway: Gateway, services: list[str]) -> None:
+        self._keys = gateway.keys
+        self._reflection = reflection.aio.ReflectionServicer(services)
+
+    async def ServerReflectionInfo(self, requests: Any, context: Context) -> AsyncIterator[Any]:
+        metadata = read_metadata(context)
+        try:
+            self._keys.authenticate(metadata.get("authorization"), metadata.get("x-api-key"))
+        except ApiError as error:
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, str(error))
+        async for reply in self._reflection.ServerReflectionInfo(requests, context):
+            yield reply
+
+
+async def start_grpc(gateway: Gateway) -> GrpcServer:
+    server = GrpcServer(gateway)
+    await server.start()
+    return server

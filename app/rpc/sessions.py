@@ -1,0 +1,96 @@
+"""headrace.v1.Sessions"""
+
+from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING
+
+from app import sessions
+from app.call import Call
+from app.rpc.proto import sessions_pb2 as pb
+from app.rpc.sampling import session_params
+from engine.generation import Generation
+from engine.params import SamplingParams
+from engine.request import Output
+
+if TYPE_CHECKING:
+    from engine.sessions import SessionInfo
+
+
+class SessionService:
+    async def CreateSession(self, call: Call, request: pb.CreateSessionRequest) -> pb.SessionInfo:
+        return _describe(
+            sessions.create(call, request.sink_tokens, request.window_tokens, request.eos_token_ids)
+        )
+
+    async def AppendTokens(self, call: Call, request: pb.AppendTokensRequest) -> pb.SessionInfo:
+        return _describe(
+            await sessions.append(call, request.session_id, request.text, request.token_ids)
+        )
+
+    async def Generate(
+        self, call: Call, request: pb.GenerateRequest
+    ) -> AsyncIterator[pb.GenerateResponse]:
+        params = session_params(request.sampling_params, call.gateway)
+        generation, before = await sessions.generate(call, request.session_id, params)
+        return _frames(generation, params, before)
+
+    async def GetSessionInfo(self, call: Call, request: pb.GetSessionInfoRequest) -> pb.SessionInfo:
+        return _describe(call.gateway.engine.sessions.info(request.session_id, call.tenant))
+
+    async def CloseSession(
+        self, call: Call, request: pb.CloseSessionRequest
+    ) -> pb.CloseSessionResponse:
+        call.gateway.engine.sessions.close(request.session_id, call.tenant)
+        return pb.CloseSessionResponse()
+
+
+def _describe(info: "SessionInfo") -> pb.SessionInfo:
+    return pb.SessionInfo(
+        session_id=info.id,
+        history_tokens=info.history_tokens,
+        cached_tokens=info.cached_tokens,
+        cached_bytes=info.cached_bytes,
+        dropped_tokens=info.dropped_tokens,
+        idle_seconds=info.idle_seconds,
+        sink_tokens=info.sink_tokens,
+        window_tokens=info.window_tokens,
+        eos_token_ids=sorted(info.eos_token_ids),
+    )
+
+
+async def _frames(
+    generation: Generation, params: SamplingParams, before: "SessionInfo"
+) -> AsyncIterator[pb.GenerateResponse]:
+    if before.dropped_tokens:
+        yield pb.GenerateResponse(truncated=pb.Truncated(dropped_tokens=before.dropped_tokens))
+    async for piece in generation:
+        yield pb.GenerateResponse(tokens=_tokens(piece))
+    eos = frozenset() if params.ignore_eos else before.eos_token_ids
+    done = pb.Done(
+        stop_reason=_stop_reason(piece, eos),
+        stop_string=piece.stop_reason if isinstance(piece.stop_reason, str) else "",
+        generated_tokens=generation.generated_tokens,
+        history_tokens=before.history_tokens + generation.generated_tokens,
+    )
+    yield pb.GenerateResponse(done=done)
+
+
+def _tokens(piece: Output) -> pb.Tokens:
+    logprobs = [
+        pb.TokenLogprobs(
+            logprob=score.logprob,
+            top_token_ids=[token_id for token_id, _ in score.top],
+            top_logprobs=[logprob for _, logprob in score.top],
+        )
+        for score in piece.logprobs or ()
+    ]
+    return pb.Tokens(token_ids=piece.token_ids, text=piece.text, logprobs=logprobs)
+
+
+def _stop_reason(last: Output, eos: frozenset[int]) -> pb.StopReason.ValueType:
+    if last.finish_reason == "length":
+        return pb.STOP_REASON_MAX_TOKENS
+    if isinstance(last.stop_reason, str):
+        return pb.STOP_REASON_STOP_STRING
+    if last.stop_reason is not None:
+        return pb.STOP_REASON_STOP_TOKEN
+    return pb.STOP_REASON_EOS if last.token_ids[-1] in eos else pb.STOP_REASON_CONSTRAINT

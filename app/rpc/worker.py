@@ -1,0 +1,157 @@
+"""vllm.grpc.engine.VllmEngine: what a fleet router, such as SMG, expects of a worker."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from typing import NoReturn
+from weakref import WeakKeyDictionary, WeakSet
+
+from smg_grpc_proto.generated import common_pb2 as common
+from smg_grpc_proto.generated import vllm_engine_pb2 as pb
+
+from app.call import Call
+from app.errors import ApiError
+from app.gateway import Gateway
+from app.rpc import worker_info
+from app.rpc.door import UnimplementedError
+from app.rpc.health import ailment
+from app.rpc.images import read_images
+from app.rpc.kv_events import KvEvents
+from app.rpc.sampling import worker_params
+from app.rpc.tokenizer_bundle import bundle_tokenizer
+from app.rpc.worker_frames import frames
+from engine.errors import AbortedError, InvalidRequestError
+from engine.request import Prompt
+
+
+class WorkerService:
+    def __init__(self, gateway: Gateway, kv_events: KvEvents) -> None:
+        self._gateway = gateway
+        self._kv_events = kv_events
+        self._load = worker_info.LoadMeter(gateway)
+        self._request_ids: WeakKeyDictionary[Call, str] = WeakKeyDictionary()
+        self._aborted: WeakSet[Call] = WeakSet()
+        self._last_received_at = 0.0
+        self._tokenizer_pieces: list[common.GetTokenizerChunk] = []
+        self._bundling = asyncio.Lock()
+
+    async def Generate(
+        self, call: Call, request: pb.GenerateRequest
+    ) -> AsyncIterator[pb.GenerateResponse]:
+        _check_supported(request)
+        self._begin(call, request.request_id)
+        params = worker_params(request.sampling_params, self._gateway)
+        prompt = await self._prompt(request)
+        try:
+            await call.submit([prompt], params, streamed=request.stream)
+        except AbortedError:
+            if call not in self._aborted:
+                raise
+        if call in self._aborted:  # perhaps while there was nothing to stop yet
+            call.abort()
+        (generation,) = call.generations
+        return frames(generation, stream=request.stream, abort_asked=lambda: call in self._aborted)
+
+    async def Embed(self, call: Call, request: pb.EmbedRequest) -> pb.EmbedResponse:
+        self._begin(call, request.request_id)
+        prompt = Prompt(request.tokenized.input_ids)
+        generation = await self._gateway.engine.submit_embedding([prompt], call.caller())
+        try:
+            (result,) = await (await call.track(generation)).results()
+        except AbortedError as error:
+            if call in self._aborted:
+                raise ApiError(409, str(error), code="aborted") from None
+            raise
+        assert result.prompt.embedding is not None
+        vector = result.prompt.embedding.tolist()
+        return pb.EmbedResponse(
+            embedding=vector, embedding_dim=len(vector), prompt_tokens=generation.prompt_tokens
+        )
+
+    async def Abort(self, call: Call, request: pb.AbortRequest) -> pb.AbortResponse:
+        """Ids that are unknown, or another key's, are passed over."""
+        request_ids = set(request.request_ids)
+        for other in self._gateway.calls:
+            if other.key is call.key and self._request_ids.get(other) in request_ids:
+                self._aborted.add(other)
+                other.abort()
+        return pb.AbortResponse()
+
+    async def HealthCheck(self, call: Call, request: object) -> pb.HealthCheckResponse:
+        problem = ailment(self._gateway)
+        return pb.HealthCheckResponse(healthy=problem is None, message=problem or "ok")
+
+    async def GetModelInfo(self, call: Call, request: object) -> pb.GetModelInfoResponse:
+        return worker_info.model_info(self._gateway)
+
+    async def GetServerInfo(self, call: Call, request: object) -> pb.GetServerInfoResponse:
+        return worker_info.server_info(self._gateway, self._last_received_at)
+
+    async def GetLoads(self, call: Call, request: pb.GetLoadsRequest) -> pb.GetLoadsResponse:
+        _check_rank(request.dp_rank, "dp_rank")
+        return self._load.read()
+
+    async def FlushCache(self, call: Call, request: object) -> common.FlushCacheResponse:
+        """Running requests keep their blocks, so there is never anything to wait for."""
+        call.admit(needs_engine=False)
+        self._gateway.engine.flush_cache(call.tenant)
+        return common.FlushCacheResponse(success=True, message="the prefix cache was flushed")
+
+    async def GetTokenizer(
+        self, call: Call, request: object
+    ) -> AsyncIterator[common.GetTokenizerChunk]:
+        async def pieces() -> AsyncIterator[common.GetTokenizerChunk]:
+            for piece in self._tokenizer_pieces:
+                yield piece
+
+        async with self._bundling:
+            if not self._tokenizer_pieces:
+                folder = self._gateway.engine.info.folder
+                self._tokenizer_pieces = await asyncio.to_thread(bundle_tokenizer, folder)
+        return pieces()
+
+    async def SubscribeKvEvents(
+        self, call: Call, request: common.SubscribeKvEventsRequest
+    ) -> AsyncIterator[common.KvEventBatch]:
+        return self._kv_events.follow(call.tenant, request.start_sequence_number)
+
+    async def StartProfile(self, call: Call, request: object) -> NoReturn:
+        raise UnimplementedError("This server has no remote profiler.")
+
+    StopProfile = StartProfile
+
+    def _begin(self, call: Call, request_id: str) -> None:
+        self._last_received_at = time.time()
+        call.admit()
+        if request_id:
+            self._request_ids[call] = request_id
+
+    async def _prompt(self, request: pb.GenerateRequest) -> str | Prompt:
+        batches = (request.mm_inputs, *request.extra_mm_inputs)
+        media = [batch for batch in batches if batch.ListFields()]
+        if not request.HasField("tokenized"):
+            if media:
+                raise InvalidRequestError("mm_inputs needs a tokenized prompt", "mm_inputs")
+            text: str = request.text
+            return text
+        token_ids = request.tokenized.input_ids
+        if not media:
+            return Prompt(token_ids)
+        tiles = await asyncio.to_thread(read_images, self._gateway, token_ids, media)
+        return Prompt(token_ids, tiles)
+
+
+def _check_supported(request: pb.GenerateRequest) -> None:
+    if request.HasField("kv_transfer_params") or request.kv_transfer_params_json:
+        raise UnimplementedError(
+            "KV transfer between workers is not supported. "
+            "Run the router without prefill and decode disaggregation."
+        )
+    if request.media_refs.items:
+        raise UnimplementedError("media_refs is not supported. Send inline tensors in mm_inputs.")
+    _check_rank(request.data_parallel_rank, "data_parallel_rank")
+
+
+def _check_rank(rank: int, param: str) -> None:
+    if rank:
+        raise InvalidRequestError(f"{param} must be 0: a worker is one engine", param)
