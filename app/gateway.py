@@ -1,0 +1,80 @@
+"""What every protocol shares: the engine, the keys, the metrics, and the calls in progress."""
+
+import asyncio
+import time
+from typing import TYPE_CHECKING
+
+from app.access.keys import Key, Keyring
+from app.access.limits import check_limit
+from app.call import Call
+from app.chat.templates import ChatTemplate
+from app.errors import ApiError
+from app.pace import Pace
+from app.settings import Settings
+from app.telemetry.metrics import Metrics
+from app.telemetry.tracing import Tracing
+from app.vocabulary import Vocabulary
+from engine.errors import InvalidRequestError
+
+if TYPE_CHECKING:
+    from engine.api import Engine
+
+_DRAIN_POLL = 0.02  # seconds
+
+
+class Gateway:
+    def __init__(
+        self,
+        engine: "Engine",
+        settings: Settings,
+        keys: Keyring,
+        tracing: Tracing | None = None,
+    ) -> None:
+        self.engine = engine
+        self.settings = settings
+        self.keys = keys
+        self.tracing = tracing
+        self.model_name = settings.served_model_name or settings.model
+        self.started_at = time.time()
+        self.vocabulary = Vocabulary(engine.tokenizer)
+        self.chat_template = ChatTemplate(
+            engine.tokenizer,
+            settings.chat_template,
+            settings.tool_call_parser,
+            settings.reasoning_parser,
+        )
+        self.metrics = Metrics(engine, self.model_name, keys.names)
+        self.pace = Pace()
+        self.calls: set[Call] = set()  # admitted, and not yet closed
+        self.draining = False
+        engine.observe(self.metrics)
+        engine.observe(self.pace)
+
+    def call(self, key: Key, protocol: str, route: str, request_id: str | None = None) -> Call:
+        """Use it in a `with` block. `route` is a metric's label, so it never holds user text."""
+        return Call(self, key, protocol, route, request_id)
+
+    def check_model(self, name: str | None) -> None:
+        """No name means the served model."""
+        if name and name != self.model_name:
+            message = f"The model {name!r} is not served here. This server has {self.model_name!r}."
+            raise ApiError(404, message, param="model", code="model_not_found")
+
+    def check_text(self, characters: int, param: str, *, must_fit: bool = True) -> None:
+        """Refuse, before the work of tokenizing, a text too long for the limit or the context."""
+        check_limit(self.settings, "max_prompt_chars", characters, "characters of text", param)
+        context = self.engine.limits.max_model_len
+        if must_fit and context < characters > context * self.vocabulary.longest_token:
+            raise InvalidRequestError(
+                f"This model's maximum context length is {context} tokens, and a prompt of "
+                f"{characters} characters needs more.",
+                param,
+            )
+
+    async def drain(self, timeout: float) -> None:
+        """Refuse new work, and wait for the admitted. What outlasts `timeout` is aborted."""
+        self.draining = True
+        deadline = time.monotonic() + timeout
+        while self.calls and time.monotonic() < deadline:
+            await asyncio.sleep(_DRAIN_POLL)
+        self.engine.close()

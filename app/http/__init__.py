@@ -1,0 +1,1 @@
+"""What every HTTP route shares: the front door, JSON bodies and event streams."""

@@ -1,0 +1,146 @@
+"""How routes get their body and their call."""
+
+import asyncio
+import codecs
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Annotated, Any, ClassVar
+
+import orjson
+from fastapi import Depends, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.routing import APIRoute
+from pydantic import BaseModel, model_validator
+
+from app.access.limits import check_limit
+from app.call import Call
+from app.settings import Settings
+from engine.errors import InvalidRequestError
+
+_LARGE_BODY = 1 << 16  # bytes; a larger one is checked off the event loop
+
+
+class Schema(BaseModel):
+    """Base of request bodies and their parts. Null means absent; unknown fields are ignored."""
+
+    # Fields known from other servers that would change the answer, with their neutral values.
+    unhonoured: ClassVar[dict[str, tuple[object, ...]]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        given = {name: value for name, value in data.items() if value is not None}
+        for name in sorted(cls.unhonoured.keys() & given.keys()):
+            if given[name] not in cls.unhonoured[name]:
+                raise InvalidRequestError(f"{name} is not supported by this server", name)
+        return given
+
+
+async def _current(request: Request) -> Call:
+    call: Call = request.scope["call"]
+    return call
+
+
+async def _metered(request: Request) -> Call:
+    call = await _current(request)
+    call.admit(needs_engine=False)
+    return call
+
+
+async def _admitted(request: Request) -> Call:
+    call = await _current(request)
+    body = await request.json()
+    priority = body.get("priority") if isinstance(body, dict) else None
+    call.admit(priority=priority if isinstance(priority, int) else 0)
+    return call
+
+
+# Each is a route parameter's type. The front door has checked the key, and will close the call.
+Authenticated = Annotated[Call, Depends(_current)]
+Metered = Annotated[Call, Depends(_metered)]  # counts against the key's quota
+Admitted = Annotated[Call, Depends(_admitted)]  # and has passed the engine's cheap gate
+
+
+class _ParsedRequest(Request):
+    parsed: Any = None
+
+    async def json(self) -> Any:
+        return self.parsed
+
+
+class JsonRoute(APIRoute):
+    """For `APIRouter(route_class=JsonRoute)`: a body is JSON, whatever its content type says."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle: Callable[[Request], Awaitable[Response]] = super().get_route_handler()
+
+        async def parse_and_handle(request: Request) -> Response:
+            scope = request.scope
+            headers = [header for header in scope["headers"] if header[0] != b"content-type"]
+            scope["headers"] = [*headers, (b"content-type", b"application/json")]
+            request = _ParsedRequest(scope, request.receive)
+            body, settings = await request.body(), scope["call"].gateway.settings
+            if len(body) > _LARGE_BODY:
+                request.parsed = await asyncio.to_thread(_parse, body, settings)
+            elif body:
+                request.parsed = _parse(body, settings)
+            try:
+                return await handle(request)
+            except RequestValidationError as error:
+                raise _explain(error, request.parsed) from None
+
+        return parse_and_handle
+
+
+def _parse(body: bytes, settings: Settings) -> Any:
+    containers = body.count(b"[") + body.count(b"{")
+    # Counted before parsing, which for a body of empty lists takes twenty times its size.
+    values = containers + body.count(b",")
+    check_limit(settings, "max_json_values", values, "commas and opening brackets", None)
+    try:
+        parsed = orjson.loads(body.removeprefix(codecs.BOM_UTF8))
+    except orjson.JSONDecodeError as error:
+        raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
+    if containers > settings.max_json_depth:
+        check_limit(settings, "max_json_depth", _depth(parsed), "levels of JSON", None)
+    return parsed
+
+
+def _depth(value: Any) -> int:
+    depth, level = 0, [value]
+    while level := [item for item in level if isinstance(item, (dict, list))]:
+        depth += 1
+        level = [c for item in level for c in (item.values() if isinstance(item, dict) else item)]
+    return depth
+
+
+def _explain(error: RequestValidationError, body: Any) -> InvalidRequestError:
+    """Of a union's many complaints, the one that got deepest into the body is the useful one."""
+    problems = [(_path(problem, body), problem) for problem in error.errors()[:64]]
+    field = problems[0][0][:1]
+    path, problem = max((p for p in problems if p[0][:1] == field), key=lambda p: len(p[0]))
+    param = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path)[1:]
+    cause = problem.get("ctx", {}).get("error")
+    if isinstance(cause, InvalidRequestError):
+        return InvalidRequestError(str(cause), cause.param or param or None)
+    message = problem["msg"].removeprefix("Value error, ")
+    if not path:
+        return InvalidRequestError(message if cause else "the body must be a JSON object")
+    return InvalidRequestError(f"{param}: {message}", param)
+
+
+def _path(problem: dict[str, Any], body: Any) -> list[str | int]:
+    """Pydantic's location, less the names of union members that it puts in."""
+    source, *location = problem["loc"]
+    if source != "body":
+        return list(location)
+    path = []
+    for part in location:
+        in_list = isinstance(body, list) and isinstance(part, int)
+        if in_list or (isinstance(body, dict) and part in body):
+            path.append(part)
+            body = body[part]
+    if problem["type"] == "missing" and location[-1:] != path[-1:]:
+        path.append(location[-1])
+    return path

@@ -1,0 +1,1 @@
+"""OpenAI's protocol: schemas, and one module for each route."""

@@ -1,0 +1,200 @@
+"""The fields that chat and completion requests share, and the engine parameters that they mean."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+import orjson
+from pydantic import ConfigDict, Field, StrictInt
+
+from app.http.routing import Schema
+from engine.errors import InvalidRequestError
+from engine.params import Grammar, SamplingParams
+
+# A long list of wrong items is one error, not a million.
+TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
+Texts = Annotated[list[str], Field(fail_fast=True)]
+
+_EMPTY: tuple[object, ...] = ("", [], {})
+_SAME_NAME = (
+    "n",
+    "best_of",
+    "use_beam_search",
+    "length_penalty",
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+    "logit_bias",
+    "seed",
+    "max_tokens",
+    "min_tokens",
+    "ignore_eos",
+    "stop_token_ids",
+    "include_stop_str_in_output",
+    "skip_special_tokens",
+    "spaces_between_special_tokens",
+    "truncate_prompt_tokens",
+    "prompt_logprobs",
+    "logprobs_mode",
+)
+
+
+class StreamOptions(Schema):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class JsonSchemaFormat(Schema):
+    name: str | None = None
+    description: str | None = None
+    schema_: dict[str, Any] | bool | None = Field(None, alias="schema")
+    strict: bool | None = None
+
+
+class ResponseFormat(Schema):
+    model_config = ConfigDict(extra="allow")  # a structural tag's fields stand beside `type`
+
+    type: Literal["text", "json_object", "json_schema", "structural_tag"]
+    json_schema: JsonSchemaFormat | None = None
+
+    def to_grammar(self) -> Grammar | None:
+        param = "response_format"
+        if self.type == "text":
+            return None
+        if self.type == "json_object":
+            return Grammar("json_object", param=param)
+        if self.type == "structural_tag":
+            tag = {"type": self.type, **(self.model_extra or {})}
+            return Grammar("structural_tag", _json_text(tag, param), param)
+        if self.json_schema is None or self.json_schema.schema_ is None:
+            raise InvalidRequestError("response_format needs json_schema.schema", param)
+        return Grammar("json", _json_text(self.json_schema.schema_, param), param)
+
+
+class StructuredOutputs(Schema):
+    unhonoured: ClassVar = {
+        "whitespace_pattern": (),
+        "disable_any_whitespace": (False,),
+        "disable_additional_properties": (False,),
+    }
+
+    json_: dict[str, Any] | str | None = Field(None, alias="json")
+    regex: str | None = None
+    choice: Texts | None = None
+    grammar: str | None = None
+    json_object: bool = False
+    structural_tag: dict[str, Any] | str | None = None
+
+    def to_grammar(self) -> Grammar | None:
+        param = "structured_outputs"
+        sources: dict[Any, Any] = {
+            "json": self.json_,
+            "regex": self.regex,
+            "choice": self.choice,
+            "grammar": self.grammar,
+            "json_object": "" if self.json_object else None,
+            "structural_tag": self.structural_tag,
+        }
+        given = [(kind, source) for kind, source in sources.items() if source is not None]
+        if len(given) > 1:
+            kinds = " and ".join(kind for kind, _ in given)
+            raise InvalidRequestError(f"{param} takes one constraint, not {kinds}", param)
+        return Grammar(given[0][0], _json_text(given[0][1], param), param) if given else None
+
+
+class SamplingRequest(Schema):
+    """The engine checks the ranges, so that every protocol has the same."""
+
+    unhonoured: ClassVar = {
+        "allowed_token_ids": (),
+        "bad_words": _EMPTY,
+        "cache_salt": _EMPTY,
+        "custom_logit_processor": _EMPTY,
+        "dry_multiplier": (0,),
+        "early_stopping": (False,),
+        "ebnf": _EMPTY,
+        "grammar": _EMPTY,
+        "guided_choice": (),
+        "guided_grammar": (),
+        "guided_json": (),
+        "guided_regex": (),
+        "json_schema": (),
+        "kv_transfer_params": _EMPTY,
+        "logits_processors": _EMPTY,
+        "logprob_token_ids": _EMPTY,
+        "lora_path": _EMPTY,
+        "mirostat": (0,),
+        "no_repeat_ngram_size": (0,),
+        "prompt_embeds": (),
+        "regex": _EMPTY,
+        "repeat_penalty": (1,),
+        "return_tokens_as_token_ids": (False,),
+        "stop_regex": _EMPTY,
+        "structural_tag": (),
+        "top_a": (0,),
+        "truncation_side": ("left",),
+        "typical_p": (1,),
+        "xtc_probability": (0,),
+    }
+
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    priority: int = 0
+    return_token_ids: bool = False
+
+    n: int = 1
+    best_of: int | None = None
+    use_beam_search: bool = False
+    length_penalty: float = 1.0
+
+    temperature: float | None = Field(None, ge=0, le=2)  # OpenAI's range; the engine's is wider
+    top_p: float | None = None
+    top_k: int | None = Field(None, lt=1 << 63)
+    min_p: float | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float | None = None
+    logit_bias: Annotated[dict[int, float], Field(fail_fast=True)] = Field(default_factory=dict)
+    seed: int | None = Field(None, ge=-(1 << 63), lt=1 << 64)
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    ignore_eos: bool = False
+    stop: str | Texts = Field(default_factory=list)
+    stop_token_ids: TokenIds = Field(default_factory=list)
+    include_stop_str_in_output: bool = False
+
+    skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True
+    truncate_prompt_tokens: int | None = None
+    prompt_logprobs: int | None = None
+    logprobs_mode: Literal["raw", "processed"] = "raw"
+
+    def to_grammar(self) -> Grammar | None:
+        fields = (self.response_format, self.structured_outputs)
+        grammars = [grammar for field in fields if field and (grammar := field.to_grammar())]
+        if len(grammars) > 1:
+            message = "give either response_format or structured_outputs, not both"
+            raise InvalidRequestError(message, "structured_outputs")
+        return grammars[0] if grammars else None
+
+    def to_params(self, **overrides: Any) -> SamplingParams:
+        """`overrides` are fields of `SamplingParams` that the route works out itself."""
+        values = {name: getattr(self, name) for name in _SAME_NAME}
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop
+        values["stop"] = tuple(filter(None, stops))  # forms send "" for no stop string
+        if "grammar" not in overrides:
+            values["grammar"] = self.to_grammar()
+        return SamplingParams(**values | overrides)
+
+
+def _json_text(source: Any, param: str) -> str:
+    try:
+        return source if isinstance(source, str) else orjson.dumps(source).decode()
+    except orjson.JSONEncodeError as error:
+        raise InvalidRequestError(f"{param} cannot be read: {error}", param) from None

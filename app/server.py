@@ -1,0 +1,56 @@
+"""The HTTP application: every route, behind the front door."""
+
+from fastapi import FastAPI, Request
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
+
+from app import anthropic, web
+from app.errors import ApiError
+from app.gateway import Gateway
+from app.http import status
+from app.http.door import FrontDoor
+from app.http.replies import JsonReply, error_reply
+from app.openai import chat, completions, models, responses, sessions
+from app.version import version
+
+_ROUTERS = (
+    chat.router,
+    completions.router,
+    responses.router,
+    anthropic.router,
+    sessions.router,
+    models.router,
+    status.router,
+    web.router,
+)
+
+
+def create_app(gateway: Gateway) -> ASGIApp:
+    api = FastAPI(
+        title="Headrace",
+        version=version(),
+        docs_url=None,  # its page loads scripts from another site
+        redoc_url=None,
+        exception_handlers={HTTPException: _routing_error},
+        telemetry={"tracing": False, "metrics": False, "logs": False},  # ours covers gRPC too
+    )
+    for router in _ROUTERS:
+        api.include_router(router)
+    api.add_middleware(FrontDoor, gateway=gateway)
+    if origins := gateway.settings.allowed_origins:  # outermost, so that a page can read errors
+        everything = ["*"]
+        api.add_middleware(
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=everything,
+            allow_headers=everything,
+            expose_headers=everything,
+        )
+    return api
+
+
+async def _routing_error(request: Request, error: HTTPException) -> JsonReply:
+    path = request.scope["path"]
+    message = f"{error.detail}: {request.method} {path}"
+    return error_reply(ApiError(error.status_code, message, headers=error.headers), path)

@@ -1,0 +1,117 @@
+"""Prometheus metrics. Labels hold only names that the operator or this code chose."""
+
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, Info, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from engine.generation import Generation, Observer
+
+if TYPE_CHECKING:
+    from app.call import Call
+    from engine.api import Engine
+
+_WAITS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 3, 5, 10, 20, 30, 60, 120, 300)
+_GAPS = (0.0025, 0.005, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 10)
+_REFUSALS = (
+    "predicted_wait",
+    "queue_full",
+    "wait_expired",
+    "cache_full",
+    "draining",
+    "requests_per_minute",
+    "tokens_per_minute",
+    "max_concurrent",
+    "session_limit",
+)
+
+
+class Metrics(Observer):
+    def __init__(self, engine: "Engine", model_name: str, key_names: Iterable[str]) -> None:
+        self.registry = registry = CollectorRegistry()
+
+        def histogram(name: str, description: str, buckets: Iterable[float] = _WAITS) -> Histogram:
+            name = f"headrace_{name}_seconds"
+            return Histogram(name, description, buckets=tuple(buckets), registry=registry)
+
+        def counter(name: str, description: str, *labels: str) -> Counter:
+            return Counter(f"headrace_{name}_total", description, labels, registry=registry)
+
+        self._first_token = histogram("time_to_first_token", "From admission to the first token")
+        self._gap = histogram("time_between_tokens", "Between a sequence's steps", _GAPS)
+        self._queue = histogram("queue_time", "From admission to the first step")
+        self._duration = histogram("request_duration", "From admission to the last token")
+        self._prediction = histogram(
+            "prediction_error", "Distance of the time to first token from its prediction"
+        )
+        self._requests = counter("requests", "Requests ended", "protocol", "route", "status")
+        self._refusals = counter("refusals", "Requests refused with 429 or 503", "reason")
+        self._tokens = counter("tokens", "Tokens of ended requests", "key", "kind")
+        # A series that starts at zero lets `rate` see its first event.
+        for reason in _REFUSALS:
+            self._refusals.labels(reason)
+        for name in key_names:
+            for kind in ("prompt", "cached", "generated"):
+                self._tokens.labels(name, kind)
+        Info("headrace_model", "The served model", registry=registry).info({"model": model_name})
+        registry.register(_EngineCollector(engine))
+        ProcessCollector(registry=registry)
+
+    def first_token(self, generation: Generation) -> None:
+        assert generation.first_token_at is not None
+        assert generation.begun_at is not None
+        wait = generation.first_token_at - generation.arrived_at
+        self._first_token.observe(wait)
+        self._queue.observe(generation.begun_at - generation.arrived_at)
+        self._prediction.observe(abs(wait - generation.predicted_wait))
+
+    def tokens(self, generation: Generation, count: int, gap: float | None) -> None:
+        if gap is not None:
+            self._gap.observe(gap)
+
+    def ended(self, generation: Generation) -> None:
+        if generation.first_token_at is None or generation.ended_at is None:
+            return
+        name = generation.caller.tenant
+        self._tokens.labels(name, "prompt").inc(generation.prompt_tokens)
+        self._tokens.labels(name, "cached").inc(generation.cached_tokens)
+        self._tokens.labels(name, "generated").inc(generation.generated_tokens)
+        if generation.error is None:
+            self._duration.observe(generation.ended_at - generation.arrived_at)
+
+    def count_call(self, call: "Call") -> None:
+        self._requests.labels(call.protocol, call.route, call.status).inc()
+        if call.error and call.error.is_refusal:
+            self._refusals.labels(call.error.code).inc()
+
+
+class _EngineCollector(Collector):
+    """Reads the engine's state when scraped, so it must be scraped on the event loop."""
+
+    def __init__(self, engine: "Engine") -> None:
+        self._engine = engine
+
+    def collect(self) -> Iterator[Metric]:
+        stats, limits = self._engine.stats(), self._engine.limits
+        for name, description, value in (
+            ("running_sequences", "Sequences in the batch", stats.running),
+            ("waiting_sequences", "Sequences in the queue", stats.waiting),
+            ("max_running_sequences", "--max-num-seqs", limits.max_num_seqs),
+            ("kv_cache_used_blocks", "Blocks that sequences and sessions hold", stats.used_blocks),
+            ("kv_cache_blocks", "Blocks in the cache", stats.total_blocks),
+            ("kv_cache_usage_ratio", "Share of blocks held", stats.used_blocks / stats.total_blocks),
+            ("sessions", "Open sessions", stats.sessions),
+        ):
+            yield GaugeMetricFamily(f"headrace_{name}", description, value)
+        for name, description, value in (
+            ("steps", "Engine steps", stats.steps),
+            ("prompt_tokens", "Prompt tokens, cached or not", stats.prompt_tokens),
+            ("cached_tokens", "Prompt tokens found in the prefix cache", stats.cached_tokens),
+            ("generated_tokens", "Tokens generated", stats.generated_tokens),
+            ("preemptions", "Sequences sent back to the queue", stats.preemptions),
+            ("drafted_tokens", "Tokens drafted by speculation", stats.drafted_tokens),
+            ("accepted_tokens", "Drafted tokens that were accepted", stats.accepted_tokens),
+        ):
+            yield CounterMetricFamily(f"headrace_{name}", description, value)
