@@ -35,7 +35,7 @@ def run(*command):
 def build(tmp_path_factory):
     pytest.importorskip("nanobind")
     folder = tmp_path_factory.mktemp("emulated")
-    flags = f"-O1;-mfma;-Wno-psabi;-I{HERE / 'emulated_avx512'}"
+    flags = f"-O2;-mavx2;-mfma;-Wno-psabi;-I{HERE / 'emulated_avx512'}"
     run(
         *("cmake", "-S", ROOT, "-B", folder, f"-DPython_EXECUTABLE={sys.executable}"),
         f"-DHEADRACE_AVX512_FLAGS={flags}",

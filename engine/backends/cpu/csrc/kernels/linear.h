@@ -22,7 +22,8 @@ struct Int8Group {
 template <class Dot>
 void convert_row(const float* x, int inputs, char* operand) {
   auto* to = reinterpret_cast<typename Dot::Input*>(operand);
-  for (int k = 0; k < inputs; k += kLanes) Dot::put(to + k, load_up_to(x + k, inputs - k));
+  for_vectors(inputs, [&](ptrdiff_t k, int left)
+                          INLINE_LAMBDA { Dot::put(to + k, load_up_to(x + k, left)); });
 }
 
 template <class Dot>

@@ -56,6 +56,15 @@ ALWAYS_INLINE void store_up_to(float* to, int count, Floats v) {
   for (int i = 0; i < count; i++) to[i] = lanes[i];
 }
 
+// Calls body(i, left) for each vector of `count` floats. `left` is a constant for all but the last,
+// so the loop itself has no test for a partial vector.
+template <class Body>
+ALWAYS_INLINE void for_vectors(int count, Body body) {
+  ptrdiff_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) body(i, kLanes);
+  if (i < count) body(i, int(count - i));
+}
+
 ALWAYS_INLINE Ints lane_numbers() {
   Ints numbers{};
   UNROLL for (int i = 0; i < kLanes; i++) numbers[i] = i;
@@ -63,18 +72,18 @@ ALWAYS_INLINE Ints lane_numbers() {
 }
 
 // Combines the halves, then the halves of that, down to one lane.
-template <int kCount = kLanes, class Vector, class Combine>
+template <class Vector, class Combine>
 ALWAYS_INLINE auto fold(Vector v, Combine combine) {
-  if constexpr (kCount == 2) {
-    return combine(v[0], v[1]);
-  } else {
-    typedef __typeof__(v[0] + 0) Half __attribute__((vector_size(sizeof v / 2)));
-    struct Halves {
-      Half low, high;
-    };
-    const auto halves = __builtin_bit_cast(Halves, v);
-    return fold<kCount / 2>(combine(halves.low, halves.high), combine);
+  UNROLL for (int distance = kLanes / 2; distance > 0; distance /= 2) {
+#ifdef __clang__
+    Vector partners;
+    UNROLL for (int i = 0; i < kLanes; i++) partners[i] = v[i ^ distance];
+#else
+    const Vector partners = __builtin_shuffle(v, lane_numbers() ^ distance);
+#endif
+    v = combine(v, partners);
   }
+  return v[0];
 }
 
 template <class Vector>
