@@ -47,6 +47,7 @@ class Gateway:
         self.pace = Pace()
         self.calls: set[Call] = set()  # admitted, and not yet closed
         self.draining = False
+        self.closed = False
         engine.observe(self.metrics)
         engine.observe(self.pace)
 
@@ -77,4 +78,9 @@ class Gateway:
         deadline = time.monotonic() + timeout
         while self.calls and time.monotonic() < deadline:
             await asyncio.sleep(_DRAIN_POLL)
+        self.close()
+
+    def close(self) -> None:
+        """Abort all work. Each client is told with an error."""
+        self.closed = True
         self.engine.close()

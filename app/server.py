@@ -8,7 +8,7 @@ from starlette.types import ASGIApp
 from app import anthropic, web
 from app.errors import ApiError
 from app.gateway import Gateway
-from app.http import status
+from app.http import status, tokens
 from app.http.door import FrontDoor
 from app.http.replies import JsonReply, error_reply
 from app.openai import chat, completions, models, responses, sessions
@@ -21,6 +21,7 @@ _ROUTERS = (
     anthropic.router,
     sessions.router,
     models.router,
+    tokens.router,
     status.router,
     web.router,
 )

@@ -9,27 +9,11 @@ import uvicorn
 
 from app.gateway import Gateway
 from app.http.connection import guarded_protocol
+from app.listener import BACKLOG
 from app.server import create_app
-from app.settings import Settings
-from engine.errors import StartupError
 
-_BACKLOG = 4096
 _KEEP_ALIVE = 75  # seconds; longer than clients' and balancers', so that they close first
 _LAST_WORDS = 1  # seconds in which aborted streams can send their error
-
-
-def bind(settings: Settings) -> socket.socket:
-    """Take the port. Connections wait in its backlog until the model has loaded."""
-    host, port = settings.host, settings.port
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        both = host == "::" and socket.has_dualstack_ipv6()
-        return socket.create_server(
-            (host, port), family=family, backlog=_BACKLOG, dualstack_ipv6=both
-        )
-    except (OSError, TypeError) as error:  # TypeError: a name that cannot be encoded
-        cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
-        raise StartupError(f"cannot listen on {host}:{port}: {cause}") from error
 
 
 class _HttpServer(uvicorn.Server):
@@ -50,6 +34,7 @@ class _HttpServer(uvicorn.Server):
 class Service:
     def __init__(self, gateway: Gateway, listener: socket.socket) -> None:
         self.gateway = gateway
+        self.port: int = listener.getsockname()[1]
         self.grpc_port: int | None = None
         self._listener = listener
         self._stopping = asyncio.Event()
@@ -57,7 +42,7 @@ class Service:
     def stop(self) -> None:
         """Begin to drain; the second time, abort what is left. Call it on the event loop."""
         if self._stopping.is_set():
-            self.gateway.engine.close()
+            self.gateway.close()
         self.gateway.draining = True
         self._stopping.set()
 
@@ -72,7 +57,7 @@ class Service:
             access_log=False,
             proxy_headers=False,
             server_header=False,
-            backlog=_BACKLOG,
+            backlog=BACKLOG,
             timeout_keep_alive=_KEEP_ALIVE,
             timeout_graceful_shutdown=_LAST_WORDS,
         )

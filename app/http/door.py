@@ -1,7 +1,6 @@
 """The front door, as pure ASGI middleware: origin, key, body, disconnects and errors."""
 
 import asyncio
-import ipaddress
 import math
 from contextlib import suppress
 from urllib.parse import urlsplit
@@ -13,6 +12,7 @@ from app.call import CLIENT_LEFT, Call
 from app.errors import ApiError
 from app.gateway import Gateway
 from app.http.replies import error_reply
+from app.listener import is_loopback
 from app.settings import Settings
 from engine.errors import InvalidRequestError
 
@@ -141,12 +141,6 @@ class _Exchange:
             if self._call.error is None:
                 self._call.status = CLIENT_LEFT
             task.cancel()
-
-
-def is_loopback(host: str) -> bool:
-    with suppress(ValueError):
-        return ipaddress.ip_address(host).is_loopback
-    return host == "localhost"
 
 
 def _is_welcome(origin: str, host: str, settings: Settings) -> bool:

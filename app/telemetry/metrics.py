@@ -101,7 +101,11 @@ class _EngineCollector(Collector):
             ("max_running_sequences", "--max-num-seqs", limits.max_num_seqs),
             ("kv_cache_used_blocks", "Blocks that sequences and sessions hold", stats.used_blocks),
             ("kv_cache_blocks", "Blocks in the cache", stats.total_blocks),
-            ("kv_cache_usage_ratio", "Share of blocks held", stats.used_blocks / stats.total_blocks),
+            (
+                "kv_cache_usage_ratio",
+                "Share of blocks held",
+                stats.used_blocks / stats.total_blocks,
+            ),
             ("sessions", "Open sessions", stats.sessions),
         ):
             yield GaugeMetricFamily(f"headrace_{name}", description, value)

@@ -8,11 +8,13 @@ import time
 import httpx
 import openai
 import uvloop
+from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from app.access.keys import Keyring
 from app.gateway import Gateway
-from app.service import Service, bind
+from app.listener import bind
+from app.service import Service
 from app.settings import Settings
 from app.telemetry.tracing import Tracing
 
@@ -30,9 +32,8 @@ class LiveServer:
         tracing = settings.otlp_traces_endpoint and Tracing(settings.otlp_traces_endpoint)
         keys = Keyring(settings.api_key, settings.keys)
         self.gateway = Gateway(self.engine, settings, keys, tracing)
-        listener = bind(settings)
-        self.service = Service(self.gateway, listener)
-        self.port = listener.getsockname()[1]
+        self.service = Service(self.gateway, bind(settings))
+        self.port = self.service.port
         self.url = f"http://127.0.0.1:{self.port}"
         self.model = self.gateway.model_name
 
@@ -84,8 +85,6 @@ class LiveServer:
 
     def metric(self, name, **labels):
         """The sum of the samples that have this name and these labels."""
-        from prometheus_client import generate_latest
-
         text = self.on_loop(lambda: generate_latest(self.gateway.metrics.registry)).decode()
         samples = [s for family in text_string_to_metric_families(text) for s in family.samples]
         matching = [s for s in samples if s.name == name and labels.items() <= s.labels.items()]

@@ -1,0 +1,76 @@
+"""`headrace serve` as a process: start-up in order, signals, and the exit."""
+
+import asyncio
+import gc
+import os
+import signal
+import sys
+from typing import TYPE_CHECKING
+
+import uvicorn
+
+from app.access.keys import Keyring
+from app.announce import ready_message
+from app.listener import bind
+from app.settings import Settings
+from app.telemetry.logs import configure_logging
+from app.telemetry.tracing import Tracing
+from app.watchdog import Watchdog
+from engine.errors import StartupError
+
+if TYPE_CHECKING:
+    from app.service import Service
+    from engine.api import Engine
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+def launch(settings: Settings) -> None:
+    """What can fail quickly comes before the model is loaded."""
+    for number in _STOP_SIGNALS:  # nothing needs draining yet, and a load cannot be interrupted
+        signal.signal(number, lambda number, _: os._exit(128 + number))
+    configure_logging(settings.log_level)
+    _raise_open_file_limit()
+    keys = Keyring(settings.api_key, settings.keys)
+    tracing = Tracing(settings.otlp_traces_endpoint) if settings.otlp_traces_endpoint else None
+    with bind(settings) as listener:
+        gc.disable()  # importing makes millions of objects, and next to no garbage
+        engine = _load(settings)
+        from app.gateway import Gateway
+        from app.service import Service
+
+        service = Service(Gateway(engine, settings, keys, tracing), listener)
+        with asyncio.Runner(loop_factory=uvicorn.Config("").get_loop_factory()) as runner:
+            runner.run(_serve(service))
+
+
+def _load(settings: Settings) -> "Engine":
+    from engine.api import Engine
+
+    try:
+        return Engine(**settings.engine_options())
+    except MemoryError as error:
+        raise StartupError("not enough memory to load the model") from error
+
+
+async def _serve(service: "Service") -> None:
+    loop = asyncio.get_running_loop()
+    for number in _STOP_SIGNALS:
+        loop.add_signal_handler(number, service.stop)
+
+    def on_ready() -> None:
+        gc.freeze()  # else each full collection would walk all of torch, and stall every stream
+        gc.enable()
+        Watchdog(service.gateway, loop).start()
+        print(ready_message(service), flush=True)
+
+    await service.run(on_ready)
+
+
+def _raise_open_file_limit() -> None:
+    """The usual 1024 would run out before the queue is full, and refusals need a socket too."""
+    if sys.platform == "linux":
+        import resource
+
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
