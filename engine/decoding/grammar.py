@@ -11,11 +11,13 @@ from numpy.typing import NDArray
 from engine.decoding.constraint import Constraint
 from engine.decoding.grammar_lark import LarkWriter
 from engine.decoding.grammar_tags import write_grammar
+from engine.decoding.grammar_trial import try_grammar
 from engine.errors import GenerationError, InvalidRequestError
 from engine.params import Grammar, Reasoning
 from engine.tokenizer import Tokenizer
 
 MAX_GRAMMAR_CHARACTERS = 200_000
+_HARMLESS_CHARACTERS = 6000  # too few to overflow a stack or to take seconds
 _CACHED_GRAMMARS = 64
 _LIMITS = LLParserLimits(verbose_errors=False)
 _LONGEST_CAUSE = 400
@@ -58,6 +60,8 @@ class GrammarCompiler:
     def _build(self, grammar: Grammar, reasoning: Reasoning | None) -> "_Matcher":
         writer = LarkWriter(self._special_ids)
         source = writer.finish(write_grammar(writer, grammar, reasoning))
+        if len(grammar.source) > _HARMLESS_CHARACTERS:
+            try_grammar(source, self._special_ids, self._vocabulary.vocab_size)
         start = _Matcher(
             LLMatcher(self._vocabulary, source, log_level=0, limits=_LIMITS), self._words
         )
@@ -98,4 +102,6 @@ class _Matcher:
         if self._matcher.is_error():
             # Without the excerpt of the generated grammar, which the user never wrote.
             cause = re.split(r"\n\s+\d+ \| |\n<non-verbose/>", self._matcher.get_error())[0]
+            if cause.startswith("NoExtension"):
+                cause = "the grammar allows no text here"
             raise GenerationError(" ".join(cause.split())[:_LONGEST_CAUSE])

@@ -115,6 +115,7 @@ def test_an_answer_that_could_spell_a_think_block_still_follows_it(language):
         (schema({"not": {"const": 1}, "x-guidance": {"lenient": True}}), "not"),
         (schema({"$ref": "#/$defs/absent"}), "absent"),
         (schema({"type": "integer", "minimum": 2, "maximum": 1}), "nsatisfiable"),
+        (schema({"$ref": "#"}), "allows no text"),
         (schema([1]), "must be an object"),
         (schema({"const": "x" * MAX_GRAMMAR_CHARACTERS}), "longer than"),
         (Grammar("json", "{"), "Expecting"),
@@ -137,6 +138,28 @@ def test_a_bad_grammar_is_refused_with_its_cause(language, grammar, cause):
         language.compiler.compile(grammar, None)
     assert refusal.value.param == grammar.param
     assert "part_0" not in str(refusal.value)
+
+
+def test_a_chain_that_would_overflow_the_stack_is_refused(language):
+    def rules(count):
+        chain = "".join(f"a{i}: a{i + 1}\n" for i in range(count))
+        return Grammar("grammar", f'start: a0 <|im_start|>?\n{chain}a{count}: "x"')
+
+    refs = {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(5000)} | {"5000": {}}
+    for grammar in (rules(9000), schema({"$ref": "#/$defs/0", "$defs": refs})):
+        with pytest.raises(InvalidRequestError, match="too complex"):
+            language.compiler.compile(grammar, None)
+    assert language.accepts(rules(200), "x")
+
+
+def test_a_large_grammar_is_served(language):
+    assert language.accepts(schema({"enum": [f"word{i}" for i in range(5000)]}), '"word4999"')
+
+
+@pytest.mark.slow
+def test_a_grammar_that_would_take_minutes_is_refused(language):
+    with pytest.raises(InvalidRequestError, match="too complex"):
+        language.compiler.compile(Grammar("regex", "a?" * 90_000), None)
 
 
 def test_forks_and_masks_in_flight_are_unaffected_by_advancing(language):
