@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE_SOURCES := $(wildcard CMakeLists.txt) $(shell find engine -name '*.cpp' -o -name '*.h')
 
-.PHONY: install serve lint test test-slow stubs compare gpu-check
+.PHONY: install serve lint test test-slow test-clients stubs compare gpu-check
 
 install: .venv/.installed
 
@@ -40,3 +40,11 @@ GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 gpu-check:
 	$(GPU_PYTHON) -m pytest -c tests/gpu/pytest.ini -q tests/gpu
 	$(GPU_PYTHON) -m benchmarks.gpu
+
+.venv-clients/.installed: tests/clients/requirements.txt
+	test -x .venv-clients/bin/pip || $(PYTHON) -m venv .venv-clients
+	.venv-clients/bin/pip install --requirement $<
+	touch $@
+
+test-clients: install .venv-clients/.installed
+	.venv-clients/bin/pytest -m clients tests/clients
