@@ -22,7 +22,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from datetime import UTC, datetime
 from html import escape
-from importlib.metadata import version
+from importlib import metadata
 from pathlib import Path
 
 import httpx
@@ -30,6 +30,7 @@ import psutil
 
 from app.loadtest.results import load_results
 from app.loadtest.wording import caveats, number
+from app.version import version
 
 OURS = "Headrace"
 BEGIN, END = "<!-- compare:begin -->", "<!-- compare:end -->"
@@ -271,7 +272,7 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     args = parse_arguments()
     around_section(args.output)  # fails now, and not after the measurements
-    versions = {OURS: f"{version('headrace')} (torch {version('torch')})"}
+    versions = {OURS: f"{version()} (torch {metadata.version('torch')})"}
     versions |= {name: server_version(url) for name, url in args.peers} | dict(args.version)
     with nullcontext(args.url) if args.url else own_server([args.model, *args.serve_flags]) as url:
         servers = {OURS: url, **dict(args.peers)}

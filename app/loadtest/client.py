@@ -7,6 +7,7 @@ chunk, and a load tester often shares its cores with the server.
 import asyncio
 import json
 import math
+import os
 import random
 import time
 from collections.abc import Sequence
@@ -194,4 +195,6 @@ async def _status_cause(response: aiohttp.ClientResponse) -> str:
 
 
 def _connection_cause(error: Exception) -> str:
+    if type(error) is aiohttp.ClientConnectorError and error.errno:  # its own text hides the cause
+        return os.strerror(error.errno)
     return printable(str(error)) or type(error).__name__

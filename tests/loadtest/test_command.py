@@ -15,6 +15,7 @@ import pytest
 
 from app.loadtest.client import Client
 from app.loadtest.results import load_results
+from tests.app.live import LiveServer
 
 ROOT = Path(__file__).parents[2]
 STORED = Path(__file__).with_name("results-v1.json")
@@ -52,6 +53,15 @@ def test_synthetic_prompts_share_a_prefix_within_a_load_only(serve, measure):
         "max_tokens": 5,
         "top_k": 0,
     }
+
+
+def test_every_kind_of_request_is_served_by_headrace(tiny_llama, measure):
+    with LiveServer(tiny_llama) as server:
+        for kind in ("", "--no-stream", "--endpoint chat", "--endpoint chat --no-stream"):
+            flags = f"--requests 3 --n 2 --input-tokens 8 --vocab-size 256 {kind}"
+            (stage,) = measure(server, flags).stages
+            assert (stage.failures, stage.output_tokens) == ({}, 3 * 2 * 5)
+            assert "chat" in kind or stage.input_tokens == 3 * 8
 
 
 def test_prompts_repeat_only_under_a_seed(serve, measure):
@@ -121,7 +131,8 @@ def test_a_url_may_be_given_in_any_usual_form(tail):
 def test_a_server_that_is_down_or_objects_stops_the_run_at_once(serve, bench):
     with socket.socket() as bound:
         bound.bind(("127.0.0.1", 0))
-        assert "cannot reach" in bench(f"127.0.0.1:{bound.getsockname()[1]}", status=2)
+        output = bench(f"127.0.0.1:{bound.getsockname()[1]}", status=2)
+    assert "/v1/models: Connection refused" in output
     server = serve(fault="status")
     assert "warm-up request failed: 400" in bench(server.url, status=2)
     assert len(server.bodies) == 1
