@@ -11,12 +11,13 @@ from app.gateway import Gateway
 from app.http import status, tokens
 from app.http.door import FrontDoor
 from app.http.replies import JsonReply, error_reply
-from app.openai import chat, completions, models, responses, sessions
+from app.openai import chat, completions, embeddings, models, responses, sessions
 from app.version import version
 
 _ROUTERS = (
     chat.router,
     completions.router,
+    embeddings.router,
     responses.router,
     anthropic.router,
     sessions.router,

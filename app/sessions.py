@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from engine.sessions import SessionInfo
 
 _LONG_TEXT = 2000  # characters; more are tokenized off the event loop
+_MOST_SAMPLED = 1 << 17  # under a window the context does not bound a reply, so this must
 
 
 def create(
@@ -58,6 +59,8 @@ async def generate(
     gateway = call.gateway
     call.admit(priority=priority)
     call.check(params)
+    if (params.max_tokens or 0) > (most := max(_MOST_SAMPLED, gateway.engine.limits.max_model_len)):
+        raise InvalidRequestError(f"max_tokens must be at most {most} in one call", "max_tokens")
     decode_seconds = 0.0 if streamed else gateway.pace.decode_seconds(params)
     caller = call.caller(priority, decode_seconds=decode_seconds)
     generation = await gateway.engine.sessions.generate(session_id, params, caller)

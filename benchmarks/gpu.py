@@ -146,7 +146,9 @@ def main() -> None:
     arguments = parser.parse_args()
     options = {name: getattr(arguments, name) for name in ("batch_invariant", "enforce_eager")}
     try:
-        backend = select_backend(EngineOptions(device=arguments.device, dtype="bfloat16", **options))
+        backend = select_backend(
+            EngineOptions(device=arguments.device, dtype="bfloat16", **options)
+        )
     except StartupError as error:
         sys.exit(str(error))
     device = backend.device

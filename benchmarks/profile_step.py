@@ -22,7 +22,8 @@ from compare import HEADRACE, WORKLOADS, bench_flags
 
 from app.access.keys import Keyring
 from app.gateway import Gateway
-from app.service import Service, bind
+from app.listener import bind
+from app.service import Service
 from app.settings import Settings
 from engine.api import Engine
 from engine.backends.cpu import _native

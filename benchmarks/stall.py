@@ -10,7 +10,6 @@ import asyncio
 import random
 import statistics
 import sys
-import time
 from collections.abc import Iterator
 from itertools import pairwise
 
@@ -49,12 +48,13 @@ async def one_round(client: Client, model: str, args: argparse.Namespace) -> dic
     # Streams of a few tokens show how long these take to be under way.
     lead_time = 2 * max(sample.latency for sample in await start_streams(8))
 
-    running = start_streams(args.stream_tokens)
-    await asyncio.sleep(lead_time)
-    arrived = time.perf_counter()
-    among = await served(client, next(long_prompts))
-    answered = time.perf_counter()
-    streams = await running
+    async def interrupt() -> Sample:
+        await asyncio.sleep(lead_time)
+        return await served(client, next(long_prompts))
+
+    among, streams = await asyncio.gather(interrupt(), start_streams(args.stream_tokens))
+    answered = among.token_times[0]
+    arrived = answered - among.latency
     if not all(s.token_times[0] < arrived and answered < s.token_times[-1] for s in streams):
         raise LoadTestError("the streams did not span the long prompt: raise --stream-tokens")
 

@@ -1,6 +1,7 @@
 """From a trial's samples to its figures."""
 
 import math
+import re
 import statistics
 from collections import Counter
 from collections.abc import Iterable
@@ -10,6 +11,7 @@ from app.loadtest.driver import Trial
 from app.loadtest.results import Phase, Spread, Stage, Targets
 
 _CAUSES_KEPT = 5
+_NUMBER_OR_ID = re.compile(r"(?<=\s)\S*\d\S*")  # not the status, which comes first
 
 
 def summarize(trial: Trial, phase: Phase, targets: Targets | None) -> Stage:
@@ -19,7 +21,6 @@ def summarize(trial: Trial, phase: Phase, targets: Targets | None) -> Stage:
     good = sum(targets is None or _meets(sample, targets) for sample in served)
     input_tokens = _total([sample.input_tokens for sample in served])
     output_tokens = _total([sample.output_tokens for sample in served])
-    causes = Counter(sample.cause for sample in samples if sample.outcome != "succeeded")
     return Stage(
         phase=phase,
         load=trial.load,
@@ -41,7 +42,7 @@ def summarize(trial: Trial, phase: Phase, targets: Targets | None) -> Stage:
         ttft=_spread(sample.ttft for sample in served),
         tpot=_spread(sample.tpot for sample in served),
         latency=_spread(sample.latency for sample in served),
-        failures=dict(causes.most_common(_CAUSES_KEPT)),
+        failures=_commonest([sample.cause for sample in samples if sample.outcome != "succeeded"]),
         client_cpu=trial.cpu_seconds / seconds,
     )
 
@@ -55,6 +56,13 @@ def _meets(sample: Sample, targets: Targets) -> bool:
         (sample.tpot, targets.tpot),
     )
     return all(value <= limit for value, limit in pairs if value and limit)
+
+
+def _commonest(causes: list[str]) -> dict[str, int]:
+    """Messages that differ only in their numbers are one cause, shown by the first of them."""
+    examples: dict[str, str] = {}
+    counts = Counter(examples.setdefault(_NUMBER_OR_ID.sub("", cause), cause) for cause in causes)
+    return dict(counts.most_common(_CAUSES_KEPT))
 
 
 def _total(counts: list[int | None]) -> int | None:

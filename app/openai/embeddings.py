@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, cast
 import numpy as np
 import orjson
 from fastapi import APIRouter, Response
-from pydantic import FailFast, Field, StrictInt
+from pydantic import Field, StrictInt
 
 from app.access.limits import check_limit
 from app.gateway import Gateway
@@ -38,7 +38,7 @@ class EmbeddingRequest(Schema):
         "truncation_side": ("right",),
     }
 
-    input: str | Texts | TokenIds | Annotated[list[TokenIds], FailFast()]
+    input: str | Texts | TokenIds | Annotated[list[TokenIds], Field(fail_fast=True)]
     model: str | None = None
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Annotated[StrictInt, Field(ge=1)] | None = None

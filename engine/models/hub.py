@@ -108,7 +108,9 @@ def _top_up(model: str, folder: Path) -> None:
     architectures = read_json(folder / "config.json").get("architectures") or ()
     if any(name.endswith(_GENERATING) for name in architectures):
         return
-    if try_to_load_from_cache(model, "modules.json") is None:  # neither there nor known absent
+    unknown = try_to_load_from_cache(model, "modules.json") is None  # nor known to be absent
+    paths = [path for kind, path in embedding_modules(folder) if kind in ("Pooling", "Dense")]
+    if unknown or not all((folder / path / "config.json").exists() for path in paths):
         with suppress(OSError):
             _fetch_pooling(model, folder)
 

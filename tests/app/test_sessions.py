@@ -110,6 +110,13 @@ def test_a_bad_shape_is_a_400(server, shape):
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, *shape)
 
 
+def test_a_reply_under_a_window_is_bounded_too(server):
+    path = open_session(server, "a", window_tokens=16)
+    reply = server.http.post(f"{path}/generate", json={"max_tokens": 10**9})
+    assert (reply.status_code, reply.json()["error"]["param"]) == (400, "max_tokens")
+    assert post(server, f"{path}/generate", **GREEDY)["usage"]["completion_tokens"] == 8
+
+
 def test_an_empty_session_cannot_generate(server):
     reply = server.http.post(f"{open_session(server)}/generate", json={})
     assert (reply.status_code, "append" in reply.json()["error"]["message"]) == (400, True)
@@ -117,7 +124,7 @@ def test_an_empty_session_cannot_generate(server):
 
 def test_a_busy_session_is_a_409_until_its_client_leaves(server):
     path = open_session(server, "Hello", window_tokens=32)
-    endless = GREEDY | {"max_tokens": 10**9, "stream": True}
+    endless = GREEDY | {"max_tokens": 100_000, "stream": True}
     with server.http.stream("POST", f"{path}/generate", json=endless):
         busy = server.http.post(f"{path}/append", json={"text": "a"})
         assert (busy.status_code, busy.json()["error"]["code"]) == (409, "session_busy")

@@ -43,7 +43,9 @@ def outputs():
     with ThreadPoolExecutor(2) as pool:
         started = {"interpreter": pool.submit(run, "-c", BARE_PYTEST, interpret=True)}
         for target in SHARED_MEMORY:
-            started[target] = pool.submit(run, "-m", "tests.backends.cuda_ahead_of_time", str(target))
+            started[target] = pool.submit(
+                run, "-m", "tests.backends.cuda_ahead_of_time", str(target)
+            )
         yield started
 
 

@@ -54,7 +54,7 @@ def test_project_residual(dtype, normed_branch):
 
 @both_dtypes
 @pytest.mark.parametrize("invariant", [False, True])
-@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 200, 70), (530, 9, 5)])
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 200, 70), (530, 9, 1)])
 def test_linear_and_logits(dtype, invariant, rows, inputs, outputs):
     x, weight = randn(rows, inputs).to(dtype), randn(inputs, outputs, seed=1).T / inputs**0.5
 
@@ -72,7 +72,9 @@ def test_linear_and_logits(dtype, invariant, rows, inputs, outputs):
 def test_gated_linear(dtype, activation):
     def compute(ops, put):
         gate, up, bias = randn(1100, 24) / 4, randn(1100, 24, seed=1) / 16, randn(2200, seed=2) / 4
-        return ops.gated_linear(put(randn(3, 24, seed=3)), ops.pack_gated(gate, up, activation, bias))
+        return ops.gated_linear(
+            put(randn(3, 24, seed=3)), ops.pack_gated(gate, up, activation, bias)
+        )
 
     assert_close(*on_both(compute, dtype), dtype)
 

@@ -23,7 +23,9 @@ def sample(logits, rows):
 
 def check(logits, rows):
     table = sample(logits, rows)
-    torch.testing.assert_close(table, reference().sample(logits, rows, PREVIOUS), rtol=1e-5, atol=1e-4)
+    torch.testing.assert_close(
+        table, reference().sample(logits, rows, PREVIOUS), rtol=1e-5, atol=1e-4
+    )
     return table[:, Draws.TOKEN].int().tolist()
 
 

@@ -89,13 +89,15 @@ def test_the_summary_of_given_samples_is_exact():
         Sample("succeeded", latency=i, ttft=i / 10, tpot=i / 100, input_tokens=3, output_tokens=7)
         for i in range(100, 0, -1)
     ]
-    failed = [Sample("refused", "429: full", retries=2)] * 20 + [Sample("error", "500: no")] * 5
+    failed = [Sample("refused", f"429: wait {i / 8} s", retries=2) for i in range(20)]
+    failed += [Sample("error", "500: wait 1 s")] * 5
     trial = Trial(Load(kind="rate", level=1), samples=served + failed, seconds=50)
     stage = summarize(trial, "run", Targets(latency=90, ttft=7.5, percentile=60))
     assert dict(stage.latency) == {"median": 50.5, "p90": 90, "p99": 99}
     assert (stage.ttft.p90, stage.tpot.p99) == (9, 0.99)
     assert (stage.requests_per_second, stage.output_tokens_per_second) == (2, 14)
     assert (stage.refused, stage.errors, stage.retries) == (20, 5, 40)
+    assert stage.failures == {"429: wait 0.0 s": 20, "500: wait 1 s": 5}
     assert (stage.goodput, stage.attainment, stage.passed) == (1.5, 0.6, True)
     assert not summarize(trial, "run", Targets(ttft=7.5, percentile=60.1)).passed
 

@@ -113,8 +113,10 @@ def test_an_encoder_cached_without_its_pooling_gets_it(hub, folder):
     (folder / "modules.json").write_text(json.dumps([{"type": "st.Pooling", "path": "1_Pooling"}]))
     (folder / "1_Pooling").mkdir()
     (folder / "1_Pooling/config.json").write_text("{}")
-    assert locate("owner/model", vet=lambda _: None) == cached
-    assert (cached / "1_Pooling/config.json").exists()
+    for _ in ("without modules.json", "with it, but without what it names"):
+        assert locate("owner/model", vet=lambda _: None) == cached
+        assert (cached / "1_Pooling/config.json").exists()
+        (cached / "1_Pooling/config.json").unlink()
 
 
 @pytest.mark.parametrize(

@@ -96,6 +96,12 @@ def test_logprobs_are_those_of_http(server):
     assert scores == pytest.approx(choice["logprobs"]["token_logprobs"][1:], abs=1e-4)
 
 
+def test_a_long_reply_keeps_every_logprob(server):
+    reply = server.complete(logprobs=1, max_tokens=300)
+    assert reply.output_logprobs.token_ids == reply.output_ids
+    assert len(reply.output_logprobs.top_logprobs) == 300
+
+
 def test_minus_one_asks_for_every_logprob_where_the_limit_allows(serve):
     (top,) = (
         serve(max_logprobs=VOCAB).complete(logprobs=-1, max_tokens=1).output_logprobs.top_logprobs
@@ -140,7 +146,7 @@ def test_cached_tokens_are_counted(server):
 TAG = {
     "type": "structural_tag",
     "structures": [{"begin": "<f>", "schema": {"const": 7}, "end": "</f>"}],
-    "triggers": ["<f>"],
+    "triggers": ["<"],
 }
 
 
@@ -162,12 +168,9 @@ def test_constraints_hold(server, constraint, pattern):
 
 
 def test_a_structural_tag_takes_over_at_its_trigger(server):
-    opening = server.engine.tokenizer.encode("<f>")
-    # Each is the likeliest until it has been used once, so they come in this order.
-    urge = {"logit_bias": dict(zip(opening, (100, 99.4, 98.8), strict=True))}
-    fields = urge | {"presence_penalty": 2, "max_tokens": 24}
-    tagged = server.complete(structural_tag=json.dumps(TAG), **fields).output_ids
-    assert tagged == over_http(server, response_format=TAG, **fields)[0]["token_ids"]
+    (trigger,) = server.engine.tokenizer.encode("<")
+    reply = server.complete(structural_tag=json.dumps(TAG), logit_bias={trigger: 100})
+    assert server.engine.tokenizer.decode(reply.output_ids) == "<f>7</f>"
 
 
 @pytest.mark.parametrize(

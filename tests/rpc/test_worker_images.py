@@ -27,13 +27,18 @@ class Idefics:
 
     def complete(self, ids, pixels, placeholders, **fields):
         media = {"pixel_values": tensor(pixels), "mm_placeholders": placeholders} | fields
-        return self.server.complete(ids, logprobs=0, extra={"mm_inputs": media})
+        no_image = {self.processor.image_token_id: -100}  # transformers would want pixels for it
+        return self.server.complete(
+            ids, logprobs=0, logit_bias=no_image, extra={"mm_inputs": media}
+        )
 
     def assert_right(self, reply, ids, pixels):
         with torch.no_grad():
             everything = torch.tensor([ids + list(reply.output_ids)])
             logits = self.model(everything, pixel_values=pixels.float()[None]).logits[0]
-        best = logits[len(ids) - 1 : -1].log_softmax(-1).max(-1)
+        logprobs = logits[len(ids) - 1 : -1].log_softmax(-1)
+        logprobs[:, self.processor.image_token_id] = -100
+        best = logprobs.max(-1)
         assert reply.output_ids == best.indices.tolist()
         np.testing.assert_allclose(reply.output_logprobs.token_logprobs, best.values, atol=1e-3)
 

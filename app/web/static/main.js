@@ -10,6 +10,7 @@ import { Turn } from "./turn.js";
 const KEY_PAUSE_MS = 400;
 const message = byId("message");
 const scroller = byId("scroller");
+const touchOnly = matchMedia("(pointer: coarse)");
 const strip = new Strip();
 const turns = [];
 let inFlight = null; // the AbortController of the reply being streamed
@@ -31,9 +32,14 @@ function report(problem) {
   byId("problem").hidden = !problem;
 }
 
+/** Not on a phone, where the keyboard would cover the reply. */
+function focusMessage() {
+  if (!touchOnly.matches) message.focus();
+}
+
 function setInFlight(controller) {
   inFlight = controller;
-  if (document.activeElement === byId("stop")) message.focus();
+  if (document.activeElement === byId("stop")) focusMessage();
   byId("stop").hidden = !controller;
   byId("send").hidden = Boolean(controller);
 }
@@ -51,7 +57,7 @@ async function send() {
   turns.push(turn);
   byId("transcript").append(turn.node);
   message.value = "";
-  message.focus();
+  focusMessage();
   following = true;
   report("");
   byId("status").textContent = "";
@@ -91,7 +97,7 @@ function newChat() {
   byId("status").textContent = "";
   hideAlternatives();
   report("");
-  message.focus();
+  focusMessage();
 }
 
 /** Copies the request for the message being written, or else for the last one sent. */
@@ -140,7 +146,7 @@ byId("composer").addEventListener("submit", (event) => {
   send();
 });
 message.addEventListener("keydown", (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing || touchOnly.matches) return;
   event.preventDefault();
   send();
 });
@@ -180,4 +186,4 @@ document.documentElement.dataset.theme = withStorage(() => localStorage.getItem(
 byId("key").value = withStorage(() => sessionStorage.getItem("headrace.key")) ?? "";
 connect();
 strip.run();
-if (matchMedia("(pointer: fine)").matches) message.focus();
+focusMessage();

@@ -54,7 +54,9 @@ export class TokenPainter {
       }
       this.#waiting.shift();
       if (!shown) continue;
-      this.#unpainted.before(this.#span(shown, tokens));
+      // The space before a word stays plain: tinted, it would hang off the end of a wrapped line.
+      const gap = /^ \S/.test(shown) ? " " : "";
+      this.#unpainted.before(gap, this.#span(shown.slice(gap.length), tokens));
       this.#unpainted.deleteData(0, shown.length);
     }
   }

@@ -121,7 +121,7 @@ class CudaBackend(Backend):
         keys, values = cache.data[plane]
         _check_shapes(qkv, attention, keys, batch)
         queries = rotate_and_store(qkv, attention, keys, values, batch)
-        out = keys.new_empty(len(qkv), attention.heads * attention.head_dim)
+        out: Tensor = keys.new_empty(len(qkv), attention.heads * attention.head_dim)
         tables, wanted = batch.block_tables, self._wanted_programs
         for tiles in batch.tiles:
             paged_attention(queries, keys, values, out, tiles, tables, attention, wanted)
@@ -160,7 +160,9 @@ class CudaBackend(Backend):
         """Stack `parts` on the device, with no copy of the whole on the host."""
         rows = [len(part) for part in parts]
         try:
-            whole = torch.empty(sum(rows), *parts[0].shape[1:], dtype=self.dtype, device=self.device)
+            whole = torch.empty(
+                sum(rows), *parts[0].shape[1:], dtype=self.dtype, device=self.device
+            )
         except torch.OutOfMemoryError as error:
             raise StartupError(f"the weights do not fit in the memory of {self.device}") from error
         for target, part in zip(whole.split(rows), parts, strict=True):

@@ -44,7 +44,7 @@ def _run_layer(ops: Backend) -> list[Floats]:
     generator = torch.Generator().manual_seed(0)
 
     def weight(outputs: int, inputs: int = _WIDTH) -> Tensor:
-        return torch.randn(outputs, inputs, generator=generator) / inputs**0.5
+        return torch.randn(outputs, inputs, generator=generator).div_(inputs**0.5)
 
     table = ops.pack(weight(_VOCAB), lookup=True)
     qkv = ops.pack(weight((_HEADS + 2 * _KV_HEADS) * _HEAD_DIM))

@@ -180,9 +180,8 @@ class Distribution {
         if ((wanted -= buckets[b]) <= 0) break;
       }
       wanted += buckets[chosen];
-      const auto others =
-          std::ranges::remove_if(ids, [&](int t) { return bucket_of(t) != chosen; });
-      ids = ids.first(ids.size() - others.size());
+      const auto outside = [&](int token) { return bucket_of(token) != chosen; };
+      ids = ids.first(std::remove_if(ids.begin(), ids.end(), outside) - ids.begin());
       const auto [least, most] = std::ranges::minmax(ids, {}, [&](int t) { return logits_[t]; });
       low = sort_key(logits_[least]), high = sort_key(logits_[most]);
     }

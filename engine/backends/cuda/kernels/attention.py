@@ -4,7 +4,8 @@
 A program takes one tile of a sequence's tokens and some query heads of one KV head. It walks the
 keys in tiles that start at fixed positions, and a key tile that a query cannot see leaves that
 query's sums untouched, so the result does not depend on which queries share a tile. When there
-are too few programs to fill the device, the key tiles are dealt out to several, then merged.
+are too few programs to fill the device, the key tiles are dealt out to several, then merged;
+that does change the order of the sums.
 """
 
 import math
