@@ -71,6 +71,7 @@ def _workload(options: Options, entries: Sequence[Entry]) -> Workload:
         stream=options.stream,
         n=options.n,
         dataset=options.dataset.name if options.dataset else None,
+        dataset_prompts=len(entries) or None,
         input_tokens=options.input_tokens or (DEFAULT_TOKENS if synthetic else None),
         prefix_tokens=options.prefix_tokens,
         output_tokens=options.output_tokens or (DEFAULT_TOKENS if synthetic else None),
@@ -90,6 +91,9 @@ async def _run_stages(
     async def passes(load: Load, phase: Phase) -> bool:
         if phase == "confirm":
             trial = Trial(load, duration=options.confirm_duration)
+        elif phase == "search" and load.kind == "concurrency" and options.requests:
+            # With clients that send nothing, every load past the count would pass alike.
+            trial = Trial(load, max(options.requests, int(load.level)))
         else:
             trial = Trial(load, options.requests, options.duration)
         async with terminal.progress(trial, phase):

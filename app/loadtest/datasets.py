@@ -33,6 +33,7 @@ _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
 _HEADER_SEARCH_ROWS = 20
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
+_FENCED = re.compile(r"(\s*)```\w* *(\n.*\n)```\s*", re.DOTALL)
 # No token count has three decimals, so 1.024 and 1,024 are both thousands.
 _THOUSANDS = re.compile(r"(\d{1,3}(?:[,.'’\s]\d{3})+)(?:[.,]00?)?")
 
@@ -60,7 +61,7 @@ class _LineError(Exception):
 def read_dataset(path: Path) -> Dataset:
     dataset, skipped = Dataset(), 0
     try:
-        text = _decode(path.read_bytes(), dataset.warnings)
+        text = _unfence(_decode(path.read_bytes(), dataset.warnings))
         tabular = path.suffix.lower() in (".csv", ".tsv") or (
             path.suffix.lower() not in (".json", ".jsonl") and not re.match(r"\s*[\[{]", text)
         )
@@ -99,6 +100,12 @@ def _decode(data: bytes, warnings: list[str]) -> str:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise _LineError(line, "this is not text; save it as CSV or JSON Lines, in UTF-8")
     return re.sub(r"\r+\n?", "\n", text).removesuffix("\x1a")
+
+
+def _unfence(text: str) -> str:
+    """Prompts that a chat model wrote get saved with its code fence. Lines keep their numbers."""
+    fenced = _FENCED.fullmatch(text)
+    return fenced[1] + fenced[2] if fenced else text
 
 
 def _json_records(text: str) -> Iterator[tuple[int, Any]]:
@@ -206,7 +213,9 @@ def _prompt(fields: dict[str, Any]) -> str | list[int]:
     name = next((name for name in _PROMPT_NAMES if name in fields), None)
     if name is None:
         found = ", ".join(fields) or "nothing"
-        raise ValueError(f"expected prompt, messages or conversations, and found {found:.80}")
+        raise ValueError(
+            f"expected a value for prompt, messages or conversations, and found {found:.80}"
+        )
     prompt = fields[name]
     if isinstance(prompt, list) and prompt and all(type(token) is int for token in prompt):
         return prompt

@@ -48,6 +48,7 @@ class Workload(_Record):
     stream: bool = True
     n: int = 1
     dataset: str | None = None
+    dataset_prompts: int | None = None
     input_tokens: int | None = None
     prefix_tokens: int = 0
     output_tokens: int | None = None  # None: as each entry of the dataset says

@@ -61,6 +61,16 @@ def caveats(results: Results) -> list[str]:
         for stage in stages
         for cause, count in stage.failures.items()
     ]
+    notes += [
+        f"At {stage.load}, only {stage.sent} had a request to send: raise --requests."
+        for stage in stages
+        if stage.load.kind == "concurrency" and stage.sent < stage.load.level
+    ]
+    prompts, sent = results.workload.dataset_prompts, sum(stage.sent for stage in stages)
+    if prompts and sent > prompts:
+        notes.append(
+            f"{sent} requests came from {prompts} prompts: the server may have cached the repeats."
+        )
     if retries := sum(stage.retries for stage in stages):
         notes.append(f"Retries: {retries}. Their waits are part of the times.")
     if short := sum(stage.cut_short for stage in stages):

@@ -79,12 +79,18 @@ def test_a_dataset_is_sent_in_order_and_again(serve, bench):
         json.dumps({"prompt": "a", "max_tokens": 2}) + "\n" + json.dumps({"messages": question})
     )
     flags = f"{server.url} --dataset d.jsonl --concurrency 1 --warmup 0"
-    bench(f"{flags} --requests 3")
+    assert "3 requests came from 2 prompts" in bench(f"{flags} --requests 3")
     sent = [(body["messages"][0]["content"], body["max_tokens"]) for body in server.bodies]
     assert sent == [("a", 2), ("b", 128), ("a", 2)]
     assert "ignore_eos" not in server.bodies[0]
-    bench(f"{flags} --requests 2 --endpoint completions --output-tokens 3")
+    assert "repeats" not in bench(f"{flags} --requests 2 --endpoint completions --output-tokens 3")
     assert [(b["prompt"], b["max_tokens"]) for b in server.bodies[3:]] == [("a", 3), ("b", 3)]
+
+
+def test_clients_with_nothing_to_send_are_pointed_out(serve, bench):
+    output = bench(f"{serve().url} --concurrency 2,4 --requests 2 --output-tokens 2")
+    assert "At 4 clients, only 2 had a request to send" in output
+    assert "At 2 clients" not in output
 
 
 def test_the_key_is_sent_and_never_saved(serve, bench):

@@ -55,6 +55,15 @@ def test_a_single_column_keeps_its_commas_and_may_be_long(read):
     assert [entry.prompt for entry in entries] == ["Well, hello; there", "x" * 200_000]
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("a.csv", 'prompt\n"```\nx\n```"'), ("a", json.dumps({"prompt": "```\nx\n```"}))],
+)
+def test_a_code_fence_around_the_file_is_dropped_and_one_in_a_prompt_is_kept(read, name, text):
+    for content in (text, f"```text\n{text}\n```\n"):
+        assert read(name, content).entries == [Entry("```\nx\n```")]
+
+
 def test_sharegpt_gives_its_first_question(read):
     turns = [("system", "Be brief."), ("human", "Why?"), ("gpt", "So."), ("human", "And?")]
     chats = [[{"from": who, "value": text} for who, text in turns], []]
@@ -85,7 +94,8 @@ def test_other_layouts_of_a_line(read):
     [
         ("a.jsonl", '{"prompt": "a"}\n\n{"prompt": b}', "line 3: not valid JSON at column 12"),
         ("a.jsonl", '{"prompt": "a"\n{"prompt": "b"}', "the entry starts on line 1"),
-        ("a.jsonl", '"a"\n{"title": "a"}', "line 2: expected prompt, .* found title"),
+        ("a.jsonl", '"a"\n{"title": "a"}', "line 2: expected a value for .* found title"),
+        ("a.jsonl", '\n```json\n"a"\n{"prompt": null}\n```', "line 4: expected a value for prompt"),
         ("a.jsonl", '{"prompt": 5}', "line 1: prompt must be text"),
         ("a.jsonl", '{"prompt": "a", "max_tokens": 1.125}', "line 1: max_tokens must be a whole"),
         ("a.json", '[\n"a",\n{"conversations": [{"from": "human"}]}]', "line 3: turn 1 of"),

@@ -59,6 +59,12 @@ def test_a_servers_known_limit_is_found(serve, measure, behaviour):
     assert results.stages[-1].seconds > 0.49
 
 
+def test_a_search_gives_every_client_a_request(serve, measure):
+    flags = "--find-max --slo-latency 60 --requests 2 --max-load 8 --confirm-duration 0.01"
+    tried = [(stage.load.level, stage.sent) for stage in measure(serve(), flags).stages[:-1]]
+    assert tried == [(1, 2), (2, 2), (4, 4), (8, 8)]
+
+
 def test_a_target_that_nothing_meets_fails_the_command(serve, bench):
     output = bench(f"{serve(first_token=0.05).url} --find-max --slo-ttft 0.01 --requests 2", 1)
     assert "No load passed: first token within 0.01 s at p90." in output
