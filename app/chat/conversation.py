@@ -52,6 +52,10 @@ class Tool:
                 f"a tool's name must be 1 to 128 letters, digits or _.:/-, not {self.name!r}",
                 "tools",
             )
+        kind = (self.parameters or {}).get("type", "object")
+        if "object" not in (kind if isinstance(kind, list) else [kind]):
+            message = f"the parameters of the tool {self.name} must be a schema of type object"
+            raise InvalidRequestError(message, "tools")
 
 
 @dataclass(frozen=True)

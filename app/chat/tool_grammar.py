@@ -57,7 +57,7 @@ def tool_grammar(
 def _call(tool: Tool, layout: ToolFormat, forced: bool, *, beside_json: bool) -> _Node:
     schema: _Node = {"type": "object"}
     if tool.strict or forced:
-        schema |= tool.parameters or _NO_ARGUMENTS
+        schema = {**(tool.parameters or _NO_ARGUMENTS), **schema}
     arguments = {"type": "json_schema", "json_schema": schema, "strict": tool.strict}
     if not (layout.bare and beside_json):
         return {"begin": layout.head(tool.name), "content": arguments, "end": "}"}
@@ -89,7 +89,11 @@ def _answer(answer: Grammar) -> _Node:
     except (ValueError, RecursionError) as error:
         raise InvalidRequestError(f"{answer.param} is not valid JSON", answer.param) from error
     if answer.kind == "choice":
-        return {"type": "or", "elements": [_text(option) for option in value]}
+        if not value:
+            raise InvalidRequestError("choice must hold at least one string", answer.param)
+        # Not as `const_string`s, in which the name of a special token stands for that token.
+        options = " | ".join(json.dumps(option, ensure_ascii=False) for option in value)
+        return {"type": "grammar", "grammar": f"start: {options}".replace("\x7f", r"\u007f")}
     return {"type": "json_schema", "json_schema": value}
 
 

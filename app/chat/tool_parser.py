@@ -17,8 +17,14 @@ _BARE_OPENINGS = ('{"name"', '{"type"')
 class ToolParser:
     """What only looks like a call, or calls a tool that is not on offer, stays text."""
 
-    def __init__(self, layout: ToolFormat, names: Collection[str], *, anchored: bool) -> None:
-        """With `anchored`, calls can only open the reply: in an answer, a marker is just text."""
+    def __init__(
+        self, layout: ToolFormat, names: Collection[str], *, anchored: bool, forced: bool = False
+    ) -> None:
+        """With `anchored`, calls can only open the reply: in an answer, a marker is just text.
+
+        With `forced`, a grammar allows nothing but calls, so even half a marker begins one.
+        """
+        self._forced = forced
         self._layout = layout
         self._names = names
         self._anchored = anchored
@@ -115,6 +121,8 @@ class ToolParser:
             self.cut_short = True
         elif self._marked and call is None:
             self.cut_short = not self._after_call or self._layout.marker in self._held
+        elif self._forced:
+            self.cut_short = True
         else:
             events.append(Event("text", self._held + (call.text if call else "")))
 

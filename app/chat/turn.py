@@ -56,9 +56,11 @@ class Turn:
         self._token_text = gateway.vocabulary.token_text
         layout, think = gateway.chat_template.tool_format, params.reasoning
         names = {tool.name for tool in conversation.callable_tools}
+        forced = conversation.tool_choice.mode == "required"
         self._parsers: dict[int, ReplyParser] = defaultdict(
             lambda: ReplyParser(
-                think, ToolParser(layout, names, anchored=anchored) if names else None
+                think,
+                ToolParser(layout, names, anchored=anchored, forced=forced) if names else None,
             )
         )
         self._thoughts = [ThoughtCounter(think) for _ in range(params.n)] if think else []

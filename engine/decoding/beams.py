@@ -41,12 +41,12 @@ class Beams(Search):
     def rows(self, chunk: Chunk) -> list[SampleRow]:
         beam = self._live.setdefault(chunk.sequence, _Beam(self._root))
         constraint, alternatives = beam.hypothesis.constraint, self._params.logprobs
-        row = self._rules.row(chunk.sequence, 0)
+        row = self._rules.row(chunk.sequence, 0, constraint=constraint)
         search = SampleRow(
             temperature=row.temperature if self._params.temperature else 0.0,
             bias=row.bias,
             penalties=row.penalties,
-            mask=constraint.mask() if constraint else None,
+            mask=row.mask,
             top_logprobs=max(self._options, alternatives or 0),
             processed=True,
         )

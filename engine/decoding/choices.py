@@ -17,19 +17,18 @@ class Choices(Search):
 
     def rows(self, chunk: Chunk) -> list[SampleRow]:
         sequence, rules = chunk.sequence, self._rules
+        # A constrained sequence neither runs ahead nor is speculated.
+        constraint = self._hypotheses[sequence.choice].constraint
         if len(self._hypotheses) < self._params.width:
-            rows = [rules.row(sequence, choice) for choice in range(self._params.width)]
+            choices = range(self._params.width)
+            rows = [rules.row(sequence, choice, constraint=constraint) for choice in choices]
         elif chunk.end > len(sequence.context.tokens):
             rows = [rules.row(sequence, sequence.choice, [pending_token(sequence.last_row)])]
         else:
-            rows = [rules.row(sequence, sequence.choice)]
+            rows = [rules.row(sequence, sequence.choice, constraint=constraint)]
             for count in range(1, len(chunk.drafts) + 1):
                 rows.append(rules.row(sequence, sequence.choice, chunk.drafts[:count]))
                 rows[-1].source = count
-        if (constraint := self._hypotheses[sequence.choice].constraint) is not None:
-            mask = constraint.mask()
-            for row in rows:
-                row.mask = mask
         return rows
 
     def accept(self, chunk: Chunk, draws: Draws) -> int:

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Mapping
 from typing import Self
 
 import numpy as np
@@ -18,6 +19,7 @@ from engine.tokenizer import Tokenizer
 
 MAX_GRAMMAR_CHARACTERS = 200_000
 _HARMLESS_CHARACTERS = 6000  # too few to overflow a stack or to take seconds
+_MOST_DICTATED_BYTES = 32_768  # llguidance tokenizes all that are left again at every step
 _CACHED_GRAMMARS = 64
 _LIMITS = LLParserLimits(verbose_errors=False)
 _LONGEST_CAUSE = 400
@@ -43,6 +45,11 @@ class GrammarCompiler:
             for token_id, token in backend.get_added_tokens_decoder().items()
             if self._vocabulary.is_special_token(token_id)
         }
+        self._spelled_starts = {
+            token_id: first
+            for content, token_id in self._special_ids.items()
+            for first in self._vocabulary.greedy_tokenize(content)[:1]
+        }
         self._start_of = functools.lru_cache(_CACHED_GRAMMARS)(self._build)
 
     def compile(self, grammar: Grammar, reasoning: Reasoning | None) -> Constraint:
@@ -62,19 +69,24 @@ class GrammarCompiler:
         source = writer.finish(write_grammar(writer, grammar, reasoning))
         if len(grammar.source) > _HARMLESS_CHARACTERS:
             try_grammar(source, self._special_ids, self._vocabulary.vocab_size)
-        start = _Matcher(
-            LLMatcher(self._vocabulary, source, log_level=0, limits=_LIMITS), self._words
-        )
+        matcher = LLMatcher(self._vocabulary, source, log_level=0, limits=_LIMITS)
+        start = _Matcher(matcher, self._words, self._spelled_starts)
         start.mask()  # some faults show only now; and every request gets its first mask free
         return start
 
 
 class _Matcher:
-    __slots__ = ("_mask", "_matcher", "_words")
+    __slots__ = ("_mask", "_matcher", "_spelled_starts", "_words")
 
     def __init__(
-        self, matcher: LLMatcher, words: int, mask: NDArray[np.uint32] | None = None
+        self,
+        matcher: LLMatcher,
+        words: int,
+        spelled_starts: Mapping[int, int],
+        mask: NDArray[np.uint32] | None = None,
     ) -> None:
+        """`spelled_starts` has, for each special token, the first token of its name as text."""
+        self._spelled_starts = spelled_starts
         self._matcher = matcher
         self._words = words
         self._mask = mask  # never written to, so forks and steps in flight can share it
@@ -87,7 +99,8 @@ class _Matcher:
         if self._mask is None:
             bits = self._matcher.compute_bitmask()
             self._raise_fault()
-            self._mask = np.frombuffer(bits, np.uint32, self._words)
+            mask = np.frombuffer(bits, np.uint32, self._words)
+            self._mask = self._check_dictated(mask) if np.count_nonzero(mask) == 1 else mask
         return self._mask
 
     def advance(self, token_id: int) -> None:
@@ -96,7 +109,25 @@ class _Matcher:
         self._raise_fault()
 
     def fork(self) -> Self:
-        return type(self)(self._matcher.deep_copy(), self._words, self._mask)
+        return type(self)(self._matcher.deep_copy(), self._words, self._spelled_starts, self._mask)
+
+    def _check_dictated(self, mask: NDArray[np.uint32]) -> NDArray[np.uint32]:
+        """Where the grammar leaves no choice, llguidance allows what the tokenizer would write."""
+        word = int(mask.argmax())
+        if (bits := int(mask[word])).bit_count() > 1:
+            return mask
+        if len(self._matcher.compute_ff_bytes()) > _MOST_DICTATED_BYTES:
+            raise GenerationError(
+                f"the grammar dictates over {_MOST_DICTATED_BYTES} bytes in a row"
+            )
+        # For text such as "</s>", that is a special token, which the grammar would then refuse.
+        token_id = 32 * word + bits.bit_length() - 1
+        first = self._spelled_starts.get(token_id)
+        if first is None or self._matcher.validate_tokens([token_id]):
+            return mask
+        spelled = np.zeros_like(mask)
+        spelled[first // 32] = 1 << first % 32
+        return spelled
 
     def _raise_fault(self) -> None:
         if self._matcher.is_error():

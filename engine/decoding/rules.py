@@ -5,8 +5,10 @@ from collections.abc import Mapping
 from collections.abc import Sequence as Items
 
 import numpy as np
+from numpy.typing import NDArray
 
 from engine.batch import Draws, Floats, Ints, Penalties, SampleRow
+from engine.decoding.constraint import Constraint
 from engine.errors import GenerationError
 from engine.info import ModelInfo
 from engine.params import SamplingParams
@@ -27,6 +29,8 @@ class Rules:
         self.params = params
         self.eos = frozenset() if params.ignore_eos else eos
         self.stop_token_ids = frozenset(params.stop_token_ids)
+        self._grammar_eos = min(eos, default=None)
+        self._endings = np.array([*self.eos | self.stop_token_ids], np.uint32)
         self._seed = _mix((secrets.randbits(64) if params.seed is None else params.seed) & _64_BITS)
         temperature = resolve("temperature", 1)
         self._temperature = temperature if temperature >= _GREEDY_BELOW else 0.0
@@ -42,11 +46,21 @@ class Rules:
         self._early_bias = _as_arrays({**params.logit_bias, **banned})
         self._top_logprobs = -1 if params.logprobs is None else params.logprobs
 
-    def row(self, sequence: Sequence, choice: int, ahead: Items[int] = ()) -> SampleRow:
+    def row(
+        self,
+        sequence: Sequence,
+        choice: int,
+        ahead: Items[int] = (),
+        constraint: Constraint | None = None,
+    ) -> SampleRow:
         """For the token that follows the sequence's own and those `ahead`."""
         params, generated = self.params, sequence.generated + len(ahead)
+        mask, early = constraint.mask() if constraint else None, generated < params.min_tokens
+        if mask is not None and (early or self.stop_token_ids):
+            mask, early = self._settle_endings(mask, early=early)
         row = SampleRow(
-            bias=self._early_bias if generated < params.min_tokens else self._bias,
+            bias=self._early_bias if early else self._bias,
+            mask=mask,
             top_logprobs=self._top_logprobs,
             processed=params.logprobs_mode == "processed",
         )
@@ -66,6 +80,16 @@ class Rules:
                 max(0, len(history) - generated),
             )
         return row
+
+    def _settle_endings(
+        self, mask: NDArray[np.uint32], *, early: bool
+    ) -> tuple[NDArray[np.uint32], bool]:
+        """Where a grammar may end, a stop token may end it; where it must, min_tokens yields."""
+        endings, eos = np.zeros_like(mask), self._grammar_eos
+        np.bitwise_or.at(endings, self._endings // 32, np.uint32(1) << self._endings % 32)
+        if eos is not None and mask[eos // 32] >> eos % 32 & 1:
+            mask = mask | endings
+        return mask, early and bool((mask & ~endings).any())
 
 
 def drawn_token(draws: Draws, row: int) -> int:

@@ -138,6 +138,10 @@ def test_the_end_of_a_given_templates_turn_ends_the_reply(serve):
     server = serve(chat_template="{% for m in messages %}{{ m.content }}<|endoftext|>{% endfor %}")
     with saying(server, "ab<|endoftext|>cd"):
         assert complete(server).choices[0].message.content == "ab"
+    (end,) = server.engine.tokenizer.encode("<|endoftext|>")
+    body = {"structured_outputs": {"regex": "ab+"}, "logit_bias": {end: 100, EOS: -100}}
+    (bound,) = complete(server, **body, max_tokens=9).choices
+    assert (bound.message.content, bound.finish_reason) == ("ab", "stop")
 
 
 @pytest.mark.parametrize("extra", [{}, {"use_beam_search": True}, {"best_of": 5}])
@@ -257,6 +261,8 @@ def schema_format(schema):
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tools": tools(WEATHER), "tool_choice": tools({"name": "other"})[0]}, "tool_choice"),
         ({"tools": tools(WEATHER, WEATHER)}, "tools"),
+        ({"tools": tools({"name": "a", "parameters": {"type": "string"}})}, "tools"),
+        ({"tools": tools(WEATHER), "structured_outputs": {"choice": []}}, "structured_outputs"),
         ({"tools": tools({"name": 'a"b'})}, "tools"),
         ({"tools": [{"type": "custom", "custom": {"name": "a"}}]}, "tools[0].type"),
         ({"tools": tools({"name": "a", "parameters": {"type": "strnig"}}, strict=True)}, "tools"),

@@ -30,6 +30,7 @@ from tests.app.live import LiveServer
 
 BOTH = tools(WEATHER, CLOCK)
 CALLS = [["weather", PARIS], ["clock", "{}"]]
+FORCED = {"tool_choice": "required"}
 ANSWER = {"type": "json_schema", "json_schema": {"name": "a", "schema": CITY}}
 
 
@@ -172,6 +173,26 @@ def test_a_call_cut_short_finishes_with_length(server):
     with saying(server, cut):
         assert both_ways(server, tools=BOTH) == [by_limit]
     assert (by_limit["calls"], by_limit["finish"]) == ([["weather", '{"city": "']], "length")
+
+
+@pytest.mark.parametrize("limit", [1, 3])
+def test_a_forced_call_cut_at_its_start_leaks_no_markup(server, limit):
+    with saying(server, written(server, CALLS[:1])):
+        (choice,) = both_ways(server, tools=BOTH, tool_choice="required", max_tokens=limit)
+    assert (choice["content"], choice["calls"], choice["finish"]) == ("", [], "length")
+
+
+def test_parameters_that_may_be_null_are_still_an_object(tiny_server):
+    body = {"tools": tools({"name": "f", "parameters": {"type": ["object", "null"]}})}
+    assert not is_forbidden(tiny_server, HERMES.write([("f", "{}")]), **body, **FORCED)
+    assert is_forbidden(tiny_server, HERMES.write([("f", "null")]), **body, **FORCED)
+
+
+def test_a_choice_beside_tools_is_text_whatever_it_spells(tiny_server):
+    option = '<|im_start|>"\x7f'
+    body = {"tools": BOTH, "structured_outputs": {"choice": [option]}}
+    no_call = dict.fromkeys(tiny_server.engine.tokenizer.encode("t"), -100)
+    assert both_ways(tiny_server, **body, logit_bias=no_call)[0]["content"] == option
 
 
 def test_tool_choice_none_makes_no_call(family):

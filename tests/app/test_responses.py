@@ -183,7 +183,7 @@ def is_kept(store, name):
         ({"input": [{"type": "item_reference", "id": "a"}]}, "input[0].type"),
         ({"input": [{"type": "function_call_output", "output": "a"}]}, "input"),
         ({"max_output_tokens": 3000}, "max_output_tokens"),
-        ({"tools": [{"type": "web_search", "name": "a"}]}, "tools[0].type"),
+        ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
         ({"text": {"format": {"type": "json_schema", "schema": {"type": "a"}}}}, "text.format"),
         ({"background": True}, "background"),
         ({"n": 2}, "n"),

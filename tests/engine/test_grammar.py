@@ -122,6 +122,7 @@ def test_an_answer_that_could_spell_a_think_block_still_follows_it(language):
         (Grammar("json", "[" * 50_000), "nested too deeply"),
         (Grammar("regex", "(?=a)b"), "look-around"),
         (Grammar("regex", ""), "empty"),
+        (Grammar("regex", "a{40000}"), "dictates over"),
         (Grammar("regex", "\ud800"), "surrogate"),
         (Grammar("choice", "[]"), "at least one"),
         (Grammar("choice", "[1]"), "a string"),
@@ -214,6 +215,41 @@ def test_a_finished_grammar_ends_the_request_without_another_step(engine):
     params = SamplingParams(grammar=Grammar("regex", "[ab]{5}"), ignore_eos=True, max_tokens=50)
     (output,) = engine.generate("x", params)[0].outputs
     assert (len(output.token_ids), output.finish_reason) == (5, "stop")
+
+
+@pytest.mark.parametrize("text", ["<|im_end|>", "a<|im_start|><|im_end|>b"])
+def test_dictated_text_may_spell_a_special_token(engine, text):
+    for grammar, expected in [
+        (Grammar("choice", json.dumps([text])), text),
+        (schema({"const": text}), f'"{text}"'),
+    ]:
+        (output,) = engine.generate("x", SamplingParams(grammar=grammar, max_tokens=50))[0].outputs
+        assert (output.text, output.finish_reason) == (expected, "stop")
+
+
+@pytest.mark.parametrize("beams", [False, True])
+@pytest.mark.parametrize(("options", "expected"), [([""], ""), (["a", "abc"], "abc")])
+def test_min_tokens_holds_until_the_grammar_must_end(engine, options, expected, beams):
+    params = SamplingParams(
+        grammar=Grammar("choice", json.dumps(options)),
+        min_tokens=5,
+        logit_bias={EOS: 100},
+        use_beam_search=beams,
+    )
+    (output,) = engine.generate("x", params)[0].outputs
+    assert (output.text, output.finish_reason) == (expected, "stop")
+
+
+def test_a_stop_token_may_end_a_grammar_only_where_it_is_complete(engine):
+    (stop,) = engine.tokenizer.encode(".")
+    params = SamplingParams(
+        grammar=Grammar("regex", "a{3,}"),
+        stop_token_ids=[stop],
+        logit_bias={stop: 100, EOS: -100},
+        max_tokens=9,
+    )
+    (output,) = engine.generate("x", params)[0].outputs
+    assert (output.text, output.stop_reason) == ("aaa", stop)
 
 
 def test_a_model_that_loves_white_space_still_finishes(engine):

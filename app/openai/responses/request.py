@@ -66,8 +66,12 @@ class InputItem(Schema):
         return Message(role, _parts(_required(self, "content")))
 
 
-class FunctionTool(Function):
+class _OfTypeFunction(Schema):
     type: Literal["function"]
+
+
+class FunctionTool(Function, _OfTypeFunction):
+    """The last base's fields are checked first, so a hosted tool is refused for its type."""
 
 
 class ChosenTools(Schema):
