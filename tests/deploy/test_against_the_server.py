@@ -21,7 +21,7 @@ from tests.app.live import LiveServer
 from tests.deploy import files
 from tests.rpc.fleet import Process, free_ports
 
-KEY = "sk-deploy"
+KEY, ADMIN_KEY = "sk-deploy", "sk-admin"
 HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 4, "temperature": 0}
 WORKER = files.pod("base/workers.yaml")
 ROUTER = files.pod("overlays/router/router.yaml")
@@ -54,7 +54,10 @@ def probe_paths(template):
 def router_arguments():
     launch, *arguments = ROUTER["spec"]["containers"][0]["args"]
     assert launch == "launch"
-    return [argument.replace("$(API_KEY)", KEY) for argument in arguments]
+    defined = [variable["name"] for variable in ROUTER["spec"]["containers"][0]["env"]]
+    values = {"API_KEY": KEY, "ADMIN_KEY": ADMIN_KEY, "NAMESPACE": "default"}
+    assert sorted(defined) == sorted(values)
+    return [re.sub(r"\$\((\w+)\)", lambda name: values[name[1]], text) for text in arguments]
 
 
 def test_every_metric_is_exported(samples):
@@ -157,5 +160,9 @@ def test_the_router_as_deployed_guards_and_reaches_a_worker(worker, tmp_path):
         assert httpx.post(url, json=body, trust_env=False).status_code == 401
         with router.client(KEY) as client:
             assert client.chat.completions.create(**body).usage.completion_tokens == 4
+        for key, status in (KEY, 401), (ADMIN_KEY, 200):
+            headers = {"Authorization": f"Bearer {key}"}
+            listed = httpx.get(f"{router.url}/workers", headers=headers, trust_env=False)
+            assert listed.status_code == status
     finally:
         router.kill()

@@ -31,6 +31,8 @@ spec:
             - --port=30000
             - --prometheus-port=29000
             - --api-key=$(API_KEY)
+            # Without a key of their own, the routes that add and remove workers take the clients'.
+            - --control-plane-api-keys=admin:operator:admin:$(ADMIN_KEY)
             - --policy=cache_aware
             - --discovery-provider=kubernetes
             - --service-discovery-namespace=$(NAMESPACE)
@@ -45,6 +47,9 @@ spec:
             - name: API_KEY
               valueFrom:
                 secretKeyRef: {name: headrace, key: api-key}
+            - name: ADMIN_KEY
+              valueFrom:
+                secretKeyRef: {name: headrace, key: router-admin-key}
             - name: NAMESPACE
               valueFrom:
                 fieldRef: {fieldPath: metadata.namespace}
