@@ -38,8 +38,8 @@ def tool_grammar(
     marked = {
         "type": "tag",
         "begin": layout.marker,
-        "content": _sequence(_opening(layout), calls),
-        "end": layout.closing,
+        "content": _sequence(_opening(layout), calls, _closing(layout, choice.parallel)),
+        "end": "",
     }
     options: list[_Node] = [marked, calls] if layout.bare else [marked]
     if not forced and answer is not None:
@@ -72,6 +72,13 @@ def _opening(layout: ToolFormat) -> _Node:
     if not layout.opening.strip():
         return _text(layout.opening)
     return {"type": "or", "elements": [_text(layout.opening), _text(f" {layout.opening}")]}
+
+
+def _closing(layout: ToolFormat, parallel: bool) -> _Node:
+    """A model that begins a new line to go on in prose must not be held to another call."""
+    if not (parallel and layout.separator.startswith(f"{layout.closing}\n")):
+        return _text(layout.closing)
+    return {"type": "or", "elements": [_text(layout.closing + "\n" * n) for n in range(3)]}
 
 
 def _answer(answer: Grammar) -> _Node:

@@ -182,6 +182,14 @@ def test_a_forced_call_cut_at_its_start_leaks_no_markup(server, limit):
     assert (choice["content"], choice["calls"], choice["finish"]) == ("", [], "length")
 
 
+@pytest.mark.parametrize("name", ["generic", "hermes"])
+@pytest.mark.parametrize("tail", ["\n", "\n\n"])
+def test_a_line_break_after_a_call_does_not_force_another(family, name, tail):
+    with saying(family(name), HERMES.write(CALLS) + tail):
+        (choice,) = both_ways(family(name), tools=BOTH, **FORCED)
+    assert (choice["content"], choice["calls"], choice["finish"]) == ("", CALLS, "tool_calls")
+
+
 def test_parameters_that_may_be_null_are_still_an_object(tiny_server):
     body = {"tools": tools({"name": "f", "parameters": {"type": ["object", "null"]}})}
     assert not is_forbidden(tiny_server, HERMES.write([("f", "{}")]), **body, **FORCED)
