@@ -61,6 +61,7 @@ _HELP = {
     "Limits": {
         "max_body_bytes": "Size of a request body.",
         "max_json_depth": "Nesting of a request body.",
+        "max_json_objects": "Objects and arrays in a request body.",
         "max_json_values": "Commas and opening brackets in a request body.",
         "max_prompt_chars": "Characters of text in a request.",
         "max_prompts": "Prompts in a request, times n.",

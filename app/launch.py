@@ -40,7 +40,9 @@ def launch(settings: Settings) -> None:
         from app.service import Service
 
         service = Service(Gateway(engine, settings, keys, tracing), listener)
-        with asyncio.Runner(loop_factory=uvicorn.Config("").get_loop_factory()) as runner:
+        # With a log_config, merely making a Config would give uvicorn a plain-text log.
+        new_loop = uvicorn.Config("", log_config=None).get_loop_factory()
+        with asyncio.Runner(loop_factory=new_loop) as runner:
             runner.run(_serve(service))
 
 
@@ -62,7 +64,9 @@ async def _serve(service: "Service") -> None:
         gc.freeze()  # else each full collection would walk all of torch, and stall every stream
         gc.enable()
         Watchdog(service.gateway, loop).start()
-        print(ready_message(service), flush=True)
+        encoding = sys.stdout.encoding  # which may not reach to the model's name
+        message = ready_message(service).encode(encoding, "backslashreplace").decode(encoding)
+        print(message, flush=True)
 
     await service.run(on_ready)
 

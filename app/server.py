@@ -26,6 +26,7 @@ _ROUTERS = (
     status.router,
     web.router,
 )
+_ERROR = {"description": "A JSON object whose `error.message` names the cause."}
 
 
 def create_app(gateway: Gateway) -> ASGIApp:
@@ -34,6 +35,7 @@ def create_app(gateway: Gateway) -> ASGIApp:
         version=version(),
         docs_url=None,  # its page loads scripts from another site
         redoc_url=None,
+        responses={"4XX": _ERROR, "5XX": _ERROR},  # or FastAPI lists a 422 that we never send
         exception_handlers={HTTPException: _routing_error},
         telemetry={"tracing": False, "metrics": False, "logs": False},  # ours covers gRPC too
     )

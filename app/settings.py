@@ -1,5 +1,6 @@
 """Every setting of the server, once. A field is a flag and a HEADRACE_* variable of its name."""
 
+import re
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
@@ -9,9 +10,12 @@ from engine.options import EngineOptions
 
 MIB = 1 << 20
 
+_ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/*\sA-Z]+")  # as a browser would send it
+
 _POSITIVE = (
     "max_body_bytes",
     "max_json_depth",
+    "max_json_objects",
     "max_json_values",
     "max_prompt_chars",
     "max_prompts",
@@ -54,6 +58,7 @@ class Settings(EngineOptions):
 
     max_body_bytes: int = 32 * MIB
     max_json_depth: int = 64
+    max_json_objects: int = 32_768
     max_json_values: int = 1_000_000
     max_prompt_chars: int = 8_000_000
     max_prompts: int = 2048
@@ -80,6 +85,10 @@ class Settings(EngineOptions):
         for name in ("port", "grpc_port"):
             if not 0 <= (value := getattr(self, name) or 0) <= 65535:
                 raise StartupError(f"{name} must be between 0 and 65535, not {value}")
+        for origin in self.allowed_origins:
+            if not _ORIGIN.fullmatch(origin):
+                form = "* or like https://example.com:8443, in lower case and with no path"
+                raise StartupError(f"allowed_origins must each be {form}, not {origin!r}")
 
     def engine_options(self) -> dict[str, Any]:
         """The keyword arguments of `Engine`."""

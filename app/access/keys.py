@@ -122,6 +122,8 @@ def _read(file: Path) -> list[_Entry]:
         first = error.errors()[0]  # never its input, which may be a key
         place = " ".join(str(p + 1 if isinstance(p, int) else p) for p in first["loc"])
         problem = f"{place}: {first['msg'].removeprefix('Value error, ')}"
+        if first["type"] in ("int_type", "float_type") and isinstance(first["input"], str):
+            problem += ", without quotes"
         if first["loc"] == ("key",):
             problem = "it needs at least one [[key]] table"
     raise StartupError(f"the keys file {file} cannot be used: {problem}")

@@ -102,17 +102,20 @@ def _parse(body: bytes, settings: Settings) -> Any:
         parsed = orjson.loads(body.removeprefix(codecs.BOM_UTF8))
     except orjson.JSONDecodeError as error:
         raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
-    if containers > settings.max_json_depth:
-        check_limit(settings, "max_json_depth", _depth(parsed), "levels of JSON", None)
+    if containers > min(settings.max_json_depth, settings.max_json_objects):
+        levels = _containers_by_level(parsed)
+        check_limit(settings, "max_json_depth", len(levels), "levels of JSON", None)
+        # Each may become a model, and those are built on the event loop.
+        check_limit(settings, "max_json_objects", sum(levels), "objects and arrays", None)
     return parsed
 
 
-def _depth(value: Any) -> int:
-    depth, level = 0, [value]
+def _containers_by_level(value: Any) -> list[int]:
+    counts, level = [], [value]
     while level := [item for item in level if isinstance(item, (dict, list))]:
-        depth += 1
+        counts.append(len(level))
         level = [c for item in level for c in (item.values() if isinstance(item, dict) else item)]
-    return depth
+    return counts
 
 
 def _explain(error: RequestValidationError, body: Any) -> InvalidRequestError:

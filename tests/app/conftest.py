@@ -26,3 +26,11 @@ def serve(tiny_llama):
     """Starts servers that last for one test: `serve(max_num_seqs=1)`, or `serve(folder)`."""
     with ExitStack() as servers:
         yield lambda model=tiny_llama, **flags: servers.enter_context(LiveServer(model, **flags))
+
+
+@pytest.fixture
+def ledger(tiny_llama):
+    """A model for `serve` that counts its work, can be held in a step, and fails on demand."""
+    from tests.engine.ledger import Ledger
+
+    return Ledger(tiny_llama)

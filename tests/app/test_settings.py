@@ -1,0 +1,113 @@
+import re
+from dataclasses import fields, replace
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from app.access.keys import Keyring
+from app.announce import ready_message
+from app.cli import cli
+from app.settings import Settings
+from engine.errors import StartupError
+
+ROOT = Path(__file__).parents[2]
+
+# A value other than the default, where adding 1 to the default does not give one.
+VALUES = {
+    "backend": "reference",
+    "dtype": "float32",
+    "quantization": "int8",
+    "speculative": "ngram",
+    "loop_kv": "shared",
+    "log_level": "error",
+    "gpu_memory_utilization": 0.5,
+    "early_exit_threshold": 0.5,
+    "keys": Path("keys.toml"),
+    "allowed_origins": ("https://a.example", "http://b.example:81"),
+    "allowed_media_domains": ("a.example", "b.example"),
+}
+
+
+def other_value(field):
+    if field.name in VALUES:
+        return VALUES[field.name]
+    if field.type is bool:
+        return not field.default
+    return "other" if field.type in (str, str | None) else (field.default or 0) + 1
+
+
+def flag(name):
+    return "MODEL" if name == "model" else "--" + name.replace("_", "-")
+
+
+@pytest.fixture
+def parse(monkeypatch):
+    def parse(*arguments, **variables):
+        launched = []
+        monkeypatch.setattr("app.launch.launch", launched.append)
+        result = CliRunner().invoke(cli, ["serve", *arguments], env=variables)
+        assert result.exit_code == 0, result.output
+        return launched[0]
+
+    return parse
+
+
+@pytest.mark.parametrize("field", fields(Settings), ids=lambda field: field.name)
+def test_every_setting_is_a_flag_and_a_variable(parse, field):
+    value = other_value(field)
+    text = ", ".join(value) if isinstance(value, tuple) else str(value)
+    arguments = [text] if field.name == "model" else [flag(field.name), text]
+    if isinstance(value, bool):
+        arguments = [flag(field.name if value else f"no_{field.name}")]
+    expected = Settings(**{field.name: value})
+    assert parse(*arguments) == parse(**{f"HEADRACE_{field.name.upper()}": text}) == expected
+
+
+def test_the_manual_lists_every_flag_and_variable_with_its_default():
+    page = (ROOT / "docs/configuration.md").read_text("utf-8")
+    rows = re.findall(r"^\| `(MODEL|--[\w-]+)` \| `(\w+)` \| (.+?) \|", page, re.MULTILINE)
+    listed = {name: (variable, default) for name, variable, default in rows}
+    assert listed.keys() == {flag(field.name) for field in fields(Settings)}
+    for field in fields(Settings):
+        variable, default = listed[flag(field.name)]
+        assert variable == f"HEADRACE_{field.name.upper()}"
+        if isinstance(field.default, bool):
+            assert default == ("on" if field.default else "off")
+        elif field.default:
+            assert re.match(f"`{re.escape(str(field.default).removesuffix('.0'))}`", default)
+    sources = [*ROOT.glob("app/**/*.py"), *ROOT.glob("engine/**/*.py")]
+    named = re.findall(r'"(HEADRACE_[A-Z_]+)"', "".join(s.read_text("utf-8") for s in sources))
+    assert not {variable for variable in named if f"`{variable}`" not in page}
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"port": 65536},
+        {"max_n": 0},
+        {"drain_timeout": -1},
+        {"client_timeout": float("nan")},
+        {"allowed_origins": ("app.example",)},
+        {"allowed_origins": ("https://app.example/",)},
+        {"allowed_origins": ("https://*.example",)},
+        {"allowed_origins": ('["*"]',)},
+    ],
+)
+def test_a_value_that_cannot_work_stops_the_start(given):
+    with pytest.raises(StartupError, match=next(iter(given))):
+        Settings(**given)
+
+
+@pytest.mark.parametrize(
+    ("host", "key", "warned"),
+    [("0.0.0.0", None, True), ("::", None, True), ("0.0.0.0", "k", False), ("::1", None, False)],
+)
+def test_binding_beyond_loopback_without_a_key_is_warned_of(
+    tiny_server, monkeypatch, host, key, warned
+):
+    monkeypatch.setattr(tiny_server.gateway, "settings", replace(tiny_server.settings, host=host))
+    monkeypatch.setattr(tiny_server.gateway, "keys", Keyring(key))
+    message = ready_message(tiny_server.service)
+    assert ("without a key" in message) == warned
+    assert re.search(r"\ncurl http://(127\.0\.0\.1|\[::1\]):\d+/v1/chat/completions ", message)
