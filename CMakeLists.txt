@@ -31,11 +31,18 @@ nanobind_add_module(_native NOMINSIZE
 target_compile_options(_native PRIVATE -ffp-contract=off -fno-math-errno -fno-strict-aliasing -Wall)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set(HEADRACE_AVX512_FLAGS "-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl;-mavx512bf16;-mavx512vnni;-mfma"
-    CACHE STRING "Flags for the AVX-512 kernels; the tests replace them to emulate it")
-  target_sources(_native PRIVATE ${source}/isa/avx2.cpp ${source}/isa/avx512.cpp)
-  set_source_files_properties(${source}/isa/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma")
-  set_source_files_properties(${source}/isa/avx512.cpp PROPERTIES COMPILE_OPTIONS "${HEADRACE_AVX512_FLAGS}")
+  set(avx2_flags -mavx2 -mfma)
+  set(avx512_flags -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma)
+  set(avx512bf16_flags ${avx512_flags} -mavx512bf16)
+  if(HEADRACE_AVX512_EMULATION) # a folder with a stand-in for immintrin.h, from the tests
+    set(avx512_flags ${avx2_flags} -O2 -Wno-psabi -I${HEADRACE_AVX512_EMULATION})
+    set(avx512bf16_flags ${avx512_flags})
+    target_compile_definitions(_native PRIVATE HEADRACE_EMULATE_AVX512)
+  endif()
+  foreach(isa avx2 avx512 avx512bf16)
+    target_sources(_native PRIVATE ${source}/isa/${isa}.cpp)
+    set_source_files_properties(${source}/isa/${isa}.cpp PROPERTIES COMPILE_OPTIONS "${${isa}_flags}")
+  endforeach()
 endif()
 
 # On Linux this resolves to the libgomp that torch has loaded. On macOS a second OpenMP runtime

@@ -29,6 +29,10 @@ def select_backend(options: EngineOptions) -> Backend:
         from engine.backends.cuda.startup import create_backend
 
         return create_backend(device, dtype, options)
+    if device.type == "cuda":
+        from engine.backends.cuda.memory import GpuReferenceBackend
+
+        return GpuReferenceBackend(device, dtype, options.gpu_memory_utilization)
     return ReferenceBackend(device, dtype)
 
 

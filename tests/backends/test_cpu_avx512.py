@@ -33,13 +33,10 @@ def run(*command):
 
 @pytest.fixture(scope="module")
 def build(tmp_path_factory):
-    pytest.importorskip("nanobind")
     folder = tmp_path_factory.mktemp("emulated")
-    flags = f"-O2;-mavx2;-mfma;-Wno-psabi;-I{HERE / 'emulated_avx512'}"
     run(
         *("cmake", "-S", ROOT, "-B", folder, f"-DPython_EXECUTABLE={sys.executable}"),
-        f"-DHEADRACE_AVX512_FLAGS={flags}",
-        "-DCMAKE_CXX_FLAGS=-DHEADRACE_EMULATE_AVX512",
+        f"-DHEADRACE_AVX512_EMULATION={HERE / 'emulated_avx512'}",
     )
     run("cmake", "--build", folder, "--parallel", "2")
     return folder
@@ -50,9 +47,9 @@ def test_the_kernel_tests_pass_on_emulated_avx512(build):
     assert " passed" in run(sys.executable, "-c", LAUNCHER, build, *KERNEL_TESTS, *options)
 
 
-@pytest.mark.parametrize("name", ["avx2", "avx512"])
+@pytest.mark.parametrize("name", ["avx2", "avx512", "avx512bf16"])
 def test_wide_kernels_export_only_their_table(build, name):
     """Any other symbol could be linked into code that runs on a narrower processor."""
     [compiled] = build.rglob(f"{name}.cpp.o")
     [symbol] = run("nm", "--defined-only", "--extern-only", "--demangle", compiled).splitlines()
-    assert symbol.endswith(f"headrace::k{name.capitalize()}Kernels")
+    assert symbol.lower().endswith(f"headrace::k{name}kernels")

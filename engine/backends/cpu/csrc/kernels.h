@@ -16,6 +16,7 @@ constexpr int kCacheLine = 64;
 constexpr int kPage = 16;       // tokens whose keys, or values, are stored together
 constexpr int kInt8Group = 32;  // activations that share one scale
 constexpr int kKeyTile = 256;   // positions between two updates of the running softmax
+constexpr int kStreams = 8;
 constexpr int kMostHeadDim = 1024;
 constexpr float kSmallestInt8Range = 1e-30f;  // keeps the inverse of a scale finite
 
@@ -30,7 +31,9 @@ struct Rows {
   ptrdiff_t stride;
 };
 
-// Weights are stored as [panel][input / depth][column][input % depth].
+// A panel's weights come in steps of [column][input % depth], which are dealt out to kStreams
+// regions in turn: [step % kStreams][panel][step / kStreams]. A processor prefetches only so far
+// along one stream, so reading several side by side brings more bytes a second.
 struct PanelLayout {
   int columns;
   int depth;
@@ -43,7 +46,8 @@ struct PanelLayout {
 
 struct LinearJob {
   const char* panels;  // if gated, each gate panel is followed by its up panel
-  size_t panel_bytes;
+  size_t panel_bytes;  // in one stream
+  size_t stream_bytes;
   const float* scales;  // int8 only; one for each column, in panel order
   const float* bias;    // in panel order, or null
   int inputs;           // padded
@@ -130,6 +134,6 @@ struct Kernels {
   void (*norm)(const float* x, int width, NormView, bool add, float* y);
 };
 
-extern const Kernels kAvx512Kernels, kAvx2Kernels, kPortableKernels;
+extern const Kernels kAvx512Bf16Kernels, kAvx512Kernels, kAvx2Kernels, kPortableKernels;
 
 }  // namespace headrace

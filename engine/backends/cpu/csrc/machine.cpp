@@ -4,21 +4,20 @@
 
 namespace headrace {
 
-#ifdef __x86_64__
-static bool has_avx512() {
 #ifdef HEADRACE_EMULATE_AVX512
-  return true;
-#endif
-  return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni") &&
-         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-         __builtin_cpu_supports("avx512vl");
-}
+constexpr bool kEmulatesAvx512 = true;
+#else
+[[maybe_unused]] constexpr bool kEmulatesAvx512 = false;
 #endif
 
 std::vector<InstructionSet> instruction_sets() {
   std::vector<InstructionSet> sets;
 #ifdef __x86_64__
-  if (has_avx512()) sets.push_back({"avx512", &kAvx512Kernels});
+  const bool avx512 = __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
+                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  if (kEmulatesAvx512 || (avx512 && __builtin_cpu_supports("avx512bf16")))
+    sets.push_back({"avx512bf16", &kAvx512Bf16Kernels});
+  if (kEmulatesAvx512 || avx512) sets.push_back({"avx512", &kAvx512Kernels});
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
     sets.push_back({"avx2", &kAvx2Kernels});
 #endif

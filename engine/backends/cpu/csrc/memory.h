@@ -4,6 +4,8 @@
 #include <cstddef>
 #include <memory>
 
+#include "kernels.h"
+
 namespace headrace {
 
 using Memory = std::shared_ptr<char>;
@@ -11,6 +13,9 @@ using Memory = std::shared_ptr<char>;
 constexpr size_t round_up(size_t n, size_t multiple) {
   return (n + multiple - 1) / multiple * multiple;
 }
+
+// An odd number of cache lines, so that rows read side by side fall into different cache sets.
+constexpr size_t spread_stride(size_t bytes) { return round_up(bytes, kCacheLine) | kCacheLine; }
 
 Memory map_memory(size_t bytes);
 

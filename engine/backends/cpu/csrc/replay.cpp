@@ -161,7 +161,7 @@ class Replay {
     const size_t first = worker.share_start(weights.output_panels, worker.index);
     const size_t end = worker.share_start(weights.output_panels, worker.index + 1);
     worker.expect(weights.job().panels + first * bytes,
-                  std::min(kExpectedBytes, (end - first) * bytes));
+                  std::min(kExpectedBytes / kStreams, (end - first) * bytes), weights.stream_bytes);
   }
 
   float* turns(int rope, bool for_sinks) const {

@@ -36,7 +36,7 @@ class Worker {
   Worker(Team& team, int index) : index(index), threads(int(team.cursors.size())), team_(team) {}
 
   // Runs task(0) to task(count - 1), once each across the team, and returns when all have ended.
-  // A thread's own share is consecutive, so that it reads weights as one stream.
+  // A thread's own share is consecutive, so that it reads weights without jumps.
   template <class Task>
   void share(int64_t count, Task task) {
     const int64_t base = total_;
@@ -56,8 +56,10 @@ class Worker {
     return (count * owner + threads - 1) / threads;
   }
 
-  // Memory that this thread will want soon, and fetches whenever it would otherwise just wait.
-  void expect(const char* from, size_t bytes) { expected_ = from, expected_end_ = from + bytes; }
+  // Weights that this thread will want soon, and fetches whenever it would otherwise just wait.
+  void expect(const char* from, size_t bytes_of_each, size_t stream_bytes) {
+    expected_ = from, expected_end_ = from + bytes_of_each, stream_bytes_ = stream_bytes;
+  }
 
   const int index, threads;
 
@@ -77,9 +79,9 @@ class Worker {
   }
 
   void wait() {
-    while (expected_ < expected_end_ && !finished(team_.done.load()))
-      for (int line = 0; line < 8; line++, expected_ += kCacheLine)
-        __builtin_prefetch(expected_, 0, 2);
+    for (; expected_ < expected_end_ && !finished(team_.done.load()); expected_ += kCacheLine)
+      for (int stream = 0; stream < kStreams; stream++)
+        __builtin_prefetch(expected_ + stream * stream_bytes_, 0, 2);
     if (finished(team_.done.load())) return;
     const auto patience = Clock::now() + kSpin;
     for (uint32_t done, polls = 1; !finished(done = team_.done.load()); polls++) {
@@ -93,6 +95,7 @@ class Worker {
   Team& team_;
   int64_t total_ = 0;
   const char *expected_ = nullptr, *expected_end_ = nullptr;
+  size_t stream_bytes_ = 0;
 };
 
 // Runs body(worker) on each thread. It must not throw.

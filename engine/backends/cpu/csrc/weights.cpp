@@ -11,14 +11,6 @@ namespace {
 
 constexpr size_t kElementBytes[kFormats] = {4, 2, 1};
 
-// Calls visit(input, where it lies from the start of its column).
-template <class Visit>
-void for_inputs(const PanelLayout& layout, int inputs, Visit visit) {
-  const size_t shift = std::countr_zero(unsigned(layout.depth)), columns = layout.columns;
-  for (size_t k = 0; k < size_t(inputs); k++)
-    visit(k, ((k >> shift) * columns << shift) + (k & ((size_t{1} << shift) - 1)));
-}
-
 }  // namespace
 
 Weights::Weights(Machine& machine, Format format, std::span<const DenseMatrix> matrices,
@@ -31,7 +23,8 @@ Weights::Weights(Machine& machine, Format format, std::span<const DenseMatrix> m
       parts(int(matrices.size())),
       padded_inputs(int(round_up(inputs, kernels.layout.input_multiple))),
       output_panels((outputs + kernels.layout.columns - 1) / kernels.layout.columns),
-      panel_bytes(kElementBytes[format] * padded_inputs * kernels.layout.columns) {
+      panel_bytes(kElementBytes[format] * padded_inputs * kernels.layout.columns / kStreams),
+      stream_bytes(spread_stride(parts * output_panels * panel_bytes)) {
   require(inputs > 0 && outputs > 0, "a weight cannot be empty");
   require(parts == (epilogue >= kSiluGate ? 2 : 1), "only a gated linear has two weights");
   require(matrices.back().inputs == inputs && matrices.back().outputs == outputs,
@@ -39,7 +32,7 @@ Weights::Weights(Machine& machine, Format format, std::span<const DenseMatrix> m
   require(bias.empty() || bias.size() == size_t(parts) * outputs,
           "the bias must have one value for each output");
   const size_t columns = size_t(parts) * output_panels * kernels.layout.columns;
-  panels_ = machine.weights.take(parts * output_panels * panel_bytes);
+  panels_ = machine.weights.take(kStreams * stream_bytes);
   if (format == kInt8) scales_.resize(columns);
   if (!bias.empty()) bias_.resize(columns);
   for (int i = 0; i < int(bias.size()); i++)
@@ -58,10 +51,20 @@ Element* Weights::column_start(int column) const {
   return panel + column % layout.columns * layout.depth;
 }
 
+template <class Visit>
+void Weights::for_inputs(Visit visit) const {
+  const size_t depth = kernels.layout.depth, shift = std::countr_zero(depth);
+  const size_t stream = stream_bytes / kElementBytes[format], width = kernels.layout.columns * depth;
+  for (size_t k = 0; k < size_t(inputs); k++) {
+    const size_t step = k >> shift;
+    visit(k, step % kStreams * stream + step / kStreams * width + (k & (depth - 1)));
+  }
+}
+
 template <class Source>
 void Weights::fill_column(const Source* row, int column) {
   const auto copy_to = [&](auto* to) {
-    for_inputs(kernels.layout, inputs, [&](size_t k, size_t at) {
+    for_inputs([&](size_t k, size_t at) {
       if constexpr (sizeof *to == sizeof *row)
         to[at] = row[k];
       else
@@ -79,7 +82,7 @@ void Weights::fill_column(const Source* row, int column) {
   scales_[column] = largest / 127;
   uint8_t* to = column_start<uint8_t>(column);
   const int zero_point = kernels.layout.zero_point;
-  for_inputs(kernels.layout, inputs, [&](size_t k, size_t at) {
+  for_inputs([&](size_t k, size_t at) {
     to[at] = uint8_t(std::bit_cast<uint32_t>(widen(row[k]) * inverse + kRounder) + zero_point);
   });
 }
@@ -105,8 +108,7 @@ void Weights::fill(std::span<const DenseMatrix> matrices, int threads) {
 void Weights::read_row(int output, float scale, float* to) const {
   const int column = packed_column(0, output);
   const auto read = [&](const auto* from, auto decode) {
-    for_inputs(kernels.layout, inputs,
-               [&](size_t k, size_t at) { to[k] = decode(from[at]) * scale; });
+    for_inputs([&](size_t k, size_t at) { to[k] = decode(from[at]) * scale; });
   };
   const auto dequantize = [&](uint8_t level) {
     return int8_t(level - kernels.layout.zero_point) * scales_[column];
@@ -120,6 +122,7 @@ void Weights::read_row(int output, float scale, float* to) const {
 LinearJob Weights::job() const {
   return {.panels = panels_.get(),
           .panel_bytes = panel_bytes,
+          .stream_bytes = stream_bytes,
           .scales = scales_.empty() ? nullptr : scales_.data(),
           .bias = bias_.empty() ? nullptr : bias_.data(),
           .inputs = padded_inputs,

@@ -34,13 +34,17 @@ class Weights {
   const Epilogue epilogue;
   const int inputs, outputs, parts;
   const int padded_inputs, output_panels;
-  const size_t panel_bytes;
+  const size_t panel_bytes, stream_bytes;  // a panel takes `panel_bytes` of each stream
 
  private:
   int packed_column(int part, int output) const;
 
   template <class Element>
   Element* column_start(int column) const;
+
+  // Calls visit(input, how many elements it lies from the start of its column).
+  template <class Visit>
+  void for_inputs(Visit visit) const;
 
   template <class Source>
   void fill_column(const Source* row, int column);

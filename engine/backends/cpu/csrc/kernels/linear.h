@@ -7,10 +7,17 @@ namespace headrace {
 namespace {
 
 constexpr int kPanelColumns = kPanelVectors * kLanes;
-constexpr int kPrefetchLead = 4096;
+constexpr int kPrefetchLead = 768;  // bytes, in each stream
 
 template <class Dot>
 constexpr bool kQuantized = sizeof(typename Dot::Weight) == 1;
+
+template <class Dot>
+constexpr int kStepBytes = kPanelColumns * Dot::kDepth * sizeof(typename Dot::Weight);
+
+// The inputs of one step from each stream.
+template <class Dot>
+constexpr int kRound = kStreams * Dot::kDepth;
 
 template <class Dot>
 struct Int8Group {
@@ -24,6 +31,8 @@ void convert_row(const float* x, int inputs, char* operand) {
   auto* to = reinterpret_cast<typename Dot::Input*>(operand);
   for_vectors(inputs, [&](ptrdiff_t k, int left)
                           INLINE_LAMBDA { Dot::put(to + k, load_up_to(x + k, left)); });
+  for (int k = ceil_div(inputs, kLanes) * kLanes; k % kRound<Dot>; k += kLanes)
+    Dot::put(to + k, Floats{});
 }
 
 template <class Dot>
@@ -60,17 +69,19 @@ ALWAYS_INLINE void multiply_tile(const LinearJob& job, const char* panel, int ro
                                  Prefetcher& prefetcher, Floats (&out)[R][kPanelVectors]) {
   using Weight = typename Dot::Weight;
   constexpr int V = kPanelVectors;
-  const auto* weights = reinterpret_cast<const Weight*>(panel);
-  const ptrdiff_t stride = job.operand_stride, pace = prefetcher.pace;
+  const ptrdiff_t stride = job.operand_stride, stream = job.stream_bytes, pace = prefetcher.pace;
   const char *x = job.operand + row * stride, *ahead = prefetcher.next;
-  const auto column = [&](ptrdiff_t k, int v) INLINE_LAMBDA {
-    return weights + k * kPanelColumns + v * kLanes * Dot::kDepth;
-  };
-  const auto each = [&]() INLINE_LAMBDA {
-    prefetch<kPanelColumns * Dot::kDepth * sizeof(Weight)>(ahead);
-    ahead += pace;
-  };
   typename Dot::Sum sums[R][V];
+  const auto multiply_rounds = [&](int inputs) INLINE_LAMBDA {
+    for (ptrdiff_t k = 0; k < inputs; k += kRound<Dot>, panel += kStepBytes<Dot>, ahead += pace) {
+      ptrdiff_t at = -stream;
+      const auto column = [&](ptrdiff_t, int v) INLINE_LAMBDA {
+        return reinterpret_cast<const Weight*>(panel + at) + v * kLanes * Dot::kDepth;
+      };
+      accumulate<Dot>(sums, x + k * sizeof(typename Dot::Input), stride, kRound<Dot>, column,
+                      [&]() INLINE_LAMBDA { prefetch<kStepBytes<Dot>>(ahead + (at += stream)); });
+    }
+  };
   if constexpr (kQuantized<Dot>) {
     UNROLL for (int i = 0; i < R * V; i++) out[i / V][i % V] = Floats{};
     for (int left = job.inputs; left > 0; left -= kInt8Group) {
@@ -81,17 +92,16 @@ ALWAYS_INLINE void multiply_tile(const LinearJob& job, const char* panel, int ro
         sums[i / V][i % V] = typename Dot::Sum{};
         if constexpr (Dot::kZeroPoint != 0) sums[i / V][i % V] += group(i / V)->offset;
       }
-      accumulate<Dot>(sums, x, stride, kInt8Group, column, each);
+      multiply_rounds(kInt8Group);
       UNROLL for (int i = 0; i < R * V; i++) {
         const Floats exact = __builtin_convertvector(sums[i / V][i % V], Floats);
         out[i / V][i % V] = mul_add(exact, splat(group(i / V)->scale), out[i / V][i % V]);
       }
       x += sizeof(Int8Group<Dot>);
-      weights += kInt8Group * kPanelColumns;
     }
   } else {
     UNROLL for (int i = 0; i < R * V; i++) sums[i / V][i % V] = Floats{};
-    accumulate<Dot>(sums, x, stride, job.inputs, column, each);
+    multiply_rounds(job.inputs);
     UNROLL for (int i = 0; i < R * V; i++) out[i / V][i % V] = sums[i / V][i % V];
   }
   prefetcher.next = ahead;
@@ -122,12 +132,11 @@ void multiply_panel(const LinearJob& job, int panel, int column, Epilogue epilog
                     int rows) {
   constexpr decltype(&finish_tile<kStore>) kFinish[] = {
       finish_tile<kStore>, finish_tile<kAdd>, finish_tile<kSiluGate>, finish_tile<kGeluGate>};
-  constexpr int kStepBytes = kPanelColumns * Dot::kDepth * sizeof(typename Dot::Weight);
   const char* weights = job.panels + panel * job.panel_bytes;
   // The first tile reads the whole panel while the prefetcher moves a fraction as far.
   const int tiles = ceil_div(rows, kTileRows);
   Prefetcher prefetcher{weights + job.panel_bytes - job.panel_bytes / tiles + kPrefetchLead,
-                        ceil_div(kStepBytes, tiles)};
+                        ceil_div(kStepBytes<Dot>, tiles)};
   for_row_tiles<kTileRows>(first_row, rows, [&]<int R>(int row) __attribute__((noinline)) {
     float* y = job.y.data + row * job.y.stride + column;
     UNROLL for (int r = 0; r < R; r++) prefetch<kPanelColumns * 4>(y + r * job.y.stride);
@@ -149,8 +158,14 @@ void multiply(const LinearJob& job, int output_panel, int first_row, int rows) {
 template <class Dot>
 constexpr LinearKernels linear_kernels() {
   constexpr int kInputBytes = sizeof(typename Dot::Input);
-  PanelLayout layout{kPanelColumns,        Dot::kDepth,      kTileRows, kLanes,
-                     kLanes * kInputBytes, kInputBytes == 4, 0};
+  constexpr int kMultiple = kRound<Dot> > kLanes ? kRound<Dot> : kLanes;
+  PanelLayout layout{.columns = kPanelColumns,
+                     .depth = Dot::kDepth,
+                     .tile_rows = kTileRows,
+                     .input_multiple = kMultiple,
+                     .operand_bytes = kMultiple * kInputBytes,
+                     .takes_floats = kInputBytes == 4,
+                     .zero_point = 0};
   if constexpr (kQuantized<Dot>) {
     layout.input_multiple = kInt8Group;
     layout.operand_bytes = sizeof(Int8Group<Dot>);

@@ -44,6 +44,9 @@ struct Upcoming {
   const char* pages[kTilePages];
   int count = 0;
 
+  // With nothing to fetch, a prefetcher marks time on this, which is at hand.
+  Upcoming() { pages[0] = reinterpret_cast<const char*>(this); }
+
   // What `token` sees of the first tile in its window that starts at `tile` or later.
   void aim(const AttentionJob& job, const Token& token, int tile, int kv_head) {
     const Sight seen(token, job.window);
@@ -54,41 +57,36 @@ struct Upcoming {
   }
 };
 
-// Fetches them a line or two at a time from the inner loops. A burst would stall the arithmetic.
+// Fetches them a line or two at a time from the inner loops, since a burst would stall the
+// arithmetic, and side by side, which memory serves faster than one after another.
 class PagePrefetcher {
  public:
-  // Paced to finish while `pages_read` pages are being read. With nothing to fetch, it marks
-  // time on `upcoming` itself.
+  // Paced to finish while `pages_read` pages are being read.
   PagePrefetcher(const Upcoming& upcoming, ptrdiff_t page_bytes, int pages_read)
-      : page_(upcoming.pages),
-        last_(page_ + max(1, upcoming.count) - 1),
+      : first_(upcoming.pages),
+        page_(first_),
+        end_(first_ + max(1, upcoming.count)),
         page_bytes_(page_bytes),
-        next_(upcoming.count ? *page_ : reinterpret_cast<const char*>(&upcoming)),
-        end_(next_ + page_bytes),
         pace_(min<int>(sizeof(Floats), ceil_div(sizeof(Floats) * upcoming.count, pages_read))) {}
 
   template <int kVectorsRead>
   ALWAYS_INLINE void step() {
-    prefetch<kVectorsRead * sizeof(Floats)>(next_);
-    if ((next_ += kVectorsRead * pace_) >= end_) [[unlikely]] {
-      next_ = *(page_ += page_ < last_);
-      end_ = next_ + page_bytes_;
-    }
+    prefetch<kVectorsRead * sizeof(Floats)>(*page_ + offset_);
+    const bool round_ends = ++page_ == end_;
+    page_ = round_ends ? first_ : page_;
+    offset_ += round_ends && offset_ < page_bytes_ ? kVectorsRead * pace_ : 0;
   }
 
  private:
-  const char *const *page_, *const *last_;
-  ptrdiff_t page_bytes_;
-  const char *next_, *end_;
-  ptrdiff_t pace_;
+  const char *const *first_, *const *page_, *const *end_;
+  ptrdiff_t page_bytes_, pace_, offset_ = 0;
 };
 
 void prefetch_task(const AttentionJob& job, AttentionTask task) {
   Upcoming upcoming;
   upcoming.aim(job, job.tokens[task.tokens[0]], 0, task.kv_head);
-  for (int p = 0; p < upcoming.count; p++)
-    for (size_t at = 0; at < job.plane.page_bytes; at += kCacheLine)
-      prefetch<1>(upcoming.pages[p] + at);
+  for (size_t at = 0; at < job.plane.page_bytes; at += kCacheLine)
+    for (int p = 0; p < upcoming.count; p++) prefetch<1>(upcoming.pages[p] + at);
 }
 
 // Copies one head of a query or a key, normed and rotated, and padded with zeros.
