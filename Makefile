@@ -33,7 +33,7 @@ stubs: install
 
 # make compare PEERS="llama-server=http://127.0.0.1:8080 vLLM=http://127.0.0.1:8001"
 compare: install
-	$(BIN)/python benchmarks/compare.py $(PEERS) $(ARGS)
+	$(BIN)/python -m benchmarks.compare $(PEERS) $(ARGS)
 
 # Does not install, so that it runs on a bare GPU image with torch, triton and transformers.
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))

@@ -12,14 +12,11 @@ import os
 import platform
 import re
 import shlex
-import socket
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from datetime import UTC, datetime
 from html import escape
 from importlib import metadata
@@ -31,11 +28,10 @@ import psutil
 from app.loadtest.results import load_results
 from app.loadtest.wording import caveats, number
 from app.version import version
+from benchmarks.serving import HEADRACE, ROOT, own_server
 
 OURS = "Headrace"
 BEGIN, END = "<!-- compare:begin -->", "<!-- compare:end -->"
-ROOT = Path(__file__).parents[1]
-HEADRACE = [sys.executable, "-m", "app.cli"]
 COLOURS = ("#0b72c4", "#cf5f08", "#0d8a6a", "#9a4bc9", "#c93670", "#77701a")
 
 GREEDY = {"temperature": 0}
@@ -92,28 +88,6 @@ def measure(servers: dict[str, str], workload: str, rounds: int) -> dict[str, Ou
                 speeds[name].append(outcome)
             print(f"{workload}, round {index + 1}, {name}: {cell(outcome)}", file=sys.stderr)
     return {name: failures.get(name) or statistics.median(speeds[name]) for name in names}
-
-
-@contextmanager
-def own_server(arguments: list[str]) -> Iterator[str]:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    url = f"http://127.0.0.1:{port}"
-    command = [*HEADRACE, "serve", *arguments, "--host", "127.0.0.1", "--port", str(port)]
-    with (
-        tempfile.TemporaryFile("w+") as log,
-        subprocess.Popen(command, cwd=ROOT, stdout=log, stderr=log) as process,
-    ):
-        try:
-            while not fetch(url, "/v1/models").get("data"):
-                if process.poll() is not None:
-                    log.seek(0)
-                    sys.exit(f"the server did not start:\n{log.read()}")
-                time.sleep(0.5)
-            yield url
-        finally:
-            process.terminate()
 
 
 def fetch(url: str, path: str) -> dict[str, object]:

@@ -18,13 +18,14 @@ from typing import Any
 
 import psutil
 import uvloop
-from compare import HEADRACE, WORKLOADS, bench_flags
 
 from app.access.keys import Keyring
 from app.gateway import Gateway
 from app.listener import bind
 from app.service import Service
 from app.settings import Settings
+from benchmarks.compare import WORKLOADS, bench_flags
+from benchmarks.serving import HEADRACE
 from engine.api import Engine
 from engine.backends.cpu import _native
 from engine.backends.cpu.backend import CpuBackend

@@ -2,6 +2,7 @@
 
 import logging
 import time
+import traceback
 from collections import deque
 from dataclasses import dataclass
 
@@ -183,7 +184,9 @@ class Core:
         job.generation.generated_tokens += count
         self.totals.generated_tokens += count
         choice = 0 if job.request.lockstep else chunk.sequence.choice
-        last, job.last_token_at[choice] = job.last_token_at.get(choice), now
+        # A forked choice drew its first token in the step of the prompt's first choice.
+        last = job.last_token_at.get(choice, job.first_token_at)
+        job.last_token_at[choice], job.first_token_at = now, job.first_token_at or now
         for observer in self.observers:
             observer.tokens(job.generation, count, None if last is None else now - last)
 
@@ -197,7 +200,9 @@ class Core:
 
     def _fail(self, job: Job, error: Exception) -> None:
         if not isinstance(error, HeadraceError):
-            logger.error("a request failed", exc_info=error)
+            # Without its message, which could quote the request's text.
+            stack = "".join(traceback.format_tb(error.__traceback__))
+            logger.error("a request failed with %s\n%s", type(error).__name__, stack)
         self.stop(job.generation, _as_generation_error(error))
 
 

@@ -18,6 +18,7 @@ class Job:
     prompt_index: int
     prompt_logprobs: int | None
     search: Search | None = None  # None: it generates nothing
+    first_token_at: float | None = None
     last_token_at: dict[int, float] = field(default_factory=dict)  # by choice
 
     @property
