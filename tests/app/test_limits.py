@@ -172,7 +172,7 @@ def large_stream():
 
 
 def test_a_client_that_stops_reading_is_dropped(serve):
-    server = serve(client_timeout=0.5)
+    server = serve(client_timeout=1)
     with connect(server) as connection:
         connection.sendall(large_stream())
         wait_until(lambda: server.metric("headrace_requests_total", status="499"))
@@ -200,13 +200,13 @@ def test_a_client_that_pauses_holds_no_blocks_and_loses_nothing(serve):
     ids=["nothing", "half a head", "half a body"],
 )
 def test_a_client_that_stops_sending_is_dropped(serve, sent, status):
-    with connect(serve(client_timeout=0.3)) as connection:
+    with connect(serve(client_timeout=1)) as connection:
         connection.sendall(sent)
         assert read_until_closed(connection)[9:12] == status
 
 
 def test_a_client_that_stops_in_a_refused_body_is_dropped(serve):
-    with connect(serve(client_timeout=0.5, max_body_bytes=5)) as connection:
+    with connect(serve(client_timeout=1, max_body_bytes=5)) as connection:
         connection.sendall(HEAD + b"content-length: 10\r\n\r\n")
         assert connection.recv(12) == b"HTTP/1.1 413"
         connection.sendall(b"{")
