@@ -1,6 +1,6 @@
 """What a JSON schema costs a full batch, and what the prefix cache saves in scoring.
 
-    python benchmarks/structured.py [MODEL] [--rounds 3]
+    python benchmarks/structured.py [MODEL] [--rounds 3] [--requests 32]
 
 The batch is 16 clients that send 32 requests, each 128 tokens in and 128 out. Free and constrained
 runs take turns in one process. It fails unless cached scores equal cold ones.
@@ -46,10 +46,10 @@ class Prose:
         return self._tokens[start : start + length]
 
 
-async def batch_speed(engine: Engine, prose: Prose, params: SamplingParams) -> float:
+async def batch_speed(engine: Engine, prose: Prose, params: SamplingParams, requests: int) -> float:
     """Output tokens a second."""
     engine.flush_cache()
-    waiting = [prose.passage(PROMPT) for _ in range(REQUESTS)]
+    waiting = [prose.passage(PROMPT) for _ in range(requests)]
 
     async def client() -> int:
         count = 0
@@ -60,8 +60,8 @@ async def batch_speed(engine: Engine, prose: Prose, params: SamplingParams) -> f
 
     began = time.perf_counter()
     tokens = sum(await asyncio.gather(*(client() for _ in range(CLIENTS))))
-    if tokens != REQUESTS * OUTPUT:
-        sys.exit(f"only {tokens} of {REQUESTS * OUTPUT} tokens were generated")
+    if tokens != requests * OUTPUT:
+        sys.exit(f"only {tokens} of {requests * OUTPUT} tokens were generated")
     return tokens / (time.perf_counter() - began)
 
 
@@ -87,12 +87,12 @@ async def scoring_times(engine: Engine, prose: Prose) -> tuple[float, float]:
     return cold, warm
 
 
-async def measure(engine: Engine, rounds: int) -> None:
+async def measure(engine: Engine, rounds: int, requests: int) -> None:
     prose, constrained = Prose(engine), replace(FREE, grammar=SCHEMA)
     await (await engine.submit("Warm up.", replace(constrained, max_tokens=4))).results()
 
     speeds = [
-        (await batch_speed(engine, prose, FREE), await batch_speed(engine, prose, constrained))
+        [await batch_speed(engine, prose, params, requests) for params in (FREE, constrained)]
         for _ in range(rounds)
     ]
     free, bound = map(statistics.median, zip(*speeds, strict=True))
@@ -107,9 +107,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--requests", type=int, default=REQUESTS)
     arguments = parser.parse_args()
     with Engine(arguments.model, max_wait=600) as engine:
-        asyncio.run(measure(engine, arguments.rounds))
+        asyncio.run(measure(engine, arguments.rounds, arguments.requests))
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 
 from app.chat import media
+from tests.app.chatting import CLOCK, both_ways, tools
 from tests.app.live import LiveServer
 from tests.models.pictures import TOKENS_PER_TILE, file_of, noise, save_idefics
 
@@ -105,6 +106,18 @@ def test_the_cache_knows_one_picture_from_another(server):
     assert scores(again) == scores(first) != scores(other)
     hits = [reply.usage.prompt_tokens_details.cached_tokens for reply in (other, again)]
     assert hits[0] < 2 * TOKENS_PER_TILE < hits[1]
+
+
+@pytest.mark.parametrize("beams", [False, True])
+def test_a_picture_goes_with_choices_grammars_tools_and_streams(server, beams):
+    content = [{"type": "image_url", "image_url": {"url": data_url(PICTURE)}}]
+    body = {"messages": [{"role": "user", "content": content}], "max_tokens": 80}
+    body |= {"n": 2, "use_beam_search": beams, "logprobs": True}
+    for choice in both_ways(server, **body, structured_outputs={"choice": ["cat", "dog"]}):
+        assert choice["content"] in ("cat", "dog")
+        assert "".join(entry.token for entry in choice["logprobs"]) == choice["content"]
+    for choice in both_ways(server, **body, tools=tools(CLOCK), tool_choice=tools(CLOCK)[0]):
+        assert [name for name, _ in choice["calls"]] == ["clock"]
 
 
 def test_one_tile_unless_detail_is_high(server):

@@ -21,6 +21,7 @@ ROOT = Path(__file__).parents[2]
 SHARED_MEMORY = {80: 99 << 10, 90: 227 << 10}
 # `make gpu-check` must work where none of these is installed.
 ABSENT = ("app", "fastapi", "grpc", "hypothesis", "llguidance", "pydantic", "starlette")
+ABSENT += ("engine.backends.cpu._native", "orjson", "PIL", "psutil", "uvloop")
 BARE_PYTEST = f"""
 import sys, pytest
 sys.modules.update(dict.fromkeys({ABSENT}))

@@ -90,7 +90,8 @@ async def test_openai_agents(url, model, api, streamed):
     agents.set_tracing_disabled(True)
     asked = []
 
-    @agents.function_tool
+    # A model this small repeats its call for as long as the tool is on offer.
+    @agents.function_tool(is_enabled=lambda *_: not asked)
     def capital(country: Literal["France", "Italy"]) -> str:
         """The capital of a country."""
         asked.append(country)

@@ -11,6 +11,13 @@ def _device_present():
         pytest.exit("torch sees no CUDA device (TRITON_INTERPRET=1 runs these tests on the CPU)", 1)
 
 
+@pytest.fixture(autouse=True)
+def _no_psutil(monkeypatch):
+    """The oracle runs on the CPU, where the engine asks psutil, which a GPU image may lack."""
+    for module in ("engine.backends.base", "engine.models.loader"):
+        monkeypatch.setattr(f"{module}.available_memory", lambda: 1 << 30)
+
+
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     from tests.tiny import save_llama

@@ -13,6 +13,7 @@ from engine.backends.reference import ReferenceBackend
 from engine.models.loader import load_model
 from engine.options import EngineOptions
 from engine.params import SamplingParams
+from tests.gpu.support import INTERPRETED, tuned
 from tests.tiny import SIZES, VOCAB, save_tokenizer, sharpen
 
 BACKENDS = ["reference", "cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -47,7 +48,11 @@ def load(folder, **options):
 def start(folder, backend="cpu", **options):
     device = "cuda" if backend == "cuda" else "cpu"
     usual = {"dtype": "float32", "kv_cache_tokens": 1024, "max_num_batched_tokens": CHUNK}
-    return Engine(str(folder), device=device, backend=backend, **usual | options)
+    options = usual | options
+    if backend == "cuda" and INTERPRETED:
+        model = load_model(EngineOptions(model=str(folder), **options), tuned(torch.float32))
+        return Engine(model, **options)
+    return Engine(str(folder), device=device, backend=backend, **options)
 
 
 def random_ids(count, seed=0):

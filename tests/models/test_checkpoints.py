@@ -257,7 +257,8 @@ def test_the_tuned_path_imports_none_of_transformers_slow_parts(tiny_llama):
 
 
 def resident(field):
-    (line,) = (line for line in Path("/proc/self/status").open() if line.startswith(field))
+    lines = Path("/proc/self/status").read_text().splitlines()
+    (line,) = (line for line in lines if line.startswith(field))
     return int(line.split()[1]) << 10
 
 
