@@ -5,11 +5,18 @@ ARG BASE_IMAGE=python:3.11-slim-bookworm
 
 FROM ${BASE_IMAGE} AS base
 ENV PATH=/opt/headrace/bin:$PATH PYTHONUNBUFFERED=1
-RUN python -m venv /opt/headrace \
-    && useradd --uid 10001 --user-group --no-create-home --home-dir /tmp headrace
+RUN useradd --uid 10001 --user-group --no-create-home --home-dir /tmp headrace
 
 
-FROM base AS wheel
+# Not part of base: a copy over this venv would keep the files of packages that were upgraded.
+FROM base AS venv
+RUN python -m venv /opt/headrace
+COPY constraints.txt /pins/
+# torch's CUDA build names the Triton that it needs.
+RUN sed -i '/^triton==/d' /pins/constraints.txt
+
+
+FROM venv AS wheel
 # Debian withdraws superseded versions, so a pinned one would soon stop installing.
 # hadolint ignore=DL3008
 RUN apt-get update \
@@ -22,28 +29,23 @@ RUN pip wheel --verbose --no-cache-dir --no-deps --wheel-dir /wheels . \
     && ls /wheels/*linux*.whl
 
 
-FROM base AS cpu-packages
-# PyPI's torch is the CUDA build, several GB larger. The CPU build has an index of its own.
+FROM venv AS cpu-packages
+# The default index has torch's CUDA build, which runs on a CPU too but is several GB larger.
 ARG TORCH_INDEX_URL
-COPY constraints.txt /pins/
-RUN pip install --no-cache-dir --no-deps --constraint /pins/constraints.txt torch \
-        --index-url "${TORCH_INDEX_URL:?set this build argument to an index of CPU-only torch builds}" \
-    && python -c "import importlib.metadata as m; assert m.version('torch').endswith('+cpu'), 'not a CPU-only torch'"
+RUN pip install --no-cache-dir --constraint /pins/constraints.txt torch \
+        ${TORCH_INDEX_URL:+--no-deps --index-url "$TORCH_INDEX_URL"}
 COPY --from=wheel /wheels /wheels
 RUN set -- /wheels/*.whl && pip install --no-cache-dir --constraint /pins/constraints.txt "$1[otel]"
 
 
-FROM base AS cuda-packages
-COPY constraints.txt /pins/
-# torch's CUDA build carries the CUDA libraries, and names the Triton that it needs.
-RUN sed -i '/^triton==/d' /pins/constraints.txt \
-    && pip install --no-cache-dir --constraint /pins/constraints.txt torch
+FROM venv AS cuda-packages
+# This build carries the CUDA libraries, so the image needs only the host's driver.
+RUN pip install --no-cache-dir --constraint /pins/constraints.txt torch
 COPY --from=wheel /wheels /wheels
 RUN set -- /wheels/*.whl && pip install --no-cache-dir --constraint /pins/constraints.txt "$1[otel]"
 
 
-FROM base AS router
-COPY constraints.txt /pins/
+FROM venv AS router
 RUN pip install --no-cache-dir --constraint /pins/constraints.txt smg
 USER 10001:10001
 EXPOSE 30000
