@@ -41,7 +41,8 @@ def mixed_request(rng: random.Random) -> tuple[str, Body, int]:
     kinds: list[tuple[float, str, Body, int]] = [
         (30, COMPLETIONS, {"prompt": text}, 200),
         (8, COMPLETIONS, {"prompt": f"{shared} {text}"}, 200),
-        (0.3, COMPLETIONS, {"prompt": text, "n": 7, "max_tokens": 36, "ignore_eos": True}, 200),
+        (0.3, COMPLETIONS, {"prompt": text, "max_tokens": 60, "ignore_eos": True}, 200),
+        (1, COMPLETIONS, {"prompt": text, "n": 16, "max_tokens": 2}, 200),  # forces preemptions
         (4, COMPLETIONS, {"prompt": text, "n": 3, "logprobs": 3, "stop": ["e "]}, 200),
         (2, COMPLETIONS, {"prompt": text, "n": 2, "use_beam_search": True}, 200),
         (4, COMPLETIONS, {"prompt": [text, "a"], "echo": True, "logprobs": 1}, 200),
