@@ -72,4 +72,5 @@ class ControlTokens:
             if token["content"] in self._ids:
                 token["content"] = self._secret + token["content"]
         renamed = tokenizers.Tokenizer.from_str(json.dumps(config))
-        return renamed, {renamed.token_to_id(t["content"]): t["id"] for t in config["added_tokens"]}
+        ids = renamed.get_vocab()
+        return renamed, {ids[token["content"]]: token["id"] for token in config["added_tokens"]}

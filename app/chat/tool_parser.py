@@ -183,7 +183,7 @@ class _CallObject:
             self._arguments_start += len(fresh)
             events.append(Event("arguments", "".join(fresh)))
         elif complete:  # they are missing, or the model wrote them inside a string
-            quoted = [whole[key] for key in _ARGUMENT_KEYS if isinstance(whole.get(key), str)]
+            quoted = [value for value in map(whole.get, _ARGUMENT_KEYS) if isinstance(value, str)]
             events.append(Event("arguments", "".join(quoted[:1]) or "{}"))
         return events
 

@@ -97,7 +97,7 @@ async def render_prompt(
         raise InvalidRequestError("this model takes no images", conversation.param)
     length = sum(len(message.text) for message in messages)
     gateway.check_text(length, conversation.param, must_fit=must_fit)
-    extras = conversation.tools or conversation.template_kwargs
+    extras = bool(conversation.tools or conversation.template_kwargs)
     extras = extras or any(message.calls or message.reasoning for message in messages)
     if extras or length > _LONG_TEXT or len(messages) > _MANY_MESSAGES:
         rendered = await asyncio.to_thread(gateway.chat_template.render, conversation)

@@ -6,7 +6,15 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from app.chat.conversation import Conversation, Message, Part, ToolCall, ToolChoice, effort_kwargs
+from app.chat.conversation import (
+    Conversation,
+    Message,
+    Part,
+    Role,
+    ToolCall,
+    ToolChoice,
+    effort_kwargs,
+)
 from app.chat.fields import Many
 from app.chat.media import ImagePart
 from app.http.routing import Schema
@@ -62,7 +70,7 @@ class InputItem(Schema):
         if self.type == "reasoning":
             thought = Message("assistant", _parts(self.content or self.summary))
             return Message("assistant", reasoning=thought.text)
-        role = "system" if self.role == "developer" else _required(self, "role")
+        role: Role = "system" if self.role == "developer" else _required(self, "role")
         return Message(role, _parts(_required(self, "content")))
 
 
@@ -88,7 +96,7 @@ class TextFormat(JsonSchemaFormat):
 class TextOptions(Schema):
     unhonoured: ClassVar = {"verbosity": ("medium",)}
 
-    format: TextFormat = TextFormat()
+    format: TextFormat = TextFormat(schema=None)
 
 
 class ReasoningOptions(Schema):

@@ -73,6 +73,7 @@ class ResponseWriter:
         self._scores += chat_logprobs(scores[max(0, thought) :], self._gateway.vocabulary)
 
     def _open(self, event: Event) -> Iterator[Json]:
+        item: Json
         if event.kind == "call":
             item = {
                 "id": _new_id("fc"),

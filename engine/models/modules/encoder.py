@@ -73,7 +73,7 @@ class Encoder(Model):
             offsets = np.arange(lengths[group[0]], dtype=np.int32)
             real = offsets < lengths[group, None]  # [prompts, longest]
             rows = np.where(real, starts[group, None] + offsets, 0)
-            mask = upload(real)
+            mask = upload(real.astype(np.int32))
             ids = batch.token_ids.long()[upload(rows)].masked_fill(mask == 0, self._padding_id)
             hidden = self._model(input_ids=ids, attention_mask=mask).last_hidden_state
             kept = hidden.flatten(0, 1)[upload(np.flatnonzero(real).astype(np.int32))]
