@@ -59,7 +59,7 @@ def _warnings(service: "Service") -> list[str]:
 
 def _curl_line(service: "Service", url: str) -> str:
     gateway = service.gateway
-    path, body = _CHAT if gateway.chat_template._source else _COMPLETION
+    path, body = _CHAT if gateway.chat_template.source else _COMPLETION
     if not gateway.engine.info.generates:
         path, body = _EMBEDDING
     key = ' -H "Authorization: Bearer $HEADRACE_API_KEY"' if gateway.keys.required else ""

@@ -1,6 +1,6 @@
 """Run five workloads through `headrace bench` against Headrace and its peers, in turns.
 
-    python benchmarks/compare.py llama-server=http://127.0.0.1:8080 vLLM=http://127.0.0.1:8001
+    python -m benchmarks.compare llama-server=http://127.0.0.1:8080 vLLM=http://127.0.0.1:8001
 
 The peers must be running, with the same model and without speculation. The table, the plot and
 how they were made replace the marked part of docs/performance.md.

@@ -3,7 +3,7 @@
 Without --model it makes up a checkpoint in Ouro's format. Its gate is random, so the figures
 show what leaving at some mean depth saves, and not how early a trained model would leave.
 
-    python benchmarks/early_exit.py
+    python -m benchmarks.early_exit
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Times whole steps of the native CPU kernels on random weights of a real model's shape.
 
-    python benchmarks/kernels.py [STEP ...] [--shape 1.7b] [--quantization int8]
+    python -m benchmarks.kernels [STEP ...] [--shape 1.7b] [--quantization int8]
 
 A step is SEQUENCES x NEW_TOKENS @ CONTEXT, with +SHARED for a common prefix: 8x1@64+1024.
 GB/s counts the weights and each cached token once. HEADRACE_CPU_ISA picks the instruction set.

@@ -3,7 +3,7 @@
 It checks that the cache stays bounded, that late turns cost what early ones did, and that the
 perplexity at the end is that of recomputing the same sinks and window afresh.
 
-    python benchmarks/long_session.py
+    python -m benchmarks.long_session
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """What a server of its own does past its capacity, and whether one key's flood harms another.
 
-    python benchmarks/overload.py
+    python -m benchmarks.overload
 
 Every request is a fresh prompt of 128 tokens, and 128 tokens of output. Capacity is the rate of a
 closed loop of --max-num-seqs clients. The exit status is 1 if a figure misses its target.

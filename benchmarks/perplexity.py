@@ -1,6 +1,6 @@
 """Perplexity with int8 weights against bf16, on prose from Python's reference manual.
 
-    python benchmarks/perplexity.py [MODEL] [--tokens 10000]
+    python -m benchmarks.perplexity [MODEL] [--tokens 10000]
 
 It fails if int8 is more than 2% worse.
 """

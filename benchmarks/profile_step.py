@@ -1,6 +1,6 @@
 """Accounts for every millisecond of a step of the CPU server, under load through HTTP.
 
-    python benchmarks/profile_step.py [WORKLOAD ...] [--model MODEL] [--quantization int8]
+    python -m benchmarks.profile_step [WORKLOAD ...] [--model MODEL] [--quantization int8]
 
 One clock runs from the planning of a step to the planning of the next, and is charged to
 whichever part is running, so the parts add up to the step. The gateway and the client work

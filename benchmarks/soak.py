@@ -1,6 +1,6 @@
 """Whether mixed requests, some of them abandoned, leak cache blocks or memory.
 
-    python benchmarks/soak.py
+    python -m benchmarks.soak
 
 It starts a server with a cache so small that sequences are preempted and prefixes evicted. The exit
 status is 1 if a block is still held at the end, memory has not levelled off, or a reply was wrong.

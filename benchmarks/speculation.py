@@ -1,7 +1,7 @@
 """One client's speed with and without speculative decoding, in turns, in one process.
 
-    python benchmarks/speculation.py              # edit and prose, with n-gram drafts
-    python benchmarks/speculation.py chat         # the small model drafts for the large one
+    python -m benchmarks.speculation              # edit and prose, with n-gram drafts
+    python -m benchmarks.speculation chat         # the small model drafts for the large one
 
 The time is that of whole requests, prompts included. It fails unless the outputs are identical.
 """

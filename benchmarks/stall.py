@@ -1,6 +1,6 @@
 """How much a long prompt holds up running streams, and how much they hold up its first token.
 
-    python benchmarks/stall.py http://127.0.0.1:8000
+    python -m benchmarks.stall http://127.0.0.1:8000
 
 Each round sends the long prompt alone, then another one among the streams.
 """

@@ -1,6 +1,6 @@
 """What a JSON schema costs a full batch, and what the prefix cache saves in scoring.
 
-    python benchmarks/structured.py [MODEL] [--rounds 3] [--requests 32]
+    python -m benchmarks.structured [MODEL] [--rounds 3] [--requests 32]
 
 The batch is 16 clients that send 32 requests, each 128 tokens in and 128 out. Free and constrained
 runs take turns in one process. It fails unless cached scores equal cold ones.

@@ -50,9 +50,9 @@ class ChatTemplate:
     ) -> None:
         """`source` is a file or Jinja text, in place of the model's own template."""
         self._tokenizer = tokenizer
-        self._source = _read(source) if source else tokenizer.pretrained.chat_template
+        self.source = _read(source) if source else tokenizer.pretrained.chat_template
         # Some models ship several templates by name.
-        named = self._source if isinstance(self._source, dict) else {"": self._source or ""}
+        named = self.source if isinstance(self.source, dict) else {"": self.source or ""}
         text = "\n".join(named.values())
 
         own = _choose(_THINK_FORMATS, reasoning_parser, "--reasoning-parser")
@@ -74,7 +74,7 @@ class ChatTemplate:
         self.tool_format = self._habits.tool_format
 
     def render(self, conversation: Conversation) -> Rendered:
-        if not self._source:
+        if not self.source:
             raise InvalidRequestError(
                 "This model has no chat template. Start the server with --chat-template and a "
                 "Jinja file, or use /v1/completions.",
@@ -111,7 +111,7 @@ class ChatTemplate:
         text: str = self._tokenizer.pretrained.apply_chat_template(
             adapt(entries, definitions, habits, may_call=may_call),
             tools=definitions if definitions and habits.renders_tools else None,
-            chat_template=self._source if isinstance(self._source, str) else None,
+            chat_template=self.source if isinstance(self.source, str) else None,
             add_generation_prompt=conversation.add_generation_prompt,
             continue_final_message=conversation.continue_final_message,
             tokenize=False,

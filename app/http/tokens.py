@@ -84,6 +84,6 @@ async def tokenizer_info(call: Authenticated) -> JsonReply:
             "tokenizer_class": type(pretrained).__name__,
             **{role: getattr(pretrained, role) for role in roles},
             "model_max_length": engine.limits.max_model_len,
-            "chat_template": call.gateway.chat_template._source,
+            "chat_template": call.gateway.chat_template.source,
         }
     )
