@@ -47,7 +47,7 @@ def test_the_kernel_tests_pass_on_emulated_avx512(build):
     assert " passed" in run(sys.executable, "-c", LAUNCHER, build, *KERNEL_TESTS, *options)
 
 
-@pytest.mark.parametrize("name", ["avx2", "avx512", "avx512bf16"])
+@pytest.mark.parametrize("name", ["avx2", "avx512", "avx512vnni", "avx512bf16"])
 def test_wide_kernels_export_only_their_table(build, name):
     """Any other symbol could be linked into code that runs on a narrower processor."""
     [compiled] = build.rglob(f"{name}.cpp.o")

@@ -9,6 +9,7 @@ from tests.backends.cpu_cases import SCHEMES, assert_close, backends, every_isa,
 
 pytestmark = every_isa
 every_scheme = pytest.mark.parametrize("scheme", SCHEMES)
+TOLERANCES = {"float32": 2e-5, "bfloat16": 5e-4, "int8": 2e-5}  # 16-bit activations, on some sets
 
 
 @every_scheme
@@ -30,7 +31,7 @@ def test_linears_match_the_reference(isa, scheme, inputs, outputs):
 
     native, reference = backends(isa, scheme)
     for result, expected in zip(results(native), results(reference), strict=True):
-        assert_close(result, expected, native)
+        assert_close(result, expected, native, TOLERANCES[scheme])
 
 
 @every_scheme
@@ -43,8 +44,8 @@ def test_project_residual_adds_in_place_and_norms(isa, scheme, with_branch_norm)
     residual, expected = start.clone(), start.clone()
     normed = native.project_residual(x, native.pack(weight), residual, norm, branch)
     wanted = reference.project_residual(x, reference.pack(weight), expected, norm, branch)
-    assert_close(residual, expected, native)
-    assert_close(normed, wanted, native)
+    assert_close(residual, expected, native, TOLERANCES[scheme])
+    assert_close(normed, wanted, native, TOLERANCES[scheme])
 
 
 @every_scheme
@@ -67,7 +68,34 @@ def test_nan_reaches_its_own_row_and_no_other(isa, scheme):
     x[1, 0] = torch.nan
     result = ops.linear(x, ops.pack(torch.ones(4, 35)))
     assert result[1].isnan().all()
-    torch.testing.assert_close(result[::2], torch.full((2, 4), 35.0))
+    assert_close(result[::2], torch.full((2, 4), 35.0), ops, TOLERANCES[scheme])
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 64, 128])
+@pytest.mark.parametrize("size", [1e-20, 1.0, 1e20])
+def test_the_largest_16_bit_sums_do_not_overflow(isa, count, size):
+    ops, _ = backends(isa, "bfloat16")
+    signs = torch.tensor([[1.0], [-1.0], [0.0]])
+    x, largest = size * signs * (torch.arange(128) < count), 255 / 128
+    result = ops.linear(x, ops.pack(largest * signs.expand(3, 128)))
+    assert_close(result, size * largest * count * signs @ signs.T, ops, 1e-3)
+
+
+@pytest.mark.parametrize("outlier", [1, 30, 1000])
+def test_outliers_cost_no_more_than_rounding_activations_to_bfloat16(isa, outlier):
+    torch.manual_seed(0)
+    ops, _ = backends(isa, "bfloat16")
+    x, weight = random(64, 576), random(96, 576).bfloat16().float()
+    x[:, ::100] *= outlier
+    exact = x @ weight.T
+    rounded = x.bfloat16().float() @ weight.T
+    assert (ops.linear(x, ops.pack(weight)) - exact).norm() < 1.01 * (rounded - exact).norm()
+
+
+def test_all_but_tiny_weights_keep_every_bit(isa):
+    ops, _ = backends(isa, "bfloat16")
+    row = torch.tensor([255, -255 / 2, 129 / 16, -255 / 128, 0]) / 1024
+    assert torch.equal(ops.embed(ops.pack(row[None]), torch.tensor([0]))[0], row)
 
 
 def test_int8_extremes_neither_saturate_nor_divide_by_zero(isa):

@@ -1,4 +1,4 @@
-// Stands in for the compiler's header, so that the AVX-512 kernels run on a processor with only AVX2.
+// Stands in for the compiler's header, so that the AVX-512 kernels run with only AVX2.
 // Each function does what its instruction is documented to do.
 #pragma once
 
@@ -6,11 +6,12 @@
 
 typedef float __m512 __attribute__((vector_size(64)));
 typedef long long __m512i __attribute__((vector_size(64)));
+typedef long long __m256i __attribute__((vector_size(32)));
 typedef uint16_t __m512bh __attribute__((vector_size(64)));
 typedef uint16_t __m256bh __attribute__((vector_size(32)));
 typedef int32_t Dwords __attribute__((vector_size(64)));
 
-#define EMULATED static __attribute__((noinline))
+#define EMULATED static __attribute__((noinline, unused))
 
 // The bfloat16 instructions take denormals for zero.
 static inline __m512 flushed(Dwords bits) {
@@ -43,6 +44,21 @@ EMULATED __m256bh _mm512_cvtneps_pbh(__m512 x) {
     result[i] = x[i] != x[i] ? bits >> 16 | 0x40 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
   }
   return result;
+}
+
+EMULATED __m512i _mm512_cvtepi8_epi16(__m256i x) {
+  typedef int8_t Bytes __attribute__((vector_size(32)));
+  typedef int16_t Words __attribute__((vector_size(64)));
+  return __m512i(__builtin_convertvector(Bytes(x), Words));
+}
+
+EMULATED __m512i _mm512_madd_epi16(__m512i a, __m512i b) {
+  const Dwords low = (Dwords(a) << 16 >> 16) * (Dwords(b) << 16 >> 16);
+  return __m512i(low + (Dwords(a) >> 16) * (Dwords(b) >> 16));
+}
+
+EMULATED __m512i _mm512_dpwssd_epi32(__m512i sum, __m512i a, __m512i b) {
+  return __m512i(Dwords(sum) + Dwords(_mm512_madd_epi16(a, b)));
 }
 
 EMULATED __m512i _mm512_dpbusd_epi32(__m512i sum, __m512i a, __m512i b) {

@@ -14,11 +14,10 @@ namespace headrace {
 
 constexpr int kCacheLine = 64;
 constexpr int kPage = 16;       // tokens whose keys, or values, are stored together
-constexpr int kInt8Group = 32;  // activations that share one scale
 constexpr int kKeyTile = 256;   // positions between two updates of the running softmax
-constexpr int kStreams = 8;
+constexpr int kStreams = 8;     // see PanelLayout
 constexpr int kMostHeadDim = 1024;
-constexpr float kSmallestInt8Range = 1e-30f;  // keeps the inverse of a scale finite
+constexpr float kSmallestRange = 1e-30f;  // keeps the inverse of a scale finite
 
 // Adding this leaves a small float's nearest integer in the low bits of the sum.
 constexpr float kRounder = 0x1.8p23f;
@@ -41,6 +40,7 @@ struct PanelLayout {
   int input_multiple;  // inputs are padded with zeros to a multiple of this
   int operand_bytes;   // what that many inputs take once `prepare` has converted them
   bool takes_floats;   // the operand is the float32 row itself
+  bool integers;       // weights are whole multiples of one scale for each column
   int zero_point;      // added to int8 weights where the instruction wants them unsigned
 };
 
@@ -48,7 +48,7 @@ struct LinearJob {
   const char* panels;  // if gated, each gate panel is followed by its up panel
   size_t panel_bytes;  // in one stream
   size_t stream_bytes;
-  const float* scales;  // int8 only; one for each column, in panel order
+  const float* scales;  // of integer weights: one for each column, in panel order
   const float* bias;    // in panel order, or null
   int inputs;           // padded
   int outputs;
@@ -134,6 +134,7 @@ struct Kernels {
   void (*norm)(const float* x, int width, NormView, bool add, float* y);
 };
 
-extern const Kernels kAvx512Bf16Kernels, kAvx512Kernels, kAvx2Kernels, kPortableKernels;
+extern const Kernels kAvx512Bf16Kernels, kAvx512VnniKernels, kAvx512Kernels, kAvx2Kernels,
+    kPortableKernels;
 
 }  // namespace headrace

@@ -33,7 +33,7 @@ Weights::Weights(Machine& machine, Format format, std::span<const DenseMatrix> m
           "the bias must have one value for each output");
   const size_t columns = size_t(parts) * output_panels * kernels.layout.columns;
   panels_ = machine.weights.take(kStreams * stream_bytes);
-  if (format == kInt8) scales_.resize(columns);
+  if (kernels.layout.integers) scales_.resize(columns);
   if (!bias.empty()) bias_.resize(columns);
   for (int i = 0; i < int(bias.size()); i++)
     bias_[packed_column(i / outputs, i % outputs)] = bias[i];
@@ -54,7 +54,8 @@ Element* Weights::column_start(int column) const {
 template <class Visit>
 void Weights::for_inputs(Visit visit) const {
   const size_t depth = kernels.layout.depth, shift = std::countr_zero(depth);
-  const size_t stream = stream_bytes / kElementBytes[format], width = kernels.layout.columns * depth;
+  const size_t stream = stream_bytes / kElementBytes[format];
+  const size_t width = kernels.layout.columns * depth;
   for (size_t k = 0; k < size_t(inputs); k++) {
     const size_t step = k >> shift;
     visit(k, step % kStreams * stream + step / kStreams * width + (k & (depth - 1)));
@@ -72,19 +73,29 @@ void Weights::fill_column(const Source* row, int column) {
     });
   };
   if (format == kFloat32) return copy_to(column_start<float>(column));
-  if (format == kBfloat16) return copy_to(column_start<Bfloat16>(column));
+  if (!kernels.layout.integers) return copy_to(column_start<Bfloat16>(column));
 
+  const auto value = [&](size_t k) {
+    if constexpr (sizeof *row == sizeof(Bfloat16)) return widen(row[k]);
+    Bfloat16 rounded;
+    narrow(widen(row[k]), rounded);
+    return format == kInt8 ? widen(row[k]) : widen(rounded);
+  };
   int32_t magnitude = 0;  // compared as integers, so that NaN wins and reaches the scale
   for (int k = 0; k < inputs; k++)
-    magnitude = std::max(magnitude, std::bit_cast<int32_t>(widen(row[k])) & 0x7fffffff);
-  const float largest = std::bit_cast<float>(magnitude);
-  const float inverse = 127 / std::max(largest, kSmallestInt8Range);
-  scales_[column] = largest / 127;
-  uint8_t* to = column_start<uint8_t>(column);
-  const int zero_point = kernels.layout.zero_point;
-  for_inputs([&](size_t k, size_t at) {
-    to[at] = uint8_t(std::bit_cast<uint32_t>(widen(row[k]) * inverse + kRounder) + zero_point);
-  });
+    magnitude = std::max(magnitude, std::bit_cast<int32_t>(value(k)) & 0x7fffffff);
+  const auto quantize_to = [&]<class Level>(Level* to, float range, float levels) {
+    const float inverse = levels / std::max(range, kSmallestRange);
+    const int zero_point = kernels.layout.zero_point;
+    scales_[column] = range / levels;
+    for_inputs([&](size_t k, size_t at) {
+      to[at] = Level(std::bit_cast<uint32_t>(value(k) * inverse + kRounder) + zero_point);
+    });
+  };
+  if (format == kInt8)
+    return quantize_to(column_start<uint8_t>(column), std::bit_cast<float>(magnitude), 127);
+  // With a power of two for a scale, a weight above 1/128 of the largest keeps all its bits.
+  quantize_to(column_start<int16_t>(column), std::bit_cast<float>(magnitude & 0x7f800000), 1 << 14);
 }
 
 void Weights::fill(std::span<const DenseMatrix> matrices, int threads) {
@@ -113,10 +124,14 @@ void Weights::read_row(int output, float scale, float* to) const {
   const auto dequantize = [&](uint8_t level) {
     return int8_t(level - kernels.layout.zero_point) * scales_[column];
   };
-  if (format == kFloat32) read(column_start<float>(column), [](float w) { return w; });
-  if (format == kBfloat16)
+  if (format == kFloat32)
+    read(column_start<float>(column), [](float w) { return w; });
+  else if (format == kInt8)
+    read(column_start<uint8_t>(column), dequantize);
+  else if (kernels.layout.integers)
+    read(column_start<int16_t>(column), [&](int16_t level) { return level * scales_[column]; });
+  else
     read(column_start<Bfloat16>(column), [](Bfloat16 w) { return widen(w); });
-  if (format == kInt8) read(column_start<uint8_t>(column), dequantize);
 }
 
 LinearJob Weights::job() const {

@@ -28,23 +28,35 @@ unsigned lane_bits(Ints mask) { return _mm256_movemask_ps(__m256(mask)); }
 namespace headrace {
 namespace {
 
-// Widened to 16 bits, because the 8-bit multiply (vpmaddubsw) saturates.
-struct Int8Dot {
-  using Weight = int8_t;
+// vpmaddwd: twice the products of a float32 multiply-add, and its add can go to a spare port.
+struct Int16Dot {
+  using Weight = int16_t;
   using Input = int16_t;
   using Sum = Ints;
-  static constexpr int kDepth = 2, kSteps = 1, kZeroPoint = 0;
-  static __m256i weights(const Weight* w, int) { return _mm256_cvtepi8_epi16(load<__m128i>(w)); }
+  static constexpr int kDepth = 2, kSteps = 1, kGroup = kInt16Group, kZeroPoint = 0;
+  static __m256i weights(const Weight* w, int) { return load<__m256i>(w); }
   static __m256i input(const Input* x, int) { return _mm256_set1_epi32(load<int32_t>(x)); }
-  static Sum add(Sum sum, __m256i w, __m256i x) { return sum + Ints(_mm256_madd_epi16(w, x)); }
+  // As one piece, or the compiler gathers products until they spill.
+  static Sum add(Sum sum, __m256i w, __m256i x) {
+    __m256i product;
+    asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=&x"(product) : "x"(w), "x"(x));
+    return sum;
+  }
   static void put(Input* to, Ints levels) {
     const auto wide = __m256i(levels);
     store(to, _mm_packs_epi32(_mm256_castsi256_si128(wide), _mm256_extracti128_si256(wide, 1)));
   }
 };
 
+// Widened to 16 bits, because the 8-bit multiply (vpmaddubsw) saturates.
+struct Int8Dot : Int16Dot {
+  using Weight = int8_t;
+  static constexpr int kGroup = kInt8Group;
+  static __m256i weights(const Weight* w, int) { return _mm256_cvtepi8_epi16(load<__m128i>(w)); }
+};
+
 }  // namespace
 
-constinit const Kernels kAvx2Kernels = kernel_table<WideningDot, Int8Dot>();
+constinit const Kernels kAvx2Kernels = kernel_table<WideningDot, Int16Dot, Int8Dot>();
 
 }  // namespace headrace

@@ -1,4 +1,4 @@
-// AVX-512 with VNNI: 32 registers of sixteen lanes, 24 of them for an 8 x 3 tile of sums.
+// AVX-512: 32 registers of sixteen lanes, 24 of them for an 8 x 3 tile of sums.
 #pragma once
 
 #include <immintrin.h>
@@ -34,20 +34,27 @@ unsigned lane_bits(Ints mask) { return _mm512_test_epi32_mask(__m512i(mask), __m
 namespace headrace {
 namespace {
 
-// vpdpbusd: unsigned weights times signed inputs, four to a lane.
-struct Int8Dot {
-  using Weight = uint8_t;
-  using Input = int8_t;
+// vpmaddwd: as fast as a float32 multiply-add, with nothing to widen.
+struct Int16Dot {
+  using Weight = int16_t;
+  using Input = int16_t;
   using Sum = Ints;
-  static constexpr int kDepth = 4, kSteps = 1, kZeroPoint = 128;
+  static constexpr int kDepth = 2, kSteps = 1, kGroup = kInt16Group, kZeroPoint = 0;
   static __m512i weights(const Weight* w, int) { return load<__m512i>(w); }
   static __m512i input(const Input* x, int) { return __m512i(Ints{} + load<int32_t>(x)); }
+  // As one piece, or the compiler gathers products until they spill.
   static Sum add(Sum sum, __m512i w, __m512i x) {
-    return Ints(_mm512_dpbusd_epi32(__m512i(sum), w, x));
+#ifdef HEADRACE_EMULATE_AVX512
+    return sum + Ints(_mm512_madd_epi16(w, x));
+#else
+    __m512i product;
+    asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=&v"(product) : "v"(w), "v"(x));
+    return sum;
+#endif
   }
   static void put(Input* to, Ints levels) {
-    using Bytes = int8_t __attribute__((vector_size(kLanes)));
-    store(to, __builtin_convertvector(levels, Bytes));
+    using Shorts = int16_t __attribute__((vector_size(2 * kLanes)));
+    store(to, __builtin_convertvector(levels, Shorts));
   }
 };
 

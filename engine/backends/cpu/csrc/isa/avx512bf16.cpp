@@ -1,5 +1,5 @@
 // AVX-512 with bfloat16 arithmetic, as on Zen 4 and later.
-#include "avx512.h"
+#include "avx512vnni.h"
 
 namespace headrace {
 namespace {
@@ -18,6 +18,6 @@ struct Bfloat16Dot {
 
 }  // namespace
 
-constinit const Kernels kAvx512Bf16Kernels = kernel_table<Bfloat16Dot, Int8Dot>();
+constinit const Kernels kAvx512Bf16Kernels = kernel_table<Bfloat16Dot, Bfloat16Dot, Int8Dot>();
 
 }  // namespace headrace

@@ -37,7 +37,7 @@ namespace {
 // In floats, which hold a group's sum exactly: 32 * 127 * 127 is below 2 ** 24.
 struct Int8Dot : Float32Dot {
   using Weight = int8_t;
-  static constexpr int kDepth = 4, kSteps = 4, kZeroPoint = 0;
+  static constexpr int kDepth = 4, kSteps = 4, kGroup = kInt8Group, kZeroPoint = 0;
   static Floats weights(const Weight* w, int step) {
     return __builtin_convertvector(load<Ints>(w) << (24 - 8 * step) >> 24, Floats);
   }
@@ -47,6 +47,6 @@ struct Int8Dot : Float32Dot {
 
 }  // namespace
 
-constinit const Kernels kPortableKernels = kernel_table<WideningDot, Int8Dot>();
+constinit const Kernels kPortableKernels = kernel_table<WideningDot, WideningDot, Int8Dot>();
 
 }  // namespace headrace

@@ -10,7 +10,7 @@ constexpr int kPanelColumns = kPanelVectors * kLanes;
 constexpr int kPrefetchLead = 768;  // bytes, in each stream
 
 template <class Dot>
-constexpr bool kQuantized = sizeof(typename Dot::Weight) == 1;
+constexpr bool kIntegers = requires { Dot::kGroup; };
 
 template <class Dot>
 constexpr int kStepBytes = kPanelColumns * Dot::kDepth * sizeof(typename Dot::Weight);
@@ -19,9 +19,10 @@ constexpr int kStepBytes = kPanelColumns * Dot::kDepth * sizeof(typename Dot::We
 template <class Dot>
 constexpr int kRound = kStreams * Dot::kDepth;
 
+// Activations that share one scale, and whose products are summed exactly.
 template <class Dot>
-struct Int8Group {
-  typename Dot::Input values[kInt8Group];
+struct Group {
+  typename Dot::Input values[Dot::kGroup];
   float scale;
   int32_t offset;  // cancels the weights' zero point
 };
@@ -37,23 +38,28 @@ void convert_row(const float* x, int inputs, char* operand) {
 
 template <class Dot>
 void quantize_row(const float* x, int inputs, char* operand) {
-  constexpr int kVectors = kInt8Group / kLanes;
-  auto* group = reinterpret_cast<Int8Group<Dot>*>(operand);
-  for (int k = 0; k < inputs; k += kInt8Group, group++) {
-    Floats values[kVectors];
+  constexpr int kVectors = Dot::kGroup / kLanes;
+  constexpr bool kWide = sizeof(typename Dot::Weight) == 2;
+  constexpr float kTopLevel = kWide ? 32000 : 127;
+  auto* group = reinterpret_cast<Group<Dot>*>(operand);
+  for (int k = 0; k < inputs; k += Dot::kGroup, group++) {
+    Floats values[kVectors], mass{};
     Ints magnitudes{}, total{};  // compared as integers, so that NaN wins and reaches the scale
     UNROLL for (int v = 0; v < kVectors; v++) {
       values[v] = load_up_to(x + k + v * kLanes, inputs - k - v * kLanes);
       magnitudes = max(magnitudes, Ints(values[v]) & 0x7fffffff);
+      mass += Floats(Ints(values[v]) & 0x7fffffff);
     }
-    const float largest = __builtin_bit_cast(float, max_lane(magnitudes));
-    const float inverse = 127 / max(largest, kSmallestInt8Range);
+    float range = __builtin_bit_cast(float, max_lane(magnitudes));
+    // Levels that add up to less than 2 ** 16 cannot overflow a sum, whatever the weights.
+    if constexpr (kWide) range = max(sum_lanes(mass) / 2, range);
+    const float inverse = kTopLevel / max(range, kSmallestRange);
     UNROLL for (int v = 0; v < kVectors; v++) {
       const Ints levels = nearest(values[v] * inverse);
       Dot::put(group->values + v * kLanes, levels);
       total += levels;
     }
-    group->scale = largest / 127;
+    group->scale = range / kTopLevel;
     group->offset = int32_t(-Dot::kZeroPoint * int64_t(sum_lanes(total)));
   }
 }
@@ -82,22 +88,22 @@ ALWAYS_INLINE void multiply_tile(const LinearJob& job, const char* panel, int ro
                       [&]() INLINE_LAMBDA { prefetch<kStepBytes<Dot>>(ahead + (at += stream)); });
     }
   };
-  if constexpr (kQuantized<Dot>) {
+  if constexpr (kIntegers<Dot>) {
     UNROLL for (int i = 0; i < R * V; i++) out[i / V][i % V] = Floats{};
-    for (int left = job.inputs; left > 0; left -= kInt8Group) {
+    for (int left = job.inputs; left > 0; left -= Dot::kGroup) {
       const auto group = [&](int r) INLINE_LAMBDA {
-        return reinterpret_cast<const Int8Group<Dot>*>(x + r * stride);
+        return reinterpret_cast<const Group<Dot>*>(x + r * stride);
       };
       UNROLL for (int i = 0; i < R * V; i++) {
         sums[i / V][i % V] = typename Dot::Sum{};
         if constexpr (Dot::kZeroPoint != 0) sums[i / V][i % V] += group(i / V)->offset;
       }
-      multiply_rounds(kInt8Group);
+      multiply_rounds(Dot::kGroup);
       UNROLL for (int i = 0; i < R * V; i++) {
         const Floats exact = __builtin_convertvector(sums[i / V][i % V], Floats);
         out[i / V][i % V] = mul_add(exact, splat(group(i / V)->scale), out[i / V][i % V]);
       }
-      x += sizeof(Int8Group<Dot>);
+      x += sizeof(Group<Dot>);
     }
   } else {
     UNROLL for (int i = 0; i < R * V; i++) sums[i / V][i % V] = Floats{};
@@ -165,10 +171,12 @@ constexpr LinearKernels linear_kernels() {
                      .input_multiple = kMultiple,
                      .operand_bytes = kMultiple * kInputBytes,
                      .takes_floats = kInputBytes == 4,
+                     .integers = kIntegers<Dot>,
                      .zero_point = 0};
-  if constexpr (kQuantized<Dot>) {
-    layout.input_multiple = kInt8Group;
-    layout.operand_bytes = sizeof(Int8Group<Dot>);
+  if constexpr (kIntegers<Dot>) {
+    static_assert(Dot::kGroup % kRound<Dot> == 0);
+    layout.input_multiple = Dot::kGroup;
+    layout.operand_bytes = sizeof(Group<Dot>);
     layout.takes_floats = false;
     layout.zero_point = Dot::kZeroPoint;
     return {layout, quantize_row<Dot>, multiply<Dot>};

@@ -8,11 +8,12 @@
 namespace headrace {
 namespace {
 
-template <class Bfloat16Dot, class Int8Dot>
+// The first two are for bfloat16: in the cache, and in the weights.
+template <class CacheDot, class WeightDot, class Int8Dot>
 constexpr Kernels kernel_table() {
   return {
-      {linear_kernels<Float32Dot>(), linear_kernels<Bfloat16Dot>(), linear_kernels<Int8Dot>()},
-      {attention_kernels<Float32Dot>(), attention_kernels<Bfloat16Dot>()},
+      {linear_kernels<Float32Dot>(), linear_kernels<WeightDot>(), linear_kernels<Int8Dot>()},
+      {attention_kernels<Float32Dot>(), attention_kernels<CacheDot>()},
       {largest, weigh, gather},
       norm,
   };

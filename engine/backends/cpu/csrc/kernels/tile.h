@@ -2,13 +2,16 @@
 //
 // A Dot says how an instruction set multiplies one format. Each 32-bit lane is one output column
 // and takes kDepth consecutive inputs in kSteps instructions. No sum ever crosses lanes, so an
-// output is the same chain of operations whatever the shape of its tile.
+// output is the same chain of operations whatever the shape of its tile. A Dot with a kGroup
+// multiplies integers, and so many inputs share one scale.
 #pragma once
 
 #include "vector.h"
 
 namespace headrace {
 namespace {
+
+constexpr int kInt8Group = 32, kInt16Group = 64;
 
 struct Float32Dot {
   using Weight = float;
