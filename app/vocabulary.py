@@ -48,8 +48,7 @@ class Vocabulary:
         if special := tokenizer.special_tokens.get(token_id):
             return special.encode()
         text = tokenizer.decode([*self._anchor, token_id])[self._anchor_length :]
-        if "\ufffd" in text:
-            piece = tokenizer.backend.id_to_token(token_id)
+        if "\ufffd" in text and (piece := tokenizer.backend.id_to_token(token_id)):
             if fallback := _FALLBACK_BYTE.fullmatch(piece):
                 return bytes.fromhex(fallback[1])
             if all(character in _BYTE_OF for character in piece):

@@ -76,7 +76,7 @@ class Step:
 class RandomModel:
     def __init__(self, ops: CpuBackend, shape: Shape, blocks: int) -> None:
         self.ops, self.shape = ops, shape
-        noise = (torch.randn(1 << 20) / shape.width**0.5).bfloat16()
+        noise: torch.Tensor = (torch.randn(1 << 20) / shape.width**0.5).bfloat16()
 
         def weight(outputs: int, inputs: int = shape.width) -> torch.Tensor:
             size = outputs * inputs

@@ -58,7 +58,7 @@ async def generate_in_session(
     call: Admitted, session_id: str, request: SessionGenerateRequest | None = None
 ) -> Response:
     """A completion of the history. What is sampled joins it."""
-    request = request or SessionGenerateRequest()
+    request = request or SessionGenerateRequest.model_validate({})
     call.gateway.check_model(request.model)
     generation, before = await sessions.generate(
         call, session_id, request.to_params(), priority=request.priority, streamed=request.stream

@@ -52,7 +52,7 @@ def _tiles(batch: pb.MultimodalInputs, ids: NDArray[Any], vision: VisionInfo) ->
     if not np.isfinite(pixels).all():
         raise InvalidRequestError("pixel_values must be finite", _PARAM)
     # Processors pad with all-zero tiles, so that every image has as many as the largest.
-    real = pixels.any(axis=(1, 2, 3)) | (len(pixels) == len(starts))
+    real = np.asarray(pixels.any(axis=(1, 2, 3))) | (len(pixels) == len(starts))
     if real.sum() != len(starts):
         message = f"the placeholders have room for {len(starts)} tiles, not {real.sum()}"
         raise InvalidRequestError(message, _PARAM)

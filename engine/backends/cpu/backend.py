@@ -74,7 +74,7 @@ class _Symbol(Tensor):
     ) -> Any:
         if func.__name__ != "__get__":  # torch's own arithmetic would be missing from the replay
             raise ValueError(_UNRECORDABLE)
-        return super().__torch_function__(func, types, args, kwargs)
+        return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
 
 
 class CpuBackend(Backend):
@@ -141,7 +141,8 @@ class CpuBackend(Backend):
         self, x: Tensor, weight: Linear, residual: Tensor, norm: Norm, branch_norm: Norm | None
     ) -> Tensor:
         def record(program: _native.Program, x: int, residual: int) -> int:
-            program.add_linear(x, _weights(weight), residual, branch_norm and _norm(branch_norm))
+            branch = _norm(branch_norm) if branch_norm else None
+            program.add_linear(x, _weights(weight), residual, branch)
             return program.norm(residual, _norm(norm))
 
         in_place = isinstance(residual, _Symbol) or residual.is_contiguous()
@@ -210,7 +211,8 @@ def _run(
     arrays = [_floats(tensor) for tensor in inputs]
     arrays.append(np.empty((*arrays[0].shape[:-1], program.width(result)), np.float32))
     assert batch is None or isinstance(batch, CpuBatch)
-    program.run([array.reshape(-1, array.shape[-1]) for array in arrays], batch and batch.native)
+    rows = [array.reshape(-1, array.shape[-1]) for array in arrays]
+    program.run(rows, batch.native if batch else None)
     return torch.from_numpy(arrays[-1])
 
 
@@ -248,7 +250,7 @@ def _attention(spec: Attention) -> _native.Attention:
         spec.head_dim,
         spec.scale,
         spec.window,
-        spec.rope and _native.Rope(spec.rope.frequencies.tolist(), spec.rope.scale),
-        spec.query_norm and _norm(spec.query_norm),
-        spec.key_norm and _norm(spec.key_norm),
+        _native.Rope(spec.rope.frequencies.tolist(), spec.rope.scale) if spec.rope else None,
+        _norm(spec.query_norm) if spec.query_norm else None,
+        _norm(spec.key_norm) if spec.key_norm else None,
     )
