@@ -15,7 +15,6 @@ namespace headrace {
 constexpr int kCacheLine = 64;
 constexpr int kPage = 16;       // tokens whose keys, or values, are stored together
 constexpr int kKeyTile = 256;   // positions between two updates of the running softmax
-constexpr int kStreams = 8;     // see PanelLayout
 constexpr int kMostHeadDim = 1024;
 constexpr float kSmallestRange = 1e-30f;  // keeps the inverse of a scale finite
 
@@ -30,12 +29,13 @@ struct Rows {
   ptrdiff_t stride;
 };
 
-// A panel's weights come in steps of [column][input % depth], which are dealt out to kStreams
-// regions in turn: [step % kStreams][panel][step / kStreams]. A processor prefetches only so far
+// A panel's weights come in steps of [column][input % depth], which are dealt out to several
+// regions in turn: [step % streams][panel][step / streams]. A processor prefetches only so far
 // along one stream, so reading several side by side brings more bytes a second.
 struct PanelLayout {
   int columns;
   int depth;
+  int streams;         // a power of two
   int tile_rows;       // rows of activations multiplied at once
   int input_multiple;  // inputs are padded with zeros to a multiple of this
   int operand_bytes;   // what that many inputs take once `prepare` has converted them

@@ -160,8 +160,10 @@ class Replay {
     const size_t bytes = weights.parts * weights.panel_bytes;
     const size_t first = worker.share_start(weights.output_panels, worker.index);
     const size_t end = worker.share_start(weights.output_panels, worker.index + 1);
+    const int streams = weights.kernels.layout.streams;
     worker.expect(weights.job().panels + first * bytes,
-                  std::min(kExpectedBytes / kStreams, (end - first) * bytes), weights.stream_bytes);
+                  std::min(kExpectedBytes / streams, (end - first) * bytes), streams,
+                  weights.stream_bytes);
   }
 
   float* turns(int rope, bool for_sinks) const {

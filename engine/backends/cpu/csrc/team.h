@@ -57,8 +57,9 @@ class Worker {
   }
 
   // Weights that this thread will want soon, and fetches whenever it would otherwise just wait.
-  void expect(const char* from, size_t bytes_of_each, size_t stream_bytes) {
-    expected_ = from, expected_end_ = from + bytes_of_each, stream_bytes_ = stream_bytes;
+  void expect(const char* from, size_t bytes_of_each, int streams, size_t stream_bytes) {
+    expected_ = from, expected_end_ = from + bytes_of_each;
+    streams_ = streams, stream_bytes_ = stream_bytes;
   }
 
   const int index, threads;
@@ -80,7 +81,7 @@ class Worker {
 
   void wait() {
     for (; expected_ < expected_end_ && !finished(team_.done.load()); expected_ += kCacheLine)
-      for (int stream = 0; stream < kStreams; stream++)
+      for (int stream = 0; stream < streams_; stream++)
         __builtin_prefetch(expected_ + stream * stream_bytes_, 0, 2);
     if (finished(team_.done.load())) return;
     const auto patience = Clock::now() + kSpin;
@@ -95,6 +96,7 @@ class Worker {
   Team& team_;
   int64_t total_ = 0;
   const char *expected_ = nullptr, *expected_end_ = nullptr;
+  int streams_ = 0;
   size_t stream_bytes_ = 0;
 };
 

@@ -23,7 +23,8 @@ Weights::Weights(Machine& machine, Format format, std::span<const DenseMatrix> m
       parts(int(matrices.size())),
       padded_inputs(int(round_up(inputs, kernels.layout.input_multiple))),
       output_panels((outputs + kernels.layout.columns - 1) / kernels.layout.columns),
-      panel_bytes(kElementBytes[format] * padded_inputs * kernels.layout.columns / kStreams),
+      panel_bytes(kElementBytes[format] * padded_inputs * kernels.layout.columns /
+                  kernels.layout.streams),
       stream_bytes(spread_stride(parts * output_panels * panel_bytes)) {
   require(inputs > 0 && outputs > 0, "a weight cannot be empty");
   require(parts == (epilogue >= kSiluGate ? 2 : 1), "only a gated linear has two weights");
@@ -32,7 +33,7 @@ Weights::Weights(Machine& machine, Format format, std::span<const DenseMatrix> m
   require(bias.empty() || bias.size() == size_t(parts) * outputs,
           "the bias must have one value for each output");
   const size_t columns = size_t(parts) * output_panels * kernels.layout.columns;
-  panels_ = machine.weights.take(kStreams * stream_bytes);
+  panels_ = machine.weights.take(kernels.layout.streams * stream_bytes);
   if (kernels.layout.integers) scales_.resize(columns);
   if (!bias.empty()) bias_.resize(columns);
   for (int i = 0; i < int(bias.size()); i++)
@@ -54,11 +55,12 @@ Element* Weights::column_start(int column) const {
 template <class Visit>
 void Weights::for_inputs(Visit visit) const {
   const size_t depth = kernels.layout.depth, shift = std::countr_zero(depth);
+  const size_t streams = kernels.layout.streams, round_shift = std::countr_zero(streams);
   const size_t stream = stream_bytes / kElementBytes[format];
   const size_t width = kernels.layout.columns * depth;
   for (size_t k = 0; k < size_t(inputs); k++) {
     const size_t step = k >> shift;
-    visit(k, step % kStreams * stream + step / kStreams * width + (k & (depth - 1)));
+    visit(k, (step & (streams - 1)) * stream + (step >> round_shift) * width + (k & (depth - 1)));
   }
 }
 

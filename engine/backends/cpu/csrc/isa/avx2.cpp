@@ -7,6 +7,8 @@ namespace headrace {
 namespace {
 
 constexpr int kLanes = 8, kRegisters = 16, kTileRows = 6, kPanelVectors = 2;
+// A step is so short that its loop counts. Eight streams cost Zen 3 a sixth of its bandwidth.
+constexpr int kStreams = 4, kUnrolledSteps = 4;
 using Floats = float __attribute__((vector_size(32)));
 using Ints = int32_t __attribute__((vector_size(32)));
 

@@ -9,6 +9,7 @@ namespace headrace {
 namespace {
 
 constexpr int kLanes = 16, kRegisters = 32, kTileRows = 8, kPanelVectors = 3;
+constexpr int kStreams = 8, kUnrolledSteps = 1;
 using Floats = float __attribute__((vector_size(64)));
 using Ints = int32_t __attribute__((vector_size(64)));
 

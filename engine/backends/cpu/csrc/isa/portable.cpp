@@ -8,7 +8,7 @@
 namespace headrace {
 namespace {
 
-constexpr int kLanes = 4, kTileRows = 6;
+constexpr int kLanes = 4, kTileRows = 6, kStreams = 8, kUnrolledSteps = 1;
 using Floats = float __attribute__((vector_size(16)));
 using Ints = int32_t __attribute__((vector_size(16)));
 

@@ -167,6 +167,7 @@ constexpr LinearKernels linear_kernels() {
   constexpr int kMultiple = kRound<Dot> > kLanes ? kRound<Dot> : kLanes;
   PanelLayout layout{.columns = kPanelColumns,
                      .depth = Dot::kDepth,
+                     .streams = kStreams,
                      .tile_rows = kTileRows,
                      .input_multiple = kMultiple,
                      .operand_bytes = kMultiple * kInputBytes,

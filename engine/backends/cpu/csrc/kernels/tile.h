@@ -42,7 +42,7 @@ template <class Dot, int R, int V, class Column, class Each>
 ALWAYS_INLINE void accumulate(typename Dot::Sum (&sums)[R][V], const void* x, ptrdiff_t stride,
                               int inputs, Column column, Each each) {
   using Input = typename Dot::Input;
-  _Pragma("GCC unroll 1") for (ptrdiff_t k = 0; k < inputs; k += Dot::kDepth) {
+  _Pragma("GCC unroll kUnrolledSteps") for (ptrdiff_t k = 0; k < inputs; k += Dot::kDepth) {
     each();
     UNROLL for (int step = 0; step < Dot::kSteps; step++) {
       decltype(Dot::weights(nullptr, 0)) weights[V];
