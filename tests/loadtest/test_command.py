@@ -23,7 +23,9 @@ STORED = Path(__file__).with_name("results-v1.json")
 
 def start_bench(*arguments, **environment):
     script = (
-        "import atexit, sys, typer; from app.loadtest.cli import bench;"
+        "import atexit, signal, sys, typer; from app.loadtest.cli import bench;"
+        # A shell's background job ignores SIGINT, and so do its children.
+        "signal.signal(signal.SIGINT, signal.default_int_handler);"
         "atexit.register(lambda: print('heavy:', {'torch', 'transformers'} & set(sys.modules)));"
         "typer.run(bench)"
     )
