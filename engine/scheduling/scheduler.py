@@ -7,7 +7,9 @@ from engine.scheduling.cost import CostModel, Work
 from engine.scheduling.seating import Seating
 from engine.scheduling.sequence import Chunk, Plan, Sequence
 
-_LONGEST_STALL = 0.17  # seconds that prefill may stretch a step to, while others are streaming
+# Seconds that prefill may stretch a step to, while others are streaming. On a shared machine a
+# step can take half as long again as predicted, and a stream should still wait under 0.25 s.
+_LONGEST_STALL = 0.14
 _SMALLEST_CHUNK = 8  # tokens; prefill advances however dear the step already is
 
 
