@@ -11,10 +11,12 @@ HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 KERNEL_TESTS = [HERE / f"test_cpu_{name}.py" for name in ("ops", "attention", "sampler", "model")]
 
-# Runs pytest with the extension taken from another folder.
+# Runs pytest with another extension, by file: an editable install overrides any search path.
 LAUNCHER = """
-import sys, pytest, torch, engine.backends.cpu as package
-package.__path__.insert(0, sys.argv[1])
+import importlib.util, sys, pytest, torch
+spec = importlib.util.spec_from_file_location("engine.backends.cpu._native", sys.argv[1])
+sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules[spec.name])
 sys.exit(pytest.main(sys.argv[2:]))
 """
 
@@ -44,7 +46,8 @@ def build(tmp_path_factory):
 
 def test_the_kernel_tests_pass_on_emulated_avx512(build):
     options = ("-k", "avx512", "-m", "not gpu", "-o", "timeout=1500")
-    assert " passed" in run(sys.executable, "-c", LAUNCHER, build, *KERNEL_TESTS, *options)
+    [extension] = build.glob("_native*.so")
+    assert " passed" in run(sys.executable, "-c", LAUNCHER, extension, *KERNEL_TESTS, *options)
 
 
 @pytest.mark.parametrize("name", ["avx2", "avx512", "avx512vnni", "avx512bf16"])
