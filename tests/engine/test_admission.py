@@ -131,7 +131,7 @@ async def test_a_long_prompt_is_cut_by_time_only_while_others_stream(tiny_llama)
     await stream.started()
     await finish(engine.submit([[6] * 500], tokens(1)))
     assert sizes[0] == 400
-    assert 150 < max(sizes[1:]) <= 170
+    assert 120 < max(sizes[1:]) <= 140
     await stream.results()
 
 
