@@ -9,7 +9,11 @@ from tests.backends.cpu_cases import SCHEMES, assert_close, backends, every_isa,
 
 pytestmark = every_isa
 every_scheme = pytest.mark.parametrize("scheme", SCHEMES)
-TOLERANCES = {"float32": 2e-5, "bfloat16": 5e-4, "int8": 2e-5}  # 16-bit activations, on some sets
+
+
+def linear_tolerance(isa, scheme):
+    """With bfloat16 weights, every set but the portable one rounds activations to 16 bits."""
+    return 5e-4 if scheme == "bfloat16" and isa != "portable" else 2e-5
 
 
 @every_scheme
@@ -31,7 +35,7 @@ def test_linears_match_the_reference(isa, scheme, inputs, outputs):
 
     native, reference = backends(isa, scheme)
     for result, expected in zip(results(native), results(reference), strict=True):
-        assert_close(result, expected, native, TOLERANCES[scheme])
+        assert_close(result, expected, native, linear_tolerance(isa, scheme))
 
 
 @every_scheme
@@ -44,8 +48,8 @@ def test_project_residual_adds_in_place_and_norms(isa, scheme, with_branch_norm)
     residual, expected = start.clone(), start.clone()
     normed = native.project_residual(x, native.pack(weight), residual, norm, branch)
     wanted = reference.project_residual(x, reference.pack(weight), expected, norm, branch)
-    assert_close(residual, expected, native, TOLERANCES[scheme])
-    assert_close(normed, wanted, native, TOLERANCES[scheme])
+    assert_close(residual, expected, native, linear_tolerance(isa, scheme))
+    assert_close(normed, wanted, native, linear_tolerance(isa, scheme))
 
 
 @every_scheme
@@ -68,7 +72,7 @@ def test_nan_reaches_its_own_row_and_no_other(isa, scheme):
     x[1, 0] = torch.nan
     result = ops.linear(x, ops.pack(torch.ones(4, 35)))
     assert result[1].isnan().all()
-    assert_close(result[::2], torch.full((2, 4), 35.0), ops, TOLERANCES[scheme])
+    assert_close(result[::2], torch.full((2, 4), 35.0), ops, linear_tolerance(isa, scheme))
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 64, 128])
