@@ -25,7 +25,6 @@ _SMALLEST = Demand(0.0, 1, 1, 1)
 class Admission:
     def __init__(self, scheduler: Scheduler, max_wait: float, max_queued: int) -> None:
         self.step_ends_at = 0.0  # predicted, for the step in flight
-        self._scheduler = scheduler
         self._seating = scheduler.seating
         self._cost = scheduler.cost
         self._max_wait = max_wait
