@@ -56,4 +56,4 @@ if(OpenMP_CXX_FOUND)
   target_link_libraries(_native PRIVATE OpenMP::OpenMP_CXX)
 endif()
 
-install(TARGETS _native LIBRARY DESTINATION engine/backends/cpu)
+install(TARGETS _native LIBRARY DESTINATION headrace/engine/backends/cpu)

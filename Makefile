@@ -29,7 +29,7 @@ test-slow: install
 
 stubs: install
 	PATH="$(abspath $(BIN)):$$PATH" python -m grpc_tools.protoc -I. --python_out=. \
-		--grpc_python_out=. --mypy_out=. --mypy_grpc_out=. app/rpc/proto/sessions.proto
+		--grpc_python_out=. --mypy_out=. --mypy_grpc_out=. headrace/app/rpc/proto/sessions.proto
 
 # make compare PEERS="llama-server=http://127.0.0.1:8080 vLLM=http://127.0.0.1:8001"
 compare: install

@@ -4,10 +4,10 @@ from typing import Annotated, Any
 
 import typer
 
-from app import flags
-from app.loadtest.cli import bench
-from app.version import version
-from engine.errors import StartupError
+from headrace.app import flags
+from headrace.app.loadtest.cli import bench
+from headrace.app.version import version
+from headrace.engine.errors import StartupError
 
 cli = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -30,7 +30,7 @@ def headrace(
 
 def serve(**given: Any) -> None:
     """Serve a model. Each flag is also a variable: --max-wait is HEADRACE_MAX_WAIT."""
-    from app.launch import launch
+    from headrace.app.process.launch import launch
 
     try:
         launch(flags.to_settings(given))

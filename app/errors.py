@@ -6,8 +6,8 @@ import traceback
 from collections.abc import Mapping
 from typing import Any
 
-from app.telemetry.logs import current_request_id
-from engine.errors import (
+from headrace.app.telemetry.logs import current_request_id
+from headrace.engine.errors import (
     HeadraceError,
     InvalidRequestError,
     OverloadedError,

@@ -6,7 +6,7 @@ from typing import Annotated, Any, get_origin, get_type_hints
 
 import typer
 
-from app.settings import Settings
+from headrace.app.settings import Settings
 
 # By section of --help. docs/configuration.md says more.
 _HELP = {

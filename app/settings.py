@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
-from engine.errors import StartupError
-from engine.options import EngineOptions
+from headrace.engine.errors import StartupError
+from headrace.engine.options import EngineOptions
 
 MIB = 1 << 20
 

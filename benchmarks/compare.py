@@ -25,10 +25,10 @@ from pathlib import Path
 import httpx
 import psutil
 
-from app.loadtest.results import load_results
-from app.loadtest.wording import caveats, number
-from app.version import version
 from benchmarks.serving import HEADRACE, ROOT, own_server
+from headrace.app.loadtest.results import load_results
+from headrace.app.loadtest.wording import caveats, number
+from headrace.app.version import version
 
 OURS = "Headrace"
 BEGIN, END = "<!-- compare:begin -->", "<!-- compare:end -->"

@@ -19,13 +19,13 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, models
 
-from engine.api import Engine
-from engine.backends.base import StagedBatch
-from engine.backends.select import select_backend
-from engine.models.base import Forward, Model
-from engine.models.loader import load_model
-from engine.options import EngineOptions
-from engine.params import SamplingParams
+from headrace.engine.backends.base import StagedBatch
+from headrace.engine.backends.select import select_backend
+from headrace.engine.frontend.engine import Engine
+from headrace.engine.models.base import Forward, Model
+from headrace.engine.models.loader import load_model
+from headrace.engine.options import EngineOptions
+from headrace.engine.params import SamplingParams
 
 HIDDEN, MLP, HEADS, VOCABULARY = 1024, 2816, 8, 8192  # half as wide as Ouro-1.4B
 PROMPT_TOKENS = 16

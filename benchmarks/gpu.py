@@ -15,10 +15,10 @@ from dataclasses import dataclass
 import torch
 
 from benchmarks.gpu_contestants import Generate, Shape, continuous_batching, headrace
-from engine.backends.base import Backend
-from engine.backends.select import select_backend
-from engine.errors import StartupError
-from engine.options import EngineOptions
+from headrace.engine.backends.base import Backend
+from headrace.engine.backends.select import select_backend
+from headrace.engine.errors import StartupError
+from headrace.engine.options import EngineOptions
 
 _TRANSFORMERS_SECONDS = 75  # for each shape, which keeps `make gpu-check` within its time
 _BYTES = 2  # of a bfloat16

@@ -14,11 +14,11 @@ import transformers
 from tokenizers import Tokenizer, decoders, models
 from torch import Tensor
 
-from engine.api import Engine
-from engine.backends.base import Attention, Backend, Norm, Rope
-from engine.info import ModelInfo
-from engine.models.decoder import Decoder, Layer
-from engine.params import SamplingParams
+from headrace.engine.backends.base import Attention, Backend, Norm, Rope
+from headrace.engine.frontend.engine import Engine
+from headrace.engine.info import ModelInfo
+from headrace.engine.models.decoder import Decoder, Layer
+from headrace.engine.params import SamplingParams
 
 Generate = Callable[[list[list[int]], int], list[list[float]]]
 """Prompts and a number of new tokens, to the `perf_counter` time of each prompt's every token."""

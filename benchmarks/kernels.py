@@ -14,12 +14,12 @@ from dataclasses import dataclass
 
 import torch
 
-from engine.backends.base import Attention, CacheShape, Linear, Norm, Rope, StagedBatch
-from engine.backends.cpu.backend import CpuBackend
-from engine.backends.select import select_backend
-from engine.batch import Batch, SampleRow
-from engine.options import EngineOptions
-from engine.step import Span, pack
+from headrace.engine.backends.base import Attention, CacheShape, Linear, Norm, Rope, StagedBatch
+from headrace.engine.backends.batch import Batch, SampleRow
+from headrace.engine.backends.cpu.backend import CpuBackend
+from headrace.engine.backends.select import select_backend
+from headrace.engine.options import EngineOptions
+from headrace.engine.worker.step import Span, pack
 
 BLOCK = 16
 STEPS = ("1x1@192", "1x2@192", "1x4@192", "1x8@192", "16x1@192", "4x1@1040", "8x1@64+1024")
@@ -113,8 +113,8 @@ class RandomModel:
         rope = Rope(0.7 ** torch.arange(shape.head_dim // 2, dtype=torch.float64))
         spec = Attention(shape.heads, shape.kv_heads, shape.head_dim, shape.head_dim**-0.5, rope)
         x = ops.norm(residual, norm)
-        for plane, (qkv, out, gate_up, down) in enumerate(self.layers):
-            x = ops.attend(ops.linear(x, qkv), spec, self.cache, plane, batch)
+        for cache_layer, (qkv, out, gate_up, down) in enumerate(self.layers):
+            x = ops.attend(ops.linear(x, qkv), spec, self.cache, cache_layer, batch)
             x = ops.project_residual(x, out, residual, norm, None)
             x = ops.project_residual(ops.gated_linear(x, gate_up), down, residual, norm, None)
         return x

@@ -15,9 +15,10 @@ import time
 from dataclasses import dataclass
 from pydoc_data.topics import topics
 
-from engine.api import Engine
-from engine.params import SamplingParams
-from engine.request import Caller, Result
+from headrace.engine.frontend.engine import Engine
+from headrace.engine.inputs import Caller
+from headrace.engine.outputs import Result
+from headrace.engine.params import SamplingParams
 
 COMPARED_TURNS = 10
 TIME_TOLERANCE = 0.10

@@ -23,12 +23,12 @@ from pathlib import Path
 import openai
 import uvloop
 
-from app.loadtest.bodies import Bodies, Body
-from app.loadtest.client import Client, Sample
-from app.loadtest.driver import Trial, drive
-from app.loadtest.results import Load, Stage, Workload
-from app.loadtest.summary import summarize
 from benchmarks.serving import own_server, read_metrics
+from headrace.app.loadtest.bodies import Bodies, Body
+from headrace.app.loadtest.client import Client, Sample
+from headrace.app.loadtest.driver import Trial, drive
+from headrace.app.loadtest.results import Load, Stage, Workload
+from headrace.app.loadtest.summary import summarize
 
 TOKENS = 128
 OVERLOAD = 3  # times capacity

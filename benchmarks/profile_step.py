@@ -19,20 +19,20 @@ from typing import Any
 import psutil
 import uvloop
 
-from app.access.keys import Keyring
-from app.gateway import Gateway
-from app.listener import bind
-from app.service import Service
-from app.settings import Settings
 from benchmarks.compare import WORKLOADS, bench_flags
 from benchmarks.serving import HEADRACE
-from engine.api import Engine
-from engine.backends.cpu import _native
-from engine.backends.cpu.backend import CpuBackend
-from engine.core import Core
-from engine.decoding.detokenizer import Detokenizer
-from engine.runner import Runner
-from engine.step import Step
+from headrace.app.gateway.gateway import Gateway
+from headrace.app.gateway.keys import Keyring
+from headrace.app.http.listener import bind
+from headrace.app.process.service import Service
+from headrace.app.settings import Settings
+from headrace.engine.backends.cpu import _native
+from headrace.engine.backends.cpu.backend import CpuBackend
+from headrace.engine.core.output_processor import Core
+from headrace.engine.decoding.detokenizer import Detokenizer
+from headrace.engine.frontend.engine import Engine
+from headrace.engine.worker.runner import Runner
+from headrace.engine.worker.step import Step
 
 NATIVE_CALL = "native calls: entry, exit, GIL"
 # What to watch, the part that it is, and the part that follows it (None: the one before).

@@ -13,7 +13,7 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 ROOT = Path(__file__).parents[1]
-HEADRACE = [sys.executable, "-m", "app.cli"]
+HEADRACE = [sys.executable, "-m", "headrace.app.cli"]
 
 
 @contextmanager

@@ -13,10 +13,10 @@ import sys
 from collections.abc import Iterator
 from itertools import pairwise
 
-from app.loadtest.bodies import Bodies, Body
-from app.loadtest.client import Client, Sample
-from app.loadtest.errors import LoadTestError
-from app.loadtest.results import Workload
+from headrace.app.loadtest.bodies import Bodies, Body
+from headrace.app.loadtest.client import Client, Sample
+from headrace.app.loadtest.errors import LoadTestError
+from headrace.app.loadtest.results import Workload
 
 STREAM_PROMPT = 32
 

@@ -16,8 +16,8 @@ import time
 from dataclasses import replace
 from pydoc_data.topics import topics
 
-from engine.params import Grammar
 from headrace import Engine, SamplingParams
+from headrace.engine.params import Grammar
 
 CLIENTS, REQUESTS, PROMPT, OUTPUT = 16, 32, 128, 128
 CONTEXT, ENDING = 1000, 10

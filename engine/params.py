@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from engine.errors import InvalidRequestError
+from headrace.engine.errors import InvalidRequestError
 
 
 @dataclass(frozen=True)

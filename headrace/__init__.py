@@ -4,16 +4,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from engine.api import Engine
-    from engine.errors import (
+    from headrace.engine.errors import (
         GenerationError,
         HeadraceError,
         InvalidRequestError,
         OverloadedError,
         StartupError,
     )
-    from engine.params import Grammar, SamplingParams
-    from engine.request import Output, Result, TokenLogprobs
+    from headrace.engine.frontend.engine import Engine
+    from headrace.engine.outputs import Output, Result, TokenLogprobs
+    from headrace.engine.params import Grammar, SamplingParams
 
 __all__ = [
     "Engine",
@@ -29,7 +29,12 @@ __all__ = [
     "TokenLogprobs",
 ]
 
-_MODULES = ("engine.errors", "engine.params", "engine.request", "engine.api")  # lightest first
+_MODULES = (
+    "headrace.engine.errors",
+    "headrace.engine.params",
+    "headrace.engine.outputs",
+    "headrace.engine.frontend.engine",
+)  # lightest first
 
 
 def __getattr__(name: str) -> object:

@@ -1,5 +1,5 @@
 """Anthropic's Messages API, as a translation onto the chat path."""
 
-from app.anthropic.routes import router
+from headrace.app.anthropic.routes import router
 
 __all__ = ["router"]

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from app.chat.conversation import (
+from headrace.app.chat.conversation import (
     Conversation,
     Message,
     Part,
@@ -14,11 +14,11 @@ from app.chat.conversation import (
     ToolChoice,
     effort_kwargs,
 )
-from app.chat.fields import Many
-from app.chat.media import ImagePart
-from app.http.routing import Schema
-from engine.errors import InvalidRequestError
-from engine.params import Grammar, SamplingParams
+from headrace.app.chat.fields import Many
+from headrace.app.gateway.media import ImagePart
+from headrace.app.http.routing import Schema
+from headrace.engine.errors import InvalidRequestError
+from headrace.engine.params import Grammar, SamplingParams
 
 
 class Cacheable(Schema):

@@ -4,28 +4,28 @@ from collections.abc import AsyncIterator, Iterable
 
 from fastapi import APIRouter, Response
 
-from app.anthropic.request import CountRequest, MessagesRequest
-from app.anthropic.writer import Json, MessageWriter
-from app.chat.turn import begin_turn, render_prompt
-from app.http.replies import EventStream, JsonReply, event
-from app.http.routing import Admitted, JsonRoute, Metered
+from headrace.app.anthropic.request import CountRequest, MessagesRequest
+from headrace.app.anthropic.writer import Json, MessageWriter
+from headrace.app.gateway.turn import begin_turn, render_prompt
+from headrace.app.http.replies import EventStream, JsonReply, event
+from headrace.app.http.routing import Admitted, JsonRoute, Metered
 
 router = APIRouter(route_class=JsonRoute)
 
 
 @router.post("/v1/messages")
-async def create_message(call: Admitted, request: MessagesRequest) -> Response:
+async def create_message(ctx: Admitted, request: MessagesRequest) -> Response:
     """Answer a conversation, in Anthropic's shape."""
-    call.gateway.check_model(request.model)
+    ctx.gateway.check_model(request.model)
     turn = await begin_turn(
-        call,
+        ctx,
         request.conversation(),
         request.to_params(),
         streamed=request.stream,
         fields={},
         cap_output=True,  # max_tokens is required here, and agents send the largest they know
     )
-    writer = MessageWriter(call.gateway.model_name, turn, reports_cache=request.asks_for_caching)
+    writer = MessageWriter(ctx.gateway.model_name, turn, reports_cache=request.asks_for_caching)
 
     async def events() -> AsyncIterator[bytes]:
         yield _render(writer.begin())
@@ -34,17 +34,17 @@ async def create_message(call: Admitted, request: MessagesRequest) -> Response:
                 yield rendered
 
     if request.stream:
-        return EventStream(call, events(), lambda error: _render([error.anthropic_body()]))
+        return EventStream(ctx, events(), lambda error: _render([error.anthropic_body()]))
     (piece,) = await turn.whole()
     list(writer.add(piece))
     return JsonReply(writer.message)
 
 
 @router.post("/v1/messages/count_tokens")
-async def count_tokens(call: Metered, request: CountRequest) -> Response:
+async def count_tokens(ctx: Metered, request: CountRequest) -> Response:
     """How many tokens the prompt of such a request has."""
-    call.gateway.check_model(request.model)
-    chat = await render_prompt(call.gateway, request.conversation())
+    ctx.gateway.check_model(request.model)
+    chat = await render_prompt(ctx.gateway, request.conversation())
     return JsonReply({"input_tokens": len(chat.prompt.token_ids)})
 
 

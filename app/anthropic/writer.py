@@ -7,8 +7,8 @@ from typing import Any
 import orjson
 from pydantic_core import from_json, to_json
 
-from app.chat.events import Event
-from app.chat.turn import Piece, Turn
+from headrace.app.chat.events import Event
+from headrace.app.gateway.turn import Piece, Turn
 
 Json = dict[str, Any]
 

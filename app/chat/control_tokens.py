@@ -17,10 +17,10 @@ from typing import TYPE_CHECKING, Any
 
 import tokenizers
 
-from engine.errors import InvalidRequestError
+from headrace.engine.errors import InvalidRequestError
 
 if TYPE_CHECKING:
-    from engine.tokenizer import Tokenizer
+    from headrace.engine.models.tokenizer import Tokenizer
 
 
 class ControlTokens:

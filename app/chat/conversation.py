@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from app.chat.media import ImagePart
-from engine.errors import InvalidRequestError
+from headrace.app.gateway.media import ImagePart
+from headrace.engine.errors import InvalidRequestError
 
 Role = Literal["system", "user", "assistant", "tool"]
 Part = str | ImagePart

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
-from app.chat.conversation import Message, ToolCall
+from headrace.app.chat.conversation import Message, ToolCall
 
 Finish = Literal["stop", "length", "tool_calls"]
 

@@ -1,10 +1,10 @@
 """Parses one choice's text, as it streams, into reasoning, content and tool calls."""
 
-from app.chat.events import Event, Finish
-from app.chat.reasoning import ThoughtSplitter
-from app.chat.tool_parser import ToolParser
-from engine.params import Reasoning
-from engine.request import FinishReason
+from headrace.app.chat.events import Event, Finish
+from headrace.app.chat.reasoning import ThoughtSplitter
+from headrace.app.chat.tool_parser import ToolParser
+from headrace.engine.outputs import FinishReason
+from headrace.engine.params import Reasoning
 
 
 class ReplyParser:

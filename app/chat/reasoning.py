@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from engine.params import Reasoning
+from headrace.engine.params import Reasoning
 
 
 class ThoughtSplitter:

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from app.chat.conversation import Message, Part, Tool, ToolCall
-from app.chat.tool_formats import ToolFormat
+from headrace.app.chat.conversation import Message, Part, Tool, ToolCall
+from headrace.app.chat.tool_formats import ToolFormat
 
 Entry = dict[str, Any]  # a message as templates see it; `content` is a list of parts until the end
 
 
 @dataclass(frozen=True, kw_only=True)
-class Habits:
+class TemplateTraits:
     """What a template was seen to do."""
 
     tool_format: ToolFormat
@@ -42,16 +42,20 @@ def as_definition(tool: Tool) -> dict[str, Any]:
 
 
 def adapt(
-    entries: list[Entry], definitions: list[dict[str, Any]], habits: Habits, *, may_call: bool
+    entries: list[Entry],
+    definitions: list[dict[str, Any]],
+    traits: TemplateTraits,
+    *,
+    may_call: bool,
 ) -> list[Entry]:
     """The same conversation, in a shape of which this template will leave nothing out."""
-    if not habits.renders_tools:
-        entries = _spell_out_tools(entries, definitions, habits.tool_format, may_call)
-    elif habits.tool_format.bare:
+    if not traits.renders_tools:
+        entries = _spell_out_tools(entries, definitions, traits.tool_format, may_call)
+    elif traits.tool_format.bare:
         entries = _one_call_each(entries)
-    if not habits.renders_system:
+    if not traits.renders_system:
         entries = _join_users([_as_user(e) if e["role"] == "system" else e for e in entries])
-    return [entry | {"content": _settle(entry["content"], habits)} for entry in entries]
+    return [entry | {"content": _settle(entry["content"], traits)} for entry in entries]
 
 
 def _content(parts: Sequence[Part]) -> list[dict[str, str]]:
@@ -68,8 +72,8 @@ def _merge(parts: list[dict[str, str]]) -> list[dict[str, str]]:
     return merged
 
 
-def _settle(parts: list[dict[str, str]], habits: Habits) -> str | list[dict[str, str]]:
-    if habits.takes_strings and all("text" in part for part in parts):
+def _settle(parts: list[dict[str, str]], traits: TemplateTraits) -> str | list[dict[str, str]]:
+    if traits.takes_strings and all("text" in part for part in parts):
         return "".join(part["text"] for part in parts)
     return _merge(parts) or [_text("")]
 

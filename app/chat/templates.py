@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import jinja2
 
-from app.chat.control_tokens import ControlTokens
-from app.chat.conversation import Conversation, Message, Tool, ToolCall
-from app.chat.events import Reply
-from app.chat.rendering import Habits, adapt, as_definition, as_entry
-from app.chat.tool_formats import HERMES, TOOL_FORMATS, ToolFormat
-from app.chat.tool_parser import ToolParser
-from engine.errors import InvalidRequestError, StartupError
-from engine.params import Reasoning
+from headrace.app.chat.control_tokens import ControlTokens
+from headrace.app.chat.conversation import Conversation, Message, Tool, ToolCall
+from headrace.app.chat.events import Reply
+from headrace.app.chat.rendering import TemplateTraits, adapt, as_definition, as_entry
+from headrace.app.chat.tool_formats import HERMES, TOOL_FORMATS, ToolFormat
+from headrace.app.chat.tool_parser import ToolParser
+from headrace.engine.errors import InvalidRequestError, StartupError
+from headrace.engine.params import Reasoning
 
 if TYPE_CHECKING:
-    from engine.tokenizer import Tokenizer
+    from headrace.engine.models.tokenizer import Tokenizer
 
 _T = TypeVar("_T")
 
@@ -70,8 +70,8 @@ class ChatTemplate:
         if source:
             self._check_syntax()
             self.end_token_ids = tokenizer.end_token_ids(text)
-        self._habits = self._probe(_choose(TOOL_FORMATS, tool_call_parser, "--tool-call-parser"))
-        self.tool_format = self._habits.tool_format
+        self._traits = self._probe(_choose(TOOL_FORMATS, tool_call_parser, "--tool-call-parser"))
+        self.tool_format = self._traits.tool_format
 
     def render(self, conversation: Conversation) -> Rendered:
         if not self.source:
@@ -85,7 +85,7 @@ class ChatTemplate:
                 f"chat_template_kwargs cannot set {min(clash)}", "chat_template_kwargs"
             )
         try:
-            text = self._write(conversation, self._habits)
+            text = self._write(conversation, self._traits)
         except Exception as error:  # a template is a program, and may raise anything
             cause = self._controls.reveal(str(error)).partition("\n")[0][:300]
             raise InvalidRequestError(
@@ -96,8 +96,8 @@ class ChatTemplate:
             token_ids = self._bos + token_ids
         return Rendered(token_ids, self._reasoning_after(text, conversation))
 
-    def _write(self, conversation: Conversation, habits: Habits) -> str:
-        disarm, layout = self._controls.disarm, habits.tool_format
+    def _write(self, conversation: Conversation, traits: TemplateTraits) -> str:
+        disarm, layout = self._controls.disarm, traits.tool_format
         # An assistant's own think block is markup, which templates look for and clients prefill.
         thinking = (self._think.start, self._think.end) if self._think else ()
         entries = [
@@ -109,8 +109,8 @@ class ChatTemplate:
         shown = conversation.callable_tools if layout.bare else conversation.tools
         definitions = disarm([as_definition(tool) for tool in shown])
         text: str = self._tokenizer.pretrained.apply_chat_template(
-            adapt(entries, definitions, habits, may_call=may_call),
-            tools=definitions if definitions and habits.renders_tools else None,
+            adapt(entries, definitions, traits, may_call=may_call),
+            tools=definitions if definitions and traits.renders_tools else None,
             chat_template=self.source if isinstance(self.source, str) else None,
             add_generation_prompt=conversation.add_generation_prompt,
             continue_final_message=conversation.continue_final_message,
@@ -139,28 +139,28 @@ class ChatTemplate:
         first = self._tokenizer.encode("a")[:1]
         return first if first == [self._tokenizer.pretrained.bos_token_id] else []
 
-    def _probe(self, chosen: ToolFormat | None) -> Habits:
+    def _probe(self, chosen: ToolFormat | None) -> TemplateTraits:
         """Renders samples, since reading a template cannot tell what it leaves out."""
-        habits = Habits(tool_format=chosen or HERMES)
-        habits = replace(habits, takes_strings=_ASKED in self._sample([_QUESTION], habits))
-        instructed = self._sample([Message("system", [_ORDERED]), _QUESTION], habits)
-        habits = replace(habits, renders_system=_ORDERED in instructed)
-        sample = self._sample(_TOOL_TURNS, habits, tools=[_TOOL])
+        traits = TemplateTraits(tool_format=chosen or HERMES)
+        traits = replace(traits, takes_strings=_ASKED in self._sample([_QUESTION], traits))
+        instructed = self._sample([Message("system", [_ORDERED]), _QUESTION], traits)
+        traits = replace(traits, renders_system=_ORDERED in instructed)
+        sample = self._sample(_TOOL_TURNS, traits, tools=[_TOOL])
         if all(str(word) in sample for word in (_TOOL.description, _PASSED, _RETURNED)):
             for layout in [chosen] if chosen else TOOL_FORMATS.values():
                 if chosen or _writes_call(sample, layout):
-                    return replace(habits, tool_format=layout)
-        return replace(habits, renders_tools=False)
+                    return replace(traits, tool_format=layout)
+        return replace(traits, renders_tools=False)
 
-    def _sample(self, messages: list[Message], habits: Habits, **fields: Any) -> str:
+    def _sample(self, messages: list[Message], traits: TemplateTraits, **fields: Any) -> str:
         try:
-            return self._write(Conversation(messages=messages, **fields), habits)
+            return self._write(Conversation(messages=messages, **fields), traits)
         except Exception:  # refusing is one way of not rendering
             return ""
 
     def _check_syntax(self) -> None:
         try:
-            self._write(Conversation(messages=[_QUESTION]), Habits(tool_format=HERMES))
+            self._write(Conversation(messages=[_QUESTION]), TemplateTraits(tool_format=HERMES))
         except jinja2.TemplateSyntaxError as error:
             raise StartupError(f"--chat-template, line {error.lineno}: {error.message}") from error
         except Exception:  # it compiles, and may well suit other conversations

@@ -3,10 +3,10 @@
 import json
 from typing import Any
 
-from app.chat.conversation import Conversation, Tool
-from app.chat.tool_formats import ToolFormat
-from engine.errors import InvalidRequestError
-from engine.params import Grammar
+from headrace.app.chat.conversation import Conversation, Tool
+from headrace.app.chat.tool_formats import ToolFormat
+from headrace.engine.errors import InvalidRequestError
+from headrace.engine.params import Grammar
 
 _Node = dict[str, Any]
 

@@ -5,9 +5,9 @@ import re
 import secrets
 from collections.abc import Collection
 
-from app.chat.events import Event
-from app.chat.reasoning import partial_marker_at
-from app.chat.tool_formats import ToolFormat
+from headrace.app.chat.events import Event
+from headrace.app.chat.reasoning import partial_marker_at
+from headrace.app.chat.tool_formats import ToolFormat
 
 _NAME = re.compile(r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*("(?:[^"\\]|\\.)*")')
 _ARGUMENT_KEYS = ("arguments", "parameters")

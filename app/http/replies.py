@@ -7,8 +7,8 @@ import orjson
 from sse_starlette import EventSourceResponse
 from starlette.responses import JSONResponse
 
-from app.call import Call
-from app.errors import ApiError
+from headrace.app.errors import ApiError
+from headrace.app.gateway.context import RequestContext
 
 DONE = b"data: [DONE]\n\n"
 
@@ -53,7 +53,7 @@ class EventStream(EventSourceResponse):
 
     def __init__(
         self,
-        call: Call,
+        ctx: RequestContext,
         events: AsyncIterator[bytes],
         error_event: Callable[[ApiError], bytes] = _openai_error_event,
     ) -> None:
@@ -62,7 +62,7 @@ class EventStream(EventSourceResponse):
                 async for rendered in events:
                     yield rendered
             except Exception as error:
-                call.abort()
-                yield error_event(call.fail(error))
+                ctx.abort()
+                yield error_event(ctx.fail(error))
 
         super().__init__(guarded(), sep="\n")

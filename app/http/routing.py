@@ -11,10 +11,10 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
 from pydantic import BaseModel, model_validator
 
-from app.access.limits import check_limit
-from app.call import Call
-from app.settings import Settings
-from engine.errors import InvalidRequestError
+from headrace.app.gateway.context import RequestContext
+from headrace.app.gateway.limits import check_limit
+from headrace.app.settings import Settings
+from headrace.engine.errors import InvalidRequestError
 
 _LARGE_BODY = 1 << 16  # bytes; a larger one is checked off the event loop
 
@@ -37,29 +37,29 @@ class Schema(BaseModel):
         return given
 
 
-async def _current(request: Request) -> Call:
-    call: Call = request.scope["call"]
-    return call
+async def _current(request: Request) -> RequestContext:
+    ctx: RequestContext = request.scope["context"]
+    return ctx
 
 
-async def _metered(request: Request) -> Call:
-    call = await _current(request)
-    call.admit(needs_engine=False)
-    return call
+async def _metered(request: Request) -> RequestContext:
+    ctx = await _current(request)
+    ctx.admit(needs_engine=False)
+    return ctx
 
 
-async def _admitted(request: Request) -> Call:
-    call = await _current(request)
+async def _admitted(request: Request) -> RequestContext:
+    ctx = await _current(request)
     body = await request.json()
     priority = body.get("priority") if isinstance(body, dict) else None
-    call.admit(priority=priority if isinstance(priority, int) else 0)
-    return call
+    ctx.admit(priority=priority if isinstance(priority, int) else 0)
+    return ctx
 
 
 # Each is a route parameter's type. The front door has checked the key, and will close the call.
-Authenticated = Annotated[Call, Depends(_current)]
-Metered = Annotated[Call, Depends(_metered)]  # counts against the key's quota
-Admitted = Annotated[Call, Depends(_admitted)]  # and has passed the engine's cheap gate
+Authenticated = Annotated[RequestContext, Depends(_current)]
+Metered = Annotated[RequestContext, Depends(_metered)]  # counts against the key's quota
+Admitted = Annotated[RequestContext, Depends(_admitted)]  # and has passed the engine's cheap gate
 
 
 class _ParsedRequest(Request):
@@ -80,7 +80,7 @@ class JsonRoute(APIRoute):
             headers = [header for header in scope["headers"] if header[0] != b"content-type"]
             scope["headers"] = [*headers, (b"content-type", b"application/json")]
             request = _ParsedRequest(scope, request.receive)
-            body, settings = await request.body(), scope["call"].gateway.settings
+            body, settings = await request.body(), scope["context"].gateway.settings
             if len(body) > _LARGE_BODY:
                 request.parsed = await asyncio.to_thread(_parse, body, settings)
             elif body:

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from itertools import cycle
 from typing import Any
 
-from app.loadtest.datasets import Entry, Message
-from app.loadtest.errors import LoadTestError
-from app.loadtest.results import Workload
+from headrace.app.loadtest.datasets import Entry, Message
+from headrace.app.loadtest.errors import LoadTestError
+from headrace.app.loadtest.results import Workload
 
 Body = dict[str, Any]
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from app.loadtest.errors import LoadTestError
+from headrace.app.loadtest.errors import LoadTestError
 
 _SERVER, _LOAD, _REQUESTS, _TARGET, _OUTPUT = "Server", "Load", "Requests", "Target", "Output"
 
@@ -98,8 +98,8 @@ def bench(
 ) -> None:
     """Load-test an OpenAI-compatible server: how much can it take within a latency target?"""
     given = dict(locals())
-    from app.loadtest.command import run_command
-    from app.loadtest.options import Options
+    from headrace.app.loadtest.command import run_command
+    from headrace.app.loadtest.options import Options
 
     try:
         status = run_command(Options(**given))

@@ -20,9 +20,9 @@ import aiohttp
 import orjson
 from yarl import URL
 
-from app.loadtest.bodies import Body
-from app.loadtest.errors import LoadTestError
-from app.loadtest.replies import Reply, ReplyError, error_message, printable
+from headrace.app.loadtest.bodies import Body
+from headrace.app.loadtest.errors import LoadTestError
+from headrace.app.loadtest.replies import Reply, ReplyError, error_message, printable
 
 _REFUSALS = (429, 503)
 _PROXY_FAULTS = (502, 504)

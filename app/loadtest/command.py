@@ -10,18 +10,18 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from app.loadtest import terminal
-from app.loadtest.bodies import DEFAULT_TOKENS, Bodies
-from app.loadtest.client import Client
-from app.loadtest.datasets import Dataset, Entry, read_dataset
-from app.loadtest.driver import Trial, drive
-from app.loadtest.errors import LoadTestError
-from app.loadtest.options import Options
-from app.loadtest.report import render_html
-from app.loadtest.results import Load, Phase, Results, Workload, load_results
-from app.loadtest.search import find_max
-from app.loadtest.spreadsheet import render_csv
-from app.loadtest.summary import summarize
+from headrace.app.loadtest import terminal
+from headrace.app.loadtest.bodies import DEFAULT_TOKENS, Bodies
+from headrace.app.loadtest.client import Client
+from headrace.app.loadtest.datasets import Dataset, Entry, read_dataset
+from headrace.app.loadtest.driver import Trial, drive
+from headrace.app.loadtest.errors import LoadTestError
+from headrace.app.loadtest.options import Options
+from headrace.app.loadtest.report import render_html
+from headrace.app.loadtest.results import Load, Phase, Results, Workload, load_results
+from headrace.app.loadtest.search import find_max
+from headrace.app.loadtest.spreadsheet import render_csv
+from headrace.app.loadtest.summary import summarize
 
 
 def run_command(options: Options) -> int:

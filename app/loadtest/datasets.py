@@ -12,7 +12,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from app.loadtest.errors import LoadTestError
+from headrace.app.loadtest.errors import LoadTestError
 
 Message = dict[str, Any]
 

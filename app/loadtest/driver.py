@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 
-from app.loadtest.bodies import Body
-from app.loadtest.client import Client, Sample
-from app.loadtest.results import Load
+from headrace.app.loadtest.bodies import Body
+from headrace.app.loadtest.client import Client, Sample
+from headrace.app.loadtest.results import Load
 
 _REQUESTS_PER_CLIENT, _FEWEST_REQUESTS = 4, 16
 _OPEN_LOOP_SECONDS = 30.0

@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 import orjson
 
-from app.loadtest.errors import LoadTestError
-from app.loadtest.results import Load, Targets
+from headrace.app.loadtest.errors import LoadTestError
+from headrace.app.loadtest.results import Load, Targets
 
 _SECONDS = ("timeout", "duration", "confirm_duration", "slo_latency", "slo_ttft", "slo_tpot")
 _EXCLUSIVE = (

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from app.loadtest import wording
-from app.loadtest.results import Results, Stage
+from headrace.app.loadtest import wording
+from headrace.app.loadtest.results import Results, Stage
 
 WIDTH, HEIGHT = 360, 280
 LEFT, RIGHT, TOP, BOTTOM = 54, 346, 22, 236

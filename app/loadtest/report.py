@@ -5,15 +5,15 @@ from importlib.resources import files
 
 import jinja2
 
-from app.loadtest import plots, wording
-from app.loadtest.results import Results, Stage
+from headrace.app.loadtest import plots, wording
+from headrace.app.loadtest.results import Results, Stage
 
 
 def render_html(runs: Sequence[Results]) -> str:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    source = files("app.loadtest").joinpath("report.html").read_text(encoding="utf-8")
+    source = files("headrace.app.loadtest").joinpath("report.html").read_text(encoding="utf-8")
     return environment.from_string(source).render(
         runs=runs,
         headlines=list(map(_headline, runs)),

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import orjson
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from app.loadtest.errors import LoadTestError
+from headrace.app.loadtest.errors import LoadTestError
 
 VERSION = 1
 

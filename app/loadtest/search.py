@@ -3,7 +3,7 @@
 import math
 from collections.abc import Awaitable, Callable
 
-from app.loadtest.results import Finding, Load, Phase
+from headrace.app.loadtest.results import Finding, Load, Phase
 
 Passes = Callable[[Load, Phase], Awaitable[bool]]
 

@@ -5,8 +5,8 @@ import io
 from collections.abc import Sequence
 from typing import Any
 
-from app.loadtest.results import Results, Stage
-from app.loadtest.wording import PERCENTILES, TIMES
+from headrace.app.loadtest.results import Results, Stage
+from headrace.app.loadtest.wording import PERCENTILES, TIMES
 
 _FIGURES = [name for name in Stage.model_fields if name not in ("phase", "load", *TIMES)]
 _COLUMNS = [

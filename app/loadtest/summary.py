@@ -6,9 +6,9 @@ import statistics
 from collections import Counter
 from collections.abc import Iterable
 
-from app.loadtest.client import Sample
-from app.loadtest.driver import Trial
-from app.loadtest.results import Phase, Spread, Stage, Targets
+from headrace.app.loadtest.client import Sample
+from headrace.app.loadtest.driver import Trial
+from headrace.app.loadtest.results import Phase, Spread, Stage, Targets
 
 _CAUSES_KEPT = 5
 _NUMBER_OR_ID = re.compile(r"(?<=\s)\S*\d\S*")  # not the status, which comes first

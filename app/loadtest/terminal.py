@@ -13,10 +13,10 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
-from app.loadtest import wording
-from app.loadtest.driver import Trial
-from app.loadtest.replies import printable
-from app.loadtest.results import Load, Phase, Results, Stage
+from headrace.app.loadtest import wording
+from headrace.app.loadtest.driver import Trial
+from headrace.app.loadtest.replies import printable
+from headrace.app.loadtest.results import Load, Phase, Results, Stage
 
 _REFRESH_SECONDS = 0.5
 

@@ -1,6 +1,6 @@
 """Figures and findings in words, the same for the terminal and the report."""
 
-from app.loadtest.results import Results, Spread, Stage
+from headrace.app.loadtest.results import Results, Spread, Stage
 
 TIMES = {"ttft": "First token", "tpot": "Per token", "latency": "Total"}
 PERCENTILES = ("median", "p90", "p99")

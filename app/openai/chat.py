@@ -2,22 +2,22 @@
 
 from fastapi import APIRouter, Response
 
-from app.chat.turn import begin_turn
-from app.http.routing import Admitted, JsonRoute
-from app.openai.chat_reply import ChatReply
-from app.openai.chat_request import ChatRequest
+from headrace.app.gateway.turn import begin_turn
+from headrace.app.http.routing import Admitted, JsonRoute
+from headrace.app.openai.chat_reply import ChatReply
+from headrace.app.openai.chat_request import ChatRequest
 
 router = APIRouter(route_class=JsonRoute)
 
 
 @router.post("/v1/chat/completions")
-async def create_chat_completion(call: Admitted, request: ChatRequest) -> Response:
+async def create_chat_completion(ctx: Admitted, request: ChatRequest) -> Response:
     """Answer a conversation, with text or with tool calls."""
-    call.gateway.check_model(request.model)
+    ctx.gateway.check_model(request.model)
     conversation = request.conversation()
     limit = "max_completion_tokens" if request.max_completion_tokens else "max_tokens"
     turn = await begin_turn(
-        call,
+        ctx,
         conversation,
         request.to_params(),
         streamed=request.stream,
@@ -26,4 +26,4 @@ async def create_chat_completion(call: Admitted, request: ChatRequest) -> Respon
     )
     last = conversation.messages[-1]
     echoed = last.text if request.echo and last.role == "assistant" else ""
-    return await ChatReply(call, request, turn, echoed).response()
+    return await ChatReply(ctx, request, turn, echoed).response()

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from app.vocabulary import Vocabulary
-from engine.request import Output, TokenLogprobs
+from headrace.app.gateway.vocabulary import Vocabulary
+from headrace.engine.outputs import Output, TokenLogprobs
 
 MANY_LOGPROBS = 256  # more are formatted off the event loop
 

@@ -9,37 +9,37 @@ from typing import Any
 import orjson
 from starlette.responses import Response
 
-from app.call import Call
-from app.chat.events import Event, Reply
-from app.chat.turn import Piece, Turn
-from app.http.replies import DONE, Envelope, EventStream, JsonReply
-from app.openai.chat_logprobs import MANY_LOGPROBS, chat_logprobs, content_scores
-from app.openai.chat_request import ChatRequest
-from app.openai.logprobs import prompt_logprobs
-from app.openai.usage import usage
+from headrace.app.chat.events import Event, Reply
+from headrace.app.gateway.context import RequestContext
+from headrace.app.gateway.turn import Piece, Turn
+from headrace.app.http.replies import DONE, Envelope, EventStream, JsonReply
+from headrace.app.openai.chat_logprobs import MANY_LOGPROBS, chat_logprobs, content_scores
+from headrace.app.openai.chat_request import ChatRequest
+from headrace.app.openai.logprobs import prompt_logprobs
+from headrace.app.openai.usage import usage
 
 _Json = dict[str, Any]
 
 
 class ChatReply:
-    def __init__(self, call: Call, request: ChatRequest, turn: Turn, echoed: str) -> None:
-        self._call = call
+    def __init__(self, ctx: RequestContext, request: ChatRequest, turn: Turn, echoed: str) -> None:
+        self._ctx = ctx
         self._request = request
         self._turn = turn
         self._echoed = echoed
-        self._vocabulary = call.gateway.vocabulary
-        self._eos = call.gateway.engine.info.eos_token_ids
+        self._vocabulary = ctx.gateway.vocabulary
+        self._eos = ctx.gateway.engine.info.eos_token_ids
         self._shared = {
             "id": f"chatcmpl-{uuid.uuid4().hex}",
             "object": "chat.completion.chunk" if request.stream else "chat.completion",
             "created": int(time.time()),
-            "model": call.gateway.model_name,
+            "model": ctx.gateway.model_name,
         }
         self._calls: dict[int, int] = {}  # how many each choice has opened, once it has begun
 
     async def response(self) -> Response:
         if self._request.stream:
-            return EventStream(self._call, self._events())
+            return EventStream(self._ctx, self._events())
         choices = [
             await self._choice(piece, "message", self._message(piece))
             for piece in await self._turn.whole()

@@ -4,7 +4,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from app.chat.conversation import (
+from headrace.app.chat.conversation import (
     Conversation,
     Message,
     Part,
@@ -14,12 +14,12 @@ from app.chat.conversation import (
     ToolChoice,
     effort_kwargs,
 )
-from app.chat.fields import Many
-from app.chat.media import ImagePart
-from app.http.routing import Schema
-from app.openai.sampling import SamplingRequest
-from engine.errors import InvalidRequestError
-from engine.params import SamplingParams
+from headrace.app.chat.fields import Many
+from headrace.app.gateway.media import ImagePart
+from headrace.app.http.routing import Schema
+from headrace.app.openai.sampling import SamplingRequest
+from headrace.engine.errors import InvalidRequestError
+from headrace.engine.params import SamplingParams
 
 Detail = Literal["auto", "low", "high"]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]

@@ -10,14 +10,14 @@ from typing import Any, ClassVar
 import orjson
 from starlette.responses import Response
 
-from app.call import Call
-from app.http.replies import DONE, Envelope, EventStream, JsonReply
-from app.openai.logprobs import Offsets, completion_logprobs, offsets_in, prompt_logprobs
-from app.openai.sampling import SamplingRequest
-from app.openai.usage import usage
-from engine.generation import Generation
-from engine.params import SamplingParams
-from engine.request import Output, PromptReport
+from headrace.app.gateway.context import RequestContext
+from headrace.app.http.replies import DONE, Envelope, EventStream, JsonReply
+from headrace.app.openai.logprobs import Offsets, completion_logprobs, offsets_in, prompt_logprobs
+from headrace.app.openai.sampling import SamplingRequest
+from headrace.app.openai.usage import usage
+from headrace.engine.frontend.generation import Generation
+from headrace.engine.outputs import Output, PromptReport
+from headrace.engine.params import SamplingParams
 
 _DEFAULT_MAX_TOKENS = 16
 _MANY_TOKENS = 256  # more are formatted off the event loop
@@ -58,24 +58,24 @@ class CompletionReply:
 
     def __init__(
         self,
-        call: Call,
+        ctx: RequestContext,
         options: CompletionOptions,
         generation: Generation,
         *,
         texts: Sequence[str] = (),
         extra: dict[str, Any] | None = None,
     ) -> None:
-        self._call = call
+        self._ctx = ctx
         self._options = options
         self._generation = generation
         self._texts = texts
-        self._tokenizer = call.gateway.engine.tokenizer
-        self._vocabulary = call.gateway.vocabulary
+        self._tokenizer = ctx.gateway.engine.tokenizer
+        self._vocabulary = ctx.gateway.vocabulary
         self._shared = {
             "id": f"cmpl-{uuid.uuid4().hex}",
             "object": "text_completion",
             "created": int(time.time()),
-            "model": call.gateway.model_name,
+            "model": ctx.gateway.model_name,
             **(extra or {}),
         }
         self._shows_prompt = options.echo or options.prompt_logprobs is not None
@@ -84,7 +84,7 @@ class CompletionReply:
 
     async def response(self) -> Response:
         if self._options.stream:
-            return EventStream(self._call, self._events())
+            return EventStream(self._ctx, self._events())
         generation = self._generation
         outputs = [output for result in await generation.results() for output in result.outputs]
         if self._is_heavy(outputs):

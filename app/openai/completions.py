@@ -7,9 +7,9 @@ from typing import Annotated, cast
 from fastapi import APIRouter, Response
 from pydantic import Field
 
-from app.http.routing import Admitted, JsonRoute
-from app.openai.completion_reply import CompletionOptions, CompletionReply
-from app.openai.sampling import Texts, TokenIds
+from headrace.app.http.routing import Admitted, JsonRoute
+from headrace.app.openai.completion_reply import CompletionOptions, CompletionReply
+from headrace.app.openai.sampling import Texts, TokenIds
 
 router = APIRouter(route_class=JsonRoute)
 
@@ -24,18 +24,18 @@ class CompletionRequest(CompletionOptions):
 
 
 @router.post("/v1/completions")
-async def create_completion(call: Admitted, request: CompletionRequest) -> Response:
+async def create_completion(ctx: Admitted, request: CompletionRequest) -> Response:
     """Continue one prompt or several, each a text or a list of token ids."""
-    call.gateway.check_model(request.model)
+    ctx.gateway.check_model(request.model)
     params, prompts = request.to_params(), request.prompts()
     texts = [prompt for prompt in prompts if isinstance(prompt, str)]
     if texts and not request.add_special_tokens:
-        call.check(params, texts)
-        encode = call.gateway.engine.tokenizer.encode
+        ctx.check(params, texts)
+        encode = ctx.gateway.engine.tokenizer.encode
         prompts = await asyncio.to_thread(
             lambda: [encode(text, add_special_tokens=False) for text in texts]
         )
-    generation = await call.submit(
+    generation = await ctx.submit(
         prompts, params, priority=request.priority, streamed=request.stream
     )
-    return await CompletionReply(call, request, generation, texts=texts).response()
+    return await CompletionReply(ctx, request, generation, texts=texts).response()

@@ -11,17 +11,17 @@ import orjson
 from fastapi import APIRouter, Response
 from pydantic import Field, StrictInt
 
-from app.access.limits import check_limit
-from app.gateway import Gateway
-from app.http.replies import JsonReply
-from app.http.routing import Admitted, JsonRoute, Schema
-from app.openai.sampling import Texts, TokenIds
-from engine.batch import Floats
-from engine.errors import GenerationError, InvalidRequestError
-from engine.generation import Generation
+from headrace.app.gateway.gateway import Gateway
+from headrace.app.gateway.limits import check_limit
+from headrace.app.http.replies import JsonReply
+from headrace.app.http.routing import Admitted, JsonRoute, Schema
+from headrace.app.openai.sampling import Texts, TokenIds
+from headrace.engine.backends.batch import Floats
+from headrace.engine.errors import GenerationError, InvalidRequestError
+from headrace.engine.frontend.generation import Generation
 
 if TYPE_CHECKING:
-    from engine.api import Engine
+    from headrace.engine.frontend.engine import Engine
 
 router = APIRouter(route_class=JsonRoute)
 
@@ -52,17 +52,17 @@ class EmbeddingRequest(Schema):
 
 
 @router.post("/v1/embeddings")
-async def create_embeddings(call: Admitted, request: EmbeddingRequest) -> Response:
+async def create_embeddings(ctx: Admitted, request: EmbeddingRequest) -> Response:
     """A vector for each input, which is a text or a list of token ids."""
-    gateway, engine = call.gateway, call.gateway.engine
+    gateway, engine = ctx.gateway, ctx.gateway.engine
     gateway.check_model(request.model)
     _check(gateway, request)
     prompts = await asyncio.to_thread(_tokenize, engine, request)
     try:
-        generation = await engine.submit_embedding(prompts, call.caller(request.priority))
+        generation = await engine.submit_embedding(prompts, ctx.caller(request.priority))
     except InvalidRequestError as error:
         raise _about_input(error) from None
-    await (await call.track(generation)).results()
+    await (await ctx.track(generation)).results()
     return await asyncio.to_thread(_reply, gateway.model_name, generation, request)
 
 

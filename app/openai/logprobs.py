@@ -4,8 +4,8 @@ import codecs
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from app.vocabulary import Vocabulary
-from engine.request import PromptReport, TokenLogprobs
+from headrace.app.gateway.vocabulary import Vocabulary
+from headrace.engine.outputs import PromptReport, TokenLogprobs
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 

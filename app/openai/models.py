@@ -4,23 +4,23 @@ from typing import Any
 
 from fastapi import APIRouter
 
-from app.gateway import Gateway
-from app.http.replies import JsonReply
-from app.http.routing import Authenticated
+from headrace.app.gateway.gateway import Gateway
+from headrace.app.http.replies import JsonReply
+from headrace.app.http.routing import Authenticated
 
 router = APIRouter()
 
 
 @router.get("/v1/models")
-async def list_models(call: Authenticated) -> JsonReply:
+async def list_models(ctx: Authenticated) -> JsonReply:
     """The one served model."""
-    return JsonReply({"object": "list", "data": [_card(call.gateway)]})
+    return JsonReply({"object": "list", "data": [_card(ctx.gateway)]})
 
 
 @router.get("/v1/models/{model:path}")
-async def retrieve_model(call: Authenticated, model: str) -> JsonReply:
-    call.gateway.check_model(model)
-    return JsonReply(_card(call.gateway))
+async def retrieve_model(ctx: Authenticated, model: str) -> JsonReply:
+    ctx.gateway.check_model(model)
+    return JsonReply(_card(ctx.gateway))
 
 
 def _card(gateway: Gateway) -> dict[str, Any]:

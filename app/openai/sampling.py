@@ -5,9 +5,9 @@ from typing import Annotated, Any, ClassVar, Literal
 import orjson
 from pydantic import ConfigDict, Field, StrictInt
 
-from app.http.routing import Schema
-from engine.errors import InvalidRequestError
-from engine.params import Grammar, SamplingParams
+from headrace.app.http.routing import Schema
+from headrace.engine.errors import InvalidRequestError
+from headrace.engine.params import Grammar, SamplingParams
 
 # A long list of wrong items is one error, not a million.
 TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]

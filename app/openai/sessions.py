@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, ClassVar
 from fastapi import APIRouter, Response
 from pydantic import Field
 
-from app import sessions
-from app.http.replies import JsonReply
-from app.http.routing import Admitted, Authenticated, JsonRoute, Metered, Schema
-from app.openai.completion_reply import CompletionOptions, CompletionReply
-from app.openai.sampling import TokenIds
+from headrace.app.gateway import sessions
+from headrace.app.http.replies import JsonReply
+from headrace.app.http.routing import Admitted, Authenticated, JsonRoute, Metered, Schema
+from headrace.app.openai.completion_reply import CompletionOptions, CompletionReply
+from headrace.app.openai.sampling import TokenIds
 
 if TYPE_CHECKING:
-    from engine.sessions import SessionInfo
+    from headrace.engine.core.sessions import SessionInfo
 
 router = APIRouter(route_class=JsonRoute)
 
@@ -36,47 +36,47 @@ class SessionGenerateRequest(CompletionOptions):
 
 
 @router.post("/v1/sessions")
-async def create_session(call: Metered, request: SessionRequest | None = None) -> JsonReply:
+async def create_session(ctx: Metered, request: SessionRequest | None = None) -> JsonReply:
     """Without `window_tokens`, the session attends to everything, up to the context length."""
     request = request or SessionRequest()
-    call.gateway.check_model(request.model)
+    ctx.gateway.check_model(request.model)
     return _describe(
-        sessions.create(call, request.sink_tokens, request.window_tokens, request.eos_token_ids)
+        sessions.create(ctx, request.sink_tokens, request.window_tokens, request.eos_token_ids)
     )
 
 
 @router.post("/v1/sessions/{session_id}/append")
 async def append_to_session(
-    call: Admitted, session_id: str, request: SessionAppendRequest
+    ctx: Admitted, session_id: str, request: SessionAppendRequest
 ) -> JsonReply:
     """Add `text` or `token_ids` to the history, and compute them."""
-    return _describe(await sessions.append(call, session_id, request.text, request.token_ids))
+    return _describe(await sessions.append(ctx, session_id, request.text, request.token_ids))
 
 
 @router.post("/v1/sessions/{session_id}/generate")
 async def generate_in_session(
-    call: Admitted, session_id: str, request: SessionGenerateRequest | None = None
+    ctx: Admitted, session_id: str, request: SessionGenerateRequest | None = None
 ) -> Response:
     """A completion of the history. What is sampled joins it."""
     request = request or SessionGenerateRequest.model_validate({})
-    call.gateway.check_model(request.model)
+    ctx.gateway.check_model(request.model)
     generation, before = await sessions.generate(
-        call, session_id, request.to_params(), priority=request.priority, streamed=request.stream
+        ctx, session_id, request.to_params(), priority=request.priority, streamed=request.stream
     )
     extra = {"dropped_tokens": before.dropped_tokens}
-    return await CompletionReply(call, request, generation, extra=extra).response()
+    return await CompletionReply(ctx, request, generation, extra=extra).response()
 
 
 @router.get("/v1/sessions/{session_id}")
-async def get_session(call: Authenticated, session_id: str) -> JsonReply:
+async def get_session(ctx: Authenticated, session_id: str) -> JsonReply:
     """Works on a busy session too, and does not put off its expiry."""
-    return _describe(call.gateway.engine.sessions.info(session_id, call.tenant))
+    return _describe(ctx.gateway.engine.sessions.info(session_id, ctx.tenant))
 
 
 @router.delete("/v1/sessions/{session_id}")
-async def delete_session(call: Authenticated, session_id: str) -> JsonReply:
+async def delete_session(ctx: Authenticated, session_id: str) -> JsonReply:
     """Forget the history, and free its blocks."""
-    call.gateway.engine.sessions.close(session_id, call.tenant)
+    ctx.gateway.engine.sessions.close(session_id, ctx.tenant)
     return JsonReply({"id": session_id, "object": "session.deleted", "deleted": True})
 
 

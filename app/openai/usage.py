@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from engine.generation import Generation
+from headrace.engine.frontend.generation import Generation
 
 
 def usage(generation: Generation, completion_tokens: int) -> dict[str, Any]:

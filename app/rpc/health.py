@@ -5,9 +5,9 @@ from collections.abc import AsyncIterator, Collection
 
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
-from app.call import Call
-from app.errors import ApiError
-from app.gateway import Gateway
+from headrace.app.errors import ApiError
+from headrace.app.gateway.context import RequestContext
+from headrace.app.gateway.gateway import Gateway
 
 _WATCH_INTERVAL = 0.1  # seconds; a stuck engine announces nothing, so it has to be asked
 
@@ -22,13 +22,13 @@ class HealthService:
         self._gateway = gateway
         self._services = {"", *services}
 
-    async def Check(self, call: Call, request: HealthCheckRequest) -> HealthCheckResponse:
+    async def Check(self, ctx: RequestContext, request: HealthCheckRequest) -> HealthCheckResponse:
         if request.service not in self._services:
             raise ApiError(404, "there is no such service")
         return self._status(request.service)
 
     async def Watch(
-        self, call: Call, request: HealthCheckRequest
+        self, ctx: RequestContext, request: HealthCheckRequest
     ) -> AsyncIterator[HealthCheckResponse]:
         return self._changes(request.service)
 

@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 from smg_grpc_proto.generated import common_pb2
 from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 
-from app.access.limits import check_limit
-from app.gateway import Gateway
-from app.rpc.door import UnimplementedError
-from engine.errors import InvalidRequestError
-from engine.info import VisionInfo
-from engine.request import ImageTile
+from headrace.app.gateway.gateway import Gateway
+from headrace.app.gateway.limits import check_limit
+from headrace.app.rpc.interceptor import UnimplementedError
+from headrace.engine.errors import InvalidRequestError
+from headrace.engine.info import VisionInfo
+from headrace.engine.inputs import ImageTile
 
 _PARAM = "mm_inputs"
 _PIXEL_DTYPES = {"float32": "<f4", "float16": "<f2", "bfloat16": "<u2"}

@@ -8,8 +8,8 @@ from collections.abc import AsyncIterator
 
 from smg_grpc_proto.generated import common_pb2 as pb
 
-from app.rpc.door import OutOfRangeError
-from engine.scheduling.blocks import BlockRemoved, BlockStored, CacheEvent
+from headrace.app.rpc.interceptor import OutOfRangeError
+from headrace.engine.cache.block_pool import BlockRemoved, BlockStored, CacheEvent
 
 # Sizes count the numbers in a batch: token ids and block hashes.
 _BATCH_SIZE = 1 << 15

@@ -7,11 +7,11 @@ import numpy as np
 from google.protobuf.message import Message
 from smg_grpc_proto.generated import vllm_engine_pb2
 
-from app.access.limits import check_limit
-from app.gateway import Gateway
-from app.rpc.proto import sessions_pb2
-from app.settings import Settings
-from engine.params import Grammar, SamplingParams
+from headrace.app.gateway.gateway import Gateway
+from headrace.app.gateway.limits import check_limit
+from headrace.app.rpc.proto import sessions_pb2
+from headrace.app.settings import Settings
+from headrace.engine.params import Grammar, SamplingParams
 
 _LIMITED_LISTS = {
     "stop": "max_stops",

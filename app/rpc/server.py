@@ -8,15 +8,15 @@ from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection, reflection_pb2_grpc
 from smg_grpc_proto.generated import vllm_engine_pb2
 
-from app.errors import ApiError
-from app.gateway import Gateway
-from app.rpc.door import Context, Door, read_metadata
-from app.rpc.health import HealthService
-from app.rpc.kv_events import KvEvents
-from app.rpc.proto import sessions_pb2
-from app.rpc.sessions import SessionService
-from app.rpc.worker import WorkerService
-from engine.errors import StartupError
+from headrace.app.errors import ApiError
+from headrace.app.gateway.gateway import Gateway
+from headrace.app.rpc.health import HealthService
+from headrace.app.rpc.interceptor import Context, Interceptor, read_metadata
+from headrace.app.rpc.kv_events import KvEvents
+from headrace.app.rpc.proto import sessions_pb2
+from headrace.app.rpc.sessions import SessionService
+from headrace.app.rpc.worker import WorkerService
+from headrace.engine.errors import StartupError
 
 _WORKER = vllm_engine_pb2.DESCRIPTOR.services_by_name["VllmEngine"]
 _SESSIONS = sessions_pb2.DESCRIPTOR.services_by_name["Sessions"]
@@ -59,7 +59,7 @@ class GrpcServer:
         health = HealthService(gateway, [_WORKER.full_name, _SESSIONS.full_name])
         probes = ["Check", "Watch"]
         doors = [
-            Door(
+            Interceptor(
                 gateway,
                 _WORKER,
                 WorkerService(gateway, self._kv_events),
@@ -67,8 +67,8 @@ class GrpcServer:
                 public=["HealthCheck"],
                 polled=["HealthCheck", "GetLoads"],
             ),
-            Door(gateway, _SESSIONS, SessionService()),
-            Door(gateway, _HEALTH, health, public=probes, polled=probes),
+            Interceptor(gateway, _SESSIONS, SessionService()),
+            Interceptor(gateway, _HEALTH, health, public=probes, polled=probes),
         ]
         self._server.add_generic_rpc_handlers([door.handler() for door in doors])
         names = [*(door.name for door in doors), reflection.SERVICE_NAME]

@@ -3,43 +3,49 @@
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING
 
-from app import sessions
-from app.call import Call
-from app.rpc.proto import sessions_pb2 as pb
-from app.rpc.sampling import session_params
-from engine.generation import Generation
-from engine.params import SamplingParams
-from engine.request import Output
+from headrace.app.gateway import sessions
+from headrace.app.gateway.context import RequestContext
+from headrace.app.rpc.proto import sessions_pb2 as pb
+from headrace.app.rpc.sampling import session_params
+from headrace.engine.frontend.generation import Generation
+from headrace.engine.outputs import Output
+from headrace.engine.params import SamplingParams
 
 if TYPE_CHECKING:
-    from engine.sessions import SessionInfo
+    from headrace.engine.core.sessions import SessionInfo
 
 
 class SessionService:
-    async def CreateSession(self, call: Call, request: pb.CreateSessionRequest) -> pb.SessionInfo:
+    async def CreateSession(
+        self, ctx: RequestContext, request: pb.CreateSessionRequest
+    ) -> pb.SessionInfo:
         return _describe(
-            sessions.create(call, request.sink_tokens, request.window_tokens, request.eos_token_ids)
+            sessions.create(ctx, request.sink_tokens, request.window_tokens, request.eos_token_ids)
         )
 
-    async def AppendTokens(self, call: Call, request: pb.AppendTokensRequest) -> pb.SessionInfo:
+    async def AppendTokens(
+        self, ctx: RequestContext, request: pb.AppendTokensRequest
+    ) -> pb.SessionInfo:
         return _describe(
-            await sessions.append(call, request.session_id, request.text, request.token_ids)
+            await sessions.append(ctx, request.session_id, request.text, request.token_ids)
         )
 
     async def Generate(
-        self, call: Call, request: pb.GenerateRequest
+        self, ctx: RequestContext, request: pb.GenerateRequest
     ) -> AsyncIterator[pb.GenerateResponse]:
-        params = session_params(request.sampling_params, call.gateway)
-        generation, before = await sessions.generate(call, request.session_id, params)
+        params = session_params(request.sampling_params, ctx.gateway)
+        generation, before = await sessions.generate(ctx, request.session_id, params)
         return _frames(generation, params, before)
 
-    async def GetSessionInfo(self, call: Call, request: pb.GetSessionInfoRequest) -> pb.SessionInfo:
-        return _describe(call.gateway.engine.sessions.info(request.session_id, call.tenant))
+    async def GetSessionInfo(
+        self, ctx: RequestContext, request: pb.GetSessionInfoRequest
+    ) -> pb.SessionInfo:
+        return _describe(ctx.gateway.engine.sessions.info(request.session_id, ctx.tenant))
 
     async def CloseSession(
-        self, call: Call, request: pb.CloseSessionRequest
+        self, ctx: RequestContext, request: pb.CloseSessionRequest
     ) -> pb.CloseSessionResponse:
-        call.gateway.engine.sessions.close(request.session_id, call.tenant)
+        ctx.gateway.engine.sessions.close(request.session_id, ctx.tenant)
         return pb.CloseSessionResponse()
 
 

@@ -9,19 +9,19 @@ from weakref import WeakKeyDictionary, WeakSet
 from smg_grpc_proto.generated import common_pb2 as common
 from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 
-from app.call import Call
-from app.errors import ApiError
-from app.gateway import Gateway
-from app.rpc import worker_info
-from app.rpc.door import UnimplementedError
-from app.rpc.health import ailment
-from app.rpc.images import read_images
-from app.rpc.kv_events import KvEvents
-from app.rpc.sampling import worker_params
-from app.rpc.tokenizer_bundle import bundle_tokenizer
-from app.rpc.worker_frames import frames
-from engine.errors import AbortedError, InvalidRequestError
-from engine.request import Prompt
+from headrace.app.errors import ApiError
+from headrace.app.gateway.context import RequestContext
+from headrace.app.gateway.gateway import Gateway
+from headrace.app.rpc import worker_info
+from headrace.app.rpc.health import ailment
+from headrace.app.rpc.images import read_images
+from headrace.app.rpc.interceptor import UnimplementedError
+from headrace.app.rpc.kv_events import KvEvents
+from headrace.app.rpc.sampling import worker_params
+from headrace.app.rpc.tokenizer_bundle import bundle_tokenizer
+from headrace.app.rpc.worker_frames import frames
+from headrace.engine.errors import AbortedError, InvalidRequestError
+from headrace.engine.inputs import Prompt
 
 
 class WorkerService:
@@ -29,37 +29,37 @@ class WorkerService:
         self._gateway = gateway
         self._kv_events = kv_events
         self._load = worker_info.LoadMeter(gateway)
-        self._request_ids: WeakKeyDictionary[Call, str] = WeakKeyDictionary()
-        self._aborted: WeakSet[Call] = WeakSet()
+        self._request_ids: WeakKeyDictionary[RequestContext, str] = WeakKeyDictionary()
+        self._aborted: WeakSet[RequestContext] = WeakSet()
         self._last_received_at = 0.0
         self._tokenizer_pieces: list[common.GetTokenizerChunk] = []
         self._bundling = asyncio.Lock()
 
     async def Generate(
-        self, call: Call, request: pb.GenerateRequest
+        self, ctx: RequestContext, request: pb.GenerateRequest
     ) -> AsyncIterator[pb.GenerateResponse]:
         _check_supported(request)
-        self._begin(call, request.request_id)
+        self._begin(ctx, request.request_id)
         params = worker_params(request.sampling_params, self._gateway)
         prompt = await self._prompt(request)
         try:
-            await call.submit([prompt], params, streamed=request.stream)
+            await ctx.submit([prompt], params, streamed=request.stream)
         except AbortedError:
-            if call not in self._aborted:
+            if ctx not in self._aborted:
                 raise
-        if call in self._aborted:  # perhaps while there was nothing to stop yet
-            call.abort()
-        (generation,) = call.generations
-        return frames(generation, stream=request.stream, abort_asked=lambda: call in self._aborted)
+        if ctx in self._aborted:  # perhaps while there was nothing to stop yet
+            ctx.abort()
+        (generation,) = ctx.generations
+        return frames(generation, stream=request.stream, abort_asked=lambda: ctx in self._aborted)
 
-    async def Embed(self, call: Call, request: pb.EmbedRequest) -> pb.EmbedResponse:
-        self._begin(call, request.request_id)
+    async def Embed(self, ctx: RequestContext, request: pb.EmbedRequest) -> pb.EmbedResponse:
+        self._begin(ctx, request.request_id)
         prompt = Prompt(request.tokenized.input_ids)
-        generation = await self._gateway.engine.submit_embedding([prompt], call.caller())
+        generation = await self._gateway.engine.submit_embedding([prompt], ctx.caller())
         try:
-            (result,) = await (await call.track(generation)).results()
+            (result,) = await (await ctx.track(generation)).results()
         except AbortedError as error:
-            if call in self._aborted:
+            if ctx in self._aborted:
                 raise ApiError(409, str(error), code="aborted") from None
             raise
         assert result.prompt.embedding is not None
@@ -68,37 +68,39 @@ class WorkerService:
             embedding=vector, embedding_dim=len(vector), prompt_tokens=generation.prompt_tokens
         )
 
-    async def Abort(self, call: Call, request: pb.AbortRequest) -> pb.AbortResponse:
+    async def Abort(self, ctx: RequestContext, request: pb.AbortRequest) -> pb.AbortResponse:
         """Ids that are unknown, or another key's, are passed over."""
         request_ids = set(request.request_ids)
         for other in self._gateway.calls:
-            if other.key is call.key and self._request_ids.get(other) in request_ids:
+            if other.key is ctx.key and self._request_ids.get(other) in request_ids:
                 self._aborted.add(other)
                 other.abort()
         return pb.AbortResponse()
 
-    async def HealthCheck(self, call: Call, request: object) -> pb.HealthCheckResponse:
+    async def HealthCheck(self, ctx: RequestContext, request: object) -> pb.HealthCheckResponse:
         problem = ailment(self._gateway)
         return pb.HealthCheckResponse(healthy=problem is None, message=problem or "ok")
 
-    async def GetModelInfo(self, call: Call, request: object) -> pb.GetModelInfoResponse:
+    async def GetModelInfo(self, ctx: RequestContext, request: object) -> pb.GetModelInfoResponse:
         return worker_info.model_info(self._gateway)
 
-    async def GetServerInfo(self, call: Call, request: object) -> pb.GetServerInfoResponse:
+    async def GetServerInfo(self, ctx: RequestContext, request: object) -> pb.GetServerInfoResponse:
         return worker_info.server_info(self._gateway, self._last_received_at)
 
-    async def GetLoads(self, call: Call, request: pb.GetLoadsRequest) -> pb.GetLoadsResponse:
+    async def GetLoads(
+        self, ctx: RequestContext, request: pb.GetLoadsRequest
+    ) -> pb.GetLoadsResponse:
         _check_rank(request.dp_rank, "dp_rank")
         return self._load.read()
 
-    async def FlushCache(self, call: Call, request: object) -> common.FlushCacheResponse:
+    async def FlushCache(self, ctx: RequestContext, request: object) -> common.FlushCacheResponse:
         """Running requests keep their blocks, so there is never anything to wait for."""
-        call.admit(needs_engine=False)
-        self._gateway.engine.flush_cache(call.tenant)
+        ctx.admit(needs_engine=False)
+        self._gateway.engine.flush_cache(ctx.tenant)
         return common.FlushCacheResponse(success=True, message="the prefix cache was flushed")
 
     async def GetTokenizer(
-        self, call: Call, request: object
+        self, ctx: RequestContext, request: object
     ) -> AsyncIterator[common.GetTokenizerChunk]:
         async def pieces() -> AsyncIterator[common.GetTokenizerChunk]:
             for piece in self._tokenizer_pieces:
@@ -111,20 +113,20 @@ class WorkerService:
         return pieces()
 
     async def SubscribeKvEvents(
-        self, call: Call, request: common.SubscribeKvEventsRequest
+        self, ctx: RequestContext, request: common.SubscribeKvEventsRequest
     ) -> AsyncIterator[common.KvEventBatch]:
-        return self._kv_events.follow(call.tenant, request.start_sequence_number)
+        return self._kv_events.follow(ctx.tenant, request.start_sequence_number)
 
-    async def StartProfile(self, call: Call, request: object) -> NoReturn:
+    async def StartProfile(self, ctx: RequestContext, request: object) -> NoReturn:
         raise UnimplementedError("This server has no remote profiler.")
 
     StopProfile = StartProfile
 
-    def _begin(self, call: Call, request_id: str) -> None:
+    def _begin(self, ctx: RequestContext, request_id: str) -> None:
         self._last_received_at = time.time()
-        call.admit()
+        ctx.admit()
         if request_id:
-            self._request_ids[call] = request_id
+            self._request_ids[ctx] = request_id
 
     async def _prompt(self, request: pb.GenerateRequest) -> str | Prompt:
         batches = (request.mm_inputs, *request.extra_mm_inputs)

@@ -5,9 +5,9 @@ from collections.abc import AsyncIterator, Callable
 
 from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 
-from engine.errors import AbortedError
-from engine.generation import Generation
-from engine.request import Output, PromptReport, TokenLogprobs
+from headrace.engine.errors import AbortedError
+from headrace.engine.frontend.generation import Generation
+from headrace.engine.outputs import Output, PromptReport, TokenLogprobs
 
 _MANY_SCORES = 256  # more are formatted off the event loop
 

@@ -6,8 +6,8 @@ from datetime import UTC, datetime
 
 from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 
-from app.gateway import Gateway
-from app.version import version
+from headrace.app.gateway.gateway import Gateway
+from headrace.app.version import version
 
 _RATE_PERIOD = 1.0  # seconds; a shorter one would mostly measure where steps happen to end
 

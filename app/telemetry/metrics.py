@@ -7,11 +7,11 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Info, Proce
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from engine.generation import Generation, Observer
+from headrace.engine.frontend.generation import Generation, Observer
 
 if TYPE_CHECKING:
-    from app.call import Call
-    from engine.api import Engine
+    from headrace.app.gateway.context import RequestContext
+    from headrace.engine.frontend.engine import Engine
 
 _WAITS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 3, 5, 10, 20, 30, 60, 120, 300)
 _GAPS = (0.0025, 0.005, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 10)
@@ -81,10 +81,10 @@ class Metrics(Observer):
         if generation.error is None:
             self._duration.observe(generation.ended_at - generation.arrived_at)
 
-    def count_call(self, call: "Call") -> None:
-        self._requests.labels(call.protocol, call.route, call.status).inc()
-        if call.error and call.error.is_refusal:
-            self._refusals.labels(call.error.code).inc()
+    def count_call(self, ctx: "RequestContext") -> None:
+        self._requests.labels(ctx.protocol, ctx.route, ctx.status).inc()
+        if ctx.error and ctx.error.is_refusal:
+            self._refusals.labels(ctx.error.code).inc()
 
 
 class _EngineCollector(Collector):

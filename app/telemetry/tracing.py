@@ -3,10 +3,10 @@
 import time
 from typing import TYPE_CHECKING, Any
 
-from engine.errors import StartupError
+from headrace.engine.errors import StartupError
 
 if TYPE_CHECKING:
-    from app.call import Call
+    from headrace.app.gateway.context import RequestContext
 
 _OPERATIONS = {
     "/v1/chat/completions": "chat",
@@ -42,21 +42,21 @@ class Tracing:
         self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(endpoint)))
         self._tracer = self._provider.get_tracer("headrace")
 
-    def record(self, call: "Call") -> None:
+    def record(self, ctx: "RequestContext") -> None:
         from opentelemetry.propagate import extract
         from opentelemetry.trace import SpanKind, StatusCode
 
-        attributes, name = _attributes(call), call.route
+        attributes, name = _attributes(ctx), ctx.route
         if operation := attributes.get("gen_ai.operation.name"):
-            name = f"{operation} {call.gateway.model_name}"
+            name = f"{operation} {ctx.gateway.model_name}"
         span = self._tracer.start_span(
             name,
-            extract({"traceparent": call.traceparent} if call.traceparent else {}),
+            extract({"traceparent": ctx.traceparent} if ctx.traceparent else {}),
             SpanKind.SERVER,
             attributes,
-            start_time=time.time_ns() - int((time.monotonic() - call.began_at) * 1e9),
+            start_time=time.time_ns() - int((time.monotonic() - ctx.began_at) * 1e9),
         )
-        if call.status >= 500:
+        if ctx.status >= 500:
             span.set_status(StatusCode.ERROR)
         span.end()
 
@@ -65,30 +65,30 @@ class Tracing:
         self._provider.shutdown()
 
 
-def _attributes(call: "Call") -> dict[str, Any]:
-    attributes: dict[str, Any] = {"headrace.request_id": call.id, "headrace.key": call.key.name}
-    if call.protocol == "http":
-        attributes |= {"http.route": call.route, "http.response.status_code": call.status}
+def _attributes(ctx: "RequestContext") -> dict[str, Any]:
+    attributes: dict[str, Any] = {"headrace.request_id": ctx.id, "headrace.key": ctx.key.name}
+    if ctx.protocol == "http":
+        attributes |= {"http.route": ctx.route, "http.response.status_code": ctx.status}
     else:
-        attributes |= {"rpc.system.name": call.protocol, "rpc.method": call.route}
-    if call.error:
-        attributes["error.type"] = call.error.code or str(call.status)
-    if call.generations or call.route in _OPERATIONS:
-        embeds = any(g.prompts[0].embedding is not None for g in call.generations)
-        operation = "embeddings" if embeds else _OPERATIONS.get(call.route, "text_completion")
+        attributes |= {"rpc.system.name": ctx.protocol, "rpc.method": ctx.route}
+    if ctx.error:
+        attributes["error.type"] = ctx.error.code or str(ctx.status)
+    if ctx.generations or ctx.route in _OPERATIONS:
+        embeds = any(g.prompts[0].embedding is not None for g in ctx.generations)
+        operation = "embeddings" if embeds else _OPERATIONS.get(ctx.route, "text_completion")
         attributes["gen_ai.operation.name"] = operation
         attributes["gen_ai.provider.name"] = "headrace"
-        attributes["gen_ai.request.model"] = call.gateway.model_name
-    for field in _REQUEST_FIELDS if call.params else ():
-        if (value := getattr(call.params, field)) is not None and abs(value) < 1 << 63:
+        attributes["gen_ai.request.model"] = ctx.gateway.model_name
+    for field in _REQUEST_FIELDS if ctx.params else ():
+        if (value := getattr(ctx.params, field)) is not None and abs(value) < 1 << 63:
             attributes[f"gen_ai.request.{field}"] = value
-    for generation in call.generations[-1:]:
+    for generation in ctx.generations[-1:]:
         attributes["gen_ai.request.choice.count"] = generation.n
-        attributes["gen_ai.response.model"] = call.gateway.model_name
+        attributes["gen_ai.response.model"] = ctx.gateway.model_name
         attributes["gen_ai.usage.input_tokens"] = generation.prompt_tokens
         attributes["gen_ai.usage.cache_read.input_tokens"] = generation.cached_tokens
         attributes["gen_ai.usage.output_tokens"] = generation.generated_tokens
         if generation.first_token_at is not None:
-            first_token = generation.first_token_at - call.began_at
+            first_token = generation.first_token_at - ctx.began_at
             attributes["gen_ai.response.time_to_first_chunk"] = first_token
     return attributes

@@ -13,8 +13,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from engine.backends.memory import available_memory
-from engine.batch import Batch, Floats, Ints, SampleRow
+from headrace.engine.backends.batch import Batch, Floats, Ints, SampleRow
+from headrace.engine.backends.memory import available_memory
 
 Activation = Literal["silu", "gelu_tanh"]
 
@@ -59,9 +59,9 @@ class Attention:
 
 @dataclass(frozen=True)
 class CacheShape:
-    """One plane holds the keys and values of one layer, or of one pass of a looped layer."""
+    """One layer holds the keys and values of one layer, or of one pass of a looped layer."""
 
-    planes: int
+    layers: int
     kv_heads: int
     head_dim: int
 
@@ -73,11 +73,11 @@ class KVCache(ABC):
 
     @abstractmethod
     def copy_blocks(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        """Copy whole blocks in every plane, pair by pair in order."""
+        """Copy whole blocks in every layer, pair by pair in order."""
 
     @abstractmethod
-    def copy_planes(self, slots: Sequence[int], sources: range, targets: range) -> None:
-        """Copy the given tokens from each source plane to its target plane."""
+    def copy_layers(self, slots: Sequence[int], sources: range, targets: range) -> None:
+        """Copy the given tokens from each source layer to its target layer."""
 
 
 @dataclass(eq=False)
@@ -148,7 +148,12 @@ class Backend(ABC):
 
     @abstractmethod
     def attend(
-        self, qkv: Tensor, attention: Attention, cache: KVCache, plane: int, batch: StagedBatch
+        self,
+        qkv: Tensor,
+        attention: Attention,
+        cache: KVCache,
+        cache_layer: int,
+        batch: StagedBatch,
     ) -> Tensor:
         """Norm and rotate, store all K and V, then attend. `qkv` may be overwritten.
 
@@ -167,7 +172,7 @@ class Backend(ABC):
     def sample(
         self, logits: Tensor, rows: list[SampleRow], previous: Tensor | None = None
     ) -> Tensor:
-        """A fresh table as `Draws` reads it, on the device. `logits` is left as it is."""
+        """A fresh table as `SamplerOutput` reads it, on the device. `logits` is left as it is."""
 
     def compile(self, stack: Stack) -> Stack:
         """Record `stack`, which calls only this backend's operations, to replay it in one call.
@@ -189,7 +194,7 @@ class Backend(ABC):
 
     def token_bytes(self, shape: CacheShape) -> int:
         """What one token takes in a cache of this shape."""
-        return 2 * shape.planes * shape.kv_heads * shape.head_dim * self.dtype.itemsize
+        return 2 * shape.layers * shape.kv_heads * shape.head_dim * self.dtype.itemsize
 
     def cache_budget(self, largest_step: Callable[[], None]) -> tuple[int, int]:
         """The bytes that the cache should take by default, and the most that it may take.

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from engine.backends.base import (
+from headrace.engine.backends.base import (
     Activation,
     Attention,
     Backend,
@@ -18,8 +18,8 @@ from engine.backends.base import (
     Rope,
     StagedBatch,
 )
-from engine.backends.reference_sampling import resolve_pending, sample_row
-from engine.batch import Batch, Draws, SampleRow
+from headrace.engine.backends.batch import Batch, SamplerOutput, SampleRow
+from headrace.engine.backends.reference_sampling import resolve_pending, sample_row
 
 
 @dataclass(eq=False)
@@ -31,14 +31,14 @@ class DenseLinear(Linear):
 
 class DenseCache(KVCache):
     def __init__(self, data: Tensor) -> None:
-        self.data = data  # [planes, keys or values, blocks, block_size, kv_heads, head_dim]
+        self.data = data  # [layers, keys or values, blocks, block_size, kv_heads, head_dim]
         self.block_size = data.shape[3]
 
     def copy_blocks(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         for source, target in zip(sources, targets, strict=True):
             self.data[:, :, target] = self.data[:, :, source]
 
-    def copy_planes(self, slots: Sequence[int], sources: range, targets: range) -> None:
+    def copy_layers(self, slots: Sequence[int], sources: range, targets: range) -> None:
         by_slot, index = self.data.flatten(2, 3), list(slots)
         for source, target in zip(sources, targets, strict=True):
             by_slot[target][:, index] = by_slot[source][:, index]
@@ -67,7 +67,7 @@ class ReferenceBackend(Backend):
         return packed
 
     def allocate_cache(self, shape: CacheShape, blocks: int, block_size: int) -> KVCache:
-        size = (shape.planes, 2, blocks, block_size, shape.kv_heads, shape.head_dim)
+        size = (shape.layers, 2, blocks, block_size, shape.kv_heads, shape.head_dim)
         return DenseCache(torch.empty(size, dtype=self.dtype, device=self.device))
 
     def stage(self, batch: Batch, previous: Tensor | None = None) -> StagedBatch:
@@ -101,7 +101,12 @@ class ReferenceBackend(Backend):
         return self.norm(residual, norm)
 
     def attend(
-        self, qkv: Tensor, attention: Attention, cache: KVCache, plane: int, batch: StagedBatch
+        self,
+        qkv: Tensor,
+        attention: Attention,
+        cache: KVCache,
+        cache_layer: int,
+        batch: StagedBatch,
     ) -> Tensor:
         assert isinstance(cache, DenseCache)
         host = batch.host
@@ -114,7 +119,7 @@ class ReferenceBackend(Backend):
         positions = torch.from_numpy(host.positions).to(self.device, torch.long)
         slots = torch.from_numpy(host.slots).to(self.device, torch.long)
         new = torch.stack([_rotate(k, positions, attention.rope), v])
-        cache.data[plane].flatten(1, 2)[:, slots] = new.to(self.dtype)
+        cache.data[cache_layer].flatten(1, 2)[:, slots] = new.to(self.dtype)
 
         results = []
         for s, table in enumerate(host.block_tables):
@@ -122,7 +127,7 @@ class ReferenceBackend(Backend):
             sinks, window, dropped = int(host.sinks[s]), int(host.windows[s]), int(host.dropped[s])
             last = int(host.positions[own][-1])
             blocks = table[: (last - dropped) // cache.block_size + 1].tolist()
-            stored = cache.data[plane][:, blocks].flatten(1, 2)[:, : last - dropped + 1]
+            stored = cache.data[cache_layer][:, blocks].flatten(1, 2)[:, : last - dropped + 1]
             key_positions = torch.arange(stored.shape[1], device=self.device)
             key_positions[sinks:] += dropped
             results.append(
@@ -136,7 +141,7 @@ class ReferenceBackend(Backend):
     def sample(
         self, logits: Tensor, rows: list[SampleRow], previous: Tensor | None = None
     ) -> Tensor:
-        columns = Draws.columns(rows)
+        columns = SamplerOutput.columns(rows)
         return torch.stack([sample_row(logits[r.source], r, columns, previous) for r in rows])
 
 

@@ -1,44 +1,46 @@
-"""What sampling means, one row at a time and in float64. See `SampleRow` and `Draws`."""
+"""What sampling means, one row at a time and in float64. See `SampleRow` and `SamplerOutput`."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from engine.batch import Draws, Penalties, SampleRow
+from headrace.engine.backends.batch import Penalties, SamplerOutput, SampleRow
 
 
 def resolve_pending(token_ids: Tensor, previous: Tensor | None) -> Tensor:
     """Replace each `pending_token` by the previous step's draw; a failed draw becomes 0."""
     if previous is None:
         return token_ids
-    drawn = previous[:, Draws.TOKEN].to(token_ids.dtype).clamp(min=0)
+    drawn = previous[:, SamplerOutput.TOKEN].to(token_ids.dtype).clamp(min=0)
     return torch.where(token_ids < 0, drawn[(-1 - token_ids).clamp(min=0)], token_ids)
 
 
 def sample_row(logits: Tensor, row: SampleRow, columns: int, previous: Tensor | None) -> Tensor:
     """Logits [V] to one row [columns] of the table."""
-    k = (columns - Draws.TOP) // 3
+    k = (columns - SamplerOutput.TOP) // 3
     result = torch.zeros(columns, device=logits.device)
-    result[Draws.TOKEN] = result[Draws.TOP : Draws.TOP + k] = -1
+    result[SamplerOutput.TOKEN] = result[SamplerOutput.TOP : SamplerOutput.TOP + k] = -1
     shaped = _adjust(logits, row, previous).double()
     if not (logits.max().isfinite() and shaped.max().isfinite()):
         return result
     if row.temperature > 0:
         shaped = _truncate((shaped - shaped.max()) / row.temperature, row)
     token = row.target if row.target >= 0 else _draw(shaped, row)
-    result[Draws.TOKEN] = token
+    result[SamplerOutput.TOKEN] = token
     if row.top_logprobs < 0:
         return result
 
     raw = logits.double().log_softmax(dim=0)
     reported = shaped.log_softmax(dim=0) if row.processed else raw
-    result[Draws.LOGPROB] = reported[token]
-    result[Draws.RANK] = (reported > reported[token]).sum() + 1
+    result[SamplerOutput.LOGPROB] = reported[token]
+    result[SamplerOutput.RANK] = (reported > reported[token]).sum() + 1
     if row.top_logprobs:
         floor = reported.topk(min(row.top_logprobs, len(reported))).values[-1]
         ids = ((reported >= floor) & reported.isfinite()).nonzero()[:, 0]
         ids = ids[reported[ids].argsort(descending=True, stable=True)][: row.top_logprobs]
-        result[Draws.TOP :].view(3, k)[:, : len(ids)] = torch.stack([ids, reported[ids], raw[ids]])
+        result[SamplerOutput.TOP :].view(3, k)[:, : len(ids)] = torch.stack(
+            [ids, reported[ids], raw[ids]]
+        )
     return result
 
 

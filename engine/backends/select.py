@@ -2,11 +2,11 @@
 
 import torch
 
-from engine.backends.base import Backend
-from engine.backends.cpu.threads import default_threads
-from engine.backends.reference import ReferenceBackend
-from engine.errors import StartupError
-from engine.options import EngineOptions
+from headrace.engine.backends.base import Backend
+from headrace.engine.backends.cpu.threads import default_threads
+from headrace.engine.backends.reference import ReferenceBackend
+from headrace.engine.errors import StartupError
+from headrace.engine.options import EngineOptions
 
 
 def select_backend(options: EngineOptions) -> Backend:
@@ -26,11 +26,11 @@ def select_backend(options: EngineOptions) -> Backend:
             f"quantization {options.quantization} needs the cpu backend, not the {name} backend"
         )
     if name == "cuda":
-        from engine.backends.cuda.startup import create_backend
+        from headrace.engine.backends.cuda.startup import create_backend
 
         return create_backend(device, dtype, options)
     if device.type == "cuda":
-        from engine.backends.cuda.memory import GpuReferenceBackend
+        from headrace.engine.backends.cuda.memory import GpuReferenceBackend
 
         return GpuReferenceBackend(device, dtype, options.gpu_memory_utilization)
     return ReferenceBackend(device, dtype)
@@ -38,7 +38,7 @@ def select_backend(options: EngineOptions) -> Backend:
 
 def _cpu_backend(dtype: torch.dtype, threads: int, options: EngineOptions) -> Backend:
     try:
-        from engine.backends.cpu.startup import create_backend
+        from headrace.engine.backends.cpu.startup import create_backend
     except ImportError as error:
         cause = f"the native CPU kernels are missing; reinstall with a C++ compiler ({error})"
         if options.backend == "cpu":

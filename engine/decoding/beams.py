@@ -3,13 +3,13 @@
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from engine.batch import Draws, SampleRow
-from engine.decoding.hypothesis import Hypothesis
-from engine.decoding.rules import drawn_token
-from engine.decoding.search import Emit, Search
-from engine.request import Output, TokenLogprobs
-from engine.scheduling.seating import Seating
-from engine.scheduling.sequence import Chunk, Sequence
+from headrace.engine.backends.batch import SamplerOutput, SampleRow
+from headrace.engine.decoding.hypothesis import Hypothesis
+from headrace.engine.decoding.sampling import drawn_token
+from headrace.engine.decoding.search import Emit, Search
+from headrace.engine.outputs import Output, TokenLogprobs
+from headrace.engine.scheduling.queues import Seating
+from headrace.engine.scheduling.sequence import Chunk, Sequence
 
 
 class _Option(NamedTuple):
@@ -54,7 +54,7 @@ class Beams(Search):
             return [search, SampleRow(top_logprobs=search.top_logprobs)]
         return [search]
 
-    def accept(self, chunk: Chunk, draws: Draws) -> int:
+    def accept(self, chunk: Chunk, draws: SamplerOutput) -> int:
         self._live[chunk.sequence].options = self._read_options(draws, chunk.first_row)
         # A preempted beam must catch up first, since its children will share its blocks.
         if any(s.context.computed < len(s.context.tokens) for s in self._live):
@@ -69,7 +69,7 @@ class Beams(Search):
             self._send_best()
         return generated
 
-    def _read_options(self, draws: Draws, row: int) -> list[_Option]:
+    def _read_options(self, draws: SamplerOutput, row: int) -> list[_Option]:
         drawn_token(draws, row)
         ranked, wanted = draws.top(row), self._params.logprobs
         reported = draws.top(row, raw=self._reports_raw)

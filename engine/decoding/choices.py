@@ -1,12 +1,12 @@
 """Independent choices: one prefill, then each draws its own tokens."""
 
-from engine.batch import Draws, SampleRow, pending_token
-from engine.decoding.hypothesis import Hypothesis
-from engine.decoding.rules import drawn_token, read_logprobs
-from engine.decoding.search import Emit, Search
-from engine.request import Output
-from engine.scheduling.seating import Seating
-from engine.scheduling.sequence import Chunk, Sequence
+from headrace.engine.backends.batch import SamplerOutput, SampleRow, pending_token
+from headrace.engine.decoding.hypothesis import Hypothesis
+from headrace.engine.decoding.sampling import drawn_token, read_logprobs
+from headrace.engine.decoding.search import Emit, Search
+from headrace.engine.outputs import Output
+from headrace.engine.scheduling.queues import Seating
+from headrace.engine.scheduling.sequence import Chunk, Sequence
 
 
 class Choices(Search):
@@ -31,7 +31,7 @@ class Choices(Search):
                 rows[-1].source = count
         return rows
 
-    def accept(self, chunk: Chunk, draws: Draws) -> int:
+    def accept(self, chunk: Chunk, draws: SamplerOutput) -> int:
         sequence, row = chunk.sequence, chunk.first_row
         if len(self._hypotheses) < self._params.width:
             others = range(1, self._params.width)
@@ -50,7 +50,7 @@ class Choices(Search):
             token = self._advance(sequence, draws, row + accepted)
         return 1 + accepted
 
-    def _advance(self, sequence: Sequence, draws: Draws, row: int) -> int:
+    def _advance(self, sequence: Sequence, draws: SamplerOutput, row: int) -> int:
         token = drawn_token(draws, row)
         sequence.append(token)
         piece = self._hypotheses[sequence.choice].advance(token)

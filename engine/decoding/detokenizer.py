@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from tokenizers.decoders import DecodeStream
 
-from engine.params import SamplingParams
-from engine.tokenizer import Tokenizer
+from headrace.engine.models.tokenizer import Tokenizer
+from headrace.engine.params import SamplingParams
 
 
 class Detokenizer:

@@ -9,13 +9,13 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
-from engine.decoding.constraint import Constraint
-from engine.decoding.grammar_lark import LarkWriter
-from engine.decoding.grammar_tags import write_grammar
-from engine.decoding.grammar_trial import try_grammar
-from engine.errors import GenerationError, InvalidRequestError
-from engine.params import Grammar, Reasoning
-from engine.tokenizer import Tokenizer
+from headrace.engine.decoding.constraint import Constraint
+from headrace.engine.decoding.grammar_lark import LarkWriter
+from headrace.engine.decoding.grammar_tags import write_grammar
+from headrace.engine.decoding.grammar_trial import try_grammar
+from headrace.engine.errors import GenerationError, InvalidRequestError
+from headrace.engine.models.tokenizer import Tokenizer
+from headrace.engine.params import Grammar, Reasoning
 
 MAX_GRAMMAR_CHARACTERS = 200_000
 _HARMLESS_CHARACTERS = 6000  # too few to overflow a stack or to take seconds

@@ -3,8 +3,8 @@
 import json
 from typing import Any, TypeVar
 
-from engine.decoding.grammar_lark import ANY_TEXT, LarkWriter
-from engine.params import Grammar, Reasoning
+from headrace.engine.decoding.grammar_lark import ANY_TEXT, LarkWriter
+from headrace.engine.params import Grammar, Reasoning
 
 _T = TypeVar("_T")
 _JSON_NAMES = {str: "a string", list: "a list", dict: "an object", bool: "true or false"}

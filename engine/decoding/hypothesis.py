@@ -3,11 +3,11 @@
 import copy
 from dataclasses import dataclass
 
-from engine.decoding.constraint import Constraint
-from engine.decoding.detokenizer import Detokenizer
-from engine.decoding.rules import Rules
-from engine.decoding.stops import StopMatcher
-from engine.request import Output
+from headrace.engine.decoding.constraint import Constraint
+from headrace.engine.decoding.detokenizer import Detokenizer
+from headrace.engine.decoding.sampling import Rules
+from headrace.engine.decoding.stops import StopMatcher
+from headrace.engine.outputs import Output
 
 
 @dataclass(slots=True)

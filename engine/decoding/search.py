@@ -3,11 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-from engine.batch import Draws, SampleRow
-from engine.decoding.hypothesis import Hypothesis
-from engine.request import Output
-from engine.scheduling.seating import Seating
-from engine.scheduling.sequence import Chunk
+from headrace.engine.backends.batch import SamplerOutput, SampleRow
+from headrace.engine.decoding.hypothesis import Hypothesis
+from headrace.engine.outputs import Output
+from headrace.engine.scheduling.queues import Seating
+from headrace.engine.scheduling.sequence import Chunk
 
 Emit = Callable[[Output], None]
 """Takes over an output whose index counts this prompt's choices."""
@@ -28,5 +28,5 @@ class Search(ABC):
         """What to draw. `source` counts from the chunk's last token on through its drafts."""
 
     @abstractmethod
-    def accept(self, chunk: Chunk, draws: Draws) -> int:
+    def accept(self, chunk: Chunk, draws: SamplerOutput) -> int:
         """Act on the draws, which start at `chunk.first_row`. Returns the tokens generated."""

@@ -4,9 +4,9 @@ from array import array
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
-from engine.scheduling.context import Context
-from engine.scheduling.cost import CostModel, Work
-from engine.scheduling.sequence import Chunk, Sequence
+from headrace.engine.cache.context import Context
+from headrace.engine.scheduling.cost import CostModel, Work
+from headrace.engine.scheduling.sequence import Chunk, Sequence
 
 _NGRAM_SIZES = (4, 2)  # the longer match is the better guess
 _PRIOR = 0.6  # the acceptance rate assumed of a new sequence, with the weight of two trials

@@ -2,7 +2,7 @@
 
 from enum import Enum, auto
 
-from engine.params import SamplingParams
+from headrace.engine.params import SamplingParams
 
 
 class _Phase(Enum):

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch.nn.functional as F
 from torch import Tensor
 
-from engine.backends.base import Backend, CacheShape, KVCache, StagedBatch
-from engine.batch import Floats
-from engine.info import ModelInfo
+from headrace.engine.backends.base import Backend, CacheShape, KVCache, StagedBatch
+from headrace.engine.backends.batch import Floats
+from headrace.engine.info import ModelInfo
 
 
 class Forward(NamedTuple):
@@ -20,7 +20,7 @@ class Forward(NamedTuple):
 class Model(ABC):
     info: ModelInfo
     backend: Backend
-    cache_shape: CacheShape  # no planes for an encoder
+    cache_shape: CacheShape  # no layers for an encoder
 
     @abstractmethod
     def bind(self, cache: KVCache) -> None:

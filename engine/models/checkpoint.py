@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from engine.errors import StartupError
-from engine.models.hub import locate, one_line, read_json, weight_files
+from headrace.engine.errors import StartupError
+from headrace.engine.models.hub import locate, one_line, read_json, weight_files
 
 _FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
 _SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")

@@ -5,9 +5,17 @@ from functools import partial
 
 from torch import Tensor
 
-from engine.backends.base import Attention, Backend, CacheShape, KVCache, Linear, Norm, StagedBatch
-from engine.info import ModelInfo
-from engine.models.base import Forward, Model
+from headrace.engine.backends.base import (
+    Attention,
+    Backend,
+    CacheShape,
+    KVCache,
+    Linear,
+    Norm,
+    StagedBatch,
+)
+from headrace.engine.info import ModelInfo
+from headrace.engine.models.base import Forward, Model
 
 
 @dataclass(frozen=True)
@@ -52,14 +60,14 @@ class Decoder(Model):
     def _run_layers(
         self, cache: KVCache, residual: Tensor, batch: StagedBatch, first: int = 0
     ) -> Tensor:
-        """`first` is the cache plane of the first layer."""
+        """`first` is the cache layer of the first layer."""
         ops = self.backend
         next_norms = [layer.input_norm for layer in self.layers[1:]] + [self.final_norm]
         x = ops.norm(residual, self.layers[0].input_norm)
-        for plane, (layer, next_norm) in enumerate(
+        for cache_layer, (layer, next_norm) in enumerate(
             zip(self.layers, next_norms, strict=True), first
         ):
-            x = ops.attend(ops.linear(x, layer.qkv), layer.attention, cache, plane, batch)
+            x = ops.attend(ops.linear(x, layer.qkv), layer.attention, cache, cache_layer, batch)
             x = ops.project_residual(
                 x, layer.attention_out, residual, layer.mlp_norm, layer.attention_out_norm
             )

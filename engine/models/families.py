@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from engine.backends.base import Activation
+from headrace.engine.backends.base import Activation
 
 Config = Mapping[str, Any]
 
@@ -152,7 +152,7 @@ FAMILIES = {
 _WRAPPERS = {"idefics3": "llama", "gemma3": "gemma3_text"}
 
 
-class Blueprint:
+class ModelConfig:
     """A family and one checkpoint's sizes."""
 
     def __init__(self, family: Family, config: Config) -> None:
@@ -216,7 +216,7 @@ class Blueprint:
         }
 
 
-def find_blueprint(config: Config) -> Blueprint | None:
+def find_model_config(config: Config) -> ModelConfig | None:
     """None for a model that needs more than the one decoder does."""
     if config["model_type"] in _WRAPPERS:
         text = {"model_type": _WRAPPERS[config["model_type"]], **config["text_config"]}
@@ -228,5 +228,5 @@ def find_blueprint(config: Config) -> Blueprint | None:
         return None
     if family is FAMILIES["mistral"] and config.get("layer_types"):  # a Ministral by another name
         return None
-    blueprint = Blueprint(family, config)
+    blueprint = ModelConfig(family, config)
     return blueprint if blueprint.activation else None

@@ -16,7 +16,7 @@ from huggingface_hub.errors import (
     LocalEntryNotFoundError,
 )
 
-from engine.errors import StartupError
+from headrace.engine.errors import StartupError
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"

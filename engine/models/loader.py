@@ -2,18 +2,18 @@
 
 import torch
 
-from engine.backends.base import Backend
-from engine.backends.memory import available_memory
-from engine.errors import StartupError
-from engine.models.base import Model
-from engine.models.checkpoint import Checkpoint
-from engine.models.decoder import Decoder
-from engine.models.families import find_blueprint
-from engine.models.hub import one_line
-from engine.models.looped import load_looped
-from engine.models.pooling import Pooling
-from engine.models.weights import DecoderWeights
-from engine.options import EngineOptions
+from headrace.engine.backends.base import Backend
+from headrace.engine.backends.memory import available_memory
+from headrace.engine.errors import StartupError
+from headrace.engine.models.base import Model
+from headrace.engine.models.checkpoint import Checkpoint
+from headrace.engine.models.decoder import Decoder
+from headrace.engine.models.families import find_model_config
+from headrace.engine.models.hub import one_line
+from headrace.engine.models.looped import load_looped
+from headrace.engine.models.pooling import Pooling
+from headrace.engine.models.weights import DecoderWeights
+from headrace.engine.options import EngineOptions
 
 _WITH_A_HEAD = ("ForCausalLM", "ForConditionalGeneration", "Model")
 
@@ -38,20 +38,20 @@ def _build(checkpoint: Checkpoint, options: EngineOptions, backend: Backend) -> 
     """transformers' modelling code is imported only by the paths that need it: it takes seconds."""
     config, pooling = checkpoint.config, Pooling.read(checkpoint.folder, backend.device)
     names = config.get("architectures") or ()
-    plan = find_blueprint(config) if all(name.endswith(_WITH_A_HEAD) for name in names) else None
+    plan = find_model_config(config) if all(name.endswith(_WITH_A_HEAD) for name in names) else None
     if plan and (pooling is None or pooling.is_a_decoders):
         weights = DecoderWeights(checkpoint, plan, backend, options.max_model_len)
         if config["model_type"] == "ouro":
             return load_looped(weights, options)
         if config["model_type"] == "idefics3":
-            from engine.models.modules.vision import load_vision
+            from headrace.engine.models.modules.vision import load_vision
 
             return load_vision(weights)
         only_embeds = pooling is not None or any(name.endswith("Model") for name in names)
         if weights.has_head or not only_embeds:
             return weights.build(Decoder, weights.describe())
 
-    from engine.models.modules.select import load_from_modules
+    from headrace.engine.models.modules.select import load_from_modules
 
     return load_from_modules(checkpoint, backend, pooling, options.max_model_len)
 

@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from engine.backends.base import KVCache, Linear, StagedBatch
-from engine.batch import Batch, Ints
-from engine.models.base import Forward
-from engine.models.decoder import Decoder
-from engine.models.weights import DecoderWeights
-from engine.options import EngineOptions
+from headrace.engine.backends.base import KVCache, Linear, StagedBatch
+from headrace.engine.backends.batch import Batch, Ints
+from headrace.engine.models.base import Forward
+from headrace.engine.models.decoder import Decoder
+from headrace.engine.models.weights import DecoderWeights
+from headrace.engine.options import EngineOptions
 
 _LEAST_DEPTH = 2
 
@@ -22,7 +22,7 @@ Rows = NDArray[np.intp]  # of a batch's tokens, ascending
 
 @dataclass(eq=False, kw_only=True)
 class LoopedDecoder(Decoder):
-    """Each pass has its own planes in the cache, unless `shared`: then it overwrites the last's."""
+    """Each pass has its own cache layers, unless `shared`: then it overwrites the last's."""
 
     gate: Linear
     threshold: float
@@ -30,14 +30,16 @@ class LoopedDecoder(Decoder):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.cache_shape = replace(self.cache_shape, planes=self._planes(self.info.passes).stop)
+        self.cache_shape = replace(
+            self.cache_shape, layers=self._cache_layers(self.info.passes).stop
+        )
 
     def bind(self, cache: KVCache) -> None:
         self._cache = cache
-        every_pass = {self._planes(depth) for depth in range(1, self.info.passes + 1)}
+        every_pass = {self._cache_layers(depth) for depth in range(1, self.info.passes + 1)}
         self._stacks = {
-            planes: self.backend.compile(partial(self._run_layers, cache, first=planes.start))
-            for planes in every_pass
+            layers: self.backend.compile(partial(self._run_layers, cache, first=layers.start))
+            for layers in every_pass
         }
 
     def forward(self, embeddings: Tensor, batch: StagedBatch) -> Forward:
@@ -50,12 +52,12 @@ class LoopedDecoder(Decoder):
             self._loop(embeddings, rows, depths, staging)
         return Forward(embeddings, depths.tolist() if self.info.exits_early else None)
 
-    def _planes(self, depth: int) -> range:
+    def _cache_layers(self, depth: int) -> range:
         first = 0 if self.shared else (depth - 1) * len(self.layers)
         return range(first, first + len(self.layers))
 
     def _rounds(self, batch: Batch) -> list[Rows]:
-        """On a shared plane, a token must finish all its passes before the next one reads it."""
+        """In a shared cache, a token must finish all its passes before the next one reads it."""
         if not self.shared:
             return [np.arange(len(batch.slots))]
         firsts, counts = batch.starts[:-1].astype(np.intp), np.diff(batch.starts)
@@ -67,7 +69,7 @@ class LoopedDecoder(Decoder):
         surprise = np.zeros(len(depths))
         for depth in range(1, self.info.passes + 1):
             index = self.backend.upload(rows.astype(np.int32))
-            stack = self._stacks[self._planes(depth)]
+            stack = self._stacks[self._cache_layers(depth)]
             hidden = stack(states.index_select(0, index), staging.select(rows))
             states.index_copy_(0, index, hidden.float())
             undecided = rows[depths[rows] == 0]
@@ -93,7 +95,9 @@ class LoopedDecoder(Decoder):
         """Before the next pass, in which a later token of the same step may read these."""
         if slots and not self.shared:
             for skipped in range(depth + 1, self.info.passes + 1):
-                self._cache.copy_planes(slots, self._planes(depth), self._planes(skipped))
+                self._cache.copy_layers(
+                    slots, self._cache_layers(depth), self._cache_layers(skipped)
+                )
 
 
 class _Staging:

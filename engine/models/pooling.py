@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from engine.errors import StartupError
-from engine.models.checkpoint import read_header, read_tensor
-from engine.models.hub import WEIGHTS, embedding_modules, read_json
+from headrace.engine.errors import StartupError
+from headrace.engine.models.checkpoint import read_header, read_tensor
+from headrace.engine.models.hub import WEIGHTS, embedding_modules, read_json
 
 Stage = Callable[[Tensor], Tensor]
 

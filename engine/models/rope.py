@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.backends.base import Rope
-from engine.errors import StartupError
+from headrace.engine.backends.base import Rope
+from headrace.engine.errors import StartupError
 
 Parameters = Mapping[str, Any]
 

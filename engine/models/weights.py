@@ -6,13 +6,13 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from engine.backends.base import Attention, Backend, Linear, Norm
-from engine.errors import StartupError
-from engine.info import ModelInfo
-from engine.models.checkpoint import Checkpoint
-from engine.models.decoder import Decoder, Layer
-from engine.models.families import Blueprint
-from engine.models.rope import build_rope
+from headrace.engine.backends.base import Attention, Backend, Linear, Norm
+from headrace.engine.errors import StartupError
+from headrace.engine.info import ModelInfo
+from headrace.engine.models.checkpoint import Checkpoint
+from headrace.engine.models.decoder import Decoder, Layer
+from headrace.engine.models.families import ModelConfig
+from headrace.engine.models.rope import build_rope
 
 D = TypeVar("D", bound=Decoder)
 
@@ -28,7 +28,7 @@ _LAYOUTS = {
 
 class DecoderWeights:
     def __init__(
-        self, checkpoint: Checkpoint, plan: Blueprint, backend: Backend, max_model_len: int | None
+        self, checkpoint: Checkpoint, plan: ModelConfig, backend: Backend, max_model_len: int | None
     ) -> None:
         self.checkpoint = checkpoint
         self.plan = plan

@@ -7,12 +7,12 @@ import time
 from bisect import bisect_left
 from collections import defaultdict
 
-from engine.errors import OverloadedError
-from engine.request import Caller
-from engine.scheduling.cost import Work
-from engine.scheduling.fairness import Tenant
-from engine.scheduling.scheduler import Scheduler, step_allowance
-from engine.scheduling.sequence import Demand, Sequence
+from headrace.engine.errors import OverloadedError
+from headrace.engine.inputs import Caller
+from headrace.engine.scheduling.cost import Work
+from headrace.engine.scheduling.fairness import Tenant
+from headrace.engine.scheduling.scheduler import Scheduler, step_allowance
+from headrace.engine.scheduling.sequence import Demand, Sequence
 
 _MARGIN = 1.1  # a late refusal is worse than an early one, so predictions must clear by this
 _LONGEST_HINT = 60.0  # seconds; the OpenAI SDK does not retry after much longer hints

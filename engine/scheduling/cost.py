@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from engine.info import ModelInfo
+from headrace.engine.info import ModelInfo
 
 # A modest CPU. Calibration at start-up, then real steps, correct it for the machine at hand.
 _BYTES_PER_SECOND = 30e9

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from engine.request import Caller
-from engine.scheduling.sequence import Sequence
+from headrace.engine.inputs import Caller
+from headrace.engine.scheduling.sequence import Sequence
 
 # A tenant that asked for little cannot save up more than this, to spend on a flood later.
 _MOST_CREDIT = 4096

@@ -3,9 +3,9 @@
 from bisect import bisect_right
 from collections.abc import Callable
 
-from engine.scheduling.cost import CostModel, Work
-from engine.scheduling.seating import Seating
-from engine.scheduling.sequence import Chunk, Plan, Sequence
+from headrace.engine.scheduling.cost import CostModel, Work
+from headrace.engine.scheduling.queues import Seating
+from headrace.engine.scheduling.sequence import Chunk, Plan, Sequence
 
 # Seconds that prefill may stretch a step to, while others are streaming. On a shared machine a
 # step can take half as long again as predicted, and a stream should still wait under 0.25 s.

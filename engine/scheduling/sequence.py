@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from engine.request import Caller, ImageTile
-from engine.scheduling.context import WINDOWED_CHUNK, Context
-from engine.scheduling.cost import Work
+from headrace.engine.cache.context import WINDOWED_CHUNK, Context
+from headrace.engine.inputs import Caller, ImageTile
+from headrace.engine.scheduling.cost import Work
 
 
 @dataclass(eq=False, slots=True)

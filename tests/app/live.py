@@ -11,19 +11,19 @@ import uvloop
 from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
-from app.access.keys import Keyring
-from app.gateway import Gateway
-from app.listener import bind
-from app.service import Service
-from app.settings import Settings
-from app.telemetry.tracing import Tracing
+from headrace.app.gateway.gateway import Gateway
+from headrace.app.gateway.keys import Keyring
+from headrace.app.http.listener import bind
+from headrace.app.process.service import Service
+from headrace.app.settings import Settings
+from headrace.app.telemetry.tracing import Tracing
 
 
 class LiveServer:
     """`model` is a folder, a hub id or a loaded Model; the rest are fields of `Settings`."""
 
     def __init__(self, model, **flags):
-        from engine.api import Engine
+        from headrace.engine.frontend.engine import Engine
 
         name = model if isinstance(model, str) else str(model.info.folder)
         defaults = {"port": 0, "kv_cache_tokens": 8192, "drain_timeout": 0}

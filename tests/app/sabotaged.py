@@ -3,9 +3,9 @@
 import time
 from pathlib import Path
 
-from app.cli import main
-from engine.runner import Runner
-from engine.scheduling.scheduler import Scheduler
+from headrace.app.cli import main
+from headrace.engine.scheduling.scheduler import Scheduler
+from headrace.engine.worker.runner import Runner
 
 
 def sabotage(owner, name, fault):

@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from tokenizers import Tokenizer, processors
 
-from app.chat.conversation import Conversation, Message
-from app.chat.templates import ChatTemplate
-from engine.errors import InvalidRequestError, StartupError
-from engine.tokenizer import Tokenizer as EngineTokenizer
+from headrace.app.chat.conversation import Conversation, Message
+from headrace.app.chat.templates import ChatTemplate
+from headrace.engine.errors import InvalidRequestError, StartupError
+from headrace.engine.models.tokenizer import Tokenizer as EngineTokenizer
 from tests.app.chatting import (
     ASK,
     CHAT,

@@ -5,11 +5,11 @@ import random
 
 import pytest
 
-from app.chat.events import Reply
-from app.chat.parser import ReplyParser
-from app.chat.tool_formats import HERMES, LLAMA3, MISTRAL
-from app.chat.tool_parser import ToolParser
-from engine.params import Reasoning
+from headrace.app.chat.events import Reply
+from headrace.app.chat.parser import ReplyParser
+from headrace.app.chat.tool_formats import HERMES, LLAMA3, MISTRAL
+from headrace.app.chat.tool_parser import ToolParser
+from headrace.engine.params import Reasoning
 
 ARGUMENTS = '{"q": "a } \\" </tool_call> \\\\", "n": [1, {"b": []}]}'
 F, G = ("f", ARGUMENTS), ("g", "{}")

@@ -7,8 +7,8 @@ import json
 import jsonschema
 import pytest
 
-from app.chat.templates import ChatTemplate
-from app.chat.tool_formats import HERMES, MISTRAL, TOOL_FORMATS
+from headrace.app.chat.templates import ChatTemplate
+from headrace.app.chat.tool_formats import HERMES, MISTRAL, TOOL_FORMATS
 from tests.app.chatting import (
     ASK,
     CHAT,
@@ -226,8 +226,8 @@ def test_a_flag_overrides_the_format_and_an_unknown_one_is_spelled_out(tiny_serv
     tokenizer = tiny_server.engine.tokenizer
     assert ChatTemplate(tokenizer, HERMES_TEMPLATE, "mistral").tool_format == MISTRAL
     xml = HERMES_TEMPLATE.replace("{{ call.function | tojson }}", "<f>{{ call.function }}</f>")
-    assert not ChatTemplate(tokenizer, xml)._habits.renders_tools
-    assert ChatTemplate(tokenizer, HERMES_TEMPLATE)._habits.renders_tools
+    assert not ChatTemplate(tokenizer, xml)._traits.renders_tools
+    assert ChatTemplate(tokenizer, HERMES_TEMPLATE)._traits.renders_tools
 
 
 def test_a_real_model_makes_a_forced_call_through_the_sdk(smol_server):

@@ -5,7 +5,7 @@ import json
 import openai
 import pytest
 
-from app.chat.parser import ReplyParser
+from headrace.app.chat.parser import ReplyParser
 from tests.app.chatting import ASK, CHAT
 from tests.app.completing import Pending, accepted, complete, error_of, held, post
 from tests.app.live import wait_until

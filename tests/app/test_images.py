@@ -9,7 +9,7 @@ import openai
 import pytest
 from PIL import Image
 
-from app.chat import media
+from headrace.app.gateway import media
 from tests.app.chatting import CLOCK, both_ways, tools
 from tests.app.live import LiveServer
 from tests.models.pictures import TOKENS_PER_TILE, file_of, noise, save_idefics

@@ -4,9 +4,9 @@ from pathlib import Path
 import openai
 import pytest
 
-from app.access.keys import Keyring
-from app.access.quotas import Allowance
-from engine.errors import StartupError
+from headrace.app.gateway.keys import Keyring
+from headrace.app.gateway.quotas import Allowance
+from headrace.engine.errors import StartupError
 from tests.app.completing import accepted, bearer, complete, error_of, held, post
 
 VERSION_1 = Path(__file__).with_name("keys-v1.toml")

@@ -69,7 +69,7 @@ def test_the_tightest_of_flag_header_and_timeout_limits_the_wait(serve, ledger, 
 
 def test_the_sdks_timeout_must_cover_a_whole_reply_that_is_not_streamed(serve, ledger):
     server = serve(ledger, max_wait=1e6)
-    server.gateway.pace._token_seconds = 1.0
+    server.gateway.decode_time._token_seconds = 1.0
     asked = {"model": server.model, "prompt": "a", "extra_body": {"ignore_eos": True}}
     with held(ledger):
         first = accepted(server)

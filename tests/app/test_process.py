@@ -25,7 +25,15 @@ def environment(**variables):
 
 
 def refusal_to_start(*arguments):
-    command = [sys.executable, "-m", "app.cli", "serve", "--port", "0", *map(str, arguments)]
+    command = [
+        sys.executable,
+        "-m",
+        "headrace.app.cli",
+        "serve",
+        "--port",
+        "0",
+        *map(str, arguments),
+    ]
     run = subprocess.run(command, env=environment(), capture_output=True, text=True, timeout=200)
     assert (run.returncode, run.stdout) == (1, "")
     (line,) = run.stderr.splitlines()

@@ -5,10 +5,10 @@ import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
-from app.chat.conversation import Message
-from app.chat.tool_formats import HERMES
-from app.errors import ApiError
-from app.openai.responses.store import ResponseStore
+from headrace.app.chat.conversation import Message
+from headrace.app.chat.tool_formats import HERMES
+from headrace.app.errors import ApiError
+from headrace.app.openai.responses.store import ResponseStore
 from tests.app.chatting import (
     ASK,
     CITY,

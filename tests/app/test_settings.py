@@ -5,11 +5,11 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from app.access.keys import Keyring
-from app.announce import ready_message
-from app.cli import cli
-from app.settings import Settings
-from engine.errors import StartupError
+from headrace.app.cli import cli
+from headrace.app.gateway.keys import Keyring
+from headrace.app.process.announce import ready_message
+from headrace.app.settings import Settings
+from headrace.engine.errors import StartupError
 
 ROOT = Path(__file__).parents[2]
 
@@ -45,7 +45,7 @@ def flag(name):
 def parse(monkeypatch):
     def parse(*arguments, **variables):
         launched = []
-        monkeypatch.setattr("app.launch.launch", launched.append)
+        monkeypatch.setattr("headrace.app.process.launch.launch", launched.append)
         result = CliRunner().invoke(cli, ["serve", *arguments], env=variables)
         assert result.exit_code == 0, result.output
         return launched[0]

@@ -9,9 +9,9 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from prometheus_client.parser import text_string_to_metric_families
 
-from app.telemetry.logs import JsonFormatter
-from app.telemetry.tracing import Tracing
-from engine.errors import StartupError
+from headrace.app.telemetry.logs import JsonFormatter
+from headrace.app.telemetry.tracing import Tracing
+from headrace.engine.errors import StartupError
 from tests.app.chatting import ASK, CHAT
 from tests.app.completing import accepted, complete, held, post
 from tests.app.live import wait_until

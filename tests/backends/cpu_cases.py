@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from engine.backends.cpu.reference_int8 import Int8ReferenceBackend
-from engine.backends.reference import ReferenceBackend
-from engine.batch import Batch
+from headrace.engine.backends.batch import Batch
+from headrace.engine.backends.cpu.reference_int8 import Int8ReferenceBackend
+from headrace.engine.backends.reference import ReferenceBackend
 
-native = pytest.importorskip("engine.backends.cpu._native")
+native = pytest.importorskip("headrace.engine.backends.cpu._native")
 
 SCHEMES = ["float32", "bfloat16", "int8"]
 every_isa = pytest.mark.parametrize("isa", native.instruction_sets())
@@ -20,7 +20,7 @@ def random(*shape):
 
 def backends(isa, scheme, threads=2):
     """The native backend and its oracle."""
-    from engine.backends.cpu.backend import CpuBackend
+    from headrace.engine.backends.cpu.backend import CpuBackend
 
     if scheme == "int8":
         ops = CpuBackend(torch.float32, isa, threads, "int8")

@@ -13,8 +13,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from engine.backends.base import CacheShape, Norm
-from engine.batch import Penalties, SampleRow
+from headrace.engine.backends.base import CacheShape, Norm
+from headrace.engine.backends.batch import Penalties, SampleRow
 from tests.gpu.support import CPU, Span, make_batch, tuned
 from tests.gpu.test_attention import make_attention
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from engine.backends.base import Attention, CacheShape, Norm, Rope
-from engine.models.decoder import Decoder, Layer
+from headrace.engine.backends.base import Attention, CacheShape, Norm, Rope
+from headrace.engine.models.decoder import Decoder, Layer
 from tests.backends.cpu_cases import SCHEMES, assert_close, backends, every_isa, make_batch, random
 
 pytestmark = every_isa
@@ -27,16 +27,16 @@ def qkv_for(spec, tokens):
 
 
 class Layered:
-    """One attention layer on plane 1 of a cache of its own."""
+    """One attention layer on layer 1 of a cache of its own."""
 
     def __init__(self, ops, spec, block_size=16, blocks=80):
         self.ops, self.spec, self.block_size = ops, spec, block_size
         shape = CacheShape(2, spec.kv_heads, spec.head_dim)
         self.cache = ops.allocate_cache(shape, blocks, block_size)
 
-    def __call__(self, qkv, *spans, plane=1):
+    def __call__(self, qkv, *spans, cache_layer=1):
         batch = self.ops.stage(make_batch(spans, self.block_size))
-        return self.ops.attend(qkv.clone(), self.spec, self.cache, plane, batch)
+        return self.ops.attend(qkv.clone(), self.spec, self.cache, cache_layer, batch)
 
     def in_chunks(self, qkv, table, size, sinks=0, window=0, drop=False):
         results = []
@@ -155,8 +155,8 @@ def test_copies_carry_keys_and_values(isa, scheme):
     expected = layer(qkv, ([0, 1], 0, 41))[40:]
     layer.cache.copy_blocks([0, 1, 5], [5, 6, 7])
     assert torch.equal(layer(qkv[40:], ([7, 6], 40, 1)), expected)
-    layer.cache.copy_planes(range(40), range(1, 2), range(1))
-    assert torch.equal(layer(qkv[40:], ([0, 1], 40, 1), plane=0), expected)
+    layer.cache.copy_layers(range(40), range(1, 2), range(1))
+    assert torch.equal(layer(qkv[40:], ([0, 1], 40, 1), cache_layer=0), expected)
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
@@ -190,9 +190,9 @@ def test_wrong_batches_are_refused(isa):
     spec, (ops, _) = attention(2, 1, 8), backends(isa, "bfloat16")
     cache, good = Layered(ops, spec, blocks=4).cache, make_batch([([0, 1], 15, 2)], 16)
 
-    def attend(spec=spec, plane=0, tokens=2, **fields):
+    def attend(spec=spec, cache_layer=0, tokens=2, **fields):
         batch = replace(good, **{name: np.array(value, np.int32) for name, value in fields.items()})
-        ops.attend(qkv_for(spec, tokens), spec, cache, plane, ops.stage(batch))
+        ops.attend(qkv_for(spec, tokens), spec, cache, cache_layer, ops.stage(batch))
 
     attend()
     refusals = [
@@ -206,11 +206,11 @@ def test_wrong_batches_are_refused(isa):
         ("number of sequences", lambda: attend(sinks=[0, 0])),
         ("whole blocks", lambda: attend(windows=[4], dropped=[3])),
         ("does not match", lambda: attend(tokens=3)),
-        ("no such plane", lambda: attend(plane=2)),
+        ("no such layer", lambda: attend(cache_layer=2)),
         ("not the cache's", lambda: attend(attention(2, 2, 8))),
         ("wider than a head", lambda: attend(attention(2, 1, 8, pairs=5))),
         ("no such block", lambda: cache.copy_blocks([0], [4])),
-        ("no such slot", lambda: cache.copy_planes([64], range(1), range(1, 2))),
+        ("no such slot", lambda: cache.copy_layers([64], range(1), range(1, 2))),
         ("multiple of 16", lambda: ops.allocate_cache(CacheShape(1, 1, 8), 4, 8)),
     ]
     for message, call in refusals:

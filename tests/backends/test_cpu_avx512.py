@@ -14,7 +14,7 @@ KERNEL_TESTS = [HERE / f"test_cpu_{name}.py" for name in ("ops", "attention", "s
 # Runs pytest with another extension, by file: an editable install overrides any search path.
 LAUNCHER = """
 import importlib.util, sys, pytest, torch
-spec = importlib.util.spec_from_file_location("engine.backends.cpu._native", sys.argv[1])
+spec = importlib.util.spec_from_file_location("headrace.engine.backends.cpu._native", sys.argv[1])
 sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules[spec.name])
 sys.exit(pytest.main(sys.argv[2:]))

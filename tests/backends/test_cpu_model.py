@@ -5,8 +5,8 @@ from pydoc_data.topics import topics
 import pytest
 import torch
 
-from engine.api import Engine
-from engine.params import SamplingParams
+from headrace.engine.frontend.engine import Engine
+from headrace.engine.params import SamplingParams
 from tests.backends.cpu_cases import every_isa
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

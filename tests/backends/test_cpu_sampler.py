@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from engine.batch import Draws, Penalties, SampleRow
+from headrace.engine.backends.batch import Penalties, SamplerOutput, SampleRow
 from tests.backends.cpu_cases import backends, every_isa, random
 
 pytestmark = every_isa
@@ -48,7 +48,9 @@ def test_mixed_rows_match_the_reference(isa, size):
     torch.testing.assert_close(table, reference.sample(logits, rows), rtol=1e-6, atol=1e-5)
     assert torch.equal(logits, before)
     for row, drawn in zip(rows[:40], table, strict=False):
-        assert torch.equal(native.sample(logits, [row])[0, : Draws.TOP], drawn[: Draws.TOP])
+        assert torch.equal(
+            native.sample(logits, [row])[0, : SamplerOutput.TOP], drawn[: SamplerOutput.TOP]
+        )
 
 
 @pytest.mark.parametrize("spread", [1e-4, 0.5, 3.0])
@@ -69,7 +71,7 @@ def test_a_flat_row_is_drawn_evenly(isa):
     tokens = [0, 1, 255, 256, 30000, 49151]
     rows = [SampleRow(uniform=(t + 0.5) / 49152, temperature=1, top_p=0.9) for t in tokens]
     table = backends(isa, "float32")[0].sample(torch.zeros(1, 49152), rows)
-    assert table[:, Draws.TOKEN].tolist() == tokens
+    assert table[:, SamplerOutput.TOKEN].tolist() == tokens
 
 
 @pytest.mark.parametrize("uniform", [0.0, 1 - 2**-53])
@@ -80,7 +82,7 @@ def test_extremes_draw_only_possible_tokens(isa, uniform, temperature):
     rows = [SampleRow(uniform=uniform, temperature=temperature, top_p=p) for p in (1.0, 0.999)]
     expected = 310 if uniform and temperature >= 1 else 300
     table = backends(isa, "float32")[0].sample(logits, rows)
-    assert table[:, Draws.TOKEN].tolist() == [expected, expected]
+    assert table[:, SamplerOutput.TOKEN].tolist() == [expected, expected]
 
 
 def test_a_broken_row_fails_alone(isa):
@@ -89,7 +91,7 @@ def test_a_broken_row_fails_alone(isa):
     rows = [SampleRow(source, top_logprobs=1) for source in range(4)]
     rows.append(SampleRow(3, mask=np.zeros(10, np.uint32)))
     table = backends(isa, "float32")[0].sample(logits, rows)
-    assert table[:, Draws.TOKEN].tolist() == [-1, -1, -1, 7, -1]
+    assert table[:, SamplerOutput.TOKEN].tolist() == [-1, -1, -1, 7, -1]
 
 
 @pytest.mark.parametrize(

@@ -2,9 +2,9 @@
 
 import pytest
 
-from engine.backends.cuda.graphs import graph_sizes
-from engine.backends.cuda.memory import MemoryProfile
-from engine.errors import StartupError
+from headrace.engine.backends.cuda.graphs import graph_sizes
+from headrace.engine.backends.cuda.memory import MemoryProfile
+from headrace.engine.errors import StartupError
 
 GIB = 1 << 30
 

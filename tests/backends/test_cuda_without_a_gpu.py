@@ -20,8 +20,8 @@ ROOT = Path(__file__).parents[2]
 # sm_86 and sm_89 run sm_80's code with less shared memory than its 163 KiB.
 SHARED_MEMORY = {80: 99 << 10, 90: 227 << 10}
 # `make gpu-check` must work where none of these is installed.
-ABSENT = ("app", "fastapi", "grpc", "hypothesis", "llguidance", "pydantic", "starlette")
-ABSENT += ("engine.backends.cpu._native", "orjson", "PIL", "psutil", "uvloop")
+ABSENT = ("headrace.app", "fastapi", "grpc", "hypothesis", "llguidance", "pydantic", "starlette")
+ABSENT += ("headrace.engine.backends.cpu._native", "orjson", "PIL", "psutil", "uvloop")
 BARE_PYTEST = f"""
 import sys, pytest
 sys.modules.update(dict.fromkeys({ABSENT}))

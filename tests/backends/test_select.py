@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from engine.backends.cpu.threads import default_threads
-from engine.backends.select import select_backend
-from engine.errors import StartupError
-from engine.options import EngineOptions
+from headrace.engine.backends.cpu.threads import default_threads
+from headrace.engine.backends.select import select_backend
+from headrace.engine.errors import StartupError
+from headrace.engine.options import EngineOptions
 
 
 @pytest.fixture(autouse=True)
@@ -22,7 +22,7 @@ def _keep_torch_threads(monkeypatch):
 
 @pytest.fixture
 def native():
-    return pytest.importorskip("engine.backends.cpu._native")
+    return pytest.importorskip("headrace.engine.backends.cpu._native")
 
 
 def select(**options):
@@ -49,7 +49,7 @@ def test_the_variable_picks_the_instruction_set(native, monkeypatch):
 
 
 def test_kernels_that_fail_their_check_are_passed_over(native, monkeypatch):
-    from engine.backends.cpu.backend import CpuBackend
+    from headrace.engine.backends.cpu.backend import CpuBackend
 
     fastest, *others = native.instruction_sets()
     attend = CpuBackend.attend
@@ -68,7 +68,7 @@ def test_kernels_that_fail_their_check_are_passed_over(native, monkeypatch):
 
 
 def test_without_the_extension_the_reference_runs_and_says_so(monkeypatch):
-    monkeypatch.setitem(sys.modules, "engine.backends.cpu.startup", None)
+    monkeypatch.setitem(sys.modules, "headrace.engine.backends.cpu.startup", None)
     backend = select()
     assert backend.name == "reference"
     assert "C++ compiler" in backend.warnings[0]
@@ -99,7 +99,7 @@ def test_impossible_options_are_refused(native, options, message):
 
 def test_a_cuda_device_goes_to_the_cuda_backend(native, monkeypatch):
     startup = SimpleNamespace(create_backend=lambda device, dtype, options: (device, dtype))
-    monkeypatch.setitem(sys.modules, "engine.backends.cuda.startup", startup)
+    monkeypatch.setitem(sys.modules, "headrace.engine.backends.cuda.startup", startup)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     assert select(device="auto") == (torch.device("cuda", 0), torch.bfloat16)

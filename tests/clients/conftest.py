@@ -21,7 +21,14 @@ def url(model):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     address = f"http://127.0.0.1:{port}"
-    launch = ["-c", "from app.cli import main; main()", "serve", model, "--port", str(port)]
+    launch = [
+        "-c",
+        "from headrace.app.cli import main; main()",
+        "serve",
+        model,
+        "--port",
+        str(port),
+    ]
     server = subprocess.Popen([ROOT / ".venv/bin/python", *launch], cwd=ROOT)
     try:
         while not is_ready(address):

@@ -15,8 +15,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from smg.router_args import RouterArgs
 from typer.testing import CliRunner
 
-from app.cli import cli
-from app.settings import Settings
+from headrace.app.cli import cli
+from headrace.app.settings import Settings
 from tests.app.live import LiveServer
 from tests.deploy import files
 from tests.rpc.fleet import Process, free_ports
@@ -92,7 +92,7 @@ def test_the_command_reads_a_workers_arguments_and_variables(monkeypatch):
     cluster = files.generated_variables("base") | files.generated_variables("overlays/router")
     variables = image | cluster | {"HEADRACE_API_KEY": KEY}
     launched = []
-    monkeypatch.setattr("app.launch.launch", launched.append)
+    monkeypatch.setattr("headrace.app.process.launch.launch", launched.append)
     result = CliRunner().invoke(cli, WORKER["spec"]["containers"][0]["args"], env=variables)
     assert result.exit_code == 0, result.output
     for name, value in variables.items():

@@ -11,11 +11,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from engine.api import Engine
-from engine.backends.base import CacheShape
-from engine.backends.reference import ReferenceBackend
-from engine.info import ModelInfo
-from engine.models.base import Forward, Model
+from headrace.engine.backends.base import CacheShape
+from headrace.engine.backends.reference import ReferenceBackend
+from headrace.engine.frontend.engine import Engine
+from headrace.engine.info import ModelInfo
+from headrace.engine.models.base import Forward, Model
 from tests.tiny import EOS, VOCAB
 
 STATES = 1009

@@ -5,10 +5,10 @@ from collections import Counter
 
 import pytest
 
-from engine.errors import InvalidRequestError, OverloadedError
-from engine.params import SamplingParams
-from engine.request import Caller
-from engine.scheduling.cost import CostModel, Work
+from headrace.engine.errors import InvalidRequestError, OverloadedError
+from headrace.engine.inputs import Caller
+from headrace.engine.params import SamplingParams
+from headrace.engine.scheduling.cost import CostModel, Work
 from tests.engine.ledger import Ledger, finish, ledger_engine, until
 
 

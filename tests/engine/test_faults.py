@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
-from engine.errors import GenerationError
-from engine.params import SamplingParams
+from headrace.engine.errors import GenerationError
+from headrace.engine.params import SamplingParams
 from tests.engine.ledger import CRASH_TOKEN, NAN_TOKEN, finish, ledger_engine, until
 
 PARAMS = SamplingParams(max_tokens=12, ignore_eos=True, seed=0)

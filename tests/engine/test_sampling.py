@@ -5,16 +5,16 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
-from engine.backends.select import select_backend
-from engine.batch import Draws, SampleRow
-from engine.decoding.rules import _uniform
-from engine.options import EngineOptions
+from headrace.engine.backends.batch import SamplerOutput, SampleRow
+from headrace.engine.backends.select import select_backend
+from headrace.engine.decoding.sampling import _uniform
+from headrace.engine.options import EngineOptions
 
 
 def draw(backend, logits, count, **shaping):
     rows = [SampleRow(uniform=_uniform(7, i % 4, i // 4), **shaping) for i in range(count)]
     sampler = select_backend(EngineOptions(backend=backend, device="cpu"))
-    return sampler.sample(logits[None], rows)[:, Draws.TOKEN].long().numpy()
+    return sampler.sample(logits[None], rows)[:, SamplerOutput.TOKEN].long().numpy()
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpu"])

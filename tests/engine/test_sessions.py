@@ -3,15 +3,15 @@ import random
 
 import pytest
 
-from engine.errors import (
+from headrace.engine.errors import (
     InvalidRequestError,
     OverloadedError,
     SessionBusyError,
     SessionLimitError,
     SessionNotFoundError,
 )
-from engine.params import SamplingParams
-from engine.request import Caller
+from headrace.engine.inputs import Caller
+from headrace.engine.params import SamplingParams
 from tests.engine.ledger import finish, ledger_engine, until
 
 ME = Caller()

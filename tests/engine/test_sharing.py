@@ -4,9 +4,9 @@ import asyncio
 
 import pytest
 
-from engine.params import SamplingParams
-from engine.request import Caller
-from engine.scheduling.blocks import BlockRemoved, BlockStored
+from headrace.engine.cache.block_pool import BlockRemoved, BlockStored
+from headrace.engine.inputs import Caller
+from headrace.engine.params import SamplingParams
 from tests.engine.ledger import finish, ledger_engine
 
 PROMPT = [3 + i % 200 for i in range(101)]

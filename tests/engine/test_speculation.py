@@ -1,11 +1,11 @@
 """When guessing is worth it. That it changes no answer is tested in test_same_answer.py."""
 
-from engine.decoding.speculation import Speculator
-from engine.request import Caller
-from engine.scheduling.blocks import BlockPool
-from engine.scheduling.context import Context
-from engine.scheduling.cost import CostModel
-from engine.scheduling.sequence import Chunk, Request, Sequence
+from headrace.engine.cache.block_pool import BlockPool
+from headrace.engine.cache.context import Context
+from headrace.engine.decoding.speculation import Speculator
+from headrace.engine.inputs import Caller
+from headrace.engine.scheduling.cost import CostModel
+from headrace.engine.scheduling.sequence import Chunk, Request, Sequence
 from tests.engine.ledger import Ledger
 
 

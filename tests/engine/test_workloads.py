@@ -6,10 +6,10 @@ from collections import Counter
 
 import pytest
 
-from engine.errors import AbortedError
-from engine.generation import Observer
-from engine.params import SamplingParams
-from engine.request import Caller
+from headrace.engine.errors import AbortedError
+from headrace.engine.frontend.generation import Observer
+from headrace.engine.inputs import Caller
+from headrace.engine.params import SamplingParams
 from tests.engine.ledger import finish, ledger_engine, until
 
 

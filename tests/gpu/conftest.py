@@ -14,7 +14,7 @@ def _device_present():
 @pytest.fixture(autouse=True)
 def _no_psutil(monkeypatch):
     """The oracle runs on the CPU, where the engine asks psutil, which a GPU image may lack."""
-    for module in ("engine.backends.base", "engine.models.loader"):
+    for module in ("headrace.engine.backends.base", "headrace.engine.models.loader"):
         monkeypatch.setattr(f"{module}.available_memory", lambda: 1 << 30)
 
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from engine.backends.reference import ReferenceBackend
-from engine.batch import Batch
-from engine.options import EngineOptions
+from headrace.engine.backends.batch import Batch
+from headrace.engine.backends.reference import ReferenceBackend
+from headrace.engine.options import EngineOptions
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 CPU = torch.device("cpu")
@@ -24,7 +24,7 @@ hardware_only = pytest.mark.skipif(INTERPRETED, reason="needs a real device")
 
 
 def tuned(dtype=HALF, device=DEVICE, **options):
-    from engine.backends.cuda.backend import CudaBackend  # Triton is not on every platform
+    from headrace.engine.backends.cuda.backend import CudaBackend  # Triton is not on every platform
 
     return CudaBackend(device, dtype, EngineOptions(**options))
 

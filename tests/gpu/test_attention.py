@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from engine.backends.base import Attention, CacheShape, Norm, Rope
+from headrace.engine.backends.base import Attention, CacheShape, Norm, Rope
 from tests.gpu.support import (
     DEVICE,
     HALF,
@@ -133,7 +133,7 @@ def test_shapes_that_do_not_fit_are_an_error():
 
 
 @hardware_only
-def test_a_plane_of_more_than_2_to_the_31_elements():
+def test_a_layer_of_more_than_2_to_the_31_elements():
     ops, attention = tuned(), make_attention(DEVICE, 8, 8, 128)
     blocks = 2**31 // (16 * 8 * 128) + 1
     cache = ops.allocate_cache(CacheShape(1, 8, 128), blocks, 16)

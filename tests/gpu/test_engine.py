@@ -6,17 +6,17 @@ from dataclasses import replace
 import pytest
 import torch
 
-from engine.api import Engine
-from engine.backends.cuda.startup import create_backend
-from engine.errors import StartupError
-from engine.models.loader import load_model
-from engine.options import EngineOptions
-from engine.params import SamplingParams
+from headrace.engine.backends.cuda.startup import create_backend
+from headrace.engine.errors import StartupError
+from headrace.engine.frontend.engine import Engine
+from headrace.engine.models.loader import load_model
+from headrace.engine.options import EngineOptions
+from headrace.engine.params import SamplingParams
 from tests.gpu.support import DEVICE, HALF, hardware_only, reference, tuned
 
 pytestmark = pytest.mark.gpu
 
-BACKEND = "engine.backends.cuda.backend"
+BACKEND = "headrace.engine.backends.cuda.backend"
 SMALL = {"max_model_len": 16, "max_num_batched_tokens": 8, "kv_cache_tokens": 256}
 
 

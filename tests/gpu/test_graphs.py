@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from engine.backends.cuda import graphs
-from engine.batch import Penalties, SampleRow, pending_token
-from engine.models.loader import load_model
-from engine.options import EngineOptions
+from headrace.engine.backends.batch import Penalties, SampleRow, pending_token
+from headrace.engine.backends.cuda import graphs
+from headrace.engine.models.loader import load_model
+from headrace.engine.options import EngineOptions
 from tests.gpu.support import Span, assert_close, hardware_only, make_batch, reference, tuned
 
 pytestmark = pytest.mark.gpu

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from engine.backends.base import CacheShape, Norm
-from engine.batch import pending_token
-from engine.errors import StartupError
+from headrace.engine.backends.base import CacheShape, Norm
+from headrace.engine.backends.batch import pending_token
+from headrace.engine.errors import StartupError
 from tests.gpu.support import (
     DEVICE,
     HALF,
@@ -99,7 +99,7 @@ def test_cache_copies():
         cache = ops.allocate_cache(CacheShape(3, 2, 8), 4, 2)
         cache.data.copy_(randn(*cache.data.shape))
         cache.copy_blocks([0, 1], [1, 3])
-        cache.copy_planes([5, 0], range(2), range(1, 3))
+        cache.copy_layers([5, 0], range(2), range(1, 3))
         return cache.data.cpu()
 
     assert torch.equal(*on_both(compute, HALF))

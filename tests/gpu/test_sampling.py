@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from engine.batch import Draws, Penalties, SampleRow, pending_token
+from headrace.engine.backends.batch import Penalties, SamplerOutput, SampleRow, pending_token
 from tests.gpu.support import DEVICE, randn, reference, tuned
 
 pytestmark = pytest.mark.gpu
@@ -26,7 +26,7 @@ def check(logits, rows):
     torch.testing.assert_close(
         table, reference().sample(logits, rows, PREVIOUS), rtol=1e-5, atol=1e-4
     )
-    return table[:, Draws.TOKEN].int().tolist()
+    return table[:, SamplerOutput.TOKEN].int().tolist()
 
 
 def random_row(rng, logits):
@@ -85,7 +85,7 @@ def test_a_bad_row_fails_alone():
 
 
 def test_a_row_is_the_same_alone_and_in_any_group(monkeypatch):
-    monkeypatch.setattr("engine.backends.cuda.kernels.sampling._GROUP_ROWS", 2)
+    monkeypatch.setattr("headrace.engine.backends.cuda.kernels.sampling._GROUP_ROWS", 2)
     rng, logits = np.random.default_rng(1), 3 * randn(3, 300)
     rows = [SampleRow(1, 0.3, 0.8, top_logprobs=1)]
     rows += [replace(random_row(rng, logits), top_logprobs=1) for _ in range(4)]

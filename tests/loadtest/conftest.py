@@ -5,8 +5,8 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from app.loadtest import cli
-from app.loadtest.results import load_results
+from headrace.app.loadtest import cli
+from headrace.app.loadtest.results import load_results
 from tests.loadtest.server import serving
 
 

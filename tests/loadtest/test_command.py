@@ -13,8 +13,8 @@ from pathlib import Path
 
 import pytest
 
-from app.loadtest.client import Client
-from app.loadtest.results import load_results
+from headrace.app.loadtest.client import Client
+from headrace.app.loadtest.results import load_results
 from tests.app.live import LiveServer
 
 ROOT = Path(__file__).parents[2]
@@ -23,7 +23,7 @@ STORED = Path(__file__).with_name("results-v1.json")
 
 def start_bench(*arguments, **environment):
     script = (
-        "import atexit, signal, sys, typer; from app.loadtest.cli import bench;"
+        "import atexit, signal, sys, typer; from headrace.app.loadtest.cli import bench;"
         # A shell's background job ignores SIGINT, and so do its children.
         "signal.signal(signal.SIGINT, signal.default_int_handler);"
         "atexit.register(lambda: print('heavy:', {'torch', 'transformers'} & set(sys.modules)));"

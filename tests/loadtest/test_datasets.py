@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from app.loadtest.datasets import Entry, read_dataset
-from app.loadtest.errors import LoadTestError
+from headrace.app.loadtest.datasets import Entry, read_dataset
+from headrace.app.loadtest.errors import LoadTestError
 
 ENTRIES = [Entry('Café, "noir"; ok', None, 1024), Entry("two\nlines")]
 CSV = 'prompt,max_tokens\n"Café, ""noir""; ok",1024\n"two\nlines",\n'

@@ -16,11 +16,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from app.loadtest.client import Client, Sample, retry_after_seconds
-from app.loadtest.driver import Trial, arrivals, drive
-from app.loadtest.replies import Reply, ReplyError
-from app.loadtest.results import Load, Targets
-from app.loadtest.summary import summarize
+from headrace.app.loadtest.client import Client, Sample, retry_after_seconds
+from headrace.app.loadtest.driver import Trial, arrivals, drive
+from headrace.app.loadtest.replies import Reply, ReplyError
+from headrace.app.loadtest.results import Load, Targets
+from headrace.app.loadtest.summary import summarize
 
 
 @pytest.mark.parametrize("flags", ["", "--endpoint chat --n 4"])

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from app.loadtest.results import Load
-from app.loadtest.search import find_max
+from headrace.app.loadtest.results import Load
+from headrace.app.loadtest.search import find_max
 
 
 def search(kind, start, limit, sustained=None, ceiling=1024):

@@ -8,11 +8,11 @@ import pytest
 import torch
 import transformers
 
-from engine.api import Engine
-from engine.backends.reference import ReferenceBackend
-from engine.models.loader import load_model
-from engine.options import EngineOptions
-from engine.params import SamplingParams
+from headrace.engine.backends.reference import ReferenceBackend
+from headrace.engine.frontend.engine import Engine
+from headrace.engine.models.loader import load_model
+from headrace.engine.options import EngineOptions
+from headrace.engine.params import SamplingParams
 from tests.gpu.support import INTERPRETED, tuned
 from tests.tiny import SIZES, VOCAB, save_tokenizer, sharpen
 

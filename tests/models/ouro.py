@@ -85,7 +85,7 @@ class Ouro:
             (self.weights[f"{at}.self_attn.{part}_proj"] @ normed).view(HEADS, -1) for part in "qkv"
         )
         versions[-1][-1].append(torch.stack([_turn(k, position), v]))
-        # A shared plane holds each token's latest pass; otherwise it is this pass, if it ran.
+        # A shared layer holds each token's latest pass; otherwise it is this pass, if it ran.
         wanted = PASSES if self.shared else depth
         keys, values = torch.stack([p[min(wanted, len(p)) - 1][layer] for p in versions], dim=2)
         scores = (keys @ _turn(q, position)[:, :, None]) / q.shape[1] ** 0.5  # [heads, tokens, 1]

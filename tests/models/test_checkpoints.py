@@ -15,10 +15,10 @@ import torch
 from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
-from engine.errors import StartupError
-from engine.models import loader
-from engine.models.hub import locate
-from engine.tokenizer import Tokenizer
+from headrace.engine.errors import StartupError
+from headrace.engine.models import loader
+from headrace.engine.models.hub import locate
+from headrace.engine.models.tokenizer import Tokenizer
 from tests.models.checks import edit_config, load, save_model, start
 from tests.tiny import EOS, save_llama, save_tokenizer
 
@@ -249,7 +249,7 @@ def run_fresh(script, *arguments):
 
 def test_the_tuned_path_imports_none_of_transformers_slow_parts(tiny_llama):
     script = (
-        "import sys; from engine.api import Engine; Engine(sys.argv[1], device='cpu').close();"
+        "import sys; from headrace import Engine; Engine(sys.argv[1], device='cpu').close();"
         "print(*sys.modules)"
     )
     slow = {"torch._dynamo", "transformers.configuration_utils", "transformers.modeling_utils"}

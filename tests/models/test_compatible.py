@@ -4,10 +4,10 @@ import pytest
 import torch
 import transformers
 
-from engine.errors import StartupError
-from engine.models.modules import compatibility
-from engine.models.modules.compatible import CompatibleDecoder
-from engine.params import SamplingParams
+from headrace.engine.errors import StartupError
+from headrace.engine.models.modules import compatibility
+from headrace.engine.models.modules.compatible import CompatibleDecoder
+from headrace.engine.params import SamplingParams
 from tests.models.checks import (
     GEMMA,
     GREEDY,

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 import transformers
 from safetensors.torch import save_file
 
-from engine.errors import InvalidRequestError, StartupError
-from engine.models.decoder import Decoder
+from headrace.engine.errors import InvalidRequestError, StartupError
+from headrace.engine.models.decoder import Decoder
 from tests.models.checks import load, prompts, random_ids, save_model, start
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"

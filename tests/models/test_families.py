@@ -6,10 +6,10 @@ import pytest
 import torch
 import transformers
 
-from engine.api import Engine
-from engine.backends.base import Rope
-from engine.models.decoder import Decoder
-from engine.models.families import FAMILIES, find_blueprint
+from headrace.engine.backends.base import Rope
+from headrace.engine.frontend.engine import Engine
+from headrace.engine.models.decoder import Decoder
+from headrace.engine.models.families import FAMILIES, find_model_config
 from tests.models.checks import (
     GEMMA,
     GREEDY,
@@ -111,7 +111,7 @@ def test_configurations_as_older_versions_wrote_them(tmp_path, model_type, sizes
 @pytest.mark.parametrize("model_type", sorted(FAMILIES.keys() - {"ouro"}))
 def test_defaults_are_those_of_transformers(model_type):
     stated = transformers.AutoConfig.for_model(model_type).to_dict()
-    bare, full = find_blueprint({"model_type": model_type}), find_blueprint(stated)
+    bare, full = find_model_config({"model_type": model_type}), find_model_config(stated)
 
     def meaning(plan):
         sizes = {key: value for key, value in vars(plan).items() if key != "config"}

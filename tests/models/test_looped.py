@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from engine.errors import StartupError
-from engine.models.decoder import Decoder
+from headrace.engine.errors import StartupError
+from headrace.engine.models.decoder import Decoder
 from tests.models.checks import GREEDY, assert_agrees, errors, load, random_ids, start
 from tests.models.ouro import LAYERS, PASSES, Ouro, save_ouro
 
@@ -43,9 +43,9 @@ def test_the_three_modes_give_different_answers(ouro):
         assert errors(result, other)[0].max() > 0.1
 
 
-def test_a_shared_plane_takes_a_quarter_of_the_cache(ouro):
-    assert load(ouro[0]).cache_shape.planes == PASSES * LAYERS
-    assert load(ouro[0], loop_kv="shared").cache_shape.planes == LAYERS
+def test_a_shared_layer_takes_a_quarter_of_the_cache(ouro):
+    assert load(ouro[0]).cache_shape.layers == PASSES * LAYERS
+    assert load(ouro[0], loop_kv="shared").cache_shape.layers == LAYERS
 
 
 def test_later_passes_skip_the_tokens_that_left(ouro, monkeypatch):

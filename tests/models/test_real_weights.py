@@ -11,9 +11,9 @@ import torch.nn.functional as F
 import transformers
 from PIL import Image, ImageDraw
 
-from engine.api import Engine
-from engine.images import Picture, build_prompt
-from engine.params import SamplingParams
+from headrace.engine.frontend.engine import Engine
+from headrace.engine.frontend.images import Picture, build_prompt
+from headrace.engine.params import SamplingParams
 from tests.models.checks import errors, logprobs_of
 from tests.models.pictures import file_of
 from tests.models.test_embeddings import MINILM, embed

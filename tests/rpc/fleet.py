@@ -10,7 +10,7 @@ import openai
 
 from tests.app.live import wait_until
 
-HEADRACE = [sys.executable, "-c", "from app.cli import main; main()"]
+HEADRACE = [sys.executable, "-c", "from headrace.app.cli import main; main()"]
 
 
 def free_ports(count):

@@ -8,7 +8,7 @@ import pytest
 from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 from smg_grpc_proto.generated.vllm_engine_pb2_grpc import VllmEngineStub
 
-from app.rpc.proto.sessions_pb2_grpc import SessionsStub
+from headrace.app.rpc.proto.sessions_pb2_grpc import SessionsStub
 from tests.app.live import LiveServer
 
 

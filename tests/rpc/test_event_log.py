@@ -2,9 +2,9 @@ import asyncio
 
 import pytest
 
-from app.rpc.door import OutOfRangeError
-from app.rpc.kv_events import EventLog
-from engine.scheduling.blocks import BlockKey, BlockRemoved, BlockStored
+from headrace.app.rpc.interceptor import OutOfRangeError
+from headrace.app.rpc.kv_events import EventLog
+from headrace.engine.cache.block_pool import BlockKey, BlockRemoved, BlockStored
 
 
 def digest(number):

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from app.rpc.proto import sessions_pb2 as pb
+from headrace.app.rpc.proto import sessions_pb2 as pb
 from tests.app.live import wait_until
 from tests.rpc.live import GrpcServer, fails, key
 from tests.tiny import EOS, VOCAB

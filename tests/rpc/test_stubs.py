@@ -4,7 +4,7 @@ from pathlib import Path
 
 from google.protobuf import descriptor_pb2
 
-from app.rpc.proto import sessions_pb2, sessions_pb2_grpc
+from headrace.app.rpc.proto import sessions_pb2, sessions_pb2_grpc
 
 ROOT = Path(__file__).parents[2]
 
@@ -20,7 +20,7 @@ def test_the_stubs_match_the_proto(tmp_path):
     """Descriptors are compared, not text, which changes with the generator's version."""
     compiled = tmp_path / "descriptors"
     protoc = [sys.executable, "-m", "grpc_tools.protoc", "-I.", f"-o{compiled}"]
-    subprocess.run([*protoc, "app/rpc/proto/sessions.proto"], cwd=ROOT, check=True)
+    subprocess.run([*protoc, "headrace/app/rpc/proto/sessions.proto"], cwd=ROOT, check=True)
     (source,) = descriptor_pb2.FileDescriptorSet.FromString(compiled.read_bytes()).file
     without_json_names(source.message_type)
 

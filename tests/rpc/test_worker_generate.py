@@ -7,7 +7,7 @@ import pytest
 from smg_grpc_proto.generated import common_pb2
 from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 
-from app.rpc.sampling import worker_params
+from headrace.app.rpc.sampling import worker_params
 from tests.app.live import wait_until
 from tests.rpc.live import fails, request
 from tests.tiny import EOS, VOCAB

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from engine.runner import Runner
+from headrace.engine.worker.runner import Runner
 from tests.app.live import LiveServer
 from tests.web.visitor import KEY, Visitor
 

@@ -11,7 +11,7 @@ import httpx
 import pytest
 from playwright.sync_api import expect
 
-from engine.runner import Runner
+from headrace.engine.worker.runner import Runner
 from tests.web.visitor import CHAT, KEY
 
 PHONE = {"viewport": {"width": 360, "height": 700}, "is_mobile": True, "has_touch": True}

@@ -1,5 +1,5 @@
 """OpenAI's Responses API, as a translation onto the chat path."""
 
-from app.openai.responses.routes import router
+from headrace.app.openai.responses.routes import router
 
 __all__ = ["router"]

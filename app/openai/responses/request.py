@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from app.chat.conversation import (
+from headrace.app.chat.conversation import (
     Conversation,
     Message,
     Part,
@@ -15,13 +15,13 @@ from app.chat.conversation import (
     ToolChoice,
     effort_kwargs,
 )
-from app.chat.fields import Many
-from app.chat.media import ImagePart
-from app.http.routing import Schema
-from app.openai.chat_request import Detail, Effort, Function
-from app.openai.sampling import JsonSchemaFormat, ResponseFormat, SamplingRequest, Texts
-from engine.errors import InvalidRequestError
-from engine.params import Grammar, SamplingParams
+from headrace.app.chat.fields import Many
+from headrace.app.gateway.media import ImagePart
+from headrace.app.http.routing import Schema
+from headrace.app.openai.chat_request import Detail, Effort, Function
+from headrace.app.openai.sampling import JsonSchemaFormat, ResponseFormat, SamplingRequest, Texts
+from headrace.engine.errors import InvalidRequestError
+from headrace.engine.params import Grammar, SamplingParams
 
 
 class InputPart(Schema):

@@ -4,8 +4,8 @@ from collections import Counter, OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from app.chat.conversation import Message
-from app.errors import ApiError
+from headrace.app.chat.conversation import Message
+from headrace.app.errors import ApiError
 
 _OVERHEAD = 400  # bytes of Python objects around a response, a message, a part or a call
 

@@ -5,12 +5,12 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
-from app.chat.events import Event, Reply
-from app.chat.turn import Piece, Turn
-from app.errors import ApiError
-from app.gateway import Gateway
-from app.openai.chat_logprobs import chat_logprobs, content_scores
-from app.openai.responses.request import ResponsesRequest
+from headrace.app.chat.events import Event, Reply
+from headrace.app.errors import ApiError
+from headrace.app.gateway.gateway import Gateway
+from headrace.app.gateway.turn import Piece, Turn
+from headrace.app.openai.chat_logprobs import chat_logprobs, content_scores
+from headrace.app.openai.responses.request import ResponsesRequest
 
 Json = dict[str, Any]
 

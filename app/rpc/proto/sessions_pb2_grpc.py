@@ -3,7 +3,7 @@
 import grpc
 import warnings
 
-from app.rpc.proto import sessions_pb2 as app_dot_rpc_dot_proto_dot_sessions__pb2
+from headrace.app.rpc.proto import sessions_pb2 as headrace_dot_app_dot_rpc_dot_proto_dot_sessions__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
 GRPC_VERSION = grpc.__version__
@@ -18,7 +18,7 @@ except ImportError:
 if _version_not_supported:
     raise RuntimeError(
         f'The grpc package installed is at version {GRPC_VERSION},'
-        + ' but the generated code in app/rpc/proto/sessions_pb2_grpc.py depends on'
+        + ' but the generated code in headrace/app/rpc/proto/sessions_pb2_grpc.py depends on'
         + f' grpcio>={GRPC_GENERATED_VERSION}.'
         + f' Please upgrade your grpc module to grpcio>={GRPC_GENERATED_VERSION}'
         + f' or downgrade your generated code using grpcio-tools<={GRPC_VERSION}.'
@@ -41,28 +41,28 @@ class SessionsStub:
         """
         self.CreateSession = channel.unary_unary(
                 '/headrace.v1.Sessions/CreateSession',
-                request_serializer=app_dot_rpc_dot_proto_dot_sessions__pb2.CreateSessionRequest.SerializeToString,
-                response_deserializer=app_dot_rpc_dot_proto_dot_sessions__pb2.SessionInfo.FromString,
+                request_serializer=headrace_dot_app_dot_rpc_dot_proto_dot_sessions__pb2.CreateSessionRequest.SerializeToString,
+                response_deserializer=headrace_dot_app_dot_rpc_dot_proto_dot_sessions__pb2.SessionInfo.FromString,
                 _registered_method=True)
         self.AppendTokens = channel.unary_unary(
                 '/headrace.v1.Sessions/AppendTokens',
-                request_serializer=app_dot_rpc_dot_proto_dot_sessions__pb2.AppendTokensRequest.SerializeToString,
-                response_deserializer=app_dot_rpc_dot_proto_dot_sessions__pb2.SessionInfo.FromString,
+                request_serializer=headrace_dot_app_dot_rpc_dot_proto_dot_sessions__pb2.AppendTokensRequest.SerializeToString,
+                response_deserializer=headrace_dot_app_dot_rpc_dot_proto_dot_sessions__pb2.SessionInfo.FromString,
                 _registered_method=True)
         self.Generate = channel.unary_stream(
                 '/headrace.v1.Sessions/Generate',
-                request_serializer=app_dot_rpc_dot_proto_dot_sessions__pb2.GenerateRequest.SerializeToString,
-                response_deserializer=app_dot_rpc_dot_proto_dot_sessions__pb2.GenerateResponse.FromString,
+                request_serializer=headrace_dot_app_dot_rpc_dot_proto_dot_sessions__pb2.GenerateRequest.SerializeToString,
+                response_deserializer=headrace_dot_app_dot_rpc_dot_proto_dot_sessions__pb2.GenerateResponse.FromString,
                 _registered_method=True)
         self.GetSessionInfo = channel.unary_unary(
                 '/headrace.v1.Sessions/GetSessionInfo',
-                request_serializer=app_dot_rpc_dot_proto_dot_sessions__pb2.GetSessionInfoRequest.SerializeToString,
-                response_deserializer=app_dot_rpc_dot_proto_dot_sessions__pb2.SessionInfo.FromString,
+                request_serializer=headrace_dot_app_dot_rpc_dot_proto_dot_sessions__pb2.GetSessionInfoRequest.SerializeToString,
+                response_deserializer=headrace_dot_app_dot_rpc_dot_proto_dot_sessions__pb2.SessionInfo.FromString,
                 _registered_method=True)
         self.CloseSession = channel.unary_unary(
                 '/headrace.v1.Sessions/CloseSession',
-                request_serializer=app_dot_rpc_dot_proto_dot_sessions__pb2.CloseSessionRequest.SerializeToString,
-                response_deserializer=app_dot_rpc_dot_proto_dot_sessions__pb2.CloseSessionResponse.FromString,
+                request_serializer=headrace_dot_app_dot_rpc_dot_proto_dot_sessions__pb2.CloseSessionRequest.SerializeToString,
+                response_deserializer=headrace_dot_app_dot_rpc_dot_proto_dot_sessions__pb2.CloseSessionResponse.FromString,
                 _registered_method=True)
 
 
@@ -115,28 +115,28 @@ def add_SessionsServicer_to_server(servicer, server):
     rpc_method_handlers = {
             'CreateSession': grpc.unary_unary_rpc_method_handler(
                     servicer.CreateSession,
-                    request_deserializer=app_dot_rpc_dot_proto_dot_sessions__pb2.CreateSessionRequest.FromString,
-                    response_serializer=app_dot_rpc_dot_proto_dot_sessions__pb2.SessionInfo.SerializeToString,
+                    request_deserializer=headrace_dot_app_dot_rpc_dot_proto_dot_sessions__pb2.CreateSessionRequest.FromString,
+                    response_serializer=headrace_dot_app_dot_rpc_dot_proto_dot_sessions__pb2.SessionInfo.SerializeToString,
             ),
             'AppendTokens': grpc.unary_unary_rpc_method_handler(
                     servicer.AppendTokens,
-                    request_deserializer=app_dot_rpc_dot_proto_dot_sessions__pb2.AppendTokensRequest.FromString,
-                    response_serializer=app_dot_rpc_dot_proto_dot_sessions__pb2.SessionInfo.SerializeToString,
+                    request_deserializer=headrace_dot_app_dot_rpc_dot_proto_dot_sessions__pb2.AppendTokensRequest.FromString,
+                    response_serializer=headrace_dot_app_dot_rpc_dot_proto_dot_sessions__pb2.SessionInfo.SerializeToString,
             ),
             'Generate': grpc.unary_stream_rpc_method_handler(
                     servicer.Generate,
-                    request_deserializer=app_dot_rpc_dot_proto_dot_sessions__pb2.GenerateRequest.FromString,
-                    response_serializer=app_dot_rpc_dot_proto_dot_sessions__pb2.GenerateResponse.SerializeToString,
+                    request_deserializer=headrace_dot_app_dot_rpc_dot_proto_dot_sessions__pb2.GenerateRequest.FromString,
+                    response_serializer=headrace_dot_app_dot_rpc_dot_proto_dot_sessions__pb2.GenerateResponse.SerializeToString,
             ),
             'GetSessionInfo': grpc.unary_unary_rpc_method_handler(
                     servicer.GetSessionInfo,
-                    request_deserializer=app_dot_rpc_dot_proto_dot_sessions__pb2.GetSessionInfoRequest.FromString,
-                    response_serializer=app_dot_rpc_dot_proto_dot_sessions__pb2.SessionInfo.SerializeToString,
+                    request_deserializer=headrace_dot_app_dot_rpc_dot_proto_dot_sessions__pb2.GetSessionInfoRequest.FromString,
+                    response_serializer=headrace_dot_app_dot_rpc_dot_proto_dot_sessions__pb2.SessionInfo.SerializeToString,
             ),
             'CloseSession': grpc.unary_unary_rpc_method_handler(
                     servicer.CloseSession,
-                    request_deserializer=app_dot_rpc_dot_proto_dot_sessions__pb2.CloseSessionRequest.FromString,
-                    response_serializer=app_dot_rpc_dot_proto_dot_sessions__pb2.CloseSessionResponse.SerializeToString,
+                    request_deserializer=headrace_dot_app_dot_rpc_dot_proto_dot_sessions__pb2.CloseSessionRequest.FromString,
+                    response_serializer=headrace_dot_app_dot_rpc_dot_proto_dot_sessions__pb2.CloseSessionResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -169,8 +169,8 @@ class Sessions:
             request,
             target,
             '/headrace.v1.Sessions/CreateSession',
-            app_dot_rpc_dot_proto_dot_sessions__pb2.CreateSessionRequest.SerializeToString,
-            app_dot_rpc_dot_proto_dot_sessions__pb2.SessionInfo.FromString,
+            headrace_dot_app_dot_rpc_dot_proto_dot_sessions__pb2.CreateSessionRequest.SerializeToString,
+            headrace_dot_app_dot_rpc_dot_proto_dot_sessions__pb2.SessionInfo.FromString,
             options,
             channel_credentials,
             insecure,
@@ -196,8 +196,8 @@ class Sessions:
             request,
             target,
             '/headrace.v1.Sessions/AppendTokens',
-            app_dot_rpc_dot_proto_dot_sessions__pb2.AppendTokensRequest.SerializeToString,
-            app_dot_rpc_dot_proto_dot_sessions__pb2.SessionInfo.FromString,
+            headrace_dot_app_dot_rpc_dot_proto_dot_sessions__pb2.AppendTokensRequest.SerializeToString,
+            headrace_dot_app_dot_rpc_dot_proto_dot_sessions__pb2.SessionInfo.FromString,
             options,
             channel_credentials,
             insecure,
@@ -223,8 +223,8 @@ class Sessions:
             request,
             target,
             '/headrace.v1.Sessions/Generate',
-            app_dot_rpc_dot_proto_dot_sessions__pb2.GenerateRequest.SerializeToString,
-            app_dot_rpc_dot_proto_dot_sessions__pb2.GenerateResponse.FromString,
+            headrace_dot_app_dot_rpc_dot_proto_dot_sessions__pb2.GenerateRequest.SerializeToString,
+            headrace_dot_app_dot_rpc_dot_proto_dot_sessions__pb2.GenerateResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -250,8 +250,8 @@ class Sessions:
             request,
             target,
             '/headrace.v1.Sessions/GetSessionInfo',
-            app_dot_rpc_dot_proto_dot_sessions__pb2.GetSessionInfoRequest.SerializeToString,
-            app_dot_rpc_dot_proto_dot_sessions__pb2.SessionInfo.FromString,
+            headrace_dot_app_dot_rpc_dot_proto_dot_sessions__pb2.GetSessionInfoRequest.SerializeToString,
+            headrace_dot_app_dot_rpc_dot_proto_dot_sessions__pb2.SessionInfo.FromString,
             options,
             channel_credentials,
             insecure,
@@ -277,8 +277,8 @@ class Sessions:
             request,
             target,
             '/headrace.v1.Sessions/CloseSession',
-            app_dot_rpc_dot_proto_dot_sessions__pb2.CloseSessionRequest.SerializeToString,
-            app_dot_rpc_dot_proto_dot_sessions__pb2.CloseSessionResponse.FromString,
+            headrace_dot_app_dot_rpc_dot_proto_dot_sessions__pb2.CloseSessionRequest.SerializeToString,
+            headrace_dot_app_dot_rpc_dot_proto_dot_sessions__pb2.CloseSessionResponse.FromString,
             options,
             channel_credentials,
             insecure,

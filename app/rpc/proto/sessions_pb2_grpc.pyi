@@ -3,9 +3,9 @@
 isort:skip_file
 """
 
-from app.rpc.proto import sessions_pb2 as _sessions_pb2
 from collections import abc as _abc
 from grpc import aio as _aio
+from headrace.app.rpc.proto import sessions_pb2 as _sessions_pb2
 import abc as _abc_1
 import grpc as _grpc
 import sys

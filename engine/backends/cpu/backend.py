@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from engine.backends.base import (
+from headrace.engine.backends.base import (
     Activation,
     Attention,
     Backend,
@@ -24,8 +24,8 @@ from engine.backends.base import (
     Stack,
     StagedBatch,
 )
-from engine.backends.cpu import _native
-from engine.batch import Batch, Draws, Floats, SampleRow
+from headrace.engine.backends.batch import Batch, Floats, SamplerOutput, SampleRow
+from headrace.engine.backends.cpu import _native
 
 _FORMATS = {torch.float32: _native.Format.float32, torch.bfloat16: _native.Format.bfloat16}
 _UNRECORDABLE = "a compiled stack may use only the backend's own operations"
@@ -50,7 +50,7 @@ class PagedCache(KVCache):
         for source, target in zip(sources, targets, strict=True):
             self.native.copy_block(source, target)
 
-    def copy_planes(self, slots: Sequence[int], sources: range, targets: range) -> None:
+    def copy_layers(self, slots: Sequence[int], sources: range, targets: range) -> None:
         for source, target in zip(sources, targets, strict=True):
             for slot in slots:
                 self.native.copy_slot(slot, source, target)
@@ -104,12 +104,12 @@ class CpuBackend(Backend):
         return self._pack([gate, up], bias, _native.Epilogue[activation])
 
     def allocate_cache(self, shape: CacheShape, blocks: int, block_size: int) -> KVCache:
-        sizes = (shape.planes, shape.kv_heads, shape.head_dim, blocks, block_size)
+        sizes = (shape.layers, shape.kv_heads, shape.head_dim, blocks, block_size)
         return PagedCache(_native.Cache(self.machine, _FORMATS[self.dtype], *sizes), block_size)
 
     def token_bytes(self, shape: CacheShape) -> int:
         padded = shape.head_dim + -shape.head_dim % _native.PAGE
-        return super().token_bytes(CacheShape(shape.planes, shape.kv_heads, padded))
+        return super().token_bytes(CacheShape(shape.layers, shape.kv_heads, padded))
 
     def stage(self, batch: Batch, previous: Tensor | None = None) -> StagedBatch:
         native = _native.Batch(
@@ -151,11 +151,16 @@ class CpuBackend(Backend):
         return self._apply(record, x, residual)
 
     def attend(
-        self, qkv: Tensor, attention: Attention, cache: KVCache, plane: int, batch: StagedBatch
+        self,
+        qkv: Tensor,
+        attention: Attention,
+        cache: KVCache,
+        cache_layer: int,
+        batch: StagedBatch,
     ) -> Tensor:
         def record(program: _native.Program, qkv: int) -> int:
             assert isinstance(cache, PagedCache)
-            return program.attend(qkv, _attention(attention), cache.native, plane)
+            return program.attend(qkv, _attention(attention), cache.native, cache_layer)
 
         return self._apply(record, qkv, batch=batch)
 
@@ -165,7 +170,7 @@ class CpuBackend(Backend):
     def sample(
         self, logits: Tensor, rows: list[SampleRow], previous: Tensor | None = None
     ) -> Tensor:
-        table = np.empty((len(rows), Draws.columns(rows)), np.float32)
+        table = np.empty((len(rows), SamplerOutput.columns(rows)), np.float32)
         self.machine.sample(_floats(logits), rows, table)
         return torch.from_numpy(table)
 

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from engine.backends.base import Linear
-from engine.backends.reference import DenseLinear, ReferenceBackend
+from headrace.engine.backends.base import Linear
+from headrace.engine.backends.reference import DenseLinear, ReferenceBackend
 
 GROUP = 32  # activations that share one scale
 

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.backends.base import Attention, Backend, CacheShape, Norm, Rope
-from engine.batch import Batch, SampleRow
+from headrace.engine.backends.base import Attention, Backend, CacheShape, Norm, Rope
+from headrace.engine.backends.batch import Batch, SampleRow
 
 _TOKENS, _WIDTH, _OUTPUTS = 19, 70, 102  # none a multiple of a vector, a panel or a tile
 _TOLERANCE = 0.03  # of the largest value: bfloat16 rounds to 0.002, a wrong kernel is off by 1

@@ -5,13 +5,13 @@ from typing import Literal
 
 import torch
 
-from engine.backends.base import Backend
-from engine.backends.cpu import _native
-from engine.backends.cpu.backend import CpuBackend
-from engine.backends.cpu.reference_int8 import Int8ReferenceBackend
-from engine.backends.cpu.self_check import first_disagreement
-from engine.backends.reference import ReferenceBackend
-from engine.errors import StartupError
+from headrace.engine.backends.base import Backend
+from headrace.engine.backends.cpu import _native
+from headrace.engine.backends.cpu.backend import CpuBackend
+from headrace.engine.backends.cpu.reference_int8 import Int8ReferenceBackend
+from headrace.engine.backends.cpu.self_check import first_disagreement
+from headrace.engine.backends.reference import ReferenceBackend
+from headrace.engine.errors import StartupError
 
 ISA_VARIABLE = "HEADRACE_CPU_ISA"
 

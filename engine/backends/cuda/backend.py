@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from engine.backends.base import (
+from headrace.engine.backends.base import (
     Activation,
     Attention,
     Backend,
@@ -18,27 +18,27 @@ from engine.backends.base import (
     Stack,
     StagedBatch,
 )
-from engine.backends.cuda import transfer
-from engine.backends.cuda.graphs import GraphedStack, graph_sizes
-from engine.backends.cuda.kernels import sampling
-from engine.backends.cuda.kernels.activation import gated_activation
-from engine.backends.cuda.kernels.attention import LARGEST_HEAD, paged_attention
-from engine.backends.cuda.kernels.matmul import fixed_order_linear
-from engine.backends.cuda.kernels.norm import rms_norm
-from engine.backends.cuda.kernels.rotary import rotate_and_store
-from engine.backends.cuda.memory import profile_memory
-from engine.backends.cuda.staging import DeviceBatch, stage_batch
-from engine.backends.reference import DenseCache, DenseLinear
-from engine.batch import Batch, Floats, SampleRow
-from engine.errors import StartupError
-from engine.options import EngineOptions
+from headrace.engine.backends.batch import Batch, Floats, SampleRow
+from headrace.engine.backends.cuda import transfer
+from headrace.engine.backends.cuda.graphs import GraphedStack, graph_sizes
+from headrace.engine.backends.cuda.kernels import sampling
+from headrace.engine.backends.cuda.kernels.activation import gated_activation
+from headrace.engine.backends.cuda.kernels.attention import LARGEST_HEAD, paged_attention
+from headrace.engine.backends.cuda.kernels.matmul import fixed_order_linear
+from headrace.engine.backends.cuda.kernels.norm import rms_norm
+from headrace.engine.backends.cuda.kernels.rotary import rotate_and_store
+from headrace.engine.backends.cuda.memory import profile_memory
+from headrace.engine.backends.cuda.staging import DeviceBatch, stage_batch
+from headrace.engine.backends.reference import DenseCache, DenseLinear
+from headrace.engine.errors import StartupError
+from headrace.engine.options import EngineOptions
 
 _PROGRAMS_PER_PROCESSOR = 4  # attention splits its keys until it has about this many
 _INTERPRETER_PROCESSORS = 16
 
 
 class DeviceCache(DenseCache):
-    def copy_planes(self, slots: Sequence[int], sources: range, targets: range) -> None:
+    def copy_layers(self, slots: Sequence[int], sources: range, targets: range) -> None:
         # Indexing with a list would make the host wait for the device.
         (index,) = transfer.upload([np.array(slots, np.int32)], self.data.device).parts
         by_slot, index = self.data.flatten(2, 3), index.long()
@@ -77,12 +77,12 @@ class CudaBackend(Backend):
         return DenseLinear(inputs, outputs, self._load(gate, up), self._load_bias(bias), activation)
 
     def allocate_cache(self, shape: CacheShape, blocks: int, block_size: int) -> KVCache:
-        if shape.planes and shape.head_dim > LARGEST_HEAD:
+        if shape.layers and shape.head_dim > LARGEST_HEAD:
             raise StartupError(
                 f"the cuda backend takes heads of up to {LARGEST_HEAD} dimensions, and this model's"
                 f" have {shape.head_dim}: choose the reference backend"
             )
-        size = (shape.planes, 2, blocks, block_size, shape.kv_heads, shape.head_dim)
+        size = (shape.layers, 2, blocks, block_size, shape.kv_heads, shape.head_dim)
         return DeviceCache(torch.empty(size, dtype=self.dtype, device=self.device))
 
     def stage(self, batch: Batch, previous: Tensor | None = None) -> StagedBatch:
@@ -115,10 +115,15 @@ class CudaBackend(Backend):
         return rms_norm(self.linear(x, weight), norm, self.dtype, residual, branch_norm)
 
     def attend(
-        self, qkv: Tensor, attention: Attention, cache: KVCache, plane: int, batch: StagedBatch
+        self,
+        qkv: Tensor,
+        attention: Attention,
+        cache: KVCache,
+        cache_layer: int,
+        batch: StagedBatch,
     ) -> Tensor:
         assert isinstance(cache, DeviceCache) and isinstance(batch, DeviceBatch)
-        keys, values = cache.data[plane]
+        keys, values = cache.data[cache_layer]
         _check_shapes(qkv, attention, keys, batch)
         queries = rotate_and_store(qkv, attention, keys, values, batch)
         out: Tensor = keys.new_empty(len(qkv), attention.heads * attention.head_dim)

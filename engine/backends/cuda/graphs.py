@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.backends.base import Stack, StagedBatch
-from engine.backends.cuda.staging import DeviceBatch, stage_batch
-from engine.batch import Batch
+from headrace.engine.backends.base import Stack, StagedBatch
+from headrace.engine.backends.batch import Batch
+from headrace.engine.backends.cuda.staging import DeviceBatch, stage_batch
 
 _SIZES = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 513, 32))
 _TABLE_CAPACITY = 1 << 22  # int32s; a step with wider block tables than fit here runs eagerly

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
-from engine.backends.reference import ReferenceBackend
-from engine.errors import StartupError
+from headrace.engine.backends.reference import ReferenceBackend
+from headrace.engine.errors import StartupError
 
 _GIB = 1 << 30
 _CONTEXT_BYTES = _GIB // 2  # the CUDA context, which torch's statistics leave out

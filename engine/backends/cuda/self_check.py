@@ -6,9 +6,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.backends.base import Attention, Backend, CacheShape, Norm, Rope, StagedBatch
-from engine.backends.reference import ReferenceBackend
-from engine.batch import Batch, Draws, Floats, Ints, Penalties, SampleRow, pending_token
+from headrace.engine.backends.base import Attention, Backend, CacheShape, Norm, Rope, StagedBatch
+from headrace.engine.backends.batch import (
+    Batch,
+    Floats,
+    Ints,
+    Penalties,
+    SamplerOutput,
+    SampleRow,
+    pending_token,
+)
+from headrace.engine.backends.reference import ReferenceBackend
 
 _WIDTH, _VOCAB, _BLOCK_SIZE, _BLOCKS_EACH = 128, 512, 16, 5
 _HEADS, _KV_HEADS, _HEAD_DIM = 4, 1, 128
@@ -62,7 +70,7 @@ def _run_layer(ops: Backend) -> list[Floats]:
         return ops.project_residual(ops.gated_linear(x, gate_up), down, residual, norm, None)
 
     stack, downloads = ops.compile(layer), []
-    previous = torch.full((1, Draws.TOP), 7.0, device=ops.device)
+    previous = torch.full((1, SamplerOutput.TOP), 7.0, device=ops.device)
     for spans in _STEPS:
         batch = ops.stage(_batch(spans), previous)
         logits = ops.logits(stack(ops.embed(table, batch.token_ids), batch), table)

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.backends.base import StagedBatch
-from engine.backends.cuda.transfer import upload
-from engine.backends.reference_sampling import resolve_pending
-from engine.batch import Batch, Ints, pending_token
+from headrace.engine.backends.base import StagedBatch
+from headrace.engine.backends.batch import Batch, Ints, pending_token
+from headrace.engine.backends.cuda.transfer import upload
+from headrace.engine.backends.reference_sampling import resolve_pending
 
 _CHUNK_TILE = 64
 _INVARIANT_TILE = 16  # one size for chunks and decodes alike, so that one kernel computes both

@@ -4,11 +4,11 @@ import logging
 
 import torch
 
-from engine.backends.base import Backend
-from engine.backends.cuda.memory import GpuReferenceBackend
-from engine.backends.cuda.self_check import check_against_reference
-from engine.errors import StartupError
-from engine.options import EngineOptions
+from headrace.engine.backends.base import Backend
+from headrace.engine.backends.cuda.memory import GpuReferenceBackend
+from headrace.engine.backends.cuda.self_check import check_against_reference
+from headrace.engine.errors import StartupError
+from headrace.engine.options import EngineOptions
 
 logger = logging.getLogger("headrace")
 
@@ -17,7 +17,9 @@ def create_backend(device: torch.device, dtype: torch.dtype, options: EngineOpti
     if options.quantization:
         raise StartupError(f"the cuda backend has no {options.quantization} quantization")
     try:
-        from engine.backends.cuda.backend import CudaBackend  # imports Triton, which may be absent
+        from headrace.engine.backends.cuda.backend import (
+            CudaBackend,  # imports Triton, which may be absent
+        )
 
         backend = CudaBackend(device, dtype, options)
         check_against_reference(backend)

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.batch import Floats, Ints
+from headrace.engine.backends.batch import Floats, Ints
 
 _ALIGNMENT = 4  # elements: Triton compiles anew for a pointer that is off a 16-byte boundary
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from engine.backends.base import Attention
+from headrace.engine.backends.base import Attention
 
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
 _UNSUPPORTED_ARGUMENTS = {

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from engine.backends.base import Attention, Backend, CacheShape, KVCache, StagedBatch
-from engine.errors import StartupError
-from engine.info import ModelInfo
-from engine.models.base import Forward, Model
-from engine.models.checkpoint import Checkpoint
-from engine.models.modules import compatibility
-from engine.models.modules.compatibility import IncompatibleError
-from engine.models.modules.packing import load_pretrained, pack_layers, pack_tables
-from engine.step import Span, pack
+from headrace.engine.backends.base import Attention, Backend, CacheShape, KVCache, StagedBatch
+from headrace.engine.errors import StartupError
+from headrace.engine.info import ModelInfo
+from headrace.engine.models.base import Forward, Model
+from headrace.engine.models.checkpoint import Checkpoint
+from headrace.engine.models.modules import compatibility
+from headrace.engine.models.modules.compatibility import IncompatibleError
+from headrace.engine.models.modules.packing import load_pretrained, pack_layers, pack_tables
+from headrace.engine.worker.step import Span, pack
 
 _IMPLEMENTATION = "headrace"
 _TRIAL_TOKENS = 4
@@ -53,10 +53,10 @@ class CompatibleDecoder(Model):
         layers = enumerate(self._layers)
 
         def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, _: Any) -> Tensor:
-            plane, attention = next(layers)
+            cache_layer, attention = next(layers)
             qkv = torch.cat([part[0].transpose(0, 1) for part in (query, key, value)], dim=1)
             qkv = qkv.flatten(1).contiguous()
-            result = self.backend.attend(qkv, attention, self._cache, plane, batch)
+            result = self.backend.attend(qkv, attention, self._cache, cache_layer, batch)
             return result.float().view(1, -1, attention.heads, attention.head_dim)
 
         positions = self.backend.upload(batch.host.positions)

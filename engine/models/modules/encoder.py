@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from transformers import MODEL_MAPPING
 
-from engine.backends.base import Backend, CacheShape, KVCache, StagedBatch
-from engine.info import ModelInfo
-from engine.models.base import Forward, Model
-from engine.models.checkpoint import Checkpoint
-from engine.models.modules.packing import load_pretrained, pack_layers, pack_tables
-from engine.models.pooling import Pooling
+from headrace.engine.backends.base import Backend, CacheShape, KVCache, StagedBatch
+from headrace.engine.info import ModelInfo
+from headrace.engine.models.base import Forward, Model
+from headrace.engine.models.checkpoint import Checkpoint
+from headrace.engine.models.modules.packing import load_pretrained, pack_layers, pack_tables
+from headrace.engine.models.pooling import Pooling
 
 _MOST_PADDING = 0.25  # of the tokens that run together
 _FREE_PADDING = 32  # tokens, which cost less than another pass through the modules

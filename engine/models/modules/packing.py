@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging
 
-from engine.backends.base import Backend, Linear
-from engine.errors import StartupError
-from engine.models.checkpoint import Checkpoint
+from headrace.engine.backends.base import Backend, Linear
+from headrace.engine.errors import StartupError
+from headrace.engine.models.checkpoint import Checkpoint
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _ROUTERS = re.compile(r"(^|\.)(gate|router)$")  # a rounded score would choose another expert

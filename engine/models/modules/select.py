@@ -8,13 +8,13 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_MASKED_LM_MAPPING_NAMES,
 )
 
-from engine.backends.base import Backend
-from engine.errors import StartupError
-from engine.models.base import Model
-from engine.models.checkpoint import Checkpoint
-from engine.models.modules.compatible import CompatibleDecoder
-from engine.models.modules.encoder import Encoder
-from engine.models.pooling import Pooling
+from headrace.engine.backends.base import Backend
+from headrace.engine.errors import StartupError
+from headrace.engine.models.base import Model
+from headrace.engine.models.checkpoint import Checkpoint
+from headrace.engine.models.modules.compatible import CompatibleDecoder
+from headrace.engine.models.modules.encoder import Encoder
+from headrace.engine.models.pooling import Pooling
 
 _EMBEDDING = ("Model", "ForMaskedLM", "ForPreTraining")
 

@@ -10,13 +10,13 @@ from torch import Tensor
 from transformers import Idefics3Config
 from transformers.models.idefics3 import modeling_idefics3
 
-from engine.batch import Floats
-from engine.errors import StartupError
-from engine.images import load_processor
-from engine.info import VisionInfo
-from engine.models.decoder import Decoder
-from engine.models.modules.packing import pack_layers
-from engine.models.weights import DecoderWeights
+from headrace.engine.backends.batch import Floats
+from headrace.engine.errors import StartupError
+from headrace.engine.frontend.images import load_processor
+from headrace.engine.info import VisionInfo
+from headrace.engine.models.decoder import Decoder
+from headrace.engine.models.modules.packing import pack_layers
+from headrace.engine.models.weights import DecoderWeights
 
 
 @dataclass(eq=False, kw_only=True)

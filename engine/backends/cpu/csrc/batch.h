@@ -8,7 +8,7 @@
 
 namespace headrace {
 
-// As in engine/batch.py.
+// As in engine/backends/sampling.py.
 struct BatchArrays {
   std::span<const int32_t> positions, slots, starts, block_tables, sinks, windows, dropped;
   size_t table_width;

@@ -1,4 +1,4 @@
-// Paged keys and values, as [block][plane][kv head][page]. A block is one stretch of memory, so
+// Paged keys and values, as [block][layer][kv head][page]. A block is one stretch of memory, so
 // the cache takes room only as far as its blocks have been used.
 #pragma once
 
@@ -9,17 +9,17 @@ namespace headrace {
 
 class Cache {
  public:
-  Cache(const Kernels&, Format, int planes, int kv_heads, int head_dim, int blocks, int block_size);
+  Cache(const Kernels&, Format, int layers, int kv_heads, int head_dim, int blocks, int block_size);
 
-  PlaneView plane(int index) const;
+  LayerView layer(int index) const;
   void copy_block(int source, int target);
-  void copy_slot(int slot, int source_plane, int target_plane);
+  void copy_slot(int slot, int source_layer, int target_layer);
 
   const AttentionKernels& kernels;
-  const int planes, kv_heads, head_dim, blocks, block_size;
+  const int layers, kv_heads, head_dim, blocks, block_size;
 
  private:
-  size_t element_bytes_, depth_, padded_dim_, page_bytes_, plane_bytes_, block_stride_;
+  size_t element_bytes_, depth_, padded_dim_, page_bytes_, layer_bytes_, block_stride_;
   Memory memory_;
 };
 

@@ -82,7 +82,7 @@ struct Token {
 
 // A page is the keys [padded_dim / depth][kPage][depth] and then the values
 // [kPage / depth][padded_dim][depth] of one head: each is a small panel of weights.
-struct PlaneView {
+struct LayerView {
   char* data;
   size_t block_stride;
   size_t page_bytes;
@@ -99,7 +99,7 @@ struct AttentionJob {
   const float* turns;       // [T][cos or sin][rotary]
   const float* sink_turns;  // the same at each token's sink_position
   const Token* tokens;
-  PlaneView plane;
+  LayerView layer;
   Rows qkv, y;
 };
 

@@ -149,10 +149,10 @@ void bind_data(nb::module_& m) {
   nb::class_<Weights>(m, "Weights").def("embed", embed, "ids"_a, "scale"_a, "result"_a.noconvert());
   nb::class_<Cache>(m, "Cache")
       .def("__init__",
-           [](Cache* self, const Machine& machine, Format format, int planes, int kv_heads,
+           [](Cache* self, const Machine& machine, Format format, int layers, int kv_heads,
               int head_dim, int blocks, int block_size) {
              new (self)
-                 Cache(machine.kernels, format, planes, kv_heads, head_dim, blocks, block_size);
+                 Cache(machine.kernels, format, layers, kv_heads, head_dim, blocks, block_size);
            })
       .def("copy_block", &Cache::copy_block)
       .def("copy_slot", &Cache::copy_slot);

@@ -60,7 +60,7 @@ void Program::add_linear(int x, std::shared_ptr<const Weights> weights, int resi
   ops.push_back(NormOp{projected, residual, std::move(*branch), true});
 }
 
-int Program::attend(int qkv, Attention a, std::shared_ptr<const Cache> cache, int plane) {
+int Program::attend(int qkv, Attention a, std::shared_ptr<const Cache> cache, int layer) {
   require(a.kv_heads == cache->kv_heads && a.head_dim == cache->head_dim,
           "the attention's heads are not the cache's");
   require(a.heads > 0 && a.kv_heads > 0 && a.heads % a.kv_heads == 0,
@@ -78,7 +78,7 @@ int Program::attend(int qkv, Attention a, std::shared_ptr<const Cache> cache, in
     rope = int(std::ranges::find(ropes, *a.rope) - ropes.begin());
     if (size_t(rope) == ropes.size()) ropes.push_back(*a.rope);
   }
-  const PlaneView view = cache->plane(plane);
+  const LayerView view = cache->layer(layer);
   const int y = make_value(a.heads * a.head_dim);
   ops.push_back(AttendOp{qkv, y, std::move(a), std::move(cache), view, rope});
   return y;

@@ -49,7 +49,7 @@ struct AttendOp {
   int x, y;
   Attention attention;
   std::shared_ptr<const Cache> cache;
-  PlaneView plane;
+  LayerView layer;
   int rope;  // index into Program::ropes, or -1
 };
 
@@ -69,7 +69,7 @@ class Program {
   int norm(int x, Norm);
   int linear(int x, std::shared_ptr<const Weights>);
   void add_linear(int x, std::shared_ptr<const Weights>, int residual, std::optional<Norm> branch);
-  int attend(int qkv, Attention, std::shared_ptr<const Cache>, int plane);
+  int attend(int qkv, Attention, std::shared_ptr<const Cache>, int layer);
 
   // Ends the recording, and gives each value between the inputs and `result` a place.
   void finish(int result);

@@ -87,7 +87,7 @@ class Replay {
       batch_->check_fits(*op.cache);
       entry->second = batch_->bundle(group, a.kv_heads, machine_.threads);
       const size_t bytes =
-          op.cache->kernels.scratch_bytes(entry->second.largest * group, op.plane.padded_dim);
+          op.cache->kernels.scratch_bytes(entry->second.largest * group, op.layer.padded_dim);
       attention_bytes_ = std::max(attention_bytes_, round_up(bytes, 4096));
       for (const Token& token : batch_->tokens)
         work_ += size_t(token.position - token.dropped) * a.heads * a.head_dim;
@@ -201,7 +201,7 @@ class Replay {
                            .turns = a.rope ? turns(op.rope, false) : nullptr,
                            .sink_turns = a.rope ? turns(op.rope, true) : nullptr,
                            .tokens = batch_->tokens.data(),
-                           .plane = op.plane,
+                           .layer = op.layer,
                            .qkv = rows_of(op.x),
                            .y = rows_of(op.y)};
     // Later tokens cost more, so they go first, and short tasks are left to even out the end.

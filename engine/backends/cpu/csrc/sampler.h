@@ -1,4 +1,4 @@
-// Draws tokens and reports logprobs. SampleRow and Draws in engine/batch.py say what is meant.
+// Draws tokens and reports logprobs. SampleRow and SamplerOutput in engine/backends/sampling.py say what is meant.
 #pragma once
 
 #include <span>

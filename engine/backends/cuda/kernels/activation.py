@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.backends.base import Activation
-from engine.backends.cuda.kernels.launch import launch
+from headrace.engine.backends.base import Activation
+from headrace.engine.backends.cuda.kernels.launch import launch
 
 _COLUMNS = 1024
 

@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.backends.cuda.kernels.launch import launch
-from engine.backends.cuda.transfer import upload
-from engine.batch import Floats, Ints, Penalties, SampleRow
+from headrace.engine.backends.batch import Floats, Ints, Penalties, SampleRow
+from headrace.engine.backends.cuda.kernels.launch import launch
+from headrace.engine.backends.cuda.transfer import upload
 
 _COLUMNS = 2048
 _NOTHING = np.empty(0, np.int32)

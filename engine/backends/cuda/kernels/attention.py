@@ -15,9 +15,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.backends.base import Attention
-from engine.backends.cuda.kernels.launch import launch
-from engine.backends.cuda.staging import Tiles
+from headrace.engine.backends.base import Attention
+from headrace.engine.backends.cuda.kernels.launch import launch
+from headrace.engine.backends.cuda.staging import Tiles
 
 LARGEST_HEAD = 256
 
@@ -133,40 +133,49 @@ def _attention_kernel(
     at = (((first_token + token).to(tl.int64) * ALL_HEADS + head) * SIZE)[:, None] + dims
     position = first_position + token
 
-    peak = tl.full([TOKENS * HEADS], float("-inf"), tl.float32)
+    row_max = tl.full([TOKENS * HEADS], float("-inf"), tl.float32)
     total = tl.zeros([TOKENS * HEADS], tl.float32)
-    mixed = tl.zeros([TOKENS * HEADS, PADDED_SIZE], tl.float32)
+    accumulator = tl.zeros([TOKENS * HEADS, PADDED_SIZE], tl.float32)
     paged = (keys + kv_head * SIZE, values + kv_head * SIZE, table)
     STRIDE: tl.constexpr = ALL_HEADS // GROUP * SIZE
     if sinks > 0:
         q = tl.load(sink_queries + at, mask=dims < SIZE, other=0.0)
         near = tl.minimum(position - sinks, window - 1) + sinks
         seen = (tl.maximum(near - layer_window + 1, 0), tl.minimum(position, sinks - 1))
-        peak, total, mixed = _fold_keys(
-            q, (peak, total, mixed), paged, seen, 0, scale, BLOCK_SIZE, KEYS, SIZE, STRIDE
+        row_max, total, accumulator = _fold_keys(
+            q, (row_max, total, accumulator), paged, seen, 0, scale, BLOCK_SIZE, KEYS, SIZE, STRIDE
         )
     q = tl.load(queries + at, mask=dims < SIZE, other=0.0)
     reach = tl.minimum(tl.where(window > 0, window, _UNLIMITED), layer_window)
     seen = (tl.maximum(position - reach + 1, sinks + dropped), position)
-    peak, total, mixed = _fold_keys(
-        q, (peak, total, mixed), paged, seen, dropped, scale, BLOCK_SIZE, KEYS, SIZE, STRIDE
+    row_max, total, accumulator = _fold_keys(
+        q,
+        (row_max, total, accumulator),
+        paged,
+        seen,
+        dropped,
+        scale,
+        BLOCK_SIZE,
+        KEYS,
+        SIZE,
+        STRIDE,
     )
 
     total = tl.where(total == 0, 1.0, total)  # a split may have been dealt no visible key
-    mixed /= total[:, None]
+    accumulator /= total[:, None]
     keep = real[:, None] & (dims < SIZE)
     if splits == 1:
-        tl.store(out + at, mixed.to(out.dtype.element_ty), mask=keep)
+        tl.store(out + at, accumulator.to(out.dtype.element_ty), mask=keep)
     else:
         share = ((tile * TOKENS + token) * ALL_HEADS + head) * splits + split
-        tl.store(partials + share[:, None] * SIZE + dims, mixed, mask=keep)
-        tl.store(log_sums + share, peak + tl.log2(total), mask=real)
+        tl.store(partials + share[:, None] * SIZE + dims, accumulator, mask=keep)
+        tl.store(log_sums + share, row_max + tl.log2(total), mask=real)
 
 
 @triton.jit
 def _fold_keys(
     q: tl.tensor,  # [rows, size]
-    sums: tl.tuple,  # of the online softmax: peak [rows], total [rows], mixed [rows, size]
+    sums: tl.tuple,  # of the online softmax: row_max [rows], total [rows], accumulator [rows, size]
     paged: tl.tuple,  # this head's keys and values, and the sequence's block table
     seen: tl.tuple,  # [rows] each: the oldest and the newest position that a row sees
     dropped: tl.tensor,
@@ -176,7 +185,7 @@ def _fold_keys(
     SIZE: tl.constexpr,
     STRIDE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    peak, total, mixed = sums
+    row_max, total, accumulator = sums
     keys, values, table = paged
     oldest, newest = seen
     low, high = tl.min(oldest, 0), tl.max(newest, 0) + 1
@@ -195,13 +204,15 @@ def _fold_keys(
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
         visible = (positions[None, :] >= oldest[:, None]) & (positions[None, :] <= newest[:, None])
         scores = tl.where(visible, scores, float("-inf"))
-        higher = tl.maximum(peak, tl.max(scores, 1))
+        higher = tl.maximum(row_max, tl.max(scores, 1))
         shift = tl.where(higher == float("-inf"), 0.0, higher)
-        weights, fade = tl.exp2(scores - shift[:, None]), tl.exp2(peak - shift)
-        total = total * fade + tl.sum(weights, 1)
-        mixed = tl.dot(weights.to(v.dtype), v, mixed * fade[:, None], input_precision="ieee")
-        peak = higher
-    return peak, total, mixed
+        weights, rescale = tl.exp2(scores - shift[:, None]), tl.exp2(row_max - shift)
+        total = total * rescale + tl.sum(weights, 1)
+        accumulator = tl.dot(
+            weights.to(v.dtype), v, accumulator * rescale[:, None], input_precision="ieee"
+        )
+        row_max = higher
+    return row_max, total, accumulator
 
 
 @triton.jit(do_not_specialize=["tile_tokens", "splits"])
@@ -227,6 +238,6 @@ def _merge_kernel(
     weights = tl.exp2(logs - tl.max(logs, 0))
     present = (each < splits)[:, None] & (dims < SIZE)[None, :]
     parts = tl.load(partials + shares[:, None] * SIZE + dims[None, :], mask=present, other=0.0)
-    mixed = tl.sum(parts * weights[:, None], 0) / tl.sum(weights, 0)
+    accumulator = tl.sum(parts * weights[:, None], 0) / tl.sum(weights, 0)
     at = ((tl.load(record) + token).to(tl.int64) * ALL_HEADS + head) * SIZE + dims
-    tl.store(out + at, mixed.to(out.dtype.element_ty), mask=dims < SIZE)
+    tl.store(out + at, accumulator.to(out.dtype.element_ty), mask=dims < SIZE)

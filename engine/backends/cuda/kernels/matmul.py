@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.backends.cuda.kernels.launch import launch
+from headrace.engine.backends.cuda.kernels.launch import launch
 
 _TILE = 64
 _BAND = 8  # row tiles that run side by side, and so share each weight tile in L2

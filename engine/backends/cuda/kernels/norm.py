@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.backends.base import Norm
-from engine.backends.cuda.kernels.launch import launch
+from headrace.engine.backends.base import Norm
+from headrace.engine.backends.cuda.kernels.launch import launch
 
 
 def rms_norm(

@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.backends.base import Attention
-from engine.backends.cuda.kernels.launch import launch
-from engine.backends.cuda.staging import DeviceBatch
+from headrace.engine.backends.base import Attention
+from headrace.engine.backends.cuda.kernels.launch import launch
+from headrace.engine.backends.cuda.staging import DeviceBatch
 
 
 def rotate_and_store(

@@ -13,21 +13,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.backends.cuda.kernels.adjustment import adjust_logits
-from engine.backends.cuda.kernels.launch import launch
-from engine.backends.cuda.transfer import upload
-from engine.batch import Draws, SampleRow
+from headrace.engine.backends.batch import SamplerOutput, SampleRow
+from headrace.engine.backends.cuda.kernels.adjustment import adjust_logits
+from headrace.engine.backends.cuda.kernels.launch import launch
+from headrace.engine.backends.cuda.transfer import upload
 
 # Rows are taken in groups, so that the adjusted logits and the counts take 256 MiB at most.
 _GROUP_LOGITS = 1 << 25
 _GROUP_ROWS = 256
-_COLDEST = 1e-30  # its inverse is still finite in float32
+_LOWEST_TEMPERATURE = 1e-30  # its inverse is still finite in float32
 
 _COLUMNS = tl.constexpr(4096)
-_FIRST = tl.constexpr(2**63 - 1)  # above every standing
+_FIRST = tl.constexpr(2**63 - 1)  # above every sort_key
 _LAST = tl.constexpr(-(2**63) + 1)
-_TOKEN, _LOGPROB = tl.constexpr(Draws.TOKEN), tl.constexpr(Draws.LOGPROB)
-_RANK, _TOP = tl.constexpr(Draws.RANK), tl.constexpr(Draws.TOP)
+_TOKEN, _LOGPROB = tl.constexpr(SamplerOutput.TOKEN), tl.constexpr(SamplerOutput.LOGPROB)
+_RANK, _TOP = tl.constexpr(SamplerOutput.RANK), tl.constexpr(SamplerOutput.TOP)
 
 
 def sample(logits: Tensor, rows: list[SampleRow], previous: Tensor | None) -> Tensor:
@@ -35,9 +35,9 @@ def sample(logits: Tensor, rows: list[SampleRow], previous: Tensor | None) -> Te
     logits, vocab = logits.float().contiguous(), logits.shape[1]
     if not all(0 <= row.source < len(logits) and row.target < vocab for row in rows):
         raise IndexError("a row names a source or a target that the logits do not hold")
-    table = logits.new_zeros(len(rows), Draws.columns(rows))
-    alternatives = (table.shape[1] - Draws.TOP) // 3
-    table[:, Draws.TOP : Draws.TOP + alternatives].fill_(-1)
+    table = logits.new_zeros(len(rows), SamplerOutput.columns(rows))
+    alternatives = (table.shape[1] - SamplerOutput.TOP) // 3
+    table[:, SamplerOutput.TOP : SamplerOutput.TOP + alternatives].fill_(-1)
     step = min(_GROUP_ROWS, _GROUP_LOGITS // vocab)
     for first in range(0, len(rows), step):
         _sample_group(logits, rows[first : first + step], previous, table, first)
@@ -53,9 +53,11 @@ def _sample_group(
     for index, row in enumerate(rows):
         shaped, top_k = index if adjusts else row.source, row.top_k if row.top_k < vocab else 0
         records.append((row.source, shaped, top_k, row.top_logprobs, row.processed, row.target))
-        coldness = 1 / max(row.temperature, _COLDEST) if row.temperature else 0.0
+        inverse_temperature = (
+            1 / max(row.temperature, _LOWEST_TEMPERATURE) if row.temperature else 0.0
+        )
         margin = row.temperature * math.log(row.min_p) if row.min_p else -math.inf
-        factors.append((coldness, row.top_p, margin, row.uniform))
+        factors.append((inverse_temperature, row.top_p, margin, row.uniform))
     arrays = [np.array(records, np.int32), np.array(factors, np.float32).view(np.int32)]
     on_device = upload(arrays, logits.device).parts
     launch(
@@ -67,7 +69,7 @@ def _sample_group(
         on_device[1].view(torch.float32),
         table,
         first,
-        (table.shape[1] - Draws.TOP) // 3,
+        (table.shape[1] - SamplerOutput.TOP) // 3,
         vocab,
         int(adjusts),
         num_warps=16,
@@ -91,39 +93,47 @@ def _sample_kernel(
     shaped = adjusted + tl.load(record + 1).to(tl.int64) * vocab
     top_k, top_logprobs = tl.load(record + 2), tl.load(record + 3)
     processed, target = tl.load(record + 4), tl.load(record + 5)
-    coldness, top_p = tl.load(own), tl.load(own + 1)
+    inverse_temperature, top_p = tl.load(own), tl.load(own + 1)
     margin, uniform = tl.load(own + 2), tl.load(own + 3)
     result = table + (first + tl.program_id(0)).to(tl.int64) * (3 * alternatives + _TOP)
 
-    peak, token = _unpack(_best(shaped, vocab, _FIRST))
-    raw_peak = peak
+    row_max, token = _unpack(_best(shaped, vocab, _FIRST))
+    raw_max = row_max
     if adjusts != 0:
-        raw_peak, _ = _unpack(_best(raw, vocab, _FIRST))
-    if tl.maximum(tl.abs(peak), tl.abs(raw_peak)) == float("inf"):
+        raw_max, _ = _unpack(_best(raw, vocab, _FIRST))
+    if tl.maximum(tl.abs(row_max), tl.abs(raw_max)) == float("inf"):
         tl.store(result + _TOKEN, -1.0)
         return
 
     floor = tl.full([], float("-inf"), tl.float32)
-    if coldness > 0:
+    if inverse_temperature > 0:
         if top_k > 0:
-            floor = _cut(shaped, vocab, peak, coldness, floor, top_k.to(tl.float32), False)
+            floor = _cut(
+                shaped, vocab, row_max, inverse_temperature, floor, top_k.to(tl.float32), False
+            )
         if top_p < 1:
-            goal = top_p * _mass(shaped, vocab, peak, coldness, floor)
-            floor = _cut(shaped, vocab, peak, coldness, floor, goal, True)
-        floor = tl.maximum(floor, peak + margin)
-        token = _draw(shaped, vocab, peak, coldness, floor, uniform)
+            goal = top_p * _mass(shaped, vocab, row_max, inverse_temperature, floor)
+            floor = _cut(shaped, vocab, row_max, inverse_temperature, floor, goal, True)
+        floor = tl.maximum(floor, row_max + margin)
+        token = _draw(shaped, vocab, row_max, inverse_temperature, floor, uniform)
     token = tl.where(target >= 0, target, token)
     tl.store(result + _TOKEN, token.to(tl.float32))
 
     if top_logprobs >= 0:
-        raw_log_total = tl.log(_mass(raw, vocab, raw_peak, 1.0, float("-inf")))
+        raw_log_total = tl.log(_mass(raw, vocab, raw_max, 1.0, float("-inf")))
         if processed != 0:
-            coldness = tl.where(coldness > 0, coldness, 1.0)
-            log_total = tl.log(_mass(shaped, vocab, peak, coldness, floor))
+            inverse_temperature = tl.where(inverse_temperature > 0, inverse_temperature, 1.0)
+            log_total = tl.log(_mass(shaped, vocab, row_max, inverse_temperature, floor))
         else:
-            shaped, peak, log_total = raw, raw_peak, raw_log_total
-            coldness, floor = tl.full([], 1.0, tl.float32), tl.full([], float("-inf"), tl.float32)
-        reported, model = (shaped, peak, coldness, floor, log_total), (raw, raw_peak, raw_log_total)
+            shaped, row_max, log_total = raw, raw_max, raw_log_total
+            inverse_temperature, floor = (
+                tl.full([], 1.0, tl.float32),
+                tl.full([], float("-inf"), tl.float32),
+            )
+        reported, model = (
+            (shaped, row_max, inverse_temperature, floor, log_total),
+            (raw, raw_max, raw_log_total),
+        )
         _report(result, alternatives, top_logprobs, token, vocab, reported, model)
 
 
@@ -138,10 +148,12 @@ def _report(
     model: tl.tuple,
 ) -> None:
     """Store the token's logprob and rank, and the best `wanted` alternatives."""
-    row, peak, coldness, floor, log_total = reported
-    raw, raw_peak, raw_log_total = model
+    row, row_max, inverse_temperature, floor, log_total = reported
+    raw, raw_max, raw_log_total = model
     chosen = tl.load(row + token)
-    logprob = tl.where(chosen >= floor, (chosen - peak) * coldness - log_total, float("-inf"))
+    logprob = tl.where(
+        chosen >= floor, (chosen - row_max) * inverse_temperature - log_total, float("-inf")
+    )
     tl.store(result + _LOGPROB, logprob)
     better = tl.zeros([_COLUMNS], tl.int32)
     for start in range(0, vocab, _COLUMNS):
@@ -149,15 +161,15 @@ def _report(
         better += ((x > chosen) & (x >= floor)).to(tl.int32)
     tl.store(result + _RANK, (tl.sum(better, 0) + 1).to(tl.float32))
 
-    standing = tl.full([], _FIRST, tl.int64)
+    sort_key = tl.full([], _FIRST, tl.int64)
     for place in range(wanted):
-        standing = _best(row, vocab, standing)
-        value, other = _unpack(standing)
+        sort_key = _best(row, vocab, sort_key)
+        value, other = _unpack(sort_key)
         if (value > float("-inf")) & (value >= floor):
             at = result + _TOP + place
             tl.store(at, other.to(tl.float32))
-            tl.store(at + alternatives, (value - peak) * coldness - log_total)
-            tl.store(at + 2 * alternatives, tl.load(raw + other) - raw_peak - raw_log_total)
+            tl.store(at + alternatives, (value - row_max) * inverse_temperature - log_total)
+            tl.store(at + 2 * alternatives, tl.load(raw + other) - raw_max - raw_log_total)
 
 
 @triton.jit
@@ -167,8 +179,10 @@ def _load(row: tl.tensor, start: tl.tensor, vocab: tl.tensor) -> tuple[tl.tensor
 
 
 @triton.jit
-def _weigh(x: tl.tensor, peak: tl.tensor, coldness: tl.tensor, floor: tl.tensor) -> tl.tensor:
-    return tl.where(x >= floor, tl.exp((x - peak) * coldness), 0.0)
+def _weigh(
+    x: tl.tensor, row_max: tl.tensor, inverse_temperature: tl.tensor, floor: tl.tensor
+) -> tl.tensor:
+    return tl.where(x >= floor, tl.exp((x - row_max) * inverse_temperature), 0.0)
 
 
 @triton.jit
@@ -185,30 +199,34 @@ def _from_key(key: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _best(row: tl.tensor, vocab: tl.tensor, below: tl.tensor) -> tl.tensor:
-    """The highest standing under `below`: an int64 that sorts by value, then by lower id."""
+    """The highest sort_key under `below`: an int64 that sorts by value, then by lower id."""
     best = tl.full([_COLUMNS], _LAST, tl.int64)
     for start in range(0, vocab, _COLUMNS):
         x, ids = _load(row, start, vocab)
         key = _to_key(tl.where(x == x, x, float("inf")))  # NaN fails a row, as +inf does
-        standing = (key.to(tl.int64) << 32) | (0x7FFFFFFF - ids).to(tl.int64)
-        best = tl.where((standing < below) & (standing > best), standing, best)
+        sort_key = (key.to(tl.int64) << 32) | (0x7FFFFFFF - ids).to(tl.int64)
+        best = tl.where((sort_key < below) & (sort_key > best), sort_key, best)
     return tl.max(best, 0)
 
 
 @triton.jit
-def _unpack(standing: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _unpack(sort_key: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The value and the id; the value is NaN if no token was left."""
-    return _from_key((standing >> 32).to(tl.int32)), 0x7FFFFFFF - standing.to(tl.int32)
+    return _from_key((sort_key >> 32).to(tl.int32)), 0x7FFFFFFF - sort_key.to(tl.int32)
 
 
 @triton.jit
 def _mass(
-    row: tl.tensor, vocab: tl.tensor, peak: tl.tensor, coldness: tl.tensor, floor: tl.tensor
+    row: tl.tensor,
+    vocab: tl.tensor,
+    row_max: tl.tensor,
+    inverse_temperature: tl.tensor,
+    floor: tl.tensor,
 ) -> tl.tensor:
     total = tl.zeros([_COLUMNS], tl.float32)
     for start in range(0, vocab, _COLUMNS):
         x, _ = _load(row, start, vocab)
-        total += _weigh(x, peak, coldness, floor)
+        total += _weigh(x, row_max, inverse_temperature, floor)
     return tl.sum(total, 0)
 
 
@@ -216,8 +234,8 @@ def _mass(
 def _cut(
     row: tl.tensor,
     vocab: tl.tensor,
-    peak: tl.tensor,
-    coldness: tl.tensor,
+    row_max: tl.tensor,
+    inverse_temperature: tl.tensor,
     floor: tl.tensor,
     goal: tl.tensor,
     BY_MASS: tl.constexpr,
@@ -231,7 +249,7 @@ def _cut(
             x, _ = _load(row, start, vocab)
             weights = tl.full([_COLUMNS], 1.0, tl.float32)
             if BY_MASS:
-                weights = _weigh(x, peak, coldness, floor)
+                weights = _weigh(x, row_max, inverse_temperature, floor)
             above = _to_key(x)[None, :] >= candidates[:, None]
             reached += tl.sum(tl.where(above, weights[None, :], 0.0), 1)
         found = tl.max(tl.where((reached >= goal) & (reached > 0), candidates, found), 0)
@@ -243,17 +261,17 @@ def _cut(
 def _draw(
     row: tl.tensor,
     vocab: tl.tensor,
-    peak: tl.tensor,
-    coldness: tl.tensor,
+    row_max: tl.tensor,
+    inverse_temperature: tl.tensor,
     floor: tl.tensor,
     uniform: tl.tensor,
 ) -> tl.tensor:
     """The first token whose cumulative mass passes the goal; never one that has no mass."""
-    left = uniform * _mass(row, vocab, peak, coldness, floor)
+    left = uniform * _mass(row, vocab, row_max, inverse_temperature, floor)
     passed, last = tl.full([], 2**31 - 1, tl.int32), tl.full([], 0, tl.int32)
     for start in range(0, vocab, _COLUMNS):
         x, ids = _load(row, start, vocab)
-        weights = _weigh(x, peak, coldness, floor)
+        weights = _weigh(x, row_max, inverse_temperature, floor)
         beyond = (tl.cumsum(weights, 0) > left) & (weights > 0)
         passed = tl.minimum(passed, tl.min(tl.where(beyond, ids, 2**31 - 1), 0))
         last = tl.maximum(last, tl.max(tl.where(weights > 0, ids, 0), 0))

@@ -51,7 +51,7 @@ class Attender {
         count(task.count),
         kv_head(task.kv_head),
         group(job.heads / job.kv_heads),
-        dim(job.plane.padded_dim),
+        dim(job.layer.padded_dim),
         softmax(reinterpret_cast<Softmax*>(scratch)),
         outputs(reinterpret_cast<float*>(softmax + count * group)),
         queries(reinterpret_cast<Input*>(outputs + count * group * dim)),
@@ -91,7 +91,7 @@ class Attender {
         else if (next.count)
           upcoming.aim(job, job.tokens[next.tokens[0]], 0, next.kv_head);
         const int rows = (to - from) * group;
-        PagePrefetcher ahead(upcoming, job.plane.page_bytes,
+        PagePrefetcher ahead(upcoming, job.layer.page_bytes,
                              ceil_div(rows, kQueryRows) * pages.count);
         for_row_tiles<kQueryRows>(from * group, rows,
                                   [&]<int R>(int row) { advance<R>(row, pages, ahead); });
@@ -128,7 +128,7 @@ class Attender {
   // True within one sequence, and for two that share this whole tile as part of their prefix.
   bool same_pages(const Token& a, const Token& b, int tile) const {
     if (a.blocks == b.blocks) return true;
-    const int last = tile + kKeyTile - 1, size = job.plane.block_size;
+    const int last = tile + kKeyTile - 1, size = job.layer.block_size;
     if (a.window || b.window || min(a.position, b.position) < last) return false;
     for (int block = tile / size; block <= last / size; block++)
       if (a.blocks[block] != b.blocks[block]) return false;
@@ -147,7 +147,7 @@ class Attender {
     if (pages.count <= 0) return false;
     for (int p = 0; p < pages.count; p++) {
       pages.keys[p] = reinterpret_cast<const Weight*>(
-          page_at(job.plane, token(from), pages.start + p * kPage, kv_head));
+          page_at(job.layer, token(from), pages.start + p * kPage, kv_head));
       pages.values[p] = pages.keys[p] + kPage * dim;
     }
     for (int p = pages.count; p < pages.count + 4; p++) pages.keys[p] = pages.keys[0];

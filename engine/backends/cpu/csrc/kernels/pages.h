@@ -28,15 +28,15 @@ struct Sight {
   }
 };
 
-char* page_in(const PlaneView& plane, int block, int offset, int kv_head) {
-  const size_t page = kv_head * (plane.block_size / kPage) + offset / kPage;
-  return plane.data + block * plane.block_stride + page * plane.page_bytes;
+char* page_in(const LayerView& layer, int block, int offset, int kv_head) {
+  const size_t page = kv_head * (layer.block_size / kPage) + offset / kPage;
+  return layer.data + block * layer.block_stride + page * layer.page_bytes;
 }
 
 // For a dropped position, which nobody sees, any page will do.
-const char* page_at(const PlaneView& plane, const Token& owner, int position, int kv_head) {
+const char* page_at(const LayerView& layer, const Token& owner, int position, int kv_head) {
   const int held = position < owner.sinks ? position : max(0, position - owner.dropped);
-  return page_in(plane, owner.blocks[held / plane.block_size], held % plane.block_size, kv_head);
+  return page_in(layer, owner.blocks[held / layer.block_size], held % layer.block_size, kv_head);
 }
 
 // The pages that will be needed next.
@@ -53,7 +53,7 @@ struct Upcoming {
     const int first = max(tile, seen.first - seen.first % kPage);
     const int end = min(seen.end, first - first % kKeyTile + kKeyTile);
     for (int at = first; at < end; at += kPage)
-      pages[count++] = page_at(job.plane, token, at, kv_head);
+      pages[count++] = page_at(job.layer, token, at, kv_head);
   }
 };
 
@@ -85,14 +85,14 @@ class PagePrefetcher {
 void prefetch_task(const AttentionJob& job, AttentionTask task) {
   Upcoming upcoming;
   upcoming.aim(job, job.tokens[task.tokens[0]], 0, task.kv_head);
-  for (size_t at = 0; at < job.plane.page_bytes; at += kCacheLine)
+  for (size_t at = 0; at < job.layer.page_bytes; at += kCacheLine)
     for (int p = 0; p < upcoming.count; p++) prefetch<1>(upcoming.pages[p] + at);
 }
 
 // Copies one head of a query or a key, normed and rotated, and padded with zeros.
 void load_head(const AttentionJob& job, const float* from, NormView head_norm, const float* turns,
                int token, float* to) {
-  for (int d = 0; d < job.plane.padded_dim; d += kLanes)
+  for (int d = 0; d < job.layer.padded_dim; d += kLanes)
     store(to + d, load_up_to(from + d, job.head_dim - d));
   if (head_norm.weight) norm(to, job.head_dim, head_norm, false, to);
   rotate(to, turns + ptrdiff_t{2} * token * job.rotary, job.rotary);
@@ -102,8 +102,8 @@ template <class Dot>
 void store_token(const AttentionJob& job, int token) {
   using Weight = typename Dot::Weight;
   constexpr int kDepth = Dot::kDepth;
-  const int slot = job.tokens[token].slot, padded = job.plane.padded_dim, at = slot % kPage;
-  const int block = slot / job.plane.block_size, offset = slot % job.plane.block_size;
+  const int slot = job.tokens[token].slot, padded = job.layer.padded_dim, at = slot % kPage;
+  const int block = slot / job.layer.block_size, offset = slot % job.layer.block_size;
   for (int head = 0; head < job.kv_heads; head++) {
     const float* key = job.qkv.data + token * job.qkv.stride + (job.heads + head) * job.head_dim;
     const float* value = key + job.kv_heads * job.head_dim;
@@ -113,7 +113,7 @@ void store_token(const AttentionJob& job, int token) {
     for (int d = 0; d < job.head_dim; d++) narrow(turned[d], rounded[0][d]);
     for (int d = 0; d < job.head_dim; d++) narrow(value[d], rounded[1][d]);
 
-    auto* page = reinterpret_cast<Weight*>(page_in(job.plane, block, offset, head));
+    auto* page = reinterpret_cast<Weight*>(page_in(job.layer, block, offset, head));
     Weight* keys = page + at * kDepth;
     Weight* values = page + (kPage + at - at % kDepth) * padded + at % kDepth;
     for (int d = 0; d < job.head_dim; d += kDepth)

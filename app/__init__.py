@@ -1,1 +1,0 @@
-"""The gateway: protocols in, engine calls out."""

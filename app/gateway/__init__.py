@@ -1,0 +1,1 @@
+"""What every protocol shares: keys, quotas, limits, and the one way to submit a request."""

@@ -1,0 +1,84 @@
+"""The session operations that do work, admitted and metered alike for HTTP and gRPC."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from headrace.app.errors import ApiError
+from headrace.app.gateway.context import RequestContext
+from headrace.app.gateway.limits import check_limit
+from headrace.engine.errors import AbortedError, InvalidRequestError, OverloadedError
+from headrace.engine.frontend.generation import Generation
+from headrace.engine.params import SamplingParams
+
+if TYPE_CHECKING:
+    from headrace.engine.core.sessions import SessionInfo
+
+_LONG_TEXT = 2000  # characters; more are tokenized off the event loop
+_MOST_SAMPLED = 1 << 17  # under a window the context does not bound a reply, so this must
+
+
+def create(
+    ctx: RequestContext, sink_tokens: int, window_tokens: int, eos_token_ids: Sequence[int]
+) -> "SessionInfo":
+    gateway = ctx.gateway
+    ctx.admit(needs_engine=False)
+    check_limit(gateway.settings, "max_logit_bias", len(eos_token_ids), "EOS ids", "eos_token_ids")
+    return gateway.engine.sessions.create(
+        ctx.tenant,
+        sink_tokens=sink_tokens,
+        window_tokens=window_tokens,
+        eos_token_ids=eos_token_ids or None,
+    )
+
+
+async def append(
+    ctx: RequestContext, session_id: str, text: str | None, token_ids: Sequence[int]
+) -> "SessionInfo":
+    sessions = ctx.gateway.engine.sessions
+    ctx.admit()
+    before = sessions.info(session_id, ctx.tenant)
+    if bool(text) == bool(token_ids):
+        raise InvalidRequestError("give either text or token_ids, and not empty", "token_ids")
+    if text:
+        token_ids = await _tokenize(ctx, text, before)
+        ctx.key.quota.check("tokens")  # the last moment at which a refusal adds nothing
+    generation = await sessions.append(session_id, token_ids, ctx.caller())
+    # The tokens are in. A refusal now would invite a retry that adds them twice, so
+    # whatever is left to compute waits for the next call instead.
+    with suppress(AbortedError, OverloadedError, ApiError):
+        await ctx.track(generation)
+    return sessions.info(session_id, ctx.tenant)
+
+
+async def generate(
+    ctx: RequestContext,
+    session_id: str,
+    params: SamplingParams,
+    *,
+    priority: int = 0,
+    streamed: bool = True,
+) -> tuple[Generation, "SessionInfo"]:
+    """Returns at the first token, with the session as it was before that token."""
+    gateway = ctx.gateway
+    ctx.admit(priority=priority)
+    ctx.check(params)
+    if (params.max_tokens or 0) > (most := max(_MOST_SAMPLED, gateway.engine.limits.max_model_len)):
+        raise InvalidRequestError(f"max_tokens must be at most {most} in one call", "max_tokens")
+    decode_seconds = 0.0 if streamed else gateway.decode_time.decode_seconds(params)
+    caller = ctx.caller(priority, decode_seconds=decode_seconds)
+    generation = await gateway.engine.sessions.generate(session_id, params, caller)
+    before = gateway.engine.sessions.info(session_id, ctx.tenant)
+    return await ctx.track(generation, params), before
+
+
+async def _tokenize(ctx: RequestContext, text: str, session: "SessionInfo") -> list[int]:
+    """Only the text that opens a history gets a BOS, as a prompt would."""
+
+    def encode() -> list[int]:
+        opens = session.history_tokens == 0
+        return ctx.gateway.engine.tokenizer.encode(text, add_special_tokens=opens)
+
+    ctx.gateway.check_text(len(text), "text", must_fit=not session.window_tokens)
+    return await asyncio.to_thread(encode) if len(text) > _LONG_TEXT else encode()

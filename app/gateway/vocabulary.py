@@ -1,0 +1,56 @@
+"""Single tokens as bytes and as text, for logprobs."""
+
+import re
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from headrace.engine.models.tokenizer import Tokenizer
+
+_FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE spells a visible byte as itself, and the rest from U+0100 on."""
+    visible = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    hidden = sorted(set(range(0x100)) - set(visible))
+    return {chr(b): b for b in visible} | {chr(0x100 + i): b for i, b in enumerate(hidden)}
+
+
+_BYTE_OF = _byte_level_alphabet()
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: "Tokenizer") -> None:
+        self._tokenizer = tokenizer
+        self._bytes: dict[int, bytes] = {}
+        # Some decoders drop the space that starts a text, so a token is decoded after another.
+        self._anchor = tokenizer.encode("a", add_special_tokens=False)
+        self._anchor_length = len(tokenizer.decode(self._anchor))
+
+    @cached_property
+    def longest_token(self) -> int:
+        """In characters, at most."""
+        return max(map(len, self._tokenizer.backend.get_vocab()))
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """Exact, even for a part of a character. Empty for an id that the tokenizer lacks."""
+        if (known := self._bytes.get(token_id)) is None:
+            known = self._bytes[token_id] = self._spell(token_id)
+        return known
+
+    def token_text(self, token_id: int) -> str:
+        """With U+FFFD for a part of a character."""
+        return self.token_bytes(token_id).decode(errors="replace")
+
+    def _spell(self, token_id: int) -> bytes:
+        tokenizer = self._tokenizer
+        if special := tokenizer.special_tokens.get(token_id):
+            return special.encode()
+        text = tokenizer.decode([*self._anchor, token_id])[self._anchor_length :]
+        if "\ufffd" in text and (piece := tokenizer.backend.id_to_token(token_id)):
+            if fallback := _FALLBACK_BYTE.fullmatch(piece):
+                return bytes.fromhex(fallback[1])
+            if all(character in _BYTE_OF for character in piece):
+                return bytes(_BYTE_OF[character] for character in piece)
+        return text.encode()

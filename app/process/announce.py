@@ -1,0 +1,66 @@
+"""The message that says that the server is ready."""
+
+from typing import TYPE_CHECKING
+
+from headrace.app.http.listener import is_loopback
+from headrace.app.settings import MIB
+
+if TYPE_CHECKING:
+    from headrace.app.process.service import Service
+
+_CHAT = ("/v1/chat/completions", '{"messages": [{"role": "user", "content": "Hello!"}]}')
+_COMPLETION = ("/v1/completions", '{"prompt": "Once upon a time"}')
+_EMBEDDING = ("/v1/embeddings", '{"input": "Hello!"}')
+_EVERY_ADDRESS = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+def ready_message(service: "Service") -> str:
+    gateway = service.gateway
+    engine, limits = gateway.engine, gateway.engine.limits
+    backend = engine.backend
+    precision = engine.options.quantization or str(backend.dtype).removeprefix("torch.")
+    host = _EVERY_ADDRESS.get(gateway.settings.host, gateway.settings.host)
+    host = f"[{host}]" if ":" in host else host
+    url = f"http://{host}:{service.port}"
+    facts = {
+        "model": f"{gateway.model_name}, with a context of {limits.max_model_len} tokens",
+        "backend": f"{backend.name} ({backend.instruction_set}) on {backend.device}, {precision}",
+    }
+    if engine.info.generates:
+        facts["KV cache"] = f"{limits.cache_tokens} tokens, {limits.cache_bytes / MIB:.0f} MiB"
+    if service.grpc_port is not None:
+        facts["gRPC"] = f"{host}:{service.grpc_port}"
+    return "\n".join(
+        [
+            f"Headrace is ready at {url}",
+            *(f"  {name:<10}{fact}" for name, fact in facts.items()),
+            *(f"Warning: {warning}" for warning in _warnings(service)),
+            "",
+            _curl_line(service, url),
+            "",
+        ]
+    )
+
+
+def _warnings(service: "Service") -> list[str]:
+    gateway, settings = service.gateway, service.gateway.settings
+    warnings = list(gateway.engine.warnings)
+    if is_loopback(settings.host):
+        return warnings
+    if not gateway.keys.required:
+        warnings.append(
+            f"Listening on {settings.host} without a key, so anyone who can reach it can use it. "
+            "Set --api-key or --keys."
+        )
+    elif settings.grpc_trust_router and service.grpc_port is not None:
+        warnings.append("The gRPC worker protocol takes no key: keep its port private.")
+    return warnings
+
+
+def _curl_line(service: "Service", url: str) -> str:
+    gateway = service.gateway
+    path, body = _CHAT if gateway.chat_template.source else _COMPLETION
+    if not gateway.engine.info.generates:
+        path, body = _EMBEDDING
+    key = ' -H "Authorization: Bearer $HEADRACE_API_KEY"' if gateway.keys.required else ""
+    return f"curl {url}{path}{key} -d '{body}'"

@@ -1,0 +1,60 @@
+"""The HTTP application: every route, behind the front door."""
+
+from fastapi import FastAPI, Request
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
+
+from headrace.app import anthropic, web
+from headrace.app.errors import ApiError
+from headrace.app.gateway.gateway import Gateway
+from headrace.app.http import status
+from headrace.app.http.middleware import RequestMiddleware
+from headrace.app.http.replies import JsonReply, error_reply
+from headrace.app.openai import chat, completions, embeddings, models, responses, sessions, tokenize
+from headrace.app.version import version
+
+_ROUTERS = (
+    chat.router,
+    completions.router,
+    embeddings.router,
+    responses.router,
+    anthropic.router,
+    sessions.router,
+    models.router,
+    tokenize.router,
+    status.router,
+    web.router,
+)
+_ERROR = {"description": "A JSON object whose `error.message` names the cause."}
+
+
+def create_app(gateway: Gateway) -> ASGIApp:
+    api = FastAPI(
+        title="Headrace",
+        version=version(),
+        docs_url=None,  # its page loads scripts from another site
+        redoc_url=None,
+        responses={"4XX": _ERROR, "5XX": _ERROR},  # or FastAPI lists a 422 that we never send
+        exception_handlers={HTTPException: _routing_error},
+        telemetry={"tracing": False, "metrics": False, "logs": False},  # ours covers gRPC too
+    )
+    for router in _ROUTERS:
+        api.include_router(router)
+    api.add_middleware(RequestMiddleware, gateway=gateway)
+    if origins := gateway.settings.allowed_origins:  # outermost, so that a page can read errors
+        everything = ["*"]
+        api.add_middleware(
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=everything,
+            allow_headers=everything,
+            expose_headers=everything,
+        )
+    return api
+
+
+async def _routing_error(request: Request, error: HTTPException) -> JsonReply:
+    path = request.scope["path"]
+    message = f"{error.detail}: {request.method} {path}"
+    return error_reply(ApiError(error.status_code, message, headers=error.headers), path)

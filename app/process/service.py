@@ -1,0 +1,82 @@
+"""A running server: HTTP and gRPC on one event loop, from listening to drained."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import Callable, Iterator
+
+import uvicorn
+
+from headrace.app.gateway.gateway import Gateway
+from headrace.app.http.connection import guarded_protocol
+from headrace.app.http.listener import BACKLOG
+from headrace.app.process.application import create_app
+
+_KEEP_ALIVE = 75  # seconds; longer than clients' and balancers', so that they close first
+_LAST_WORDS = 1  # seconds in which aborted streams can send their error
+
+
+class _HttpServer(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, on_ready: Callable[[], None]) -> None:
+        super().__init__(config)
+        self._on_ready = on_ready
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self._on_ready()
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """uvicorn would close the port at once, and /ready must answer while we drain."""
+        yield
+
+
+class Service:
+    def __init__(self, gateway: Gateway, listener: socket.socket) -> None:
+        self.gateway = gateway
+        self.port: int = listener.getsockname()[1]
+        self.grpc_port: int | None = None
+        self._listener = listener
+        self._stopping = asyncio.Event()
+
+    def stop(self) -> None:
+        """Begin to drain; the second time, abort what is left. Call it on the event loop."""
+        if self._stopping.is_set():
+            self.gateway.close()
+        self.gateway.draining = True
+        self._stopping.set()
+
+    async def run(self, on_ready: Callable[[], None]) -> None:
+        gateway, settings = self.gateway, self.gateway.settings
+        config = uvicorn.Config(
+            create_app(gateway),
+            http=guarded_protocol(settings.client_timeout),
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            backlog=BACKLOG,
+            timeout_keep_alive=_KEEP_ALIVE,
+            timeout_graceful_shutdown=_LAST_WORDS,
+        )
+        http, grpc = _HttpServer(config, on_ready), None
+        if settings.grpc_port is not None:
+            from headrace.app.rpc.server import start_grpc  # slow to import, and seldom wanted
+
+            grpc = await start_grpc(gateway)
+            self.grpc_port = grpc.port
+
+        async def drain() -> None:
+            await self._stopping.wait()
+            await gateway.drain(settings.drain_timeout)
+            http.should_exit = True
+            if grpc is not None:
+                await grpc.stop(_LAST_WORDS)
+
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(drain())
+            tasks.create_task(http.serve([self._listener]))
+        if gateway.tracing:
+            await asyncio.to_thread(gateway.tracing.close)

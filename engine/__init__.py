@@ -1,1 +1,0 @@
-"""The inference engine. It knows no HTTP and can be used alone."""

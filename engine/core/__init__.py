@@ -1,0 +1,1 @@
+"""The engine loop, and each step's way to the runner and back."""

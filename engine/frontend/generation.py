@@ -1,0 +1,138 @@
+"""The caller's end of an accepted request: a mailbox of outputs, and its timings."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from typing import Self
+
+from headrace.engine.errors import AbortedError, HeadraceError
+from headrace.engine.inputs import Caller
+from headrace.engine.outputs import Output, PromptReport, Result
+
+logger = logging.getLogger("headrace")
+
+
+class Observer:
+    """Told of every generation's progress, on the event loop. Override what you need."""
+
+    def first_token(self, generation: "Generation") -> None:
+        """The first step that yields anything for it has ended."""
+
+    def tokens(self, generation: "Generation", count: int, gap: float | None) -> None:
+        """One of its sequences got tokens, `gap` seconds after its last; None for its first."""
+
+    def ended(self, generation: "Generation") -> None:
+        """Called once; `generation.error` tells how it went."""
+
+
+class Generation:
+    """Iterate for outputs as they come. Leaving an `async with` block aborts what is left.
+
+    Outputs wait merged by choice, so a slow reader costs no more than the reply itself.
+    Times are from `time.monotonic`.
+    """
+
+    def __init__(
+        self,
+        prompts: list[PromptReport],
+        n: int,
+        caller: Caller,
+        stop: Callable[["Generation", HeadraceError], None],
+    ) -> None:
+        self.prompts = prompts
+        self.n = n
+        self.caller = caller
+        self.generated_tokens = 0  # those of discarded beams and best_of choices too
+        self.predicted_wait = 0.0  # seconds to the first token
+        self.arrived_at = time.monotonic()
+        self.begun_at: float | None = None
+        self.first_token_at: float | None = None
+        self.ended_at: float | None = None
+        self.error: HeadraceError | None = None
+        self._stop = stop
+        self._mailbox: dict[int, Output] = {}
+        self._delivered = False
+        self._changed = asyncio.Event()
+        self._callbacks: list[Callable[[Generation], None]] = []
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(len(prompt.token_ids) for prompt in self.prompts)
+
+    @property
+    def cached_tokens(self) -> int:
+        return sum(prompt.cached_tokens for prompt in self.prompts)
+
+    async def started(self) -> None:
+        """Wait for the first token. Raises a late refusal, or a failure that came before it."""
+        while self.first_token_at is None and self.ended_at is None:
+            await self._change()
+        if self.error and not self._delivered:
+            raise self.error
+
+    async def results(self) -> list[Result]:
+        """Wait for the end, and return all that has not been read, prompt by prompt."""
+        async with self:
+            while self.ended_at is None:
+                await self._change()
+        if self.error:
+            raise self.error
+        results = [Result(prompt, []) for prompt in self.prompts]
+        for index in sorted(self._mailbox):
+            results[index // self.n].outputs.append(self._mailbox.pop(index))
+        return results
+
+    def abort(self) -> None:
+        """Stop the work at once. Does nothing after the end."""
+        if self.ended_at is None:
+            self._stop(self, AbortedError("the request was aborted"))
+
+    def add_done_callback(self, callback: Callable[["Generation"], None]) -> None:
+        if self.ended_at is None:
+            self._callbacks.append(callback)
+        else:
+            callback(self)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.abort()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Output:
+        while not self._mailbox:
+            if self.ended_at is not None:
+                raise self.error or StopAsyncIteration
+            await self._change()
+        return self._mailbox.pop(next(iter(self._mailbox)))
+
+    # The engine's side.
+
+    def put(self, output: Output) -> None:
+        if (waiting := self._mailbox.get(output.index)) is None:
+            self._mailbox[output.index] = output
+        else:
+            waiting.extend(output)
+        self._delivered = True
+        self._changed.set()
+
+    def mark_first_token(self, now: float) -> None:
+        self.first_token_at = now
+        self._changed.set()
+
+    def end(self, error: HeadraceError | None) -> None:
+        self.ended_at, self.error = time.monotonic(), error
+        self._changed.set()
+        while self._callbacks:
+            try:
+                self._callbacks.pop(0)(self)
+            except Exception:
+                logger.exception("a generation's callback failed")
+
+    async def _change(self) -> None:
+        self._changed.clear()
+        await self._changed.wait()

@@ -1,0 +1,114 @@
+"""From image files to the tiles of a prompt, through the model's own processor."""
+
+import io
+from collections.abc import Sequence
+from functools import lru_cache
+from hashlib import blake2b
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import transformers
+from PIL import Image, ImageOps
+
+from headrace.engine.errors import InvalidRequestError
+from headrace.engine.info import ModelInfo
+from headrace.engine.inputs import ImageTile, Prompt
+
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+
+
+class Picture(NamedTuple):
+    data: bytes  # the file
+    max_tiles: int = 1  # with more, a grid of close-ups goes before the whole picture
+
+
+@lru_cache(maxsize=4)
+def load_processor(folder: Path) -> Any:
+    return transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+
+
+def build_prompt(
+    info: ModelInfo,
+    token_ids: Sequence[int],
+    pictures: Sequence[Picture],
+    max_tokens: int,
+    max_pixels: int,
+) -> Prompt:
+    """Put each picture's tiles where `token_ids` has an image token. Use one thread at a time."""
+    if (vision := info.vision) is None:
+        raise InvalidRequestError("this model takes no images", "messages")
+    if (places := list(token_ids).count(vision.image_token_id)) != len(pictures):
+        message = f"the prompt has {places} image tokens for {len(pictures)} images"
+        raise InvalidRequestError(message, "messages")
+    processor, numbered = load_processor(info.folder), enumerate(pictures, 1)
+    expanded: list[int] = []
+    tiles = []
+    for token_id in token_ids:
+        if token_id != vision.image_token_id:
+            expanded.append(token_id)
+            continue
+        number, picture = next(numbered)
+        image = _decode(picture.data, number, max_pixels)
+        ids, pixels = _process(processor, image, picture.max_tiles)
+        starts = np.flatnonzero(ids == token_id)[:: vision.tokens_per_tile] + len(expanded)
+        for start, tile in zip(starts.tolist(), pixels, strict=True):
+            digest = blake2b(tile.data, digest_size=16).digest()
+            tiles.append(ImageTile(start, vision.tokens_per_tile, digest, tile))
+        expanded += ids.tolist()
+        if len(expanded) > max_tokens:  # now, because each further tile takes megabytes
+            raise InvalidRequestError(
+                f"This model's maximum context length is {max_tokens} tokens, but the prompt "
+                f"needs {len(expanded)} by the end of image {number}.",
+                "messages",
+            )
+    return Prompt(expanded, tiles)
+
+
+def _decode(data: bytes, number: int, max_pixels: int) -> Image.Image:
+    """Upright and in RGB, with white behind what is transparent. Of an animation, the start."""
+    try:
+        image = Image.open(io.BytesIO(data), formats=_FORMATS)  # reads only the header
+        if image.width * image.height > max_pixels:
+            raise Image.DecompressionBombError
+        upright = ImageOps.exif_transpose(image)
+        if upright.mode.startswith("I;16"):  # which `convert` would clip, not scale
+            upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
+        if upright.has_transparency_data:
+            white = Image.new("RGBA", upright.size, "white")
+            upright = Image.alpha_composite(white, upright.convert("RGBA"))
+        return upright.convert("RGB")
+    except Image.DecompressionBombError as error:
+        message = f"image {number} has too many pixels; the limit is {max_pixels:,}"
+        raise InvalidRequestError(message, "messages") from error
+    except Exception as error:  # Pillow's decoders raise many kinds
+        message = f"image {number} is damaged, or is not a PNG, JPEG, WebP or GIF file"
+        raise InvalidRequestError(message, "messages") from error
+
+
+def _process(processor: Any, image: Image.Image, max_tiles: int) -> tuple[Any, Any]:
+    """The ids that stand for the image, and float32 [tiles, channels, height, width]."""
+    edge = _longest_edge(processor.image_processor, image, max_tiles)
+    sizing = {"size": {"longest_edge": edge}} if edge else {"do_resize": False}
+    result = processor(
+        images=[[image]],
+        text=[processor.image_token],
+        add_special_tokens=False,
+        do_image_splitting=edge is not None,
+        **sizing,
+    )
+    pixels = np.ascontiguousarray(result["pixel_values"][0], np.float32)
+    return np.asarray(result["input_ids"][0]), pixels
+
+
+def _longest_edge(image_processor: Any, image: Image.Image, max_tiles: int) -> int | None:
+    """The largest size, up to the processor's own, whose grid fits; None if no grid does."""
+    tile, most = (
+        size["longest_edge"] for size in (image_processor.max_image_size, image_processor.size)
+    )
+    for edge in range(most, tile, -tile):
+        sizing = {"size": {"longest_edge": edge}, "do_image_splitting": True}
+        tiles, _, _ = image_processor.get_number_of_image_patches(image.height, image.width, sizing)
+        if tiles <= max_tiles:
+            return edge
+    return None

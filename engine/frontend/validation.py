@@ -1,0 +1,97 @@
+"""Checks a request against the model and the engine's limits: what fails here can never run."""
+
+from collections.abc import Collection
+
+from headrace.engine.errors import InvalidRequestError
+from headrace.engine.info import Limits, ModelInfo
+from headrace.engine.inputs import Prompt
+from headrace.engine.params import SamplingParams
+
+
+class Validator:
+    def __init__(self, info: ModelInfo, limits: Limits, max_logprobs: int) -> None:
+        self._info = info
+        self._limits = limits
+        self._max_logprobs = max_logprobs
+
+    def check_params(self, params: SamplingParams) -> None:
+        if not self._info.generates:
+            raise InvalidRequestError(
+                f"{self._info.architecture} is an encoder: it can embed text, but not generate",
+                "model",
+            )
+        for name in ("logprobs", "prompt_logprobs"):
+            if (getattr(params, name) or 0) > self._max_logprobs:
+                raise InvalidRequestError(f"{name} must be at most {self._max_logprobs}", name)
+        self.check_token_ids(params.logit_bias.keys(), "logit_bias")
+        self.check_token_ids(params.stop_token_ids, "stop_token_ids")
+        if params.use_beam_search and params.width > self._limits.max_num_seqs:
+            raise InvalidRequestError(
+                f"a beam search can be at most {self._limits.max_num_seqs} wide (max_num_seqs)",
+                "best_of" if params.best_of else "n",
+            )
+
+    def check_token_ids(self, token_ids: Collection[int], param: str) -> None:
+        size = self._info.vocab_size
+        for token_id in (min(token_ids), max(token_ids)) if len(token_ids) else ():
+            if not 0 <= token_id < size:
+                raise InvalidRequestError(
+                    f"token id {token_id} in {param} is outside the vocabulary, 0 to {size - 1}",
+                    param,
+                )
+
+    def fit_prompt(self, prompt: Prompt, truncate: int | None, output: int) -> Prompt:
+        """The prompt, truncated if that was asked for, with room left for `output` tokens."""
+        if len(prompt.token_ids) == 0:
+            raise InvalidRequestError("the prompt is empty", "prompt")
+        if truncate == -1:
+            truncate = max(1, self._limits.max_model_len - output)
+        if truncate is not None and len(prompt.token_ids) > truncate:
+            if prompt.images:
+                message = "a prompt with images cannot be truncated"
+                raise InvalidRequestError(message, "truncate_prompt_tokens")
+            prompt = Prompt(prompt.token_ids[-truncate:])
+        self.check_length(len(prompt.token_ids), output)
+        self.check_token_ids(prompt.token_ids, "prompt")
+        self._check_images(prompt)
+        return prompt
+
+    def check_length(self, prompt: int, output: int) -> None:
+        context = self._limits.max_model_len
+        if prompt + output > context:
+            needs = f"{prompt} tokens" + (f", and {output} more for the output" if output else "")
+            raise InvalidRequestError(
+                f"This model's maximum context length is {context} tokens, but the prompt "
+                f"needs {needs}.",
+                "max_tokens" if prompt < context else "prompt",
+            )
+
+    def max_tokens(self, params: SamplingParams, prompt: int) -> int:
+        """As asked for, or else all that fits."""
+        room = self._limits.max_model_len - prompt
+        if params.use_beam_search:  # all beams must be in the cache together
+            size = self._limits.block_size
+            shared = prompt // size if self._info.prefix_cacheable else 0
+            own = (self._limits.cache_blocks - shared) // params.width
+            room = min(room, (shared + own) * size - prompt)
+            if room < (1 if params.max_tokens is None else params.max_tokens):
+                message = f"the cache is too small for {params.width} beams of this length"
+                raise InvalidRequestError(message, "max_tokens")
+        if params.min_tokens > room:
+            raise InvalidRequestError(f"only {room} tokens fit after this prompt", "min_tokens")
+        return room if params.max_tokens is None else params.max_tokens
+
+    def _check_images(self, prompt: Prompt) -> None:
+        vision, end = self._info.vision, 0
+        for tile in prompt.images:
+            if vision is None:
+                raise InvalidRequestError("this model takes no images", "prompt")
+            if tile.pixels.shape != vision.tile_shape or tile.length != vision.tokens_per_tile:
+                raise InvalidRequestError(
+                    f"an image tile must have the shape {vision.tile_shape}, "
+                    f"and stand for {vision.tokens_per_tile} tokens",
+                    "prompt",
+                )
+            if not end <= tile.start <= len(prompt.token_ids) - tile.length:
+                raise InvalidRequestError("image tiles must lie in the prompt, in order", "prompt")
+            end = tile.start + tile.length

@@ -1,0 +1,80 @@
+"""Text to token ids and back."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+import transformers
+
+from headrace.engine.errors import InvalidRequestError, StartupError
+from headrace.engine.models.hub import one_line, read_json
+
+_REPLY = "Reply."  # to be found again in a rendered conversation
+
+
+class Tokenizer:
+    """Safe to use from several threads. `encode` releases the GIL while it works."""
+
+    def __init__(self, folder: Path) -> None:
+        try:
+            self.pretrained: Any = _load(folder)
+            self.backend: tokenizers.Tokenizer = self.pretrained.backend_tokenizer
+        except Exception as error:  # the Rust library raises nothing narrower
+            message = f"the tokenizer in {folder} cannot be loaded: {one_line(error)}"
+            raise StartupError(message) from error
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        added = self.backend.get_added_tokens_decoder()
+        self.special_tokens: dict[int, str] = {
+            token_id: token.content for token_id, token in added.items() if token.special
+        }
+
+    def end_token_ids(self, chat_template: str | None = None) -> frozenset[int]:
+        """EOS, and the token that ends the assistant's turn, which configurations often omit."""
+        ends = {self.pretrained.eos_token_id} - {None}
+        turns = [{"role": "user", "content": "Ask."}, {"role": "assistant", "content": _REPLY}]
+        try:
+            text = self.pretrained.apply_chat_template(
+                turns, chat_template=chat_template, tokenize=False
+            )
+        except Exception:  # no template, or one that raises: chat reports that when it is used
+            return frozenset(ends)
+        _, found, after = text.rpartition(_REPLY)
+        closing = after.lstrip() if found else ""
+        ends |= {i for i, token in self.special_tokens.items() if closing.startswith(token)}
+        return frozenset(ends)
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        try:
+            (encoding,) = self.backend.encode_batch_fast(
+                [text], add_special_tokens=add_special_tokens
+            )
+        except TypeError as error:  # how the library meets a lone surrogate
+            raise InvalidRequestError("the text is not valid Unicode", "prompt") from error
+        ids: list[int] = encoding.ids
+        return ids
+
+    def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
+        text: str = self.backend.decode(list(token_ids), skip_special_tokens=skip_special_tokens)
+        return text
+
+
+def _load(folder: Path) -> Any:
+    """tokenizer.json as it stands, which is what the model was trained with.
+
+    AutoTokenizer takes seconds to import, and rebuilds some pipelines without their special steps.
+    """
+    if not (folder / "tokenizer.json").exists():
+        if not any(folder.glob("vocab.*")) and not any(folder.glob("*.model")):
+            raise FileNotFoundError("there is no tokenizer.json")
+        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    pretrained = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    config = read_json(folder / "config.json")
+    for name in ("bos_token", "eos_token"):  # older files leave them to the tokenizer's class
+        token_id = config.get(f"{name}_id")
+        if getattr(pretrained, name) is None and token_id in list(pretrained.added_tokens_decoder):
+            setattr(pretrained, name, pretrained.convert_ids_to_tokens(token_id))
+    if pretrained.chat_template is None:
+        pretrained.chat_template = read_json(folder / "chat_template.json").get("chat_template")
+    return pretrained

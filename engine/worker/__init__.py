@@ -1,0 +1,1 @@
+"""Runs steps on the model, in the worker thread."""
