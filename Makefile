@@ -6,13 +6,19 @@ NATIVE_SOURCES := $(wildcard CMakeLists.txt) $(shell find engine -name '*.cpp' -
 
 install: .venv/.installed
 
+# What serving needs. The test tools take minutes more, so `make serve` leaves them out.
+.venv/.served: pyproject.toml constraints.txt $(NATIVE_SOURCES)
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --constraint constraints.txt --editable .
+	touch $@
+
 .venv/.installed: pyproject.toml constraints.txt $(NATIVE_SOURCES)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
-	touch $@
+	touch $@ .venv/.served
 
 # make serve ARGS="HuggingFaceTB/SmolLM2-135M-Instruct --port 8080"
-serve: install
+serve: .venv/.served
 	$(BIN)/headrace serve $(ARGS)
 
 lint: install

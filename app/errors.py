@@ -4,10 +4,11 @@ import logging
 import math
 import traceback
 from collections.abc import Mapping
+from contextvars import ContextVar
 from typing import Any
 
-from headrace.app.telemetry.logs import current_request_id
 from headrace.engine.errors import (
+    ContextLengthError,
     HeadraceError,
     InvalidRequestError,
     OverloadedError,
@@ -17,6 +18,7 @@ from headrace.engine.errors import (
 )
 
 logger = logging.getLogger("headrace")
+current_request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
 
 _LONGEST_MESSAGE = 2000  # characters; a message may quote the request
 _OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -78,7 +80,7 @@ def as_api_error(error: Exception) -> ApiError:
         return error
     message = str(error)
     if isinstance(error, InvalidRequestError):
-        code = "context_length_exceeded" if "maximum context length" in message else None
+        code = "context_length_exceeded" if isinstance(error, ContextLengthError) else None
         return ApiError(400, message, param=error.param, code=code)
     if isinstance(error, OverloadedError):
         return ApiError(503, message, code=error.reason, retry_after=error.retry_after)

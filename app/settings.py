@@ -1,10 +1,11 @@
 """Every setting of the server, once. A field is a flag and a HEADRACE_* variable of its name."""
 
 import re
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Literal
 
+from headrace.engine.declaration import NOT_NEGATIVE, PORT, POSITIVE, setting
 from headrace.engine.errors import StartupError
 from headrace.engine.options import EngineOptions
 
@@ -12,79 +13,81 @@ MIB = 1 << 20
 
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/*\sA-Z]+")  # as a browser would send it
 
-_POSITIVE = (
-    "max_body_bytes",
-    "max_json_depth",
-    "max_json_objects",
-    "max_json_values",
-    "max_prompt_chars",
-    "max_prompts",
-    "max_n",
-    "max_stop_chars",
-    "max_image_bytes",
-    "max_image_pixels",
-    "client_timeout",
-)
-_NOT_NEGATIVE = (
-    "max_stops",
-    "max_logit_bias",
-    "max_images",
-    "responses_store_bytes",
-    "drain_timeout",
-)
-
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(EngineOptions):
-    """The engine's options and the gateway's own. `app.flags` says what each is for."""
+    """The engine's options and the gateway's own."""
 
-    host: str = "127.0.0.1"
-    port: int = 8000
-    grpc_port: int | None = None
-    served_model_name: str | None = None
-    drain_timeout: float = 30.0
+    host: str = setting("127.0.0.1", "Server", "Address to listen on.")
+    port: int = setting(8000, "Server", "HTTP port; 0 takes any free one.", PORT)
+    grpc_port: int | None = setting(None, "Server", "Also serve gRPC, on this port.", PORT)
+    served_model_name: str | None = setting(
+        None, "Server", "The model's name in the API, if not MODEL."
+    )
+    engine_process: bool = setting(True, "Server", "Run the engine in a process of its own.")
+    drain_timeout: float = setting(
+        30.0, "Server", "Seconds that running requests get after SIGTERM.", NOT_NEGATIVE
+    )
+    log_level: Literal["debug", "info", "warning", "error"] = setting(
+        "info", "Server", "The least severe messages to log."
+    )
+    otlp_traces_endpoint: str | None = setting(
+        None, "Server", "Send OpenTelemetry traces to this OTLP/HTTP URL."
+    )
 
-    chat_template: str | None = None
-    tool_call_parser: str = "auto"
-    reasoning_parser: str = "auto"
-    responses_store_bytes: int = 256 * MIB
+    chat_template: str | None = setting(
+        None, "Decoding", "A Jinja file or text, in place of the model's template."
+    )
+    tool_call_parser: str = setting("auto", "Decoding", "auto, hermes, llama3_json or mistral.")
+    reasoning_parser: str = setting(
+        "auto", "Decoding", "auto, none, qwen3, deepseek_r1 or mistral."
+    )
 
-    api_key: str | None = field(default=None, repr=False)
-    keys: Path | None = None
-    public_metrics: bool = False
-    grpc_trust_router: bool = False
-    allowed_origins: tuple[str, ...] = ()
-    allowed_media_domains: tuple[str, ...] = ()
+    api_key: str | None = setting(None, "Access", "Require this key.", secret=True)
+    keys: Path | None = setting(
+        None, "Access", "Require a key from this TOML file of keys and quotas."
+    )
+    public_metrics: bool = setting(False, "Access", "Serve /metrics without a key.")
+    grpc_trust_router: bool = setting(
+        False, "Access", "Serve the gRPC worker protocol without keys."
+    )
+    allowed_origins: tuple[str, ...] = setting(
+        (), "Access", "Foreign origins whose pages may call; repeat, or use commas."
+    )
+    allowed_media_domains: tuple[str, ...] = setting(
+        (), "Access", "Hosts that images may be fetched from; repeat, or use commas."
+    )
 
-    max_body_bytes: int = 32 * MIB
-    max_json_depth: int = 64
-    max_json_objects: int = 32_768
-    max_json_values: int = 1_000_000
-    max_prompt_chars: int = 8_000_000
-    max_prompts: int = 2048
-    max_n: int = 128
-    max_stops: int = 64
-    max_stop_chars: int = 1024
-    max_logit_bias: int = 1024
-    max_images: int = 16
-    max_image_bytes: int = 20 * MIB
-    max_image_pixels: int = 50_000_000
-    client_timeout: float = 60.0
-
-    log_level: Literal["debug", "info", "warning", "error"] = "info"
-    otlp_traces_endpoint: str | None = None
+    max_body_bytes: int = setting(32 * MIB, "Limits", "Size of a request body.", POSITIVE)
+    max_json_depth: int = setting(64, "Limits", "Nesting of a request body.", POSITIVE)
+    max_json_objects: int = setting(
+        32_768, "Limits", "Objects and arrays in a request body.", POSITIVE
+    )
+    max_json_values: int = setting(
+        1_000_000, "Limits", "Commas and opening brackets in a request body.", POSITIVE
+    )
+    max_prompt_chars: int = setting(
+        8_000_000, "Limits", "Characters of text in a request.", POSITIVE
+    )
+    max_prompts: int = setting(2048, "Limits", "Prompts in a request, times n.", POSITIVE)
+    max_n: int = setting(128, "Limits", "n and best_of.", POSITIVE)
+    max_stops: int = setting(64, "Limits", "Stop strings in a request.", NOT_NEGATIVE)
+    max_stop_chars: int = setting(1024, "Limits", "Characters in a stop string.", POSITIVE)
+    max_logit_bias: int = setting(
+        1024, "Limits", "Entries in logit_bias, and in stop_token_ids.", NOT_NEGATIVE
+    )
+    max_images: int = setting(16, "Limits", "Images in a request.", NOT_NEGATIVE)
+    max_image_bytes: int = setting(20 * MIB, "Limits", "Size of an image file.", POSITIVE)
+    max_image_pixels: int = setting(50_000_000, "Limits", "Pixels in an image.", POSITIVE)
+    responses_store_bytes: int = setting(
+        256 * MIB, "Limits", "Memory for stored responses.", NOT_NEGATIVE
+    )
+    client_timeout: float = setting(
+        60.0, "Limits", "Seconds that a client may take to send, or go without reading.", POSITIVE
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in _POSITIVE:
-            if not (value := getattr(self, name)) > 0:
-                raise StartupError(f"{name} must be above 0, not {value}")
-        for name in _NOT_NEGATIVE:
-            if not (value := getattr(self, name)) >= 0:
-                raise StartupError(f"{name} must be 0 or more, not {value}")
-        for name in ("port", "grpc_port"):
-            if not 0 <= (value := getattr(self, name) or 0) <= 65535:
-                raise StartupError(f"{name} must be between 0 and 65535, not {value}")
         for origin in self.allowed_origins:
             if not _ORIGIN.fullmatch(origin):
                 form = "* or like https://example.com:8443, in lower case and with no path"

@@ -19,11 +19,10 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, models
 
-from headrace.engine.backends.base import StagedBatch
 from headrace.engine.backends.select import select_backend
 from headrace.engine.frontend.engine import Engine
-from headrace.engine.models.base import Forward, Model
 from headrace.engine.models.loader import load_model
+from headrace.engine.models.looped import LoopedDecoder
 from headrace.engine.options import EngineOptions
 from headrace.engine.params import SamplingParams
 
@@ -57,23 +56,6 @@ def make_up_checkpoint(folder: Path, layers: int) -> None:
     Tokenizer(words).save(str(folder / "tokenizer.json"))
 
 
-def watch_depths(model: Model) -> list[int]:
-    """A list that gets the passes of every token whose gate was asked."""
-    depths: list[int] = []
-    forward = model.forward
-
-    def watched(embeddings: torch.Tensor, batch: StagedBatch) -> Forward:
-        result, asked = forward(embeddings, batch), batch.host.exit_depths
-        if result.exit_depths and asked is not None:
-            depths.extend(
-                d for d, given in zip(result.exit_depths, asked, strict=True) if not given
-            )
-        return result
-
-    model.forward = watched  # type: ignore[method-assign]
-    return depths
-
-
 async def seconds_a_step(engine: Engine, sequences: int, tokens: int, seed: int) -> float:
     """From the first token on, because a prompt always runs at full depth."""
     ids, draw = range(engine.info.vocab_size), random.Random(seed)
@@ -93,7 +75,8 @@ async def compare(name: str, args: argparse.Namespace) -> None:
     for threshold in (1.0, *args.thresholds):
         options = EngineOptions(model=name, device=args.device, early_exit_threshold=threshold)
         model = load_model(options, select_backend(options))
-        depths = watch_depths(model)
+        assert isinstance(model, LoopedDecoder)
+        depths = model.exit_depths
         with Engine(model, kv_cache_tokens=4096) as engine:
             for sequences in args.sequences:
                 depths.clear()
@@ -102,7 +85,7 @@ async def compare(name: str, args: argparse.Namespace) -> None:
                     [await seconds_a_step(engine, sequences, args.tokens, seed) for seed in rounds]
                 )
                 gain = full_depth.setdefault(sequences, seconds) / seconds
-                passes = statistics.fmean(depths or [model.info.passes])
+                passes = statistics.fmean([*depths.elements()] or [model.info.passes])
                 figures = f"{passes:.2f} | {seconds * 1000:.1f} | {gain:.2f}"
                 print(f"| {threshold:g} | {sequences} | {figures} |", flush=True)
 

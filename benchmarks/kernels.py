@@ -15,11 +15,11 @@ from dataclasses import dataclass
 import torch
 
 from headrace.engine.backends.base import Attention, CacheShape, Linear, Norm, Rope, StagedBatch
-from headrace.engine.backends.batch import Batch, SampleRow
+from headrace.engine.backends.batch import Batch, simple_batch
 from headrace.engine.backends.cpu.backend import CpuBackend
+from headrace.engine.backends.sampling import SampleRow, SamplingBatch
 from headrace.engine.backends.select import select_backend
 from headrace.engine.options import EngineOptions
-from headrace.engine.worker.step import Span, pack
 
 BLOCK = 16
 STEPS = ("1x1@192", "1x2@192", "1x4@192", "1x8@192", "16x1@192", "4x1@1040", "8x1@64+1024")
@@ -70,7 +70,7 @@ class Step:
         own = -(-(start + self.new) // BLOCK) - common
         firsts = range(common, common + own * self.sequences, own)
         tables = [[*range(common), *range(first, first + own)] for first in firsts]
-        return pack([Span(list(range(self.new)), start, table) for table in tables], BLOCK)
+        return simple_batch([(list(range(self.new)), start, table) for table in tables], BLOCK)
 
 
 class RandomModel:
@@ -104,7 +104,7 @@ class RandomModel:
             return 0
         logits = self.ops.logits(hidden[: len(rows)], self.table)
         start = time.perf_counter()
-        self.ops.sample(logits, rows)
+        self.ops.sample(logits, SamplingBatch.of(rows))
         return time.perf_counter() - start
 
     def _run_layers(self, residual: torch.Tensor, batch: StagedBatch) -> torch.Tensor:

@@ -49,19 +49,19 @@ def scores(result: Result) -> list[float]:
 
 async def run_session(engine: Engine, prose: list[int], args: argparse.Namespace) -> list[Turn]:
     sessions, turns = engine.sessions, []
-    session = sessions.create(sink_tokens=args.sinks, window_tokens=args.window).id
+    session = (await sessions.create(sink_tokens=args.sinks, window_tokens=args.window)).id
     for start in range(0, len(prose), args.turn):
         began = time.perf_counter()
         token_ids = prose[start : start + args.turn]
         generation = await sessions.append(session, token_ids, Caller(), prompt_logprobs=0)
         (result,) = await generation.results()
-        seconds, info = time.perf_counter() - began, sessions.info(session)
+        seconds, info = time.perf_counter() - began, await sessions.info(session)
         turns.append(
             Turn(
                 seconds, scores(result), info.history_tokens, info.cached_tokens, info.cached_bytes
             )
         )
-    sessions.close(session)
+    await sessions.close(session)
     return turns
 
 

@@ -81,11 +81,11 @@ class Bench:
         return Trial(Load(kind="rate", level=rate), duration=self.args.seconds)
 
     async def capacity(self) -> Stage:
-        slots = int((await read_metrics(self.url))["headrace_max_running_sequences"])
-        print(f"Capacity: {slots} clients in a closed loop")
+        places = int((await read_metrics(self.url))["headrace_max_running_sequences"])
+        print(f"Capacity: {places} clients in a closed loop")
         await self.hold(Trial(Load(kind="concurrency", level=1), 1))  # a warm-up
-        load = Load(kind="concurrency", level=slots)
-        stage = await self.hold(Trial(load, slots * self.args.rounds))
+        load = Load(kind="concurrency", level=places)
+        stage = await self.hold(Trial(load, places * self.args.rounds))
         if stage.succeeded < stage.sent:
             sys.exit(f"capacity could not be measured: {stage.failures}")
         self.show("requests a second", stage.requests_per_second)

@@ -28,7 +28,7 @@ from headrace.app.process.service import Service
 from headrace.app.settings import Settings
 from headrace.engine.backends.cpu import _native
 from headrace.engine.backends.cpu.backend import CpuBackend
-from headrace.engine.core.output_processor import Core
+from headrace.engine.core.loop import EngineLoop
 from headrace.engine.decoding.detokenizer import Detokenizer
 from headrace.engine.frontend.engine import Engine
 from headrace.engine.worker.runner import Runner
@@ -37,12 +37,12 @@ from headrace.engine.worker.step import Step
 NATIVE_CALL = "native calls: entry, exit, GIL"
 # What to watch, the part that it is, and the part that follows it (None: the one before).
 WATCHED = [
-    (Core, "next_step", "scheduler: plan", "hand-off to the worker"),
+    (EngineLoop, "next_step", "scheduler: plan", "hand-off to the worker"),
     (Runner, "advance", "runner: Python and torch", "hand-off to the event loop"),
     (CpuBackend, "embed", "kernels: embed", None),
     (_native.Program, "run", NATIVE_CALL, None),
     (CpuBackend, "sample", "kernels: sample", None),
-    (Core, "commit", "scheduler: commit", "between steps"),
+    (EngineLoop, "commit", "scheduler: commit", "between steps"),
     (Detokenizer, "push", "detokenizer", None),
 ]
 EVENT_LOOP_PARTS = ("scheduler: plan", "scheduler: commit", "detokenizer")
@@ -137,8 +137,8 @@ def report(workload: str, ledger: Ledger, meanwhile: dict[str, float]) -> None:
 
 async def serve_and_profile(settings: Settings, workloads: list[str]) -> None:
     with Engine(**settings.engine_options()) as engine, bind(settings) as listener:
-        assert isinstance(engine.backend, CpuBackend)
-        ledger, ready = Ledger(engine.backend), asyncio.Event()
+        assert isinstance(engine.core.runner.backend, CpuBackend)
+        ledger, ready = Ledger(engine.core.runner.backend), asyncio.Event()
         service = Service(Gateway(engine, settings, Keyring()), listener)
         serving = asyncio.create_task(service.run(ready.set))
         await ready.wait()

@@ -5,7 +5,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -17,12 +17,12 @@ HEADRACE = [sys.executable, "-m", "headrace.app.cli"]
 
 
 @contextmanager
-def own_server(arguments: list[str]) -> Iterator[str]:
+def own_server(arguments: list[str], server: Sequence[str] = (*HEADRACE, "serve")) -> Iterator[str]:
     """Runs `headrace serve` on a free loopback port, and yields its URL once it is ready."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
-    command = [*HEADRACE, "serve", *arguments, "--host", "127.0.0.1", "--port", str(port)]
+    command = [*server, *arguments, "--host", "127.0.0.1", "--port", str(port)]
     with (
         tempfile.TemporaryFile("w+") as log,
         subprocess.Popen(command, cwd=ROOT, stdout=log, stderr=log) as process,

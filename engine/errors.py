@@ -4,6 +4,10 @@
 class HeadraceError(Exception):
     """Base of the tree. The message is written for the user."""
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Pickles without calling `__init__`, whose arguments differ from class to class."""
+        return type(self).__new__, (type(self), *self.args), self.__dict__
+
 
 class StartupError(HeadraceError):
     """The model, device or options cannot be served."""
@@ -15,6 +19,14 @@ class InvalidRequestError(HeadraceError, ValueError):
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message)
         self.param = param
+
+
+class ContextLengthError(InvalidRequestError):
+    """The request needs more tokens than `limit`. `need` finishes the message."""
+
+    def __init__(self, limit: int, need: str, param: str) -> None:
+        super().__init__(f"This model's maximum context length is {limit} tokens, {need}.", param)
+        self.limit = limit
 
 
 class OverloadedError(HeadraceError):

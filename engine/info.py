@@ -28,9 +28,9 @@ class ModelInfo:
     sampling_defaults: Mapping[str, float] = field(default_factory=dict)  # generation_config.json
     generates: bool = True  # False for an encoder, which takes each prompt whole and caches none
     prefix_cacheable: bool = True
+    output_cacheable: bool = True  # a generated token's keys and values are those of a prompt's
     rotary: bool = True  # positions are relative, so a windowed session can outrun the context
     passes: int = 1  # of a looped model
-    exits_early: bool = False  # then generated tokens' KV differs from a prompt's
     vision: VisionInfo | None = None
 
 
@@ -44,10 +44,29 @@ class Limits:
     block_size: int
     cache_blocks: int
     cache_bytes: int
+    cache_groups: int = 1  # a token takes a slot in each, until it leaves a group's window
 
     @property
     def cache_tokens(self) -> int:
-        return self.cache_blocks * self.block_size
+        return self.cache_blocks // self.cache_groups * self.block_size
+
+
+@dataclass(frozen=True)
+class BackendInfo:
+    name: str
+    instruction_set: str
+    device: str
+    precision: str  # of the weights
+
+
+@dataclass(frozen=True)
+class EngineDescription:
+    """What the core tells its client once it has loaded."""
+
+    info: ModelInfo
+    limits: Limits
+    backend: BackendInfo
+    warnings: tuple[str, ...]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,79 +1,90 @@
 """How an engine is set up. Each field is also a flag of `headrace serve`."""
 
 from dataclasses import dataclass
-from typing import Literal, get_args, get_origin, get_type_hints
+from typing import Literal
 
+from headrace.engine.declaration import NOT_NEGATIVE, POSITIVE, SHARE, check_settings, setting
 from headrace.engine.errors import StartupError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-
-_POSITIVE = (
-    "max_model_len",
-    "max_num_seqs",
-    "max_num_batched_tokens",
-    "kv_cache_tokens",
-    "block_size",
-    "threads",
-    "num_speculative_tokens",
-    "max_image_tiles",
-    "max_wait",
-    "step_timeout",
-    "session_ttl",
-)
-_NOT_NEGATIVE = ("max_queued_requests", "max_logprobs", "max_sessions")
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
     """None means: chosen from the model and the device. See docs/configuration.md."""
 
-    model: str = DEFAULT_MODEL
-    device: str = "auto"
-    backend: Literal["auto", "reference", "cpu", "cuda"] = "auto"
-    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    quantization: Literal["int8"] | None = None
-    threads: int | None = None
-    gpu_memory_utilization: float = 0.9
-    enforce_eager: bool = False
-    batch_invariant: bool = False
+    model: str = setting(DEFAULT_MODEL, "Server", "A Hugging Face hub id, or a folder.")
 
-    max_model_len: int | None = None
-    max_num_seqs: int | None = None
-    max_num_batched_tokens: int | None = None
-    kv_cache_tokens: int | None = None
-    block_size: int = 16
-    enable_prefix_caching: bool = True
+    device: str = setting("auto", "Device", "auto, cpu, cuda or cuda:N.")
+    backend: Literal["auto", "reference", "cpu", "cuda"] = setting(
+        "auto", "Device", "The kernels to run; reference is plain torch."
+    )
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = setting(
+        "auto", "Device", "Precision of the weights and the cache."
+    )
+    quantization: Literal["int8"] | None = setting(
+        None, "Device", "Quantize the weights while loading."
+    )
+    threads: int | None = setting(
+        None, "Device", "CPU threads for kernels; else the cores available.", POSITIVE
+    )
+    gpu_memory_utilization: float = setting(
+        0.9, "Device", "Share of the GPU's memory to use.", SHARE
+    )
+    enforce_eager: bool = setting(False, "Device", "Do not use CUDA graphs.")
+    batch_invariant: bool = setting(
+        False, "Device", "On CUDA, give the same answer under any load."
+    )
 
-    max_queued_requests: int = 1024
-    max_wait: float = 30.0
-    max_logprobs: int = 20
-    step_timeout: float = 300.0
+    max_model_len: int | None = setting(
+        None, "Batching", "Tokens of prompt and output; else the model's context.", POSITIVE
+    )
+    max_num_seqs: int | None = setting(
+        None, "Batching", "Sequences in the batch; else 32 on a CPU, 256 on a GPU.", POSITIVE
+    )
+    max_num_batched_tokens: int | None = setting(
+        None, "Batching", "Most tokens in a step; else 512 on a CPU, 8192 on a GPU.", POSITIVE
+    )
+    max_stall: float | None = setting(
+        None, "Batching", "Seconds that prompts may stretch a step to among streams.", POSITIVE
+    )
+    kv_cache_tokens: int | None = setting(
+        None, "Batching", "Size of the KV cache; else chosen from free memory.", POSITIVE
+    )
+    block_size: int = setting(16, "Batching", "Tokens in a block of the cache.", POSITIVE)
+    enable_prefix_caching: bool = setting(
+        True, "Batching", "Reuse what was computed for earlier prompts."
+    )
+    max_wait: float = setting(
+        30.0, "Batching", "Refuse a request whose first token would take more seconds.", POSITIVE
+    )
+    max_queued_requests: int = setting(
+        1024, "Batching", "Sequences that may wait beyond those running.", NOT_NEGATIVE
+    )
+    step_timeout: float = setting(
+        300.0, "Batching", "Seconds after which a step counts as stuck.", POSITIVE
+    )
 
-    speculative: Literal["ngram"] | None = None
-    draft_model: str | None = None
-    num_speculative_tokens: int = 7
+    speculative: Literal["ngram"] | None = setting(
+        None, "Decoding", "Draft tokens by looking them up in the context."
+    )
+    draft_model: str | None = setting(None, "Decoding", "Draft tokens with this smaller model.")
+    num_speculative_tokens: int = setting(7, "Decoding", "Most tokens drafted in a step.", POSITIVE)
+    early_exit_threshold: float | None = setting(
+        None, "Decoding", "Let tokens leave a looped model early; below 1.", SHARE
+    )
+    loop_kv: Literal["per-pass", "shared"] = setting(
+        "per-pass", "Decoding", "A looped model's cache; shared is smaller, and lossy."
+    )
 
-    max_image_tiles: int = 5
-    early_exit_threshold: float | None = None
-    loop_kv: Literal["per-pass", "shared"] = "per-pass"
-
-    max_sessions: int = 256
-    session_ttl: float = 1800.0
+    max_logprobs: int = setting(20, "Limits", "Alternatives for each token.", NOT_NEGATIVE)
+    max_image_tiles: int = setting(5, "Limits", "Tiles of an image whose detail is high.", POSITIVE)
+    max_sessions: int = setting(256, "Limits", "Open sessions.", NOT_NEGATIVE)
+    session_ttl: float = setting(
+        1800.0, "Limits", "Seconds after which an idle session expires.", POSITIVE
+    )
 
     def __post_init__(self) -> None:
-        for name in _POSITIVE:
-            if (value := getattr(self, name)) is not None and not value > 0:
-                raise StartupError(f"{name} must be above 0, not {value}")
-        for name in _NOT_NEGATIVE:
-            if (value := getattr(self, name)) < 0:
-                raise StartupError(f"{name} must be 0 or more, not {value}")
-        for name in ("gpu_memory_utilization", "early_exit_threshold"):
-            if (value := getattr(self, name)) is not None and not 0 < value <= 1:
-                raise StartupError(f"{name} must be above 0 and at most 1, not {value}")
-        for name, hint in get_type_hints(EngineOptions).items():
-            for kind in (hint, *get_args(hint)):
-                value, choices = getattr(self, name), get_args(kind)
-                if get_origin(kind) is Literal and value is not None and value not in choices:
-                    raise StartupError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+        check_settings(self)
         if self.speculative and self.draft_model:
             raise StartupError("speculative and draft_model are two ways to draft: choose one")

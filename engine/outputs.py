@@ -63,3 +63,16 @@ class Result:
     def text(self) -> str:
         """The first choice's text."""
         return self.outputs[0].text
+
+
+@dataclass(frozen=True)
+class SessionInfo:
+    id: str
+    history_tokens: int
+    cached_tokens: int  # those that the next token can see and that need no computing
+    cached_bytes: int
+    dropped_tokens: int  # those that have left the window
+    idle_seconds: float
+    sink_tokens: int
+    window_tokens: int  # 0: it attends to everything
+    eos_token_ids: frozenset[int]

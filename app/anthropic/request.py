@@ -7,6 +7,7 @@ from pydantic import Field
 
 from headrace.app.chat.conversation import (
     Conversation,
+    ImagePart,
     Message,
     Part,
     Tool,
@@ -15,7 +16,6 @@ from headrace.app.chat.conversation import (
     effort_kwargs,
 )
 from headrace.app.chat.fields import Many
-from headrace.app.gateway.media import ImagePart
 from headrace.app.http.routing import Schema
 from headrace.engine.errors import InvalidRequestError
 from headrace.engine.params import Grammar, SamplingParams

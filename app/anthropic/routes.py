@@ -1,14 +1,14 @@
 """POST /v1/messages and /v1/messages/count_tokens"""
 
-from collections.abc import AsyncIterator, Iterable
-
 from fastapi import APIRouter, Response
 
 from headrace.app.anthropic.request import CountRequest, MessagesRequest
-from headrace.app.anthropic.writer import Json, MessageWriter
+from headrace.app.anthropic.writer import MessageWriter
+from headrace.app.errors import ApiError
 from headrace.app.gateway.turn import begin_turn, render_prompt
-from headrace.app.http.replies import EventStream, JsonReply, event
+from headrace.app.http.replies import JsonReply
 from headrace.app.http.routing import Admitted, JsonRoute, Metered
+from headrace.app.http.streams import typed_stream
 
 router = APIRouter(route_class=JsonRoute)
 
@@ -26,15 +26,8 @@ async def create_message(ctx: Admitted, request: MessagesRequest) -> Response:
         cap_output=True,  # max_tokens is required here, and agents send the largest they know
     )
     writer = MessageWriter(ctx.gateway.model_name, turn, reports_cache=request.asks_for_caching)
-
-    async def events() -> AsyncIterator[bytes]:
-        yield _render(writer.begin())
-        async for piece in turn:
-            if rendered := _render(writer.add(piece)):
-                yield rendered
-
     if request.stream:
-        return EventStream(ctx, events(), lambda error: _render([error.anthropic_body()]))
+        return typed_stream(ctx, turn, writer, ApiError.anthropic_body)
     (piece,) = await turn.whole()
     list(writer.add(piece))
     return JsonReply(writer.message)
@@ -46,7 +39,3 @@ async def count_tokens(ctx: Metered, request: CountRequest) -> Response:
     ctx.gateway.check_model(request.model)
     chat = await render_prompt(ctx.gateway, request.conversation())
     return JsonReply({"input_tokens": len(chat.prompt.token_ids)})
-
-
-def _render(events: Iterable[Json]) -> bytes:
-    return b"".join([event(data, data["type"]) for data in events])

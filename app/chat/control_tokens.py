@@ -13,18 +13,16 @@ import json
 import re
 import secrets
 from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import tokenizers
 
 from headrace.engine.errors import InvalidRequestError
-
-if TYPE_CHECKING:
-    from headrace.engine.models.tokenizer import Tokenizer
+from headrace.engine.models.tokenizer import Tokenizer
 
 
 class ControlTokens:
-    def __init__(self, tokenizer: "Tokenizer", markup: str) -> None:
+    def __init__(self, tokenizer: Tokenizer, markup: str) -> None:
         """They are the special tokens, and any other added token that occurs in `markup`."""
         self._tokenizer = tokenizer
         self._ids = {

@@ -5,8 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from headrace.app.gateway.media import ImagePart
 from headrace.engine.errors import InvalidRequestError
+
+
+@dataclass(frozen=True)
+class ImagePart:
+    url: str
+    detail: str | None = None  # "high" asks for close-ups; anything else is one tile
+
 
 Role = Literal["system", "user", "assistant", "tool"]
 Part = str | ImagePart

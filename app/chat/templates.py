@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import jinja2
 
@@ -16,10 +16,8 @@ from headrace.app.chat.rendering import TemplateTraits, adapt, as_definition, as
 from headrace.app.chat.tool_formats import HERMES, TOOL_FORMATS, ToolFormat
 from headrace.app.chat.tool_parser import ToolParser
 from headrace.engine.errors import InvalidRequestError, StartupError
+from headrace.engine.models.tokenizer import Tokenizer
 from headrace.engine.params import Reasoning
-
-if TYPE_CHECKING:
-    from headrace.engine.models.tokenizer import Tokenizer
 
 _T = TypeVar("_T")
 
@@ -43,7 +41,7 @@ class ChatTemplate:
 
     def __init__(
         self,
-        tokenizer: "Tokenizer",
+        tokenizer: Tokenizer,
         source: str | None = None,
         tool_call_parser: str = "auto",
         reasoning_parser: str = "auto",

@@ -1,23 +1,20 @@
-"""What every protocol shares: the engine, the keys, the metrics, and the calls in progress."""
+"""What every protocol shares: the engine, the keys, the metrics, and the open requests."""
 
 import asyncio
 import time
-from typing import TYPE_CHECKING
 
 from headrace.app.chat.templates import ChatTemplate
 from headrace.app.errors import ApiError
-from headrace.app.gateway.context import RequestContext
 from headrace.app.gateway.decode_time import DecodeTimeEstimator
-from headrace.app.gateway.keys import Key, Keyring
+from headrace.app.gateway.keys import Keyring
 from headrace.app.gateway.limits import check_limit
 from headrace.app.gateway.vocabulary import Vocabulary
 from headrace.app.settings import Settings
 from headrace.app.telemetry.metrics import Metrics
+from headrace.app.telemetry.record import RequestRecord
 from headrace.app.telemetry.tracing import Tracing
-from headrace.engine.errors import InvalidRequestError
-
-if TYPE_CHECKING:
-    from headrace.engine.frontend.engine import Engine
+from headrace.engine.errors import ContextLengthError
+from headrace.engine.frontend.async_engine import AsyncEngine
 
 _DRAIN_POLL = 0.02  # seconds
 
@@ -25,7 +22,7 @@ _DRAIN_POLL = 0.02  # seconds
 class Gateway:
     def __init__(
         self,
-        engine: "Engine",
+        engine: AsyncEngine,
         settings: Settings,
         keys: Keyring,
         tracing: Tracing | None = None,
@@ -45,17 +42,11 @@ class Gateway:
         )
         self.metrics = Metrics(engine, self.model_name, keys.names)
         self.decode_time = DecodeTimeEstimator()
-        self.calls: set[RequestContext] = set()  # admitted, and not yet closed
+        self.requests: set[RequestRecord] = set()  # admitted, and not yet closed
         self.draining = False
         self.closed = False
         engine.observe(self.metrics)
         engine.observe(self.decode_time)
-
-    def call(
-        self, key: Key, protocol: str, route: str, request_id: str | None = None
-    ) -> RequestContext:
-        """Use it in a `with` block. `route` is a metric's label, so it never holds user text."""
-        return RequestContext(self, key, protocol, route, request_id)
 
     def check_model(self, name: str | None) -> None:
         """No name means the served model."""
@@ -68,17 +59,14 @@ class Gateway:
         check_limit(self.settings, "max_prompt_chars", characters, "characters of text", param)
         context = self.engine.limits.max_model_len
         if must_fit and context < characters > context * self.vocabulary.longest_token:
-            raise InvalidRequestError(
-                f"This model's maximum context length is {context} tokens, and a prompt of "
-                f"{characters} characters needs more.",
-                param,
-            )
+            need = f"and a prompt of {characters} characters needs more"
+            raise ContextLengthError(context, need, param)
 
     async def drain(self, timeout: float) -> None:
         """Refuse new work, and wait for the admitted. What outlasts `timeout` is aborted."""
         self.draining = True
         deadline = time.monotonic() + timeout
-        while self.calls and time.monotonic() < deadline:
+        while self.requests and time.monotonic() < deadline:
             await asyncio.sleep(_DRAIN_POLL)
         self.close()
 

@@ -3,6 +3,7 @@
 import hashlib
 import re
 import tomllib
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Self
@@ -50,12 +51,12 @@ class Keyring:
     def names(self) -> list[str]:
         return [key.name for key in self._by_digest.values()] or [_ANONYMOUS]
 
-    def authenticate(self, authorization: str | None, api_key: str | None = None) -> Key:
-        """From the values of the `authorization` and `x-api-key` headers. Raises a 401."""
+    def authenticate(self, headers: Mapping[str, str]) -> Key:
+        """From HTTP's headers or gRPC's metadata. Raises a 401."""
         if not self.required:
             return self.anonymous
-        scheme, _, token = (authorization or "").partition(" ")
-        offered = [token if scheme.lower() == "bearer" else "", api_key or ""]
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        offered = [token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
         for secret in filter(None, map(str.strip, offered)):
             # A look-up by digest tells a timing attack nothing about the key.
             if key := self._by_digest.get(_digest(secret)):

@@ -5,11 +5,12 @@ import base64
 import ssl
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING
 from urllib.parse import unquote_to_bytes
 
+from headrace.app.chat.conversation import ImagePart
+from headrace.app.gateway.gateway import Gateway
 from headrace.app.gateway.limits import check_limit
 from headrace.app.settings import Settings
 from headrace.engine.errors import InvalidRequestError
@@ -17,8 +18,6 @@ from headrace.engine.inputs import Prompt
 
 if TYPE_CHECKING:
     import httpx
-
-    from headrace.app.gateway.gateway import Gateway
 
 _PARAM = "messages"
 _FETCH_SECONDS = 20.0  # for all of a request's images
@@ -29,20 +28,12 @@ _DEFAULT_PORTS = {"http": 80, "https": 443}
 _DECODER = ThreadPoolExecutor(1, "headrace-images")
 
 
-@dataclass(frozen=True)
-class ImagePart:
-    url: str
-    detail: str | None = None  # "high" asks for close-ups; anything else is one tile
-
-
 async def attach_images(
-    gateway: "Gateway", token_ids: Sequence[int], images: Sequence[ImagePart]
+    gateway: Gateway, token_ids: Sequence[int], images: Sequence[ImagePart]
 ) -> Prompt:
     """`token_ids` holds one image token for each image."""
-    from headrace.engine.frontend.images import (  # a server of text never needs Pillow
-        Picture,
-        build_prompt,
-    )
+    # Here, since a server of text never needs Pillow.
+    from headrace.engine.frontend.images import Picture, build_prompt
 
     engine, settings = gateway.engine, gateway.settings
     check_limit(settings, "max_images", len(images), "images", _PARAM)

@@ -2,30 +2,27 @@
 
 import asyncio
 from collections.abc import Sequence
-from contextlib import suppress
-from typing import TYPE_CHECKING
+from functools import partial
 
 from headrace.app.errors import ApiError
 from headrace.app.gateway.context import RequestContext
 from headrace.app.gateway.limits import check_limit
 from headrace.engine.errors import AbortedError, InvalidRequestError, OverloadedError
 from headrace.engine.frontend.generation import Generation
+from headrace.engine.outputs import SessionInfo
 from headrace.engine.params import SamplingParams
-
-if TYPE_CHECKING:
-    from headrace.engine.core.sessions import SessionInfo
 
 _LONG_TEXT = 2000  # characters; more are tokenized off the event loop
 _MOST_SAMPLED = 1 << 17  # under a window the context does not bound a reply, so this must
 
 
-def create(
+async def create(
     ctx: RequestContext, sink_tokens: int, window_tokens: int, eos_token_ids: Sequence[int]
-) -> "SessionInfo":
+) -> SessionInfo:
     gateway = ctx.gateway
-    ctx.admit(needs_engine=False)
+    ctx.meter()
     check_limit(gateway.settings, "max_logit_bias", len(eos_token_ids), "EOS ids", "eos_token_ids")
-    return gateway.engine.sessions.create(
+    return await gateway.engine.sessions.create(
         ctx.tenant,
         sink_tokens=sink_tokens,
         window_tokens=window_tokens,
@@ -35,21 +32,22 @@ def create(
 
 async def append(
     ctx: RequestContext, session_id: str, text: str | None, token_ids: Sequence[int]
-) -> "SessionInfo":
+) -> SessionInfo:
     sessions = ctx.gateway.engine.sessions
-    ctx.admit()
-    before = sessions.info(session_id, ctx.tenant)
+    await ctx.admit()
+    before = await sessions.info(session_id, ctx.tenant)
     if bool(text) == bool(token_ids):
         raise InvalidRequestError("give either text or token_ids, and not empty", "token_ids")
     if text:
         token_ids = await _tokenize(ctx, text, before)
-        ctx.key.quota.check("tokens")  # the last moment at which a refusal adds nothing
-    generation = await sessions.append(session_id, token_ids, ctx.caller())
-    # The tokens are in. A refusal now would invite a retry that adds them twice, so
-    # whatever is left to compute waits for the next call instead.
-    with suppress(AbortedError, OverloadedError, ApiError):
-        await ctx.track(generation)
-    return sessions.info(session_id, ctx.tenant)
+    try:
+        await ctx.run(partial(sessions.append, session_id, token_ids))
+    except (AbortedError, OverloadedError, ApiError):
+        # Once the tokens are in, a refusal would invite a retry that adds them twice, so
+        # whatever is left to compute waits for the next call instead.
+        if not ctx.generations:
+            raise
+    return await sessions.info(session_id, ctx.tenant)
 
 
 async def generate(
@@ -59,21 +57,19 @@ async def generate(
     *,
     priority: int = 0,
     streamed: bool = True,
-) -> tuple[Generation, "SessionInfo"]:
+) -> tuple[Generation, SessionInfo]:
     """Returns at the first token, with the session as it was before that token."""
-    gateway = ctx.gateway
-    ctx.admit(priority=priority)
+    engine = ctx.gateway.engine
     ctx.check(params)
-    if (params.max_tokens or 0) > (most := max(_MOST_SAMPLED, gateway.engine.limits.max_model_len)):
+    if (params.max_tokens or 0) > (most := max(_MOST_SAMPLED, engine.limits.max_model_len)):
         raise InvalidRequestError(f"max_tokens must be at most {most} in one call", "max_tokens")
-    decode_seconds = 0.0 if streamed else gateway.decode_time.decode_seconds(params)
-    caller = ctx.caller(priority, decode_seconds=decode_seconds)
-    generation = await gateway.engine.sessions.generate(session_id, params, caller)
-    before = gateway.engine.sessions.info(session_id, ctx.tenant)
-    return await ctx.track(generation, params), before
+    start = partial(engine.sessions.generate, session_id, params)
+    generation = await ctx.run(start, params, priority=priority, streamed=streamed)
+    assert generation.session_before
+    return generation, generation.session_before
 
 
-async def _tokenize(ctx: RequestContext, text: str, session: "SessionInfo") -> list[int]:
+async def _tokenize(ctx: RequestContext, text: str, session: SessionInfo) -> list[int]:
     """Only the text that opens a history gets a BOS, as a prompt would."""
 
     def encode() -> list[int]:

@@ -1,11 +1,9 @@
 """Single tokens as bytes and as text, for logprobs."""
 
 import re
-from functools import cached_property
-from typing import TYPE_CHECKING
+from functools import cache, cached_property
 
-if TYPE_CHECKING:
-    from headrace.engine.models.tokenizer import Tokenizer
+from headrace.engine.models.tokenizer import Tokenizer
 
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -21,9 +19,10 @@ _BYTE_OF = _byte_level_alphabet()
 
 
 class Vocabulary:
-    def __init__(self, tokenizer: "Tokenizer") -> None:
+    def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._bytes: dict[int, bytes] = {}
+        self.token_bytes = cache(self._token_bytes)
+        self.token_text = cache(self._token_text)
         # Some decoders drop the space that starts a text, so a token is decoded after another.
         self._anchor = tokenizer.encode("a", add_special_tokens=False)
         self._anchor_length = len(tokenizer.decode(self._anchor))
@@ -33,17 +32,12 @@ class Vocabulary:
         """In characters, at most."""
         return max(map(len, self._tokenizer.backend.get_vocab()))
 
-    def token_bytes(self, token_id: int) -> bytes:
-        """Exact, even for a part of a character. Empty for an id that the tokenizer lacks."""
-        if (known := self._bytes.get(token_id)) is None:
-            known = self._bytes[token_id] = self._spell(token_id)
-        return known
-
-    def token_text(self, token_id: int) -> str:
+    def _token_text(self, token_id: int) -> str:
         """With U+FFFD for a part of a character."""
         return self.token_bytes(token_id).decode(errors="replace")
 
-    def _spell(self, token_id: int) -> bytes:
+    def _token_bytes(self, token_id: int) -> bytes:
+        """Exact, even for a part of a character. Empty for an id that the tokenizer lacks."""
         tokenizer = self._tokenizer
         if special := tokenizer.special_tokens.get(token_id):
             return special.encode()

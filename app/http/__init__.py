@@ -1,1 +1,1 @@
-"""What every HTTP route shares: the front door, JSON bodies and event streams."""
+"""What every HTTP route shares: the middleware, JSON bodies and event streams."""

@@ -1,6 +1,7 @@
 """The HTTP port."""
 
 import ipaddress
+import os
 import socket
 from contextlib import suppress
 
@@ -20,7 +21,8 @@ def bind(settings: Settings) -> socket.socket:
             (host, port), family=family, backlog=BACKLOG, dualstack_ipv6=both
         )
     except (OSError, TypeError) as error:  # TypeError: a name that cannot be encoded
-        cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        number = getattr(error, "errno", None) or 0  # negative for a name that is not found
+        cause = os.strerror(number) if number > 0 else "it is not an address of this machine"
         raise StartupError(f"cannot listen on {host}:{port}: {cause}") from error
 
 

@@ -1,20 +1,17 @@
-"""The front door, as pure ASGI middleware: origin, key, body, disconnects and errors."""
+"""Pure ASGI middleware for every request: origin, key, body, disconnects and errors."""
 
 import asyncio
-import math
-from contextlib import suppress
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from headrace.app.errors import ApiError
-from headrace.app.gateway.context import CLIENT_LEFT, RequestContext
+from headrace.app.gateway.context import CLIENT_LEFT, RequestContext, read_duration
 from headrace.app.gateway.gateway import Gateway
 from headrace.app.http.listener import is_loopback
 from headrace.app.http.replies import error_reply
 from headrace.app.settings import Settings
-from headrace.engine.errors import InvalidRequestError
 
 _PUBLIC_PATHS = ("/health", "/ready", "/", "/favicon.ico")
 _PUBLIC_PREFIX = "/static/"  # the playground's files
@@ -23,7 +20,7 @@ _CLOSE = {"connection": "close"}  # the rest of the body will not be read
 
 
 class RequestMiddleware:
-    """Gives each request a `Call`, and cancels its route the moment that the client leaves."""
+    """Gives each request its context, and cancels its route the moment that the client leaves."""
 
     def __init__(self, app: ASGIApp, gateway: Gateway) -> None:
         self._app = app
@@ -35,7 +32,7 @@ class RequestMiddleware:
             return
         gateway, headers = self._gateway, Headers(scope=scope)
         request_id = headers.get("x-request-id")
-        with gateway.call(gateway.keys.anonymous, "http", "other", request_id) as ctx:
+        with RequestContext(gateway, "http", "other", request_id) as ctx:
             scope["context"] = ctx
             ctx.quiet = scope["path"] in _POLLED_PATHS
             exchange = _Exchange(ctx, receive, send)
@@ -56,16 +53,8 @@ class RequestMiddleware:
             message = "Requests from this origin are refused; --allowed-origins can list it."
             raise ApiError(403, message, code="origin_not_allowed")
         public = path in _PUBLIC_PATHS or path.startswith(_PUBLIC_PREFIX)
-        if not (public or (path == "/metrics" and settings.public_metrics)):
-            keys = self._gateway.keys
-            ctx.key = keys.authenticate(headers.get("authorization"), headers.get("x-api-key"))
-        ctx.traceparent = headers.get("traceparent")
-        ctx.timeout = _number(headers.get("x-stainless-read-timeout")) or None
-        if (max_wait := headers.get("x-max-wait-ms")) is not None:
-            if (milliseconds := _number(max_wait)) is None:
-                message = "X-Max-Wait-Ms must be a number of milliseconds, 0 or more"
-                raise InvalidRequestError(message, "X-Max-Wait-Ms")
-            ctx.max_wait = milliseconds / 1000
+        ctx.identify(headers, public=public or (path == "/metrics" and settings.public_metrics))
+        ctx.timeout = read_duration(headers.get("x-stainless-read-timeout")) or None
 
 
 class _Exchange:
@@ -100,7 +89,7 @@ class _Exchange:
         if message["type"] == "http.response.start":
             ctx, self.replying = self._ctx, True
             ctx.status = message["status"]
-            added = {"x-request-id": ctx.id, **ctx.key.quota.headers()}
+            added = ctx.response_headers()
             encoded = [(name.encode(), value.encode()) for name, value in added.items()]
             message = {**message, "headers": [*message.get("headers", ()), *encoded]}
         elif not message.get("more_body"):
@@ -153,11 +142,3 @@ def _is_welcome(origin: str, host: str, settings: Settings) -> bool:
     # Any site can point its own name at 127.0.0.1, and would then look like our own page.
     rebound = is_loopback(settings.host) and not is_loopback(page.hostname or "")
     return bool(host) and page.netloc == host and not rebound
-
-
-def _number(text: str | None) -> float | None:
-    """None unless it is a finite number, 0 or more."""
-    with suppress(ValueError):
-        if 0 <= (number := float(text or "")) < math.inf:
-            return number
-    return None

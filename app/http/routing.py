@@ -1,4 +1,4 @@
-"""How routes get their body and their call."""
+"""How routes get their body and their context."""
 
 import asyncio
 import codecs
@@ -44,7 +44,7 @@ async def _current(request: Request) -> RequestContext:
 
 async def _metered(request: Request) -> RequestContext:
     ctx = await _current(request)
-    ctx.admit(needs_engine=False)
+    ctx.meter()
     return ctx
 
 
@@ -52,11 +52,11 @@ async def _admitted(request: Request) -> RequestContext:
     ctx = await _current(request)
     body = await request.json()
     priority = body.get("priority") if isinstance(body, dict) else None
-    ctx.admit(priority=priority if isinstance(priority, int) else 0)
+    await ctx.admit(priority if isinstance(priority, int) else 0)
     return ctx
 
 
-# Each is a route parameter's type. The front door has checked the key, and will close the call.
+# Each is a route parameter's type. The middleware has checked the key, and will close the context.
 Authenticated = Annotated[RequestContext, Depends(_current)]
 Metered = Annotated[RequestContext, Depends(_metered)]  # counts against the key's quota
 Admitted = Annotated[RequestContext, Depends(_admitted)]  # and has passed the engine's cheap gate

@@ -1,6 +1,5 @@
 """Prompts from a file: JSON Lines, ShareGPT JSON or CSV, as people and spreadsheets save them."""
 
-import codecs
 import csv
 import io
 import json
@@ -11,6 +10,8 @@ from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import Any
+
+from bs4 import UnicodeDammit
 
 from headrace.app.loadtest.errors import LoadTestError
 
@@ -23,12 +24,6 @@ _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bard", "bing", "model"), "assistant"),
 }
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16's, which it starts with
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
 _HEADER_SEARCH_ROWS = 20
@@ -61,7 +56,7 @@ class _LineError(Exception):
 def read_dataset(path: Path) -> Dataset:
     dataset, skipped = Dataset(), 0
     try:
-        text = _unfence(_decode(path.read_bytes(), dataset.warnings))
+        text = _unfence(_read_text(path, dataset.warnings))
         tabular = path.suffix.lower() in (".csv", ".tsv") or (
             path.suffix.lower() not in (".json", ".jsonl") and not re.match(r"\s*[\[{]", text)
         )
@@ -85,20 +80,13 @@ def read_dataset(path: Path) -> Dataset:
     return dataset
 
 
-def _decode(data: bytes, warnings: list[str]) -> str:
-    marked = next((encoding for bom, encoding in _BOMS if data.startswith(bom)), None)
-    try:
-        text = data.decode(marked or "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        # Windows-1252 is what Excel calls CSV. Any sound UTF-8 beyond ASCII means damage instead.
-        if marked or not data.decode(errors="ignore").isascii():
-            raise _LineError(line, "the text is not valid UTF-8; save it as UTF-8") from error
-        warnings.append(f"line {line} is not UTF-8, so the file was read as Windows-1252")
-        text = data.decode("cp1252", errors="replace")
+def _read_text(path: Path, warnings: list[str]) -> str:
+    decoded = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "windows-1252"])
+    text, encoding = decoded.unicode_markup or "", decoded.original_encoding or "utf-8"
     if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise _LineError(line, "this is not text; save it as CSV or JSON Lines, in UTF-8")
+        raise LoadTestError(f"{path} is not text; save it as CSV or JSON Lines, in UTF-8")
+    if not encoding.startswith("utf"):  # Windows-1252 is what Excel calls CSV
+        warnings.append(f"the file is not UTF-8, so it was read as {encoding}")
     return re.sub(r"\r+\n?", "\n", text).removesuffix("\x1a")
 
 

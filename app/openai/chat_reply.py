@@ -12,7 +12,8 @@ from starlette.responses import Response
 from headrace.app.chat.events import Event, Reply
 from headrace.app.gateway.context import RequestContext
 from headrace.app.gateway.turn import Piece, Turn
-from headrace.app.http.replies import DONE, Envelope, EventStream, JsonReply
+from headrace.app.http.replies import JsonReply
+from headrace.app.http.streams import DONE, Envelope, EventStream
 from headrace.app.openai.chat_logprobs import MANY_LOGPROBS, chat_logprobs, content_scores
 from headrace.app.openai.chat_request import ChatRequest
 from headrace.app.openai.logprobs import prompt_logprobs

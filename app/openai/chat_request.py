@@ -6,6 +6,7 @@ from pydantic import Field
 
 from headrace.app.chat.conversation import (
     Conversation,
+    ImagePart,
     Message,
     Part,
     Role,
@@ -15,7 +16,6 @@ from headrace.app.chat.conversation import (
     effort_kwargs,
 )
 from headrace.app.chat.fields import Many
-from headrace.app.gateway.media import ImagePart
 from headrace.app.http.routing import Schema
 from headrace.app.openai.sampling import SamplingRequest
 from headrace.engine.errors import InvalidRequestError

@@ -11,7 +11,8 @@ import orjson
 from starlette.responses import Response
 
 from headrace.app.gateway.context import RequestContext
-from headrace.app.http.replies import DONE, Envelope, EventStream, JsonReply
+from headrace.app.http.replies import JsonReply
+from headrace.app.http.streams import DONE, Envelope, EventStream
 from headrace.app.openai.logprobs import Offsets, completion_logprobs, offsets_in, prompt_logprobs
 from headrace.app.openai.sampling import SamplingRequest
 from headrace.app.openai.usage import usage

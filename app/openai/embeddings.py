@@ -4,7 +4,7 @@ import asyncio
 import base64
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, cast
+from typing import Annotated, Any, ClassVar, Literal, cast
 
 import numpy as np
 import orjson
@@ -18,10 +18,8 @@ from headrace.app.http.routing import Admitted, JsonRoute, Schema
 from headrace.app.openai.sampling import Texts, TokenIds
 from headrace.engine.backends.batch import Floats
 from headrace.engine.errors import GenerationError, InvalidRequestError
+from headrace.engine.frontend.async_engine import AsyncEngine
 from headrace.engine.frontend.generation import Generation
-
-if TYPE_CHECKING:
-    from headrace.engine.frontend.engine import Engine
 
 router = APIRouter(route_class=JsonRoute)
 
@@ -58,11 +56,9 @@ async def create_embeddings(ctx: Admitted, request: EmbeddingRequest) -> Respons
     gateway.check_model(request.model)
     _check(gateway, request)
     prompts = await asyncio.to_thread(_tokenize, engine, request)
-    try:
-        generation = await engine.submit_embedding(prompts, ctx.caller(request.priority))
-    except InvalidRequestError as error:
-        raise _about_input(error) from None
-    await (await ctx.track(generation)).results()
+    start = partial(engine.submit_embedding, prompts, param="input")
+    generation = await ctx.run(start, priority=request.priority)
+    await generation.results()
     return await asyncio.to_thread(_reply, gateway.model_name, generation, request)
 
 
@@ -78,26 +74,18 @@ def _check(gateway: Gateway, request: EmbeddingRequest) -> None:
     gateway.check_text(characters, "input", must_fit=False)
 
 
-def _tokenize(engine: "Engine", request: EmbeddingRequest) -> list[list[int]]:
+def _tokenize(engine: AsyncEngine, request: EmbeddingRequest) -> list[list[int]]:
     """Truncation keeps the start, and the marker that closes a text, as models were trained."""
     tokenizer, most = engine.tokenizer, request.truncate_prompt_tokens
     most = engine.limits.max_model_len if most == -1 else most
     encode, prompts = partial(tokenizer.encode, add_special_tokens=request.add_special_tokens), []
     for item in request.inputs():
-        try:
-            ids = encode(item) if isinstance(item, str) else item
-        except InvalidRequestError as error:
-            raise _about_input(error) from None
+        ids = encode(item, param="input") if isinstance(item, str) else item
         if most is not None and len(ids) > most:
             closing = ids[-1:] if ids[-1] in tokenizer.special_tokens else []
             ids = ids[: most - len(closing)] + closing
         prompts.append(ids)
     return prompts
-
-
-def _about_input(error: InvalidRequestError) -> InvalidRequestError:
-    message = str(error).replace("in prompt", "in input").replace("the prompt", "an input")
-    return InvalidRequestError(message, "input")
 
 
 def _reply(model: str, generation: Generation, request: EmbeddingRequest) -> JsonReply:

@@ -1,7 +1,7 @@
 """/v1/sessions: a history that the server keeps, so that a turn pays for its new tokens only."""
 
 from dataclasses import asdict
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from fastapi import APIRouter, Response
 from pydantic import Field
@@ -11,9 +11,7 @@ from headrace.app.http.replies import JsonReply
 from headrace.app.http.routing import Admitted, Authenticated, JsonRoute, Metered, Schema
 from headrace.app.openai.completion_reply import CompletionOptions, CompletionReply
 from headrace.app.openai.sampling import TokenIds
-
-if TYPE_CHECKING:
-    from headrace.engine.core.sessions import SessionInfo
+from headrace.engine.outputs import SessionInfo
 
 router = APIRouter(route_class=JsonRoute)
 
@@ -41,7 +39,9 @@ async def create_session(ctx: Metered, request: SessionRequest | None = None) ->
     request = request or SessionRequest()
     ctx.gateway.check_model(request.model)
     return _describe(
-        sessions.create(ctx, request.sink_tokens, request.window_tokens, request.eos_token_ids)
+        await sessions.create(
+            ctx, request.sink_tokens, request.window_tokens, request.eos_token_ids
+        )
     )
 
 
@@ -70,16 +70,16 @@ async def generate_in_session(
 @router.get("/v1/sessions/{session_id}")
 async def get_session(ctx: Authenticated, session_id: str) -> JsonReply:
     """Works on a busy session too, and does not put off its expiry."""
-    return _describe(ctx.gateway.engine.sessions.info(session_id, ctx.tenant))
+    return _describe(await ctx.gateway.engine.sessions.info(session_id, ctx.tenant))
 
 
 @router.delete("/v1/sessions/{session_id}")
 async def delete_session(ctx: Authenticated, session_id: str) -> JsonReply:
     """Forget the history, and free its blocks."""
-    ctx.gateway.engine.sessions.close(session_id, ctx.tenant)
+    await ctx.gateway.engine.sessions.close(session_id, ctx.tenant)
     return JsonReply({"id": session_id, "object": "session.deleted", "deleted": True})
 
 
-def _describe(info: "SessionInfo") -> JsonReply:
+def _describe(info: SessionInfo) -> JsonReply:
     eos_token_ids = sorted(info.eos_token_ids)
     return JsonReply({"object": "session", **asdict(info), "eos_token_ids": eos_token_ids})

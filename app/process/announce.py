@@ -1,12 +1,8 @@
 """The message that says that the server is ready."""
 
-from typing import TYPE_CHECKING
-
 from headrace.app.http.listener import is_loopback
+from headrace.app.process.service import Service
 from headrace.app.settings import MIB
-
-if TYPE_CHECKING:
-    from headrace.app.process.service import Service
 
 _CHAT = ("/v1/chat/completions", '{"messages": [{"role": "user", "content": "Hello!"}]}')
 _COMPLETION = ("/v1/completions", '{"prompt": "Once upon a time"}')
@@ -14,17 +10,17 @@ _EMBEDDING = ("/v1/embeddings", '{"input": "Hello!"}')
 _EVERY_ADDRESS = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
-def ready_message(service: "Service") -> str:
+def ready_message(service: Service) -> str:
     gateway = service.gateway
     engine, limits = gateway.engine, gateway.engine.limits
     backend = engine.backend
-    precision = engine.options.quantization or str(backend.dtype).removeprefix("torch.")
+    kernels = f"{backend.name} ({backend.instruction_set})"
     host = _EVERY_ADDRESS.get(gateway.settings.host, gateway.settings.host)
     host = f"[{host}]" if ":" in host else host
     url = f"http://{host}:{service.port}"
     facts = {
         "model": f"{gateway.model_name}, with a context of {limits.max_model_len} tokens",
-        "backend": f"{backend.name} ({backend.instruction_set}) on {backend.device}, {precision}",
+        "backend": f"{kernels} on {backend.device}, {backend.precision}",
     }
     if engine.info.generates:
         facts["KV cache"] = f"{limits.cache_tokens} tokens, {limits.cache_bytes / MIB:.0f} MiB"
@@ -42,7 +38,7 @@ def ready_message(service: "Service") -> str:
     )
 
 
-def _warnings(service: "Service") -> list[str]:
+def _warnings(service: Service) -> list[str]:
     gateway, settings = service.gateway, service.gateway.settings
     warnings = list(gateway.engine.warnings)
     if is_loopback(settings.host):
@@ -57,7 +53,7 @@ def _warnings(service: "Service") -> list[str]:
     return warnings
 
 
-def _curl_line(service: "Service", url: str) -> str:
+def _curl_line(service: Service, url: str) -> str:
     gateway = service.gateway
     path, body = _CHAT if gateway.chat_template.source else _COMPLETION
     if not gateway.engine.info.generates:

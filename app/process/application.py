@@ -1,4 +1,4 @@
-"""The HTTP application: every route, behind the front door."""
+"""The HTTP application: every route, behind the middleware."""
 
 from fastapi import FastAPI, Request
 from starlette.exceptions import HTTPException

@@ -5,63 +5,82 @@ import gc
 import os
 import signal
 import sys
-from typing import TYPE_CHECKING
-
-import uvicorn
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 from headrace.app.gateway.keys import Keyring
 from headrace.app.http.listener import bind
-from headrace.app.process.announce import ready_message
-from headrace.app.process.watchdog import Watchdog
 from headrace.app.settings import Settings
 from headrace.app.telemetry.logs import configure_logging
 from headrace.app.telemetry.tracing import Tracing
-from headrace.engine.errors import StartupError
+from headrace.engine.options import EngineOptions
+from headrace.engine.transport.client import EngineClient
+from headrace.engine.transport.process import Launch, ProcessClient
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # the web stack is imported while the engine loads
     from headrace.app.process.service import Service
-    from headrace.engine.frontend.engine import Engine
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
-def launch(settings: Settings) -> None:
-    """What can fail quickly comes before the model is loaded."""
+def launch(settings: Settings, load_model: Callable[[EngineOptions], Any] | None = None) -> None:
+    """What can fail quickly comes before the model is loaded. `load_model` replaces the loader."""
     for number in _STOP_SIGNALS:  # nothing needs draining yet, and a load cannot be interrupted
         signal.signal(number, lambda number, _: os._exit(128 + number))
-    configure_logging(settings.log_level)
+    set_up_logging = partial(configure_logging, settings.log_level)
+    set_up_logging()
     _raise_open_file_limit()
     keys = Keyring(settings.api_key, settings.keys)
     tracing = Tracing(settings.otlp_traces_endpoint) if settings.otlp_traces_endpoint else None
-    with bind(settings) as listener:
-        gc.disable()  # importing makes millions of objects, and next to no garbage
-        engine = _load(settings)
+    options = EngineOptions(**settings.engine_options())
+    start_engine = _engine_in_a_child if settings.engine_process else _engine_in_process
+    gc.disable()  # importing makes millions of objects, and next to no garbage
+    with (
+        bind(settings) as listener,
+        start_engine(Launch(options, set_up_logging, load_model)) as client,
+    ):
+        import uvloop
+
         from headrace.app.gateway.gateway import Gateway
         from headrace.app.process.service import Service
+        from headrace.engine.frontend.async_engine import AsyncEngine
 
-        service = Service(Gateway(engine, settings, keys, tracing), listener)
-        # With a log_config, merely making a Config would give uvicorn a plain-text log.
-        new_loop = uvicorn.Config("", log_config=None).get_loop_factory()
-        with asyncio.Runner(loop_factory=new_loop) as runner:
-            runner.run(_serve(service))
+        gateway = Gateway(AsyncEngine(client, options), settings, keys, tracing)
+        uvloop.run(_serve(Service(gateway, listener)))
 
 
-def _load(settings: Settings) -> "Engine":
-    from headrace.engine.frontend.engine import Engine
-
+@contextmanager
+def _engine_in_a_child(launch: Launch) -> Iterator[EngineClient]:
+    client = ProcessClient(launch)
     try:
-        return Engine(**settings.engine_options())
-    except MemoryError as error:
-        raise StartupError("not enough memory to load the model") from error
+        import_module("headrace.app.process.service")  # while the child loads
+        client.wait_until_loaded()
+        yield client
+    finally:
+        client.shut_down()
+
+
+@contextmanager
+def _engine_in_process(launch: Launch) -> Iterator[EngineClient]:
+    from headrace.engine.core.engine_core import load_core
+    from headrace.engine.transport.local import LocalClient
+
+    yield LocalClient(load_core(launch.options, launch.load_model))
 
 
 async def _serve(service: "Service") -> None:
+    from headrace.app.process.announce import ready_message
+    from headrace.app.process.watchdog import Watchdog
+
     loop = asyncio.get_running_loop()
     for number in _STOP_SIGNALS:
         loop.add_signal_handler(number, service.stop)
 
     def on_ready() -> None:
-        gc.freeze()  # else each full collection would walk all of torch, and stall every stream
+        gc.freeze()  # else each full collection would walk every module, and stall every stream
         gc.enable()
         Watchdog(service.gateway, loop).start()
         encoding = sys.stdout.encoding  # which may not reach to the model's name

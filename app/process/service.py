@@ -13,7 +13,7 @@ from headrace.app.http.listener import BACKLOG
 from headrace.app.process.application import create_app
 
 _KEEP_ALIVE = 75  # seconds; longer than clients' and balancers', so that they close first
-_LAST_WORDS = 1  # seconds in which aborted streams can send their error
+_FINAL_GRACE = 1  # seconds in which aborted streams can send their error
 
 
 class _HttpServer(uvicorn.Server):
@@ -38,16 +38,22 @@ class Service:
         self.grpc_port: int | None = None
         self._listener = listener
         self._stopping = asyncio.Event()
+        self._stop_asked = False
 
     def stop(self) -> None:
         """Begin to drain; the second time, abort what is left. Call it on the event loop."""
-        if self._stopping.is_set():
+        if self._stop_asked:
             self.gateway.close()
+        self._stop_asked = True
+        self._begin_drain()
+
+    def _begin_drain(self) -> None:
         self.gateway.draining = True
         self._stopping.set()
 
     async def run(self, on_ready: Callable[[], None]) -> None:
         gateway, settings = self.gateway, self.gateway.settings
+        await gateway.engine.client.connect(on_stop_signal=self._begin_drain)
         config = uvicorn.Config(
             create_app(gateway),
             http=guarded_protocol(settings.client_timeout),
@@ -59,7 +65,7 @@ class Service:
             server_header=False,
             backlog=BACKLOG,
             timeout_keep_alive=_KEEP_ALIVE,
-            timeout_graceful_shutdown=_LAST_WORDS,
+            timeout_graceful_shutdown=_FINAL_GRACE,
         )
         http, grpc = _HttpServer(config, on_ready), None
         if settings.grpc_port is not None:
@@ -73,7 +79,7 @@ class Service:
             await gateway.drain(settings.drain_timeout)
             http.should_exit = True
             if grpc is not None:
-                await grpc.stop(_LAST_WORDS)
+                await grpc.stop(_FINAL_GRACE)
 
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(drain())

@@ -6,10 +6,8 @@ import os
 import threading
 import time
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from headrace.app.gateway.gateway import Gateway
+from headrace.app.gateway.gateway import Gateway
 
 logger = logging.getLogger("headrace")
 
@@ -18,7 +16,7 @@ _RED_SECONDS = 3.0  # in which clients get their errors, and /health can be seen
 
 
 class Watchdog(threading.Thread):
-    def __init__(self, gateway: "Gateway", loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, gateway: Gateway, loop: asyncio.AbstractEventLoop) -> None:
         super().__init__(name="headrace-watchdog", daemon=True)
         self._gateway = gateway
         self._loop = loop

@@ -1,1 +1,1 @@
-"""The gRPC front doors: the vLLM worker protocol, and sessions."""
+"""The gRPC services: the vLLM worker protocol, and sessions."""

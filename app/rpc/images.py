@@ -13,7 +13,7 @@ from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 from headrace.app.gateway.gateway import Gateway
 from headrace.app.gateway.limits import check_limit
 from headrace.app.rpc.interceptor import UnimplementedError
-from headrace.engine.errors import InvalidRequestError
+from headrace.engine.errors import ContextLengthError, InvalidRequestError
 from headrace.engine.info import VisionInfo
 from headrace.engine.inputs import ImageTile
 
@@ -28,11 +28,7 @@ def read_images(
     if (vision := gateway.engine.info.vision) is None:
         raise InvalidRequestError("this model takes no images", _PARAM)
     if len(token_ids) > (context := gateway.engine.limits.max_model_len):
-        raise InvalidRequestError(
-            f"This model's maximum context length is {context} tokens, but the prompt "
-            f"needs {len(token_ids)}.",
-            "prompt",
-        )
+        raise ContextLengthError(context, f"but the prompt needs {len(token_ids)}", "prompt")
     images = sum(len(batch.mm_placeholders) for batch in batches)
     check_limit(gateway.settings, "max_images", images, "images", _PARAM)
     ids = np.array(token_ids)

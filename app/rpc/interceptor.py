@@ -1,7 +1,6 @@
-"""The front door of every gRPC method: key, deadline, slow readers, and errors as statuses."""
+"""What every gRPC method shares: key, deadline, slow readers, and errors as statuses."""
 
 import asyncio
-import math
 from collections.abc import Callable, Collection
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -51,7 +50,7 @@ class _Failure:
 
 
 class Interceptor:
-    """Serves a service from an object with an `async Method(call, request)` for each method.
+    """Serves a service from an object with an `async Method(ctx, request)` for each method.
 
     A streaming method returns an async generator. Headers go out once it has returned, so that
     a refusal comes alone, which is what lets a router retry it.
@@ -99,17 +98,13 @@ class Interceptor:
     ) -> bytes | _Failure | None:
         gateway, metadata = self._gateway, read_metadata(context)
         route, request_id = f"/{self.name}/{method.name}", metadata.get("x-request-id")
-        with gateway.call(gateway.keys.anonymous, "grpc", route, request_id) as ctx:
+        with RequestContext(gateway, "grpc", route, request_id) as ctx:
             ctx.quiet = method.name in self._polled
             try:
-                if method.name not in self._public:
-                    keys, api_key = gateway.keys, metadata.get("x-api-key")
-                    ctx.key = keys.authenticate(metadata.get("authorization"), api_key)
-                ctx.traceparent = metadata.get("traceparent")
+                ctx.identify(metadata, public=method.name in self._public)
                 ctx.timeout = context.time_remaining()
-                ctx.max_wait = _max_wait(metadata.get("x-max-wait-ms"))
                 reply = await getattr(self._servicer, method.name)(ctx, _parse(method, request))
-                await context.send_initial_metadata(tuple(_headers(ctx).items()))
+                await context.send_initial_metadata(tuple(ctx.response_headers().items()))
                 if method.server_streaming:
                     async with aclosing(reply):
                         async for frame in reply:
@@ -137,7 +132,7 @@ class Interceptor:
         if going and error.status in (500, 503):
             code = grpc.StatusCode.UNAVAILABLE
         details = str(error).encode()[:_LONGEST_DETAILS].decode(errors="ignore")
-        return _Failure(code, details, tuple((_headers(ctx) | error.headers).items()))
+        return _Failure(code, details, tuple((ctx.response_headers() | error.headers).items()))
 
 
 def read_metadata(context: Context) -> dict[str, str]:
@@ -145,23 +140,8 @@ def read_metadata(context: Context) -> dict[str, str]:
     return {name: value for name, value in pairs if isinstance(value, str)}
 
 
-def _headers(ctx: RequestContext) -> dict[str, str]:
-    return {"x-request-id": ctx.id, **ctx.key.quota.headers()}
-
-
 def _parse(method: MethodDescriptor, request: bytes) -> Message:
     try:
         return GetMessageClass(method.input_type).FromString(request)
     except DecodeError:
         raise InvalidRequestError(f"the message is not a valid {method.input_type.name}") from None
-
-
-def _max_wait(milliseconds: str | None) -> float | None:
-    if milliseconds is None:
-        return None
-    try:
-        if 0 <= (number := float(milliseconds)) < math.inf:
-            return number / 1000
-    except ValueError:
-        pass
-    raise InvalidRequestError("x-max-wait-ms must be a number of milliseconds, 0 or more")

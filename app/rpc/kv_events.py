@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator
 from smg_grpc_proto.generated import common_pb2 as pb
 
 from headrace.app.rpc.interceptor import OutOfRangeError
-from headrace.engine.cache.block_pool import BlockRemoved, BlockStored, CacheEvent
+from headrace.engine.cache.events import BlockRemoved, BlockStored, CacheEvent
 
 # Sizes count the numbers in a batch: token ids and block hashes.
 _BATCH_SIZE = 1 << 15

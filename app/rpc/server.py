@@ -1,4 +1,4 @@
-"""The gRPC server, on the same event loop as HTTP and the engine."""
+"""The gRPC server, on the same event loop as HTTP."""
 
 from collections.abc import AsyncIterator
 from typing import Any
@@ -58,7 +58,7 @@ class GrpcServer:
     def _add_services(self, gateway: Gateway) -> None:
         health = HealthService(gateway, [_WORKER.full_name, _SESSIONS.full_name])
         probes = ["Check", "Watch"]
-        doors = [
+        services = [
             Interceptor(
                 gateway,
                 _WORKER,
@@ -70,8 +70,8 @@ class GrpcServer:
             Interceptor(gateway, _SESSIONS, SessionService()),
             Interceptor(gateway, _HEALTH, health, public=probes, polled=probes),
         ]
-        self._server.add_generic_rpc_handlers([door.handler() for door in doors])
-        names = [*(door.name for door in doors), reflection.SERVICE_NAME]
+        self._server.add_generic_rpc_handlers([service.handler() for service in services])
+        names = [*(service.name for service in services), reflection.SERVICE_NAME]
         reflection_pb2_grpc.add_ServerReflectionServicer_to_server(
             _KeyedReflection(gateway, names), self._server
         )
@@ -87,7 +87,7 @@ class _KeyedReflection:
     async def ServerReflectionInfo(self, requests: Any, context: Context) -> AsyncIterator[Any]:
         metadata = read_metadata(context)
         try:
-            self._keys.authenticate(metadata.get("authorization"), metadata.get("x-api-key"))
+            self._keys.authenticate(metadata)
         except ApiError as error:
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, str(error))
         async for reply in self._reflection.ServerReflectionInfo(requests, context):

@@ -1,18 +1,14 @@
 """headrace.v1.Sessions"""
 
 from collections.abc import AsyncIterator
-from typing import TYPE_CHECKING
 
 from headrace.app.gateway import sessions
 from headrace.app.gateway.context import RequestContext
 from headrace.app.rpc.proto import sessions_pb2 as pb
 from headrace.app.rpc.sampling import session_params
 from headrace.engine.frontend.generation import Generation
-from headrace.engine.outputs import Output
+from headrace.engine.outputs import Output, SessionInfo
 from headrace.engine.params import SamplingParams
-
-if TYPE_CHECKING:
-    from headrace.engine.core.sessions import SessionInfo
 
 
 class SessionService:
@@ -20,7 +16,9 @@ class SessionService:
         self, ctx: RequestContext, request: pb.CreateSessionRequest
     ) -> pb.SessionInfo:
         return _describe(
-            sessions.create(ctx, request.sink_tokens, request.window_tokens, request.eos_token_ids)
+            await sessions.create(
+                ctx, request.sink_tokens, request.window_tokens, request.eos_token_ids
+            )
         )
 
     async def AppendTokens(
@@ -40,16 +38,16 @@ class SessionService:
     async def GetSessionInfo(
         self, ctx: RequestContext, request: pb.GetSessionInfoRequest
     ) -> pb.SessionInfo:
-        return _describe(ctx.gateway.engine.sessions.info(request.session_id, ctx.tenant))
+        return _describe(await ctx.gateway.engine.sessions.info(request.session_id, ctx.tenant))
 
     async def CloseSession(
         self, ctx: RequestContext, request: pb.CloseSessionRequest
     ) -> pb.CloseSessionResponse:
-        ctx.gateway.engine.sessions.close(request.session_id, ctx.tenant)
+        await ctx.gateway.engine.sessions.close(request.session_id, ctx.tenant)
         return pb.CloseSessionResponse()
 
 
-def _describe(info: "SessionInfo") -> pb.SessionInfo:
+def _describe(info: SessionInfo) -> pb.SessionInfo:
     return pb.SessionInfo(
         session_id=info.id,
         history_tokens=info.history_tokens,
@@ -64,7 +62,7 @@ def _describe(info: "SessionInfo") -> pb.SessionInfo:
 
 
 async def _frames(
-    generation: Generation, params: SamplingParams, before: "SessionInfo"
+    generation: Generation, params: SamplingParams, before: SessionInfo
 ) -> AsyncIterator[pb.GenerateResponse]:
     if before.dropped_tokens:
         yield pb.GenerateResponse(truncated=pb.Truncated(dropped_tokens=before.dropped_tokens))

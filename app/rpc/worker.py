@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator
+from functools import partial
 from typing import NoReturn
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -20,6 +21,7 @@ from headrace.app.rpc.kv_events import KvEvents
 from headrace.app.rpc.sampling import worker_params
 from headrace.app.rpc.tokenizer_bundle import bundle_tokenizer
 from headrace.app.rpc.worker_frames import frames
+from headrace.app.telemetry.record import RequestRecord
 from headrace.engine.errors import AbortedError, InvalidRequestError
 from headrace.engine.inputs import Prompt
 
@@ -29,8 +31,8 @@ class WorkerService:
         self._gateway = gateway
         self._kv_events = kv_events
         self._load = worker_info.LoadMeter(gateway)
-        self._request_ids: WeakKeyDictionary[RequestContext, str] = WeakKeyDictionary()
-        self._aborted: WeakSet[RequestContext] = WeakSet()
+        self._request_ids: WeakKeyDictionary[RequestRecord, str] = WeakKeyDictionary()
+        self._aborted: WeakSet[RequestRecord] = WeakSet()
         self._last_received_at = 0.0
         self._tokenizer_pieces: list[common.GetTokenizerChunk] = []
         self._bundling = asyncio.Lock()
@@ -39,7 +41,7 @@ class WorkerService:
         self, ctx: RequestContext, request: pb.GenerateRequest
     ) -> AsyncIterator[pb.GenerateResponse]:
         _check_supported(request)
-        self._begin(ctx, request.request_id)
+        await self._begin(ctx, request.request_id)
         params = worker_params(request.sampling_params, self._gateway)
         prompt = await self._prompt(request)
         try:
@@ -53,11 +55,11 @@ class WorkerService:
         return frames(generation, stream=request.stream, abort_asked=lambda: ctx in self._aborted)
 
     async def Embed(self, ctx: RequestContext, request: pb.EmbedRequest) -> pb.EmbedResponse:
-        self._begin(ctx, request.request_id)
+        await self._begin(ctx, request.request_id)
         prompt = Prompt(request.tokenized.input_ids)
-        generation = await self._gateway.engine.submit_embedding([prompt], ctx.caller())
         try:
-            (result,) = await (await ctx.track(generation)).results()
+            generation = await ctx.run(partial(self._gateway.engine.submit_embedding, [prompt]))
+            (result,) = await generation.results()
         except AbortedError as error:
             if ctx in self._aborted:
                 raise ApiError(409, str(error), code="aborted") from None
@@ -71,8 +73,8 @@ class WorkerService:
     async def Abort(self, ctx: RequestContext, request: pb.AbortRequest) -> pb.AbortResponse:
         """Ids that are unknown, or another key's, are passed over."""
         request_ids = set(request.request_ids)
-        for other in self._gateway.calls:
-            if other.key is ctx.key and self._request_ids.get(other) in request_ids:
+        for other in self._gateway.requests:
+            if other.tenant == ctx.tenant and self._request_ids.get(other) in request_ids:
                 self._aborted.add(other)
                 other.abort()
         return pb.AbortResponse()
@@ -95,7 +97,7 @@ class WorkerService:
 
     async def FlushCache(self, ctx: RequestContext, request: object) -> common.FlushCacheResponse:
         """Running requests keep their blocks, so there is never anything to wait for."""
-        ctx.admit(needs_engine=False)
+        ctx.meter()
         self._gateway.engine.flush_cache(ctx.tenant)
         return common.FlushCacheResponse(success=True, message="the prefix cache was flushed")
 
@@ -122,11 +124,11 @@ class WorkerService:
 
     StopProfile = StartProfile
 
-    def _begin(self, ctx: RequestContext, request_id: str) -> None:
+    async def _begin(self, ctx: RequestContext, request_id: str) -> None:
         self._last_received_at = time.time()
-        ctx.admit()
         if request_id:
             self._request_ids[ctx] = request_id
+        await ctx.admit()
 
     async def _prompt(self, request: pb.GenerateRequest) -> str | Prompt:
         batches = (request.mm_inputs, *request.extra_mm_inputs)

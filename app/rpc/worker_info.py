@@ -38,7 +38,7 @@ def server_info(gateway: Gateway, last_received_at: float) -> pb.GetServerInfoRe
     engine = gateway.engine
     info = pb.GetServerInfoResponse(
         server_type="vllm-grpc",  # the protocol's name for itself
-        active_requests=len(gateway.calls),
+        active_requests=len(gateway.requests),
         is_paused=gateway.draining,
         last_receive_timestamp=last_received_at,
         uptime_seconds=time.time() - gateway.started_at,
@@ -93,6 +93,6 @@ class LoadMeter:
     def _queued_tokens(self) -> int:
         """An upper bound: a prompt's cache hits are known only once it runs."""
         generations = (
-            generation for call in self._gateway.calls for generation in call.generations
+            generation for call in self._gateway.requests for generation in call.generations
         )
         return sum(g.prompt_tokens for g in generations if g.begun_at is None)

@@ -1,12 +1,9 @@
 """One JSON object a line, on standard error. A record's `fields` become its keys."""
 
 import logging
-from contextvars import ContextVar
 from datetime import UTC, datetime
 
 import orjson
-
-current_request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
 
 
 class JsonFormatter(logging.Formatter):

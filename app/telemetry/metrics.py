@@ -1,17 +1,15 @@
 """Prometheus metrics. Labels hold only names that the operator or this code chose."""
 
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Iterator, Mapping
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, Info, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Histogram, Info
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from headrace.app.telemetry.collectors import BulkHistogram, ProcessesCollector
+from headrace.app.telemetry.record import RequestRecord
+from headrace.engine.frontend.async_engine import AsyncEngine
 from headrace.engine.frontend.generation import Generation, Observer
-
-if TYPE_CHECKING:
-    from headrace.app.gateway.context import RequestContext
-    from headrace.engine.frontend.engine import Engine
 
 _WAITS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 3, 5, 10, 20, 30, 60, 120, 300)
 _GAPS = (0.0025, 0.005, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 10)
@@ -29,18 +27,21 @@ _REFUSALS = (
 
 
 class Metrics(Observer):
-    def __init__(self, engine: "Engine", model_name: str, key_names: Iterable[str]) -> None:
+    def __init__(self, engine: AsyncEngine, model_name: str, key_names: Iterable[str]) -> None:
         self.registry = registry = CollectorRegistry()
 
-        def histogram(name: str, description: str, buckets: Iterable[float] = _WAITS) -> Histogram:
+        def histogram(name: str, description: str) -> Histogram:
             name = f"headrace_{name}_seconds"
-            return Histogram(name, description, buckets=tuple(buckets), registry=registry)
+            return Histogram(name, description, buckets=_WAITS, registry=registry)
 
         def counter(name: str, description: str, *labels: str) -> Counter:
             return Counter(f"headrace_{name}_total", description, labels, registry=registry)
 
         self._first_token = histogram("time_to_first_token", "From admission to the first token")
-        self._gap = histogram("time_between_tokens", "Between a sequence's steps", _GAPS)
+        self._gap = BulkHistogram(
+            "headrace_time_between_tokens_seconds", "Between a sequence's steps", _GAPS
+        )
+        registry.register(self._gap)
         self._queue = histogram("queue_time", "From admission to the first step")
         self._duration = histogram("request_duration", "From admission to the last token")
         self._prediction = histogram(
@@ -57,7 +58,7 @@ class Metrics(Observer):
                 self._tokens.labels(name, kind)
         Info("headrace_model", "The served model", registry=registry).info({"model": model_name})
         registry.register(_EngineCollector(engine))
-        ProcessCollector(registry=registry)
+        registry.register(ProcessesCollector(engine.client.process_ids))
 
     def first_token(self, generation: Generation) -> None:
         assert generation.first_token_at is not None
@@ -67,9 +68,9 @@ class Metrics(Observer):
         self._queue.observe(generation.begun_at - generation.arrived_at)
         self._prediction.observe(abs(wait - generation.predicted_wait))
 
-    def tokens(self, generation: Generation, count: int, gap: float | None) -> None:
-        if gap is not None:
-            self._gap.observe(gap)
+    def token_gaps(self, gaps: Mapping[float, int]) -> None:
+        for seconds, sequences in gaps.items():
+            self._gap.observe(seconds, sequences)
 
     def ended(self, generation: Generation) -> None:
         if generation.first_token_at is None or generation.ended_at is None:
@@ -81,16 +82,16 @@ class Metrics(Observer):
         if generation.error is None:
             self._duration.observe(generation.ended_at - generation.arrived_at)
 
-    def count_call(self, ctx: "RequestContext") -> None:
-        self._requests.labels(ctx.protocol, ctx.route, ctx.status).inc()
-        if ctx.error and ctx.error.is_refusal:
-            self._refusals.labels(ctx.error.code).inc()
+    def count_request(self, request: RequestRecord) -> None:
+        self._requests.labels(request.protocol, request.route, request.status).inc()
+        if request.error and request.error.is_refusal:
+            self._refusals.labels(request.error.code).inc()
 
 
 class _EngineCollector(Collector):
     """Reads the engine's state when scraped, so it must be scraped on the event loop."""
 
-    def __init__(self, engine: "Engine") -> None:
+    def __init__(self, engine: AsyncEngine) -> None:
         self._engine = engine
 
     def collect(self) -> Iterator[Metric]:

@@ -1,12 +1,10 @@
-"""OpenTelemetry spans with the GenAI conventions, written whole when a call has ended."""
+"""OpenTelemetry spans with the GenAI conventions, written whole when a request has ended."""
 
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from headrace.app.telemetry.record import RequestRecord
 from headrace.engine.errors import StartupError
-
-if TYPE_CHECKING:
-    from headrace.app.gateway.context import RequestContext
 
 _OPERATIONS = {
     "/v1/chat/completions": "chat",
@@ -42,21 +40,21 @@ class Tracing:
         self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(endpoint)))
         self._tracer = self._provider.get_tracer("headrace")
 
-    def record(self, ctx: "RequestContext") -> None:
+    def record(self, request: RequestRecord, model_name: str) -> None:
         from opentelemetry.propagate import extract
         from opentelemetry.trace import SpanKind, StatusCode
 
-        attributes, name = _attributes(ctx), ctx.route
+        attributes, name = _attributes(request, model_name), request.route
         if operation := attributes.get("gen_ai.operation.name"):
-            name = f"{operation} {ctx.gateway.model_name}"
+            name = f"{operation} {model_name}"
         span = self._tracer.start_span(
             name,
-            extract({"traceparent": ctx.traceparent} if ctx.traceparent else {}),
+            extract({"traceparent": request.traceparent} if request.traceparent else {}),
             SpanKind.SERVER,
             attributes,
-            start_time=time.time_ns() - int((time.monotonic() - ctx.began_at) * 1e9),
+            start_time=time.time_ns() - int((time.monotonic() - request.began_at) * 1e9),
         )
-        if ctx.status >= 500:
+        if request.status >= 500:
             span.set_status(StatusCode.ERROR)
         span.end()
 
@@ -65,30 +63,30 @@ class Tracing:
         self._provider.shutdown()
 
 
-def _attributes(ctx: "RequestContext") -> dict[str, Any]:
-    attributes: dict[str, Any] = {"headrace.request_id": ctx.id, "headrace.key": ctx.key.name}
-    if ctx.protocol == "http":
-        attributes |= {"http.route": ctx.route, "http.response.status_code": ctx.status}
+def _attributes(request: RequestRecord, model_name: str) -> dict[str, Any]:
+    attributes: dict[str, Any] = {"headrace.request_id": request.id, "headrace.key": request.tenant}
+    if request.protocol == "http":
+        attributes |= {"http.route": request.route, "http.response.status_code": request.status}
     else:
-        attributes |= {"rpc.system.name": ctx.protocol, "rpc.method": ctx.route}
-    if ctx.error:
-        attributes["error.type"] = ctx.error.code or str(ctx.status)
-    if ctx.generations or ctx.route in _OPERATIONS:
-        embeds = any(g.prompts[0].embedding is not None for g in ctx.generations)
-        operation = "embeddings" if embeds else _OPERATIONS.get(ctx.route, "text_completion")
+        attributes |= {"rpc.system.name": request.protocol, "rpc.method": request.route}
+    if request.error:
+        attributes["error.type"] = request.error.code or str(request.status)
+    if request.generations or request.route in _OPERATIONS:
+        embeds = any(g.prompts[0].embedding is not None for g in request.generations)
+        operation = "embeddings" if embeds else _OPERATIONS.get(request.route, "text_completion")
         attributes["gen_ai.operation.name"] = operation
         attributes["gen_ai.provider.name"] = "headrace"
-        attributes["gen_ai.request.model"] = ctx.gateway.model_name
-    for field in _REQUEST_FIELDS if ctx.params else ():
-        if (value := getattr(ctx.params, field)) is not None and abs(value) < 1 << 63:
+        attributes["gen_ai.request.model"] = model_name
+    for field in _REQUEST_FIELDS if request.params else ():
+        if (value := getattr(request.params, field)) is not None and abs(value) < 1 << 63:
             attributes[f"gen_ai.request.{field}"] = value
-    for generation in ctx.generations[-1:]:
+    for generation in request.generations[-1:]:
         attributes["gen_ai.request.choice.count"] = generation.n
-        attributes["gen_ai.response.model"] = ctx.gateway.model_name
+        attributes["gen_ai.response.model"] = model_name
         attributes["gen_ai.usage.input_tokens"] = generation.prompt_tokens
         attributes["gen_ai.usage.cache_read.input_tokens"] = generation.cached_tokens
         attributes["gen_ai.usage.output_tokens"] = generation.generated_tokens
         if generation.first_token_at is not None:
-            first_token = generation.first_token_at - ctx.began_at
+            first_token = generation.first_token_at - request.began_at
             attributes["gen_ai.response.time_to_first_chunk"] = first_token
     return attributes

@@ -13,8 +13,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from headrace.engine.backends.batch import Batch, Floats, Ints, SampleRow
+from headrace.engine.backends.batch import Batch, Floats, Ints
 from headrace.engine.backends.memory import available_memory
+from headrace.engine.backends.sampling import SamplingBatch
 
 Activation = Literal["silu", "gelu_tanh"]
 
@@ -59,7 +60,7 @@ class Attention:
 
 @dataclass(frozen=True)
 class CacheShape:
-    """One layer holds the keys and values of one layer, or of one pass of a looped layer."""
+    """A cache layer holds the keys and values of one layer, or of one pass of a looped layer."""
 
     layers: int
     kv_heads: int
@@ -70,6 +71,7 @@ class KVCache(ABC):
     """Paged keys and values, in a layout of the backend's choosing."""
 
     block_size: int
+    layers: int
 
     @abstractmethod
     def copy_blocks(self, sources: Sequence[int], targets: Sequence[int]) -> None:
@@ -99,6 +101,7 @@ class Backend(ABC):
     dtype: torch.dtype  # of weights and cache
     activation_dtype: torch.dtype  # of what `norm` and `project_residual` return
     block_multiple = 1  # the block size must be a multiple of this
+    is_gpu = False  # sets the default limits
     overlaps = False  # operations return before they finish, so steps can be prepared ahead
     warnings: tuple[str, ...] = ()  # why a faster path was passed over; shown when ready
 
@@ -161,6 +164,7 @@ class Backend(ABC):
         sees the key at j <= p from p - j away, if that is less than the sequence's window. A
         sink is seen whatever the window, by a query rotated at min(p, sinks + window - 1), and
         from that far. The layer's own window then hides every key at least as far as it is long.
+        `cache_layer` counts on through the batch's cache groups: see `CacheLayout`.
         What a query does not see must not reach its result, even if it is NaN.
         """
 
@@ -169,9 +173,7 @@ class Backend(ABC):
         """[R, H] to float32 [R, V]."""
 
     @abstractmethod
-    def sample(
-        self, logits: Tensor, rows: list[SampleRow], previous: Tensor | None = None
-    ) -> Tensor:
+    def sample(self, logits: Tensor, rows: SamplingBatch, previous: Tensor | None = None) -> Tensor:
         """A fresh table as `SamplerOutput` reads it, on the device. `logits` is left as it is."""
 
     def compile(self, stack: Stack) -> Stack:
@@ -187,6 +189,10 @@ class Backend(ABC):
         if self.device.type == "cpu":
             return tensor
         return tensor.pin_memory().to(self.device, non_blocking=True)
+
+    def store_rows(self, table: Tensor, indices: Ints, rows: Tensor) -> None:
+        """table[indices] = rows, in the table's type."""
+        table.index_copy_(0, self.upload(indices), rows.to(table.dtype))
 
     def download(self, tensors: list[Tensor]) -> Callable[[], list[Floats]]:
         """Start copying float32 tensors to the host; the function returned waits for them."""

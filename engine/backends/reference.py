@@ -18,8 +18,9 @@ from headrace.engine.backends.base import (
     Rope,
     StagedBatch,
 )
-from headrace.engine.backends.batch import Batch, SamplerOutput, SampleRow
+from headrace.engine.backends.batch import Batch
 from headrace.engine.backends.reference_sampling import resolve_pending, sample_row
+from headrace.engine.backends.sampling import SamplingBatch
 
 
 @dataclass(eq=False)
@@ -32,7 +33,7 @@ class DenseLinear(Linear):
 class DenseCache(KVCache):
     def __init__(self, data: Tensor) -> None:
         self.data = data  # [layers, keys or values, blocks, block_size, kv_heads, head_dim]
-        self.block_size = data.shape[3]
+        self.layers, self.block_size = data.shape[0], data.shape[3]
 
     def copy_blocks(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         for source, target in zip(sources, targets, strict=True):
@@ -50,6 +51,7 @@ class ReferenceBackend(Backend):
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
+        self.is_gpu = device.type == "cuda"
         self.dtype = dtype
         self.activation_dtype = torch.float32
 
@@ -110,6 +112,7 @@ class ReferenceBackend(Backend):
     ) -> Tensor:
         assert isinstance(cache, DenseCache)
         host = batch.host
+        group, layer = divmod(cache_layer, cache.layers)
         heads = [attention.heads, attention.kv_heads, attention.kv_heads]
         q, k, v = qkv.float().unflatten(1, (-1, attention.head_dim)).split(heads, dim=1)
         if attention.query_norm is not None:
@@ -117,17 +120,17 @@ class ReferenceBackend(Backend):
         if attention.key_norm is not None:
             k = self.norm(k, attention.key_norm)
         positions = torch.from_numpy(host.positions).to(self.device, torch.long)
-        slots = torch.from_numpy(host.slots).to(self.device, torch.long)
+        slots = torch.from_numpy(host.slots[group]).to(self.device, torch.long)
         new = torch.stack([_rotate(k, positions, attention.rope), v])
-        cache.data[cache_layer].flatten(1, 2)[:, slots] = new.to(self.dtype)
+        cache.data[layer].flatten(1, 2)[:, slots] = new.to(self.dtype)
 
         results = []
-        for s, table in enumerate(host.block_tables):
+        for s, table in enumerate(host.block_tables[group]):
             own = slice(host.starts[s], host.starts[s + 1])
             sinks, window, dropped = int(host.sinks[s]), int(host.windows[s]), int(host.dropped[s])
             last = int(host.positions[own][-1])
             blocks = table[: (last - dropped) // cache.block_size + 1].tolist()
-            stored = cache.data[cache_layer][:, blocks].flatten(1, 2)[:, : last - dropped + 1]
+            stored = cache.data[layer][:, blocks].flatten(1, 2)[:, : last - dropped + 1]
             key_positions = torch.arange(stored.shape[1], device=self.device)
             key_positions[sinks:] += dropped
             results.append(
@@ -138,11 +141,9 @@ class ReferenceBackend(Backend):
     def logits(self, hidden: Tensor, head: Linear) -> Tensor:
         return self.linear(hidden, head)
 
-    def sample(
-        self, logits: Tensor, rows: list[SampleRow], previous: Tensor | None = None
-    ) -> Tensor:
-        columns = SamplerOutput.columns(rows)
-        return torch.stack([sample_row(logits[r.source], r, columns, previous) for r in rows])
+    def sample(self, logits: Tensor, rows: SamplingBatch, previous: Tensor | None = None) -> Tensor:
+        listed, columns = map(rows.row, range(len(rows))), rows.columns
+        return torch.stack([sample_row(logits[r.source], r, columns, previous) for r in listed])
 
 
 def _matmul(x: Tensor, weight: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headrace.engine.backends.batch import Penalties, SamplerOutput, SampleRow
+from headrace.engine.backends.sampling import Penalties, SamplerOutput, SampleRow
 
 
 def resolve_pending(token_ids: Tensor, previous: Tensor | None) -> Tensor:

@@ -2,55 +2,34 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import NamedTuple
 
-
-class BlockKey(NamedTuple):
-    tenant: str
-    digest: bytes  # of the tenant and of everything up to the block's end
-
-
-@dataclass(frozen=True, slots=True)
-class BlockStored:
-    key: BlockKey
-    parent: bytes | None
-    token_ids: list[int]
-
-
-@dataclass(frozen=True, slots=True)
-class BlockRemoved:
-    key: BlockKey
-
-
-CacheEvent = BlockStored | BlockRemoved
+from headrace.engine.cache.events import BlockKey
 
 
 class BlockPool:
     """Every block is held, evictable (unheld, but published) or blank."""
 
-    def __init__(self, total: int, block_size: int) -> None:
+    def __init__(self, total: int, on_evict: Callable[[BlockKey], None]) -> None:
         self.total = total
-        self.block_size = block_size
-        self.listeners: list[Callable[[CacheEvent], None]] = []  # called on the event loop
+        self._on_evict = on_evict
         self._holders = [0] * total
         self._blank = list(reversed(range(total)))  # a stack, so touched memory is reused first
         self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._by_digest: dict[bytes, int] = {}
+        self._by_key: dict[tuple[str, bytes, int], int] = {}
         self._keys: dict[int, BlockKey] = {}
 
     @property
     def free(self) -> int:
         return len(self._blank) + len(self._evictable)
 
-    def blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self.block_size)
+    def free_blocks(self) -> list[int]:
+        return [*self._blank, *self._evictable]
 
     def holders(self, block: int) -> int:
         return self._holders[block]
 
-    def find(self, digest: bytes) -> int | None:
-        return self._by_digest.get(digest)
+    def find(self, tenant: str, digest: bytes, group: int) -> int | None:
+        return self._by_key.get((tenant, digest, group))
 
     def take(self) -> int:
         """A block to write in. The caller has checked `free`."""
@@ -75,13 +54,13 @@ class BlockPool:
             else:
                 self._blank.append(block)
 
-    def publish(self, block: int, content: BlockStored) -> None:
-        """Offer a full, computed block for reuse. It is never written again."""
-        if content.key.digest in self._by_digest:
-            return
-        self._by_digest[content.key.digest] = block
-        self._keys[block] = content.key
-        self._announce(content)
+    def publish(self, block: int, key: BlockKey) -> bool:
+        """Offer a full, computed block for reuse. False if another has its content already."""
+        if key in self._by_key:
+            return False
+        self._by_key[key] = block
+        self._keys[block] = key
+        return True
 
     def flush(self, tenant: str) -> None:
         """Forget a tenant's published blocks. Those in use stay with their holders."""
@@ -90,12 +69,8 @@ class BlockPool:
 
     def _unpublish(self, block: int) -> None:
         key = self._keys.pop(block)
-        del self._by_digest[key.digest]
+        del self._by_key[key]
         if not self._holders[block]:
             del self._evictable[block]
             self._blank.append(block)
-        self._announce(BlockRemoved(key))
-
-    def _announce(self, event: CacheEvent) -> None:
-        for listener in self.listeners:
-            listener(event)
+        self._on_evict(key)

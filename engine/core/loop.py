@@ -1,16 +1,28 @@
-"""The background task that keeps the worker thread supplied with steps."""
+"""The background task that plans steps, hands them to the worker thread and commits them."""
 
 import asyncio
 import logging
 import time
+from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
 
-from headrace.engine.core.output_processor import Core
+from headrace.engine.core.output_processor import OutputProcessor
+from headrace.engine.core.step_builder import StepBuilder
 from headrace.engine.errors import AbortedError, GenerationError, HeadraceError
+from headrace.engine.scheduling.admission import Admission
+from headrace.engine.scheduling.scheduler import Scheduler
+from headrace.engine.scheduling.sequence import Plan
 from headrace.engine.worker.runner import Runner
-from headrace.engine.worker.step import Outcome
+from headrace.engine.worker.step import Step, StepOutput
 
 logger = logging.getLogger("headrace")
+
+
+class _Launched(NamedTuple):
+    plan: Plan
+    draw_indices: list[int | None]
+    at: float
 
 
 class EngineLoop:
@@ -20,15 +32,30 @@ class EngineLoop:
     """
 
     def __init__(
-        self, core: Core, runner: Runner, worker: ThreadPoolExecutor, step_timeout: float
+        self,
+        scheduler: Scheduler,
+        admission: Admission,
+        outputs: OutputProcessor,
+        runner: Runner,
+        worker: ThreadPoolExecutor,
+        step_timeout: float,
     ) -> None:
-        self._core = core
+        self.scheduler = scheduler
+        self.admission = admission
+        self.outputs = outputs
+        self._builder = StepBuilder(scheduler.queues, outputs.states)
         self._runner = runner
         self._worker = worker
         self._step_timeout = step_timeout
+        self._in_flight: deque[_Launched] = deque()
+        self._committed_at = 0.0
         self._task: asyncio.Task[None] | None = None
         self._step_began: float | None = None
         self._death: str | None = None
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.outputs.states or self._in_flight)
 
     def fault(self) -> str | None:
         """Why the engine cannot go on, if it cannot."""
@@ -52,41 +79,77 @@ class EngineLoop:
         while self._task is not None:
             await asyncio.wait([self._task])
 
-    def stop_all(self, error: HeadraceError) -> None:
-        for generation in list(self._core.generations):
-            self._core.stop(generation, error)
-
     def close(self) -> None:
-        self.stop_all(AbortedError("the engine was closed"))
-        self._death = "it was closed"
+        self._death = self._death or "it was closed"
+        self._stop_all(AbortedError("the engine was closed"))
+
+    def next_step(self) -> Step | None:
+        """None if nothing can be launched now."""
+        plan = self.scheduler.plan()
+        if not plan and not self._in_flight and self.outputs.states:
+            self._break_deadlock()
+            plan = self.scheduler.plan()
+        if not plan:
+            return None
+        now = time.monotonic()
+        self.outputs.note_begun(plan, now)
+        step, draw_indices = self._builder.build(plan, self.outputs.fail)
+        self._in_flight.append(_Launched(plan, draw_indices, now))
+        self.admission.step_ends_at = now + self.scheduler.cost.seconds(plan.work)
+        return step
+
+    def commit(self, output: StepOutput | Exception) -> None:
+        """Of the oldest step in flight."""
+        (plan, draw_indices, launched_at), now = self._in_flight.popleft(), time.monotonic()
+        if isinstance(output, Exception):
+            self.outputs.fail_step(plan, output)
+        else:
+            self.scheduler.cost.learn(plan.work, now - max(launched_at, self._committed_at))
+            self.outputs.commit(plan, draw_indices, output, now)
+        self.scheduler.settle(plan)
+        self.outputs.totals.steps += 1
+        self._committed_at = self.admission.step_ends_at = now
 
     async def _run(self) -> None:
-        core = self._core
-        while core.busy:
-            step = core.next_step()
-            if step is None and not core.in_flight:
+        while self.busy:
+            step = self.next_step()
+            if step is None and not self._in_flight:
+                self.outputs.flush()
                 await asyncio.sleep(0)
                 continue
             self._step_began = time.monotonic()
             running = self._worker.submit(self._runner.advance, step)
+            self.outputs.flush()  # only now, so that the device does not wait for it
             try:
-                outcome = await asyncio.shield(asyncio.wrap_future(running))
+                output = await asyncio.shield(asyncio.wrap_future(running))
             except asyncio.CancelledError:
                 self._wind_down(running)
                 raise
             finally:
                 self._step_began = None
-            if outcome is not None:
-                core.commit(outcome)
+            if output is not None:
+                self.commit(output)
         self._task = None
+        self.outputs.flush()
 
-    def _wind_down(self, running: Future[Outcome | Exception | None]) -> None:
+    def _break_deadlock(self) -> None:
+        if stuck := self.scheduler.queues.break_deadlock():
+            cause = "the cache has no room for this request beside the windowed sessions"
+            refusal = self.admission.refusal(stuck.request.caller, "cache_full", cause)
+            self.outputs.stop(self.outputs.states[stuck.request].generation, refusal)
+
+    def _stop_all(self, error: HeadraceError) -> None:
+        for generation in list(self.outputs.generations.values()):
+            self.outputs.stop(generation, error)
+        self.outputs.flush()
+
+    def _wind_down(self, running: Future[StepOutput | Exception | None]) -> None:
         """The event loop is going: see the steps in flight out, so that no block is lost."""
-        self.stop_all(AbortedError("the event loop was closed"))
+        self._stop_all(AbortedError("the event loop was closed"))
         while True:
-            if (outcome := running.result(self._step_timeout)) is not None:
-                self._core.commit(outcome)
-            if not self._core.in_flight:
+            if (output := running.result(self._step_timeout)) is not None:
+                self.commit(output)
+            if not self._in_flight:
                 return
             running = self._worker.submit(self._runner.advance, None)
 
@@ -94,10 +157,10 @@ class EngineLoop:
         if self._task is task:
             self._task = None
         if task.cancelled():
-            self.stop_all(AbortedError("the event loop was closed"))
+            self._stop_all(AbortedError("the event loop was closed"))
         elif error := task.exception():
             logger.critical("the engine loop died", exc_info=error)
             self._death = f"its loop died of {type(error).__name__}"
-            for generation in self._core.generations:  # its own state is past trusting
-                generation.end(GenerationError(f"the engine has stopped: {self._death}"))
-            self._core.generations.clear()
+            self.outputs.generations.clear()  # the scheduler's state is past trusting
+            self.outputs.update.fatal = GenerationError(f"the engine has stopped: {self._death}")
+            self.outputs.flush()

@@ -1,20 +1,23 @@
-"""One step, on the event loop's side: plan it, hand it over, commit what comes back."""
+"""Hands each step's draws to their requests, and gathers what the frontend is to hear."""
 
 import logging
-import time
 import traceback
-from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
-from headrace.engine.core.request_state import Job
+from headrace.engine.backends.batch import Floats
+from headrace.engine.backends.sampling import SamplerOutput
+from headrace.engine.core.messages import Begun, Prefilled, Update
+from headrace.engine.core.request_state import GenerationState, RequestState
+from headrace.engine.decoding.sampling import read_logprobs
+from headrace.engine.decoding.search import Emit
 from headrace.engine.decoding.speculation import Speculator
 from headrace.engine.errors import GenerationError, HeadraceError
-from headrace.engine.frontend.generation import Generation, Observer
 from headrace.engine.outputs import Output
-from headrace.engine.scheduling.admission import Admission
-from headrace.engine.scheduling.scheduler import Scheduler
+from headrace.engine.scheduling.queues import SequenceQueues
 from headrace.engine.scheduling.sequence import Chunk, Plan, Request, Sequence
-from headrace.engine.worker.step import Outcome, Span, Step
+from headrace.engine.worker.step import StepOutput
 
 logger = logging.getLogger("headrace")
 
@@ -29,184 +32,190 @@ class Totals:
     generated_tokens: int = 0
 
 
-@dataclass
-class _Flight:
-    plan: Plan
-    parts: list[tuple[Chunk, Job, Span | None]]
-    launched_at: float
-
-
-class Core:
-    def __init__(
-        self, scheduler: Scheduler, admission: Admission, speculator: Speculator | None
-    ) -> None:
-        self.scheduler = scheduler
-        self.seating = scheduler.seating
-        self.admission = admission
-        self.speculator = speculator
-        self.observers: list[Observer] = []
+class OutputProcessor:
+    def __init__(self, queues: SequenceQueues, speculator: Speculator | None) -> None:
+        self.generations: dict[int, GenerationState] = {}
+        self.states: dict[Request, RequestState] = {}  # the unfinished ones
         self.totals = Totals()
-        self.generations: dict[Generation, set[Job]] = {}  # with their unfinished jobs
-        self._jobs: dict[Request, Job] = {}
-        self._flights: deque[_Flight] = deque()
-        self._committed_at = 0.0
+        self.update = Update()
+        self.on_update: Callable[[Update], None] = lambda update: None
+        self._queues = queues
+        self._speculator = speculator
 
-    @property
-    def busy(self) -> bool:
-        return bool(self._jobs or self._flights)
+    def emitter(self, state: RequestState) -> Emit:
+        generation = state.generation
+        return partial(self._emit, generation.id, state.prompt_index * generation.n)
 
-    @property
-    def in_flight(self) -> bool:
-        return bool(self._flights)
+    def add(self, generation: GenerationState, states: list[RequestState]) -> None:
+        self.generations[generation.id] = generation
+        for state in states:
+            self.states[state.request] = state
+            generation.unfinished.add(state.request)
 
-    def add(self, generation: Generation, work: list[tuple[Job, Sequence]]) -> None:
-        self.generations[generation] = {job for job, _ in work}
-        for observer in self.observers:
-            generation.add_done_callback(observer.ended)
-        for job, sequence in work:
-            self._jobs[job.request] = job
-            self.seating.add(sequence)
-
-    def stop(self, generation: Generation, error: HeadraceError) -> None:
+    def stop(self, generation: GenerationState, error: HeadraceError | None) -> None:
         """End a generation now, unless it has ended. Its blocks follow when their step has."""
-        if generation not in self.generations:
+        if self.generations.pop(generation.id, None) is None:
             return
-        for job in self.generations.pop(generation):
-            del self._jobs[job.request]
-            for sequence in list(job.request.sequences):
-                self.seating.retire(sequence)
-        generation.end(error)
+        for request in generation.unfinished:
+            del self.states[request]
+            for sequence in list(request.sequences):
+                self._queues.retire(sequence)
+        if generation.expiry:
+            generation.expiry.cancel()
+        self.update.endings.append((generation.id, error))
 
-    def next_step(self) -> Step | None:
-        """None if nothing can be launched now."""
-        draft = self.speculator.draft if self.speculator else None
-        plan = self.scheduler.plan(draft)
-        if not plan.chunks and not self._flights and self._jobs:
-            if stuck := self.seating.break_deadlock():
-                cause = "the cache has no room for this request beside the windowed sessions"
-                refusal = self.admission.refusal(stuck.request.caller, "cache_full", cause)
-                self.stop(self._jobs[stuck.request].generation, refusal)
-            plan = self.scheduler.plan(draft)
-        if not plan.chunks:
-            return None
-
-        now = time.monotonic()
-        step = Step(copies=plan.copies, tile=plan.tile)
-        step.finishes_tile = plan.tile is not None and not plan.tile.slices_left
-        flight, rows = _Flight(plan, [], now), 0
-        for chunk, job in [(chunk, self._jobs[chunk.sequence.request]) for chunk in plan.chunks]:
-            job.generation.begun_at = job.generation.begun_at or now
-            try:
-                span = job.span(chunk) if chunk.end > chunk.start else None
-            except Exception as error:
-                self._fail(job, error)
-                continue
-            if span is not None:
-                step.spans.append(span)
-                chunk.first_row = chunk.sequence.last_row = rows
-                rows += len(span.rows)
-            if chunk.scores:
-                step.scorings.append(job.scoring(chunk))
-            flight.parts.append((chunk, job, span))
-        self._flights.append(flight)
-        self.admission.step_ends_at = now + self.scheduler.cost.seconds(plan.work)
-        return step
-
-    def commit(self, outcome: Outcome | Exception) -> None:
-        """Of the oldest step in flight."""
-        flight, now = self._flights.popleft(), time.monotonic()
-        if isinstance(outcome, Exception):
-            logger.error("a step failed", exc_info=outcome)
-            for _, job, _ in flight.parts:
-                self.stop(job.generation, _as_generation_error(outcome))
-        else:
-            seconds = now - max(flight.launched_at, self._committed_at)
-            self.scheduler.cost.learn(flight.plan.work, seconds)
-            for chunk, job, span in flight.parts:
-                try:
-                    self._commit_chunk(chunk, job, span, outcome, now)
-                except Exception as error:
-                    self._fail(job, error)
-        self.scheduler.settle(flight.plan)
-        self.totals.steps += 1
-        self._committed_at = self.admission.step_ends_at = now
-
-    def _commit_chunk(
-        self, chunk: Chunk, job: Job, span: Span | None, outcome: Outcome, now: float
-    ) -> None:
-        sequence, context = chunk.sequence, chunk.sequence.context
-        scores = outcome.scores.pop(0) if chunk.scores else None
-        embedding = outcome.embeddings.pop(0) if span and span.pooled else None
-        if span and outcome.exit_depths and context.exit_depths is not None:
-            count = len(span.token_ids)
-            context.exit_depths[chunk.start : chunk.end] = outcome.exit_depths[:count]
-            del outcome.exit_depths[:count]
-        self.scheduler.mark_computed(chunk)
-        if sequence.retired:
-            return
-        if scores is not None:
-            job.record_scores(chunk, scores)
-        if not chunk.final:
-            return
-        if not sequence.generated:
-            self._note_prefilled(job, now)
-        if job.search is None:
-            job.report.embedding = embedding
-            self.seating.retire(sequence)
-            for choice in range(job.generation.n):
-                job.emit(Output(choice, finish_reason="length"))
-        else:
-            assert span is not None
-            assert outcome.draws is not None
-            chunk.drafts = span.token_ids[len(span.token_ids) - span.drafts :]
-            self._note_tokens(job, chunk, job.search.accept(chunk, outcome.draws), now)
-        if not job.request.sequences:
-            self._finish(job)
-
-    def _note_prefilled(self, job: Job, now: float) -> None:
-        generation, report = job.generation, job.report
-        earlier = job.request.prompt_length - len(report.token_ids)  # in a session's history
-        report.cached_tokens = max(0, (job.request.cached_tokens or 0) - earlier)
-        self.totals.prompt_tokens += len(report.token_ids)
-        self.totals.cached_tokens += report.cached_tokens
-        if generation.first_token_at is None:
-            generation.mark_first_token(now)
-            for observer in self.observers:
-                observer.first_token(generation)
-
-    def _note_tokens(self, job: Job, chunk: Chunk, count: int, now: float) -> None:
-        if not count:
-            return
-        if chunk.drafts and self.speculator:
-            self.speculator.learn(chunk, count - 1)
-        if chunk.sequence.retired:
-            self.admission.note_finished(chunk.sequence)
-        job.generation.generated_tokens += count
-        self.totals.generated_tokens += count
-        choice = 0 if job.request.lockstep else chunk.sequence.choice
-        # A forked choice drew its first token in the step of the prompt's first choice.
-        last = job.last_token_at.get(choice, job.first_token_at)
-        job.last_token_at[choice], job.first_token_at = now, job.first_token_at or now
-        for observer in self.observers:
-            observer.tokens(job.generation, count, None if last is None else now - last)
-
-    def _finish(self, job: Job) -> None:
-        del self._jobs[job.request]
-        unfinished = self.generations[job.generation]
-        unfinished.remove(job)
-        if not unfinished:
-            del self.generations[job.generation]
-            job.generation.end(None)
-
-    def _fail(self, job: Job, error: Exception) -> None:
+    def fail(self, state: RequestState, error: Exception) -> None:
         if not isinstance(error, HeadraceError):
             # Without its message, which could quote the request's text.
             stack = "".join(traceback.format_tb(error.__traceback__))
             logger.error("a request failed with %s\n%s", type(error).__name__, stack)
-        self.stop(job.generation, _as_generation_error(error))
+        self.stop(state.generation, as_generation_error(error))
+
+    def flush(self) -> None:
+        update, self.update = self.update, Update()
+        self.on_update(update)
+
+    def note_begun(self, plan: Plan, now: float) -> None:
+        for chunk in plan.chunks:
+            generation = self.states[chunk.sequence.request].generation
+            if not generation.begun:
+                generation.begun = True
+                self.update.events.append(Begun(generation.id, now))
+
+    def fail_step(self, plan: Plan, error: Exception) -> None:
+        logger.error("a step failed", exc_info=error)
+        for sequence in (*plan.decodes, *(chunk.sequence for chunk in plan.chunks)):
+            if state := self.states.get(sequence.request):
+                self.stop(state.generation, as_generation_error(error))
+
+    def commit(
+        self, plan: Plan, draw_indices: list[int | None], output: StepOutput, now: float
+    ) -> None:
+        if plan.decodes and output.drawn:
+            self._commit_decodes(plan, output.drawn, now)
+        for chunk, first_draw in zip(plan.chunks, draw_indices, strict=True):
+            if first_draw is not None:
+                self._commit_chunk(chunk, first_draw, output, now)
+
+    def _commit_decodes(self, plan: Plan, drawn: SamplerOutput, now: float) -> None:
+        """The loop that every token goes through."""
+        states, tokens, gaps = self.states, self.update.tokens, self.update.token_gaps
+        before = len(tokens)
+        for index, sequence in enumerate(plan.decodes):
+            position, token = plan.positions[index], drawn.tokens[index]
+            sequence.mark_computed(position, position + 1)
+            if sequence.retired:
+                continue
+            state = states[sequence.request]
+            assert state.search
+            try:
+                if (text := state.search.accept_ordinary(sequence, token)) is None:
+                    self._note_tokens(
+                        state, sequence, state.search.accept(sequence, drawn, index), now
+                    )
+                    continue
+            except Exception as error:
+                self.fail(state, error)
+                continue
+            generation = state.generation
+            tokens.append(
+                (generation.id, state.prompt_index * generation.n + sequence.choice, token, text)
+            )
+            gap, sequence.last_token_at = now - sequence.last_token_at, now
+            gaps[gap] = gaps.get(gap, 0) + 1
+        self.totals.generated_tokens += len(tokens) - before
+
+    def _commit_chunk(self, chunk: Chunk, first_draw: int, output: StepOutput, now: float) -> None:
+        sequence, request = chunk.sequence, chunk.sequence.request
+        scores = output.scores.pop(0) if chunk.scores else None
+        embedding = output.embeddings.pop(0) if chunk.final and request.embeds else None
+        sequence.mark_computed(chunk.start, chunk.end)
+        if sequence.retired:
+            return
+        state = self.states[request]
+        try:
+            if scores and state.prompt_logprobs is not None:
+                state.prompt_logprobs += [
+                    read_logprobs(scores, i) for i in range(len(chunk.scores))
+                ]
+            if not chunk.final:
+                return
+            if not sequence.generated:
+                sequence.last_token_at = now
+                self._note_prefilled(state, embedding, now)
+            if state.search:
+                self._accept(state, chunk, first_draw, output, now)
+            else:
+                self._queues.retire(sequence)
+                for choice in range(state.generation.n):
+                    self.emitter(state)(Output(choice, finish_reason="length"))
+                self._finish(state)
+        except Exception as error:
+            self.fail(state, error)
+
+    def _note_prefilled(self, state: RequestState, embedding: Floats | None, now: float) -> None:
+        request = state.request
+        history = request.prompt_length - state.new_tokens
+        cached = max(0, (request.cached_tokens or 0) - history)
+        self.totals.prompt_tokens += state.new_tokens
+        self.totals.cached_tokens += cached
+        self.update.events.append(
+            Prefilled(
+                state.generation.id,
+                now,
+                state.prompt_index,
+                cached,
+                state.prompt_logprobs,
+                embedding,
+            )
+        )
+
+    def _accept(
+        self, state: RequestState, chunk: Chunk, first_draw: int, output: StepOutput, now: float
+    ) -> None:
+        sequence = chunk.sequence
+        assert state.search and output.drawn and sequence.row is not None
+        drafts = output.drafts.get(sequence.row, chunk.drafts)
+        count = state.search.accept(sequence, output.drawn, first_draw, drafts)
+        if drafts and self._speculator:
+            self._speculator.learn(sequence, len(drafts), count - 1)
+        if count:
+            self._note_tokens(state, sequence, count, now)
+
+    def _note_tokens(self, state: RequestState, sequence: Sequence, count: int, now: float) -> None:
+        request, gaps = state.request, self.update.token_gaps
+        self.update.generated.append((state.generation.id, count))
+        self.totals.generated_tokens += count
+        if gap := now - sequence.last_token_at:
+            gaps[gap] = gaps.get(gap, 0) + 1
+        for served in request.sequences if request.lockstep else (sequence,):
+            served.last_token_at = now
+        if sequence.retired:
+            self._queues.estimator.note_finished(sequence)
+        if not request.sequences:
+            self._finish(state)
+
+    def _finish(self, state: RequestState) -> None:
+        del self.states[state.request]
+        state.generation.unfinished.remove(state.request)
+        if not state.generation.unfinished:
+            self.stop(state.generation, None)
+
+    def _emit(self, generation_id: int, first_index: int, output: Output) -> None:
+        self.update.pieces.append(
+            (
+                generation_id,
+                first_index + output.index,
+                output.text,
+                output.token_ids,
+                output.logprobs,
+                output.finish_reason,
+                output.stop_reason,
+            )
+        )
 
 
-def _as_generation_error(error: Exception) -> HeadraceError:
+def as_generation_error(error: Exception) -> HeadraceError:
     """Only the type of a foreign error: its text could hold another request's data."""
     if isinstance(error, HeadraceError):
         return error

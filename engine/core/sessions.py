@@ -3,40 +3,34 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from headrace.engine.cache.context import Context
-from headrace.engine.core.input_processor import Entry, Intake
-from headrace.engine.core.startup import Assembly
+from headrace.engine.cache.manager import KVCacheManager
+from headrace.engine.cache.policies import UNLIMITED, SinkWindow
+from headrace.engine.core.input_processor import InputProcessor, PromptInput
+from headrace.engine.core.messages import (
+    CloseSession,
+    Command,
+    ContinueSession,
+    CreateSession,
+    GetSession,
+)
+from headrace.engine.core.validation import Validator
 from headrace.engine.errors import (
     InvalidRequestError,
     SessionBusyError,
     SessionLimitError,
     SessionNotFoundError,
 )
-from headrace.engine.frontend.generation import Generation
-from headrace.engine.frontend.validation import Validator
-from headrace.engine.inputs import Caller
+from headrace.engine.info import EngineDescription
 from headrace.engine.options import EngineOptions
+from headrace.engine.outputs import SessionInfo
 from headrace.engine.params import SamplingParams
-from headrace.engine.scheduling.queues import Seating
 
 _MOST_UNCOMPUTED = 1 << 20  # tokens that a windowed session may have been given and not yet run
-
-
-@dataclass(frozen=True)
-class SessionInfo:
-    id: str
-    history_tokens: int
-    cached_tokens: int  # those that the next token can see and that need no computing
-    cached_bytes: int
-    dropped_tokens: int  # those that have left the window
-    idle_seconds: float
-    sink_tokens: int
-    window_tokens: int  # 0: it attends to everything
-    eos_token_ids: frozenset[int]
 
 
 @dataclass(eq=False)
@@ -44,137 +38,138 @@ class _Session:
     id: str
     context: Context
     eos: frozenset[int]
+    on_idle: Callable[["_Session"], None]
     last_used: float = field(default_factory=time.monotonic)
     preparing: bool = False
-    generation: Generation | None = None
+    generation_id: int | None = None
     returned: asyncio.Event | None = None  # set once no step uses the context
     expiry: asyncio.TimerHandle | None = None
 
-    @property
-    def busy(self) -> bool:
-        return self.preparing or (self.generation is not None and self.generation.ended_at is None)
+    def take_back(self) -> None:
+        self.on_idle(self)
 
 
-class Sessions:
+class SessionManager:
     def __init__(
         self,
-        parts: Assembly,
+        description: EngineDescription,
         options: EngineOptions,
-        seating: Seating,
-        validator: Validator,
-        intake: Intake,
+        cache: KVCacheManager,
+        inputs: InputProcessor,
     ) -> None:
-        self._info, self._limits = parts.info, parts.limits
+        self._info, self._limits = description.info, description.limits
         self._options = options
-        self._seating = seating
-        self._validator = validator
-        self._intake = intake
+        self._cache = cache
+        self._validator = Validator(self._info, self._limits, options.max_logprobs)
+        self._inputs = inputs
         self._sessions: dict[str, _Session] = {}
 
     def __len__(self) -> int:
         return len(self._sessions)
 
-    def create(
-        self,
-        tenant: str = "",
-        *,
-        sink_tokens: int = 0,
-        window_tokens: int = 0,
-        eos_token_ids: Collection[int] | None = None,
-    ) -> SessionInfo:
-        """Without a window, it attends to everything up to the context length."""
+    async def execute(self, command: Command[object]) -> SessionInfo | None:
+        match command:
+            case CreateSession():
+                return self._create(command)
+            case GetSession(session_id, tenant):
+                return self._describe(self._find(session_id, tenant))
+            case CloseSession(session_id, tenant):
+                self._close(self._find(session_id, tenant))
+                return None
+            case ContinueSession():
+                return await self._continue(command)
+        raise TypeError(f"the engine has no command {type(command).__name__}")
+
+    def _create(self, command: CreateSession) -> SessionInfo:
+        sinks, window, eos = command.sink_tokens, command.window_tokens, command.eos_token_ids
         self._validator.check_params(SamplingParams())
-        self._validator.check_token_ids(eos_token_ids or (), "eos_token_ids")
-        self._check_window(sink_tokens, window_tokens)
-        context = Context(self._seating.pool, self._info, tenant, (), sink_tokens, window_tokens)
-        if window_tokens:
+        self._validator.check_token_ids(eos or (), "eos_token_ids")
+        self._check_window(sinks, window)
+        policy = SinkWindow(self._limits.block_size, sinks, window) if window else None
+        context = self._cache.new_context(command.tenant, policy=policy)
+        if window:
             self._check_reservation(context)
         if len(self._sessions) >= self._options.max_sessions:
             raise SessionLimitError(f"there are already {self._options.max_sessions} sessions")
-        eos = self._info.eos_token_ids if eos_token_ids is None else frozenset(eos_token_ids)
-        session = _Session(f"sess_{secrets.token_hex(16)}", context, eos)
+        eos = self._info.eos_token_ids if eos is None else eos
+        context.owner = session = _Session(
+            f"sess_{secrets.token_hex(16)}", context, eos, self._rest
+        )
         self._sessions[session.id] = session
         self._rest(session)
-        return self.info(session.id, tenant)
+        return self._describe(session)
 
-    def info(self, session_id: str, tenant: str = "") -> SessionInfo:
-        session = self._find(session_id, tenant)
-        context, limits = session.context, self._limits
-        dropped = max(0, context.length - context.sinks - context.window) if context.window else 0
+    def _describe(self, session: _Session) -> SessionInfo:
+        context, limits, policy = session.context, self._limits, session.context.sink_window
+        sinks, window = (policy.sinks, policy.window) if policy else (0, 0)
+        dropped = max(0, context.length - sinks - window) if window else 0
+        blocks = sum(len(table.held) for table in context.tables)
         return SessionInfo(
             session.id,
             history_tokens=context.length,
-            cached_tokens=max(0, context.computed + context.dropped - dropped),
-            cached_bytes=len(context.blocks) * (limits.cache_bytes // limits.cache_blocks),
+            cached_tokens=max(0, context.computed - dropped),
+            cached_bytes=blocks * (limits.cache_bytes // limits.cache_blocks),
             dropped_tokens=dropped,
-            idle_seconds=0.0 if session.busy else time.monotonic() - session.last_used,
-            sink_tokens=context.sinks,
-            window_tokens=context.window,
+            idle_seconds=0.0 if self._is_busy(session) else time.monotonic() - session.last_used,
+            sink_tokens=sinks,
+            window_tokens=window,
             eos_token_ids=session.eos,
         )
 
-    async def append(
-        self,
-        session_id: str,
-        token_ids: Sequence[int],
-        caller: Caller,
-        *,
-        prompt_logprobs: int | None = None,
-    ) -> Generation:
-        """Add tokens to the history, and compute them. If this returns, they have been added.
-
-        Aborting the generation only leaves the computing to the next call.
-        """
-        session = self._find(session_id, caller.tenant)
-        params = SamplingParams(max_tokens=0, prompt_logprobs=prompt_logprobs)
+    async def _continue(self, command: ContinueSession) -> SessionInfo:
+        session, params = self._find(command.session_id, command.caller.tenant), command.params
+        context, token_ids = session.context, command.token_ids
         self._validator.check_params(params)
-        if not token_ids:
-            raise InvalidRequestError("there is nothing to append", "token_ids")
         self._validator.check_token_ids(token_ids, "token_ids")
         with self._claim(session):
-            context = await self._context(session)
-            before = len(context.tokens)
-            if not context.window:
-                self._validator.check_length(before + len(token_ids), 0)
-            elif before + len(token_ids) - context.computed > _MOST_UNCOMPUTED:
-                message = f"at most {_MOST_UNCOMPUTED} tokens can be appended at once"
-                raise InvalidRequestError(message, "token_ids")
-            context.append_prompt(token_ids)
+            constraint = await self._inputs.constraints.create(params, session.eos)
+            if session.returned is not None:  # a cancelled call's last step may be in flight
+                await session.returned.wait()
+            before = self._describe(session)
+            if token_ids:
+                self._check_append(context, len(token_ids))
+                context.append_prompt(token_ids)
+            max_tokens = 0 if token_ids else self._max_tokens(context, params)
             try:
-                entry = self._entry(session, list(token_ids), 0)
-                generation = self._intake.start([entry], params, caller, may_expire=False)
+                self._inputs.start(
+                    command.id,
+                    [PromptInput(context, len(token_ids), max_tokens)],
+                    params,
+                    command.caller,
+                    session.eos,
+                    constraint,
+                    may_expire=not token_ids,  # appended tokens cannot be refused after all
+                )
             except Exception:
-                context.truncate(before)
+                if token_ids:
+                    context.truncate(before.history_tokens)
                 raise
-            return self._lend(session, generation)
+            self._cache.idle.pop(context, None)
+            session.generation_id, session.returned = command.id, asyncio.Event()
+            return before
 
-    async def generate(self, session_id: str, params: SamplingParams, caller: Caller) -> Generation:
-        """Continue the history. What is sampled joins it, EOS included, read or not."""
-        session = self._find(session_id, caller.tenant)
-        self._validator.check_params(params)
-        _check_session_params(params)
-        with self._claim(session):
-            constraint = await self._intake.constraint(params, session.eos)
-            context = await self._context(session)
-            if not context.length:
-                raise InvalidRequestError("the session is empty: append tokens first")
-            if context.window:
-                max_tokens = params.max_tokens or self._limits.max_model_len
-            else:
-                self._validator.check_length(context.length, params.max_tokens or 1)
-                max_tokens = self._validator.max_tokens(params, context.length)
-            entry = self._entry(session, [], max_tokens)
-            generation = self._intake.start([entry], params, caller, session.eos, constraint)
-            return self._lend(session, generation)
+    def _check_append(self, context: Context, count: int) -> None:
+        if not context.sink_window:
+            self._validator.check_length(context.length + count, 0)
+        elif context.length + count - context.computed > _MOST_UNCOMPUTED:
+            message = f"at most {_MOST_UNCOMPUTED} tokens can be appended at once"
+            raise InvalidRequestError(message, "token_ids")
 
-    def close(self, session_id: str, tenant: str = "") -> None:
-        session = self._find(session_id, tenant)
+    def _max_tokens(self, context: Context, params: SamplingParams) -> int:
+        if not context.length:
+            raise InvalidRequestError("the session is empty: append tokens first")
+        if context.sink_window:
+            return params.max_tokens or self._limits.max_model_len
+        self._validator.check_length(context.length, params.max_tokens or 1)
+        return self._validator.max_tokens(params, context.length)
+
+    def _close(self, session: _Session) -> None:
         with self._claim(session):
-            del self._sessions[session_id]
+            del self._sessions[session.id]
         if session.expiry:
             session.expiry.cancel()
         if session.returned is None:
-            self._discard(session.context)
+            self._cache.release(session.context)
 
     def _find(self, session_id: str, tenant: str) -> _Session:
         session = self._sessions.get(session_id)
@@ -182,9 +177,12 @@ class Sessions:
             raise SessionNotFoundError("there is no such session; it may have expired")
         return session
 
+    def _is_busy(self, session: _Session) -> bool:
+        return session.preparing or self._inputs.is_open(session.generation_id)
+
     @contextmanager
     def _claim(self, session: _Session) -> Iterator[None]:
-        if session.busy:
+        if self._is_busy(session):
             raise SessionBusyError("the session is in use by another call")
         session.preparing = True
         try:
@@ -192,47 +190,29 @@ class Sessions:
         finally:
             session.preparing = False
 
-    async def _context(self, session: _Session) -> Context:
-        """A cancelled call's last step may still be in flight."""
-        if session.returned is not None:
-            await session.returned.wait()
-        return session.context
-
-    def _entry(self, session: _Session, token_ids: list[int], max_tokens: int) -> Entry:
-        return Entry(session.context, token_ids, max_tokens, hand_back=lambda: self._rest(session))
-
-    def _lend(self, session: _Session, generation: Generation) -> Generation:
-        self._seating.parked.pop(session.context, None)
-        session.generation, session.returned = generation, asyncio.Event()
-        return generation
-
     def _rest(self, session: _Session) -> None:
         """The context is back from the scheduler."""
         if session.returned is not None:
             session.returned.set()
-        session.generation = session.returned = None
+        session.generation_id = session.returned = None
         if session.id not in self._sessions:
-            self._discard(session.context)
+            self._cache.release(session.context)
             return
-        if not session.context.window:
-            self._seating.parked[session.context] = None
+        if session.context.recomputable:
+            self._cache.idle[session.context] = None
         session.last_used = time.monotonic()
         self._expire_later(session)
 
     def _expire_later(self, session: _Session) -> None:
         def expire() -> None:
-            if session.busy:
+            if self._is_busy(session):
                 self._expire_later(session)
             else:
-                self.close(session.id, session.context.tenant)
+                self._close(session)
 
         if session.expiry:
             session.expiry.cancel()
         session.expiry = asyncio.get_running_loop().call_later(self._options.session_ttl, expire)
-
-    def _discard(self, context: Context) -> None:
-        self._seating.parked.pop(context, None)
-        context.release()
 
     def _check_window(self, sinks: int, window: int) -> None:
         if window < 0:
@@ -248,23 +228,8 @@ class Sessions:
 
     def _check_reservation(self, context: Context) -> None:
         contexts = [context, *(session.context for session in self._sessions.values())]
-        reserved = sum(other.reserved_blocks for other in contexts if other.window)
+        reserved = sum(self._cache.peak_blocks(c, UNLIMITED) for c in contexts if c.sink_window)
         if reserved > self._limits.cache_blocks // 2:
             raise SessionLimitError(
                 "windowed sessions may reserve half the cache, and this one would pass that"
             )
-
-
-def _check_session_params(params: SamplingParams) -> None:
-    if params.max_tokens == 0:
-        raise InvalidRequestError("max_tokens must be at least 1 in a session", "max_tokens")
-    refused = {
-        "n": params.n > 1,
-        "best_of": params.width > 1,
-        "use_beam_search": params.use_beam_search,
-        "prompt_logprobs": params.prompt_logprobs is not None,
-        "truncate_prompt_tokens": params.truncate_prompt_tokens is not None,
-    }
-    for name, given in refused.items():
-        if given:
-            raise InvalidRequestError(f"{name} cannot be used with a session's one history", name)

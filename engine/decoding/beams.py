@@ -1,15 +1,17 @@
 """Beam search on forked blocks, as transformers does it with `early_stopping=False`."""
 
+from collections.abc import Sequence as Items
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from headrace.engine.backends.batch import SamplerOutput, SampleRow
+from headrace.engine.backends.sampling import SamplerOutput
 from headrace.engine.decoding.hypothesis import Hypothesis
 from headrace.engine.decoding.sampling import drawn_token
 from headrace.engine.decoding.search import Emit, Search
 from headrace.engine.outputs import Output, TokenLogprobs
-from headrace.engine.scheduling.queues import Seating
-from headrace.engine.scheduling.sequence import Chunk, Sequence
+from headrace.engine.scheduling.queues import SequenceQueues
+from headrace.engine.scheduling.sequence import Sequence
+from headrace.engine.worker.step import Draw, SamplingState
 
 
 class _Option(NamedTuple):
@@ -28,52 +30,55 @@ class _Beam:
 
 
 class Beams(Search):
-    def __init__(self, root: Hypothesis, seating: Seating, emit: Emit) -> None:
-        super().__init__(root, seating, emit)
-        self._live: dict[Sequence, _Beam] = {}
-        self._finished: list[_Beam] = []  # best first
-        self._width = self._params.width
+    def __init__(
+        self, root: Hypothesis, sampling: SamplingState, queues: SequenceQueues, emit: Emit
+    ) -> None:
+        params = root.params
         # Enough options that a full width goes on even if the best of them all end.
-        endings = len(self._rules.eos | self._rules.stop_token_ids)
-        self._options = self._width + max(self._width, endings)
-        self._reports_raw = self._params.logprobs_mode == "raw"
-
-    def rows(self, chunk: Chunk) -> list[SampleRow]:
-        beam = self._live.setdefault(chunk.sequence, _Beam(self._root))
-        constraint, alternatives = beam.hypothesis.constraint, self._params.logprobs
-        row = self._rules.row(chunk.sequence, 0, constraint=constraint)
-        search = SampleRow(
-            temperature=row.temperature if self._params.temperature else 0.0,
-            bias=row.bias,
-            penalties=row.penalties,
-            mask=row.mask,
-            top_logprobs=max(self._options, alternatives or 0),
+        self._options = params.width + max(params.width, len(root.endings.tokens))
+        ranking = replace(
+            sampling,
+            temperature=sampling.temperature if params.temperature else 0.0,
+            top_k=0,
+            top_p=1.0,
+            min_p=0.0,
+            top_logprobs=max(self._options, params.logprobs or 0),
             processed=True,
         )
-        if alternatives is not None and self._reports_raw:
-            return [search, SampleRow(top_logprobs=search.top_logprobs)]
-        return [search]
+        super().__init__(root, ranking, queues, emit)
+        self._live: dict[Sequence, _Beam] = {}
+        self._finished: list[_Beam] = []  # best first
+        self._reports_raw = params.logprobs_mode == "raw"
 
-    def accept(self, chunk: Chunk, draws: SamplerOutput) -> int:
-        self._live[chunk.sequence].options = self._read_options(draws, chunk.first_row)
+    def draws(self, sequence: Sequence, drafts: int) -> list[Draw]:
+        beam = self._live.setdefault(sequence, _Beam(self._root))
+        ranking = Draw(0, mask=beam.hypothesis.mask())
+        if self._params.logprobs is not None and self._reports_raw:
+            return [ranking, Draw(0, raw=True)]
+        return [ranking]
+
+    def accept(
+        self, sequence: Sequence, drawn: SamplerOutput, index: int, drafts: Items[int] = ()
+    ) -> int:
+        self._live[sequence].options = self._read_options(drawn, index)
         # A preempted beam must catch up first, since its children will share its blocks.
-        if any(s.context.computed < len(s.context.tokens) for s in self._live):
+        if any(s.context.computed < s.context.length for s in self._live):
             return 0
         generated = len(self._live)
         survivors = self._select()
         if survivors and self._can_improve(survivors[0][1]):
-            self._reseat(survivors)
+            self._rebranch(survivors)
             self._send_common_prefix()
         else:
-            self._reseat([])
+            self._rebranch([])
             self._send_best()
         return generated
 
-    def _read_options(self, draws: SamplerOutput, row: int) -> list[_Option]:
-        drawn_token(draws, row)
-        ranked, wanted = draws.top(row), self._params.logprobs
-        reported = draws.top(row, raw=self._reports_raw)
-        top = draws.top(row + 1) if wanted is not None and self._reports_raw else ranked
+    def _read_options(self, drawn: SamplerOutput, row: int) -> list[_Option]:
+        drawn_token(drawn, row)
+        ranked, wanted = drawn.top(row), self._params.logprobs
+        reported = drawn.top(row, raw=self._reports_raw)
+        top = drawn.top(row + 1) if wanted is not None and self._reports_raw else ranked
         options = []
         for (token, logprob), (_, value) in zip(ranked[: self._options], reported, strict=False):
             rank = 0 if wanted is None else 1 + sum(other > value for _, other in top)
@@ -112,15 +117,15 @@ class Beams(Search):
     def _can_improve(self, best: _Beam) -> bool:
         return len(self._finished) < self._width or self._penalized(best) > self._finished[-1].score
 
-    def _reseat(self, survivors: list[tuple[Sequence, _Beam]]) -> None:
+    def _rebranch(self, survivors: list[tuple[Sequence, _Beam]]) -> None:
         """A parent's first child takes over its sequence, and the others fork it."""
         parents = {parent for parent, _ in survivors}
         for sequence in self._live.keys() - parents:
-            self._seating.retire(sequence)
+            self._queues.retire(sequence)
         self._live = {}
         for parent, beam in survivors:
             taken = parent in self._live
-            self._live[self._seating.fork(parent, len(self._live)) if taken else parent] = beam
+            self._live[self._queues.fork(parent, len(self._live)) if taken else parent] = beam
         for sequence, beam in self._live.items():
             sequence.append(beam.unsent[-1].token_ids[0])
 

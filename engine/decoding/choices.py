@@ -1,87 +1,91 @@
 """Independent choices: one prefill, then each draws its own tokens."""
 
-from headrace.engine.backends.batch import SamplerOutput, SampleRow, pending_token
+from collections.abc import Sequence as Items
+from dataclasses import replace
+
+from headrace.engine.backends.sampling import SamplerOutput
 from headrace.engine.decoding.hypothesis import Hypothesis
 from headrace.engine.decoding.sampling import drawn_token, read_logprobs
 from headrace.engine.decoding.search import Emit, Search
 from headrace.engine.outputs import Output
-from headrace.engine.scheduling.queues import Seating
-from headrace.engine.scheduling.sequence import Chunk, Sequence
+from headrace.engine.scheduling.queues import SequenceQueues
+from headrace.engine.scheduling.sequence import Sequence
+from headrace.engine.worker.step import Draw, SamplingState
 
 
 class Choices(Search):
-    def __init__(self, root: Hypothesis, seating: Seating, emit: Emit) -> None:
-        super().__init__(root, seating, emit)
+    def __init__(
+        self, root: Hypothesis, sampling: SamplingState, queues: SequenceQueues, emit: Emit
+    ) -> None:
+        super().__init__(root, sampling, queues, emit)
         self._hypotheses = [root]
-        self._scored = self._params.logprobs is not None
+        self._scored = sampling.top_logprobs >= 0
+        self._endings = root.endings.tokens
+        # Before so many tokens, one that is no ending needs only its text.
+        self._ordinary_until = 0 if self._scored or root.stops else root.max_tokens - 1
 
-    def rows(self, chunk: Chunk) -> list[SampleRow]:
-        sequence, rules = chunk.sequence, self._rules
-        # A constrained sequence neither runs ahead nor is speculated.
-        constraint = self._hypotheses[sequence.choice].constraint
-        if len(self._hypotheses) < self._params.width:
-            choices = range(self._params.width)
-            rows = [rules.row(sequence, choice, constraint=constraint) for choice in choices]
-        elif chunk.end > len(sequence.context.tokens):
-            rows = [rules.row(sequence, sequence.choice, [pending_token(sequence.last_row)])]
-        else:
-            rows = [rules.row(sequence, sequence.choice, constraint=constraint)]
-            for count in range(1, len(chunk.drafts) + 1):
-                rows.append(rules.row(sequence, sequence.choice, chunk.drafts[:count]))
-                rows[-1].source = count
-        return rows
+    def draws(self, sequence: Sequence, drafts: int) -> list[Draw]:
+        mask = self._hypotheses[sequence.choice].mask()  # a constrained sequence has no drafts
+        if len(self._hypotheses) < self._width:
+            return [Draw(choice, mask=mask) for choice in range(self._width)]
+        return [Draw(sequence.choice, count, mask) for count in range(drafts + 1)]
 
-    def accept(self, chunk: Chunk, draws: SamplerOutput) -> int:
-        sequence, row = chunk.sequence, chunk.first_row
-        if len(self._hypotheses) < self._params.width:
-            others = range(1, self._params.width)
-            self._hypotheses += [self._root.fork() for _ in others]
-            family = [sequence, *(self._seating.fork(sequence, choice) for choice in others)]
-            for member in family:
-                self._advance(member, draws, row + member.choice)
-            return len(family)
-        token, accepted = self._advance(sequence, draws, row), 0
-        # A draft stands only if it is the very token drawn, so speculation changes no answer.
-        while accepted < len(chunk.drafts) and token == chunk.drafts[accepted]:
-            if sequence.retired:
+    def accept(
+        self, sequence: Sequence, drawn: SamplerOutput, index: int, drafts: Items[int] = ()
+    ) -> int:
+        if len(self._hypotheses) < self._width:
+            return self._fork(sequence, drawn, index)
+        token, count = self._advance(sequence, drawn, index), 1
+        for draft in drafts:
+            # A draft stands only if it is the very token drawn, so speculation changes no answer.
+            if draft != token or sequence.retired:
                 break
             sequence.confirm_draft()
-            accepted += 1
-            token = self._advance(sequence, draws, row + accepted)
-        return 1 + accepted
+            token = self._advance(sequence, drawn, index + count)
+            count += 1
+        return count
 
-    def _advance(self, sequence: Sequence, draws: SamplerOutput, row: int) -> int:
-        token = drawn_token(draws, row)
+    def accept_ordinary(self, sequence: Sequence, token: int) -> str | None:
+        if sequence.generated >= self._ordinary_until or token < 0 or token in self._endings:
+            return None
+        sequence.append(token)
+        hypothesis = self._hypotheses[sequence.choice]
+        hypothesis.length += 1
+        return hypothesis.detokenizer.push(token)
+
+    def _fork(self, sequence: Sequence, drawn: SamplerOutput, index: int) -> int:
+        others = range(1, self._width)
+        self._hypotheses += [self._root.fork() for _ in others]
+        for member in [sequence, *(self._queues.fork(sequence, choice) for choice in others)]:
+            self._advance(member, drawn, index + member.choice)
+        return self._width
+
+    def _advance(self, sequence: Sequence, drawn: SamplerOutput, index: int) -> int:
+        token = drawn_token(drawn, index)
         sequence.append(token)
         piece = self._hypotheses[sequence.choice].advance(token)
         piece.index = sequence.choice
         if self._scored:
-            piece.logprobs = [read_logprobs(draws, row)]
+            piece.logprobs = [read_logprobs(drawn, index)]
         if piece.finish_reason:
-            self._seating.retire(sequence)
-        self._deliver(piece)
-        return token
-
-    def _deliver(self, piece: Output) -> None:
+            self._queues.retire(sequence)
         self._emit(piece)
+        return token
 
 
 class BestOf(Choices):
     """Samples more choices than were asked for, and keeps the likeliest per token."""
 
-    def __init__(self, root: Hypothesis, seating: Seating, emit: Emit) -> None:
-        super().__init__(root, seating, emit)
-        self._scored = True
-        self._outputs = [Output(choice) for choice in range(self._params.width)]
-        self._unfinished = self._params.width
+    def __init__(
+        self, root: Hypothesis, sampling: SamplingState, queues: SequenceQueues, emit: Emit
+    ) -> None:
+        scored = replace(sampling, top_logprobs=max(sampling.top_logprobs, 0))
+        super().__init__(root, scored, queues, self._hold)
+        self._emit_winner = emit
+        self._outputs = [Output(choice) for choice in range(self._width)]
+        self._unfinished = self._width
 
-    def rows(self, chunk: Chunk) -> list[SampleRow]:
-        rows = super().rows(chunk)
-        for row in rows:
-            row.top_logprobs = max(row.top_logprobs, 0)
-        return rows
-
-    def _deliver(self, piece: Output) -> None:
+    def _hold(self, piece: Output) -> None:
         self._outputs[piece.index].extend(piece)
         self._unfinished -= piece.finish_reason is not None
         if self._unfinished:
@@ -91,7 +95,7 @@ class BestOf(Choices):
             output.index = index
             if self._params.logprobs is None:
                 output.logprobs = None
-            self._emit(output)
+            self._emit_winner(output)
 
 
 def _mean_logprob(output: Output) -> float:

@@ -2,8 +2,7 @@
 
 from typing import Protocol
 
-import numpy as np
-from numpy.typing import NDArray
+from headrace.engine.backends.sampling import Mask
 
 
 class Constraint(Protocol):
@@ -13,8 +12,8 @@ class Constraint(Protocol):
     def finished(self) -> bool:
         """Nothing but the end may follow."""
 
-    def mask(self) -> NDArray[np.uint32] | None:
-        """The tokens allowed next, as `SampleRow.mask`, EOS among them if it may end; None: all."""
+    def mask(self) -> Mask:
+        """The tokens allowed next, EOS among them if it may end."""
 
     def advance(self, token_id: int) -> None: ...
 

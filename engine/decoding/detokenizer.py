@@ -10,8 +10,20 @@ from headrace.engine.params import SamplingParams
 
 
 class Detokenizer:
+    __slots__ = (
+        "_after_special",
+        "_held",
+        "_join_special",
+        "_kept",
+        "_skip_special",
+        "_stream",
+        "_tokenizer",
+        "_whole_texts",
+    )
+
     def __init__(self, tokenizer: Tokenizer, params: SamplingParams, before: Sequence[int]) -> None:
         self._tokenizer = tokenizer
+        self._whole_texts = tokenizer.whole_texts
         self._skip_special = params.skip_special_tokens
         markers = (params.reasoning.start, params.reasoning.end) if params.reasoning else ()
         self._kept = (*params.kept_special_tokens, *markers)
@@ -25,6 +37,10 @@ class Detokenizer:
         self._stream = DecodeStream(ids=last, skip_special_tokens=False)
 
     def push(self, token_id: int) -> str:
+        texts = self._whole_texts
+        if not self._held and token_id < len(texts) and (whole := texts[token_id]):
+            self._after_special = False
+            return whole
         special = self._tokenizer.special_tokens.get(token_id)
         if special is not None and self._skip_special and special not in self._kept:
             return ""

@@ -1,51 +1,64 @@
 """One continuation of a prompt: turns each token into text, and knows when it has ended."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from headrace.engine.backends.sampling import Mask
 from headrace.engine.decoding.constraint import Constraint
 from headrace.engine.decoding.detokenizer import Detokenizer
-from headrace.engine.decoding.sampling import Rules
+from headrace.engine.decoding.sampling import Endings
 from headrace.engine.decoding.stops import StopMatcher
 from headrace.engine.outputs import Output
+from headrace.engine.params import SamplingParams
 
 
 @dataclass(slots=True)
 class Hypothesis:
-    rules: Rules
+    params: SamplingParams
+    endings: Endings
     max_tokens: int
     detokenizer: Detokenizer
-    stops: StopMatcher
+    stops: StopMatcher | None
     constraint: Constraint | None
     length: int = 0
 
+    def mask(self) -> Mask | None:
+        """The tokens that may come next; None: all."""
+        return self.endings.mask(self.constraint, self.length)
+
     def advance(self, token_id: int) -> Output:
         """The piece of output that this token adds. The caller sets its index and logprobs."""
-        rules, piece = self.rules, Output(0, token_ids=[token_id])
         self.length += 1
-        if token_id in rules.eos or token_id in rules.stop_token_ids:
+        if token_id in self.endings.tokens:
+            shown = self.params.include_stop_str_in_output
+            piece = Output(0, self.detokenizer.push(token_id) if shown else "", [token_id])
             piece.finish_reason = "stop"
-            piece.stop_reason = None if token_id in rules.eos else token_id
-            shown = rules.params.include_stop_str_in_output
-            text = self.detokenizer.push(token_id) if shown else ""
+            piece.stop_reason = None if token_id in self.endings.eos else token_id
         else:
-            text = self.detokenizer.push(token_id)
+            piece = Output(0, self.detokenizer.push(token_id), [token_id])
+            if self.length == self.max_tokens:
+                piece.finish_reason = "length"
             if self.constraint is not None:
                 self.constraint.advance(token_id)
-            if self.constraint is not None and self.constraint.finished:
-                piece.finish_reason = "stop"
-            elif self.length == self.max_tokens:
-                piece.finish_reason = "length"
+                if self.constraint.finished:
+                    piece.finish_reason = "stop"
         if piece.finish_reason:
-            text += self.detokenizer.flush()
-        piece.text, stop = self.stops.push(text, armed=self.length >= rules.params.min_tokens)
-        if stop is not None:
-            piece.finish_reason, piece.stop_reason = "stop", stop
-        elif piece.finish_reason:
-            piece.text += self.stops.flush()
+            piece.text += self.detokenizer.flush()
+        if self.stops is not None:
+            self._cut_at_stop(piece, self.stops)
         return piece
 
     def fork(self) -> "Hypothesis":
-        constraint = self.constraint and self.constraint.fork()
-        detokenizer, stops = self.detokenizer.fork(), copy.copy(self.stops)
-        return Hypothesis(self.rules, self.max_tokens, detokenizer, stops, constraint, self.length)
+        return replace(
+            self,
+            detokenizer=self.detokenizer.fork(),
+            stops=copy.copy(self.stops),
+            constraint=self.constraint and self.constraint.fork(),
+        )
+
+    def _cut_at_stop(self, piece: Output, stops: StopMatcher) -> None:
+        piece.text, stop = stops.push(piece.text, armed=self.length >= self.params.min_tokens)
+        if stop is not None:
+            piece.finish_reason, piece.stop_reason = "stop", stop
+        elif piece.finish_reason:
+            piece.text += stops.flush()

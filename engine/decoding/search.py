@@ -2,12 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from collections.abc import Sequence as Items
 
-from headrace.engine.backends.batch import SamplerOutput, SampleRow
+from headrace.engine.backends.sampling import SamplerOutput
 from headrace.engine.decoding.hypothesis import Hypothesis
 from headrace.engine.outputs import Output
-from headrace.engine.scheduling.queues import Seating
-from headrace.engine.scheduling.sequence import Chunk
+from headrace.engine.scheduling.queues import SequenceQueues
+from headrace.engine.scheduling.sequence import Sequence
+from headrace.engine.worker.step import Draw, SamplingState
 
 Emit = Callable[[Output], None]
 """Takes over an output whose index counts this prompt's choices."""
@@ -16,17 +18,29 @@ Emit = Callable[[Output], None]
 class Search(ABC):
     """Grows one prompt into its choices. It is done when it has retired all its sequences."""
 
-    def __init__(self, root: Hypothesis, seating: Seating, emit: Emit) -> None:
+    def __init__(
+        self, root: Hypothesis, sampling: SamplingState, queues: SequenceQueues, emit: Emit
+    ) -> None:
+        self.sampling = sampling  # what the runner keeps in each of its sequences' rows
         self._root = root
-        self._rules = root.rules
-        self._params = root.rules.params
-        self._seating = seating
+        self._params = root.params
+        self._width = root.params.width
+        self._queues = queues
         self._emit = emit
 
     @abstractmethod
-    def rows(self, chunk: Chunk) -> list[SampleRow]:
-        """What to draw. `source` counts from the chunk's last token on through its drafts."""
+    def draws(self, sequence: Sequence, drafts: int) -> list[Draw]:
+        """What to draw after a chunk. A plain decode draws one token without asking."""
 
     @abstractmethod
-    def accept(self, chunk: Chunk, draws: SamplerOutput) -> int:
-        """Act on the draws, which start at `chunk.first_row`. Returns the tokens generated."""
+    def accept(
+        self, sequence: Sequence, drawn: SamplerOutput, index: int, drafts: Items[int] = ()
+    ) -> int:
+        """Act on the sequence's draws, which start at `index`. Returns the tokens generated."""
+
+    def accept_ordinary(self, sequence: Sequence, token: int) -> str | None:
+        """A shortcut for a plain decode whose token only adds text, which is returned.
+
+        None if there is more to it: nothing has changed then, and `accept` must follow.
+        """
+        return None

@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 
 from headrace.engine.cache.context import Context
 from headrace.engine.scheduling.cost import CostModel, Work
-from headrace.engine.scheduling.sequence import Chunk, Sequence
+from headrace.engine.scheduling.sequence import Sequence
 
 _NGRAM_SIZES = (4, 2)  # the longer match is the better guess
 _PRIOR = 0.6  # the acceptance rate assumed of a new sequence, with the weight of two trials
@@ -44,15 +44,29 @@ class Speculator:
         self.accepted = 0
         self._cost = cost
         self._most = most
-        self._draft_share = draft_share  # a draft model's step, as a part of the target's
+        self.draft_share = draft_share  # a draft model's step, as a part of the target's
         self._records: WeakKeyDictionary[Context, _Record] = WeakKeyDictionary()
 
-    def draft(self, sequences: list[Sequence]) -> None:
-        """Deepen the guesses one token at a time, while that raises tokens per second."""
-        keys = sum(sequence.scheduled for sequence in sequences)
+    def propose(self, sequences: list[Sequence]) -> None:
+        """Set the drafts of the sequences that are about to decode.
+
+        Guessing needs the last token, so while others run ahead, a sequence that guesses sits
+        out every other step. It then guesses only if that should win more than one token.
+        """
+        self._deepen(sequences)
+        if any(sequence.in_flight and not sequence.drafts for sequence in sequences):
+            for sequence in sequences:
+                if sequence.drafts:
+                    rate = self._records[sequence.context].acceptance
+                    if sum(rate ** (depth + 1) for depth in range(len(sequence.drafts))) <= 1:
+                        sequence.drafts = []
+
+    def _deepen(self, sequences: list[Sequence]) -> None:
+        """One token at a time, while that raises tokens per second."""
+        keys = sum(len(sequence.context.tokens) for sequence in sequences)
         work = Work(len(sequences), len(sequences), keys, keys)
         seconds, expected = self._cost.seconds(work), float(len(sequences))
-        draft_step = seconds * (self._draft_share or 0.0)
+        draft_step = seconds * (self.draft_share or 0.0)
         guessing = [self._guess(s) for s in sequences if s.request.may_speculate]
         for depth in range(1, self._most + 1):
             guessing = [(s, rate, guess) for s, rate, guess in guessing if len(guess) >= depth]
@@ -71,11 +85,11 @@ class Speculator:
                 work = work.plus(1, sequence.scheduled, 1)._replace(keys=work.keys)
                 seconds, expected = seconds + each, expected + rate**depth
 
-    def learn(self, chunk: Chunk, accepted: int) -> None:
-        record = self._records[chunk.sequence.context]
+    def learn(self, sequence: Sequence, drafted: int, accepted: int) -> None:
+        record = self._records[sequence.context]
         record.accepted += accepted
-        record.tried += min(accepted + 1, len(chunk.drafts))
-        self.drafted += len(chunk.drafts)
+        record.tried += min(accepted + 1, drafted)
+        self.drafted += drafted
         self.accepted += accepted
 
     def _guess(self, sequence: Sequence) -> tuple[Sequence, float, list[int]]:
@@ -84,6 +98,6 @@ class Speculator:
         record.accepted *= _MEMORY
         record.tried *= _MEMORY
         count = min(self._most, sequence.request.max_tokens - sequence.generated - 1)
-        if self._draft_share is not None:
+        if self.draft_share is not None:
             return sequence, record.acceptance, [0] * count
         return sequence, record.acceptance, record.look_up(sequence.context.tokens, count)

@@ -3,12 +3,12 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Self
 
-from headrace.engine.errors import AbortedError, HeadraceError
+from headrace.engine.errors import HeadraceError
 from headrace.engine.inputs import Caller
-from headrace.engine.outputs import Output, PromptReport, Result
+from headrace.engine.outputs import Output, PromptReport, Result, SessionInfo
 
 logger = logging.getLogger("headrace")
 
@@ -19,8 +19,8 @@ class Observer:
     def first_token(self, generation: "Generation") -> None:
         """The first step that yields anything for it has ended."""
 
-    def tokens(self, generation: "Generation", count: int, gap: float | None) -> None:
-        """One of its sequences got tokens, `gap` seconds after its last; None for its first."""
+    def token_gaps(self, gaps: Mapping[float, int]) -> None:
+        """In one step, so many sequences got tokens so many seconds after their last."""
 
     def ended(self, generation: "Generation") -> None:
         """Called once; `generation.error` tells how it went."""
@@ -35,11 +35,13 @@ class Generation:
 
     def __init__(
         self,
+        id: int,
         prompts: list[PromptReport],
         n: int,
         caller: Caller,
-        stop: Callable[["Generation", HeadraceError], None],
+        abort: Callable[["Generation"], None],
     ) -> None:
+        self.id = id
         self.prompts = prompts
         self.n = n
         self.caller = caller
@@ -50,7 +52,8 @@ class Generation:
         self.first_token_at: float | None = None
         self.ended_at: float | None = None
         self.error: HeadraceError | None = None
-        self._stop = stop
+        self.session_before: SessionInfo | None = None  # of the session that it continues
+        self._abort = abort
         self._mailbox: dict[int, Output] = {}
         self._delivered = False
         self._changed = asyncio.Event()
@@ -86,7 +89,7 @@ class Generation:
     def abort(self) -> None:
         """Stop the work at once. Does nothing after the end."""
         if self.ended_at is None:
-            self._stop(self, AbortedError("the request was aborted"))
+            self._abort(self)
 
     def add_done_callback(self, callback: Callable[["Generation"], None]) -> None:
         if self.ended_at is None:
@@ -110,18 +113,22 @@ class Generation:
             await self._change()
         return self._mailbox.pop(next(iter(self._mailbox)))
 
-    # The engine's side.
+    # The router's side.
 
     def put(self, output: Output) -> None:
-        if (waiting := self._mailbox.get(output.index)) is None:
-            self._mailbox[output.index] = output
-        else:
-            waiting.extend(output)
         self._delivered = True
-        self._changed.set()
+        if (waiting := self._mailbox.setdefault(output.index, output)) is not output:
+            waiting.extend(output)
 
-    def mark_first_token(self, now: float) -> None:
-        self.first_token_at = now
+    def put_token(self, index: int, token_id: int, text: str) -> None:
+        self.generated_tokens += 1
+        if (waiting := self._mailbox.get(index)) is None:
+            self.put(Output(index, text, [token_id]))
+        else:
+            waiting.text += text
+            waiting.token_ids.append(token_id)
+
+    def wake(self) -> None:
         self._changed.set()
 
     def end(self, error: HeadraceError | None) -> None:

@@ -2,18 +2,16 @@
 
 import io
 from collections.abc import Sequence
-from functools import lru_cache
 from hashlib import blake2b
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import transformers
 from PIL import Image, ImageOps
 
-from headrace.engine.errors import InvalidRequestError
+from headrace.engine.errors import ContextLengthError, InvalidRequestError
 from headrace.engine.info import ModelInfo
 from headrace.engine.inputs import ImageTile, Prompt
+from headrace.engine.models.processor import load_processor
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 
@@ -21,11 +19,6 @@ _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 class Picture(NamedTuple):
     data: bytes  # the file
     max_tiles: int = 1  # with more, a grid of close-ups goes before the whole picture
-
-
-@lru_cache(maxsize=4)
-def load_processor(folder: Path) -> Any:
-    return transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
 
 
 def build_prompt(
@@ -57,11 +50,8 @@ def build_prompt(
             tiles.append(ImageTile(start, vision.tokens_per_tile, digest, tile))
         expanded += ids.tolist()
         if len(expanded) > max_tokens:  # now, because each further tile takes megabytes
-            raise InvalidRequestError(
-                f"This model's maximum context length is {max_tokens} tokens, but the prompt "
-                f"needs {len(expanded)} by the end of image {number}.",
-                "messages",
-            )
+            need = f"but the prompt needs {len(expanded)} by the end of image {number}"
+            raise ContextLengthError(max_tokens, need, "messages")
     return Prompt(expanded, tiles)
 
 

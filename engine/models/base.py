@@ -1,8 +1,7 @@
 """What the runner asks of a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator
-from typing import NamedTuple
+from collections.abc import Generator, Sequence
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -12,26 +11,26 @@ from headrace.engine.backends.batch import Floats
 from headrace.engine.info import ModelInfo
 
 
-class Forward(NamedTuple):
-    hidden: Tensor  # [T, H] after the final norm; good until the next call
-    exit_depths: list[int] | None = None  # [T] passes run, if the model exits early
-
-
 class Model(ABC):
     info: ModelInfo
     backend: Backend
     cache_shape: CacheShape  # no layers for an encoder
+    layer_windows: Sequence[int] = ()  # of each cache layer, if any has a sliding window
 
     @abstractmethod
-    def bind(self, cache: KVCache) -> None:
-        """Use this cache from now on, and let go of any earlier one."""
+    def bind(self, cache: KVCache, cache_layers: Sequence[int] = ()) -> None:
+        """Use this cache from now on, and let go of any earlier one.
+
+        `cache_layers` says where each layer's keys and values go, if not in the layers' order.
+        """
 
     @abstractmethod
     def embed(self, batch: StagedBatch) -> Tensor:
         """Fresh float32 [T, width]. The runner overwrites the rows that images stand in."""
 
     @abstractmethod
-    def forward(self, embeddings: Tensor, batch: StagedBatch) -> Forward: ...
+    def forward(self, embeddings: Tensor, batch: StagedBatch) -> Tensor:
+        """[T, H] after the final norm; good until the next call."""
 
     @abstractmethod
     def logits(self, hidden: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The decoder-only transformer, written once against the backend's operations."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -15,7 +16,7 @@ from headrace.engine.backends.base import (
     StagedBatch,
 )
 from headrace.engine.info import ModelInfo
-from headrace.engine.models.base import Forward, Model
+from headrace.engine.models.base import Model
 
 
 @dataclass(frozen=True)
@@ -44,28 +45,29 @@ class Decoder(Model):
     def __post_init__(self) -> None:
         attention = self.layers[0].attention
         self.cache_shape = CacheShape(len(self.layers), attention.kv_heads, attention.head_dim)
+        self.layer_windows = [layer.attention.window for layer in self.layers]
 
-    def bind(self, cache: KVCache) -> None:
-        self._stack = self.backend.compile(partial(self._run_layers, cache))
+    def bind(self, cache: KVCache, cache_layers: Sequence[int] = ()) -> None:
+        places = cache_layers or range(len(self.layers))
+        self._stack = self.backend.compile(partial(self._run_layers, cache, places))
 
     def embed(self, batch: StagedBatch) -> Tensor:
         return self.backend.embed(self.embedding, batch.token_ids, self.embedding_scale)
 
-    def forward(self, embeddings: Tensor, batch: StagedBatch) -> Forward:
-        return Forward(self._stack(embeddings, batch))
+    def forward(self, embeddings: Tensor, batch: StagedBatch) -> Tensor:
+        return self._stack(embeddings, batch)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.backend.logits(hidden, self.head)
 
     def _run_layers(
-        self, cache: KVCache, residual: Tensor, batch: StagedBatch, first: int = 0
+        self, cache: KVCache, cache_layers: Sequence[int], residual: Tensor, batch: StagedBatch
     ) -> Tensor:
-        """`first` is the cache layer of the first layer."""
         ops = self.backend
         next_norms = [layer.input_norm for layer in self.layers[1:]] + [self.final_norm]
         x = ops.norm(residual, self.layers[0].input_norm)
-        for cache_layer, (layer, next_norm) in enumerate(
-            zip(self.layers, next_norms, strict=True), first
+        for layer, cache_layer, next_norm in zip(
+            self.layers, cache_layers, next_norms, strict=True
         ):
             x = ops.attend(ops.linear(x, layer.qkv), layer.attention, cache, cache_layer, batch)
             x = ops.project_residual(

@@ -157,7 +157,7 @@ class ModelConfig:
 
     def __init__(self, family: Family, config: Config) -> None:
         self.family = family
-        self.config: Config = {**_LLAMA_DEFAULTS, **family.defaults, **config}
+        self.values: Config = {**_LLAMA_DEFAULTS, **family.defaults, **config}
         self.vocab_size = self.size("vocab_size")
         self.hidden_size = self.size("hidden_size")
         self.mlp_size = self.size("intermediate_size")
@@ -169,21 +169,21 @@ class ModelConfig:
             raise ValueError("num_attention_heads is not a multiple of num_key_value_heads")
 
     def size(self, key: str, unset: int | None = None) -> int:
-        value = self.config[key] if self.config[key] is not None else unset
+        value = self.values[key] if self.values[key] is not None else unset
         if not isinstance(value, int) or value < 1:
             raise ValueError(f"{key} must be a whole number above 0, not {value!r}")
         return value
 
     @property
     def activation(self) -> Activation | None:
-        return _ACTIVATIONS.get(self.config.get("hidden_activation") or self.config["hidden_act"])
+        return _ACTIVATIONS.get(self.values.get("hidden_activation") or self.values["hidden_act"])
 
     @property
     def attention_scale(self) -> float:
-        return float(self.config.get("query_pre_attn_scalar", self.head_dim) ** -0.5)
+        return float(self.values.get("query_pre_attn_scalar", self.head_dim) ** -0.5)
 
     def window(self, layer: int) -> int:
-        return self.config["sliding_window"] or 0 if self.family.slides(self.config, layer) else 0
+        return self.values["sliding_window"] or 0 if self.family.slides(self.values, layer) else 0
 
     def context_length(self, wanted: int | None) -> int:
         """LongRoPE has other factors for a long context, which are used only when asked for."""
@@ -195,7 +195,7 @@ class ModelConfig:
 
     def rope_parameters(self, *, sliding: bool) -> dict[str, Any]:
         """In transformers' present spelling, from that or any earlier one."""
-        config = self.config
+        config = self.values
         stated = config.get("rope_scaling") or config.get("rope_parameters") or {}
         local = sliding and "rope_local_base_freq" in self.family.defaults
         if "full_attention" in stated or "sliding_attention" in stated:
@@ -228,5 +228,5 @@ def find_model_config(config: Config) -> ModelConfig | None:
         return None
     if family is FAMILIES["mistral"] and config.get("layer_types"):  # a Ministral by another name
         return None
-    blueprint = ModelConfig(family, config)
-    return blueprint if blueprint.activation else None
+    found = ModelConfig(family, config)
+    return found if found.activation else None

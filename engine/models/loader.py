@@ -38,9 +38,11 @@ def _build(checkpoint: Checkpoint, options: EngineOptions, backend: Backend) -> 
     """transformers' modelling code is imported only by the paths that need it: it takes seconds."""
     config, pooling = checkpoint.config, Pooling.read(checkpoint.folder, backend.device)
     names = config.get("architectures") or ()
-    plan = find_model_config(config) if all(name.endswith(_WITH_A_HEAD) for name in names) else None
-    if plan and (pooling is None or pooling.is_a_decoders):
-        weights = DecoderWeights(checkpoint, plan, backend, options.max_model_len)
+    tuned = (
+        find_model_config(config) if all(name.endswith(_WITH_A_HEAD) for name in names) else None
+    )
+    if tuned and (pooling is None or pooling.is_a_decoders):
+        weights = DecoderWeights(checkpoint, tuned, backend, options.max_model_len)
         if config["model_type"] == "ouro":
             return load_looped(weights, options)
         if config["model_type"] == "idefics3":

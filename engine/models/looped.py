@@ -1,7 +1,9 @@
 """Looped models (Ouro): one stack of layers run several times, which a token may leave early."""
 
 import math
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -10,7 +12,6 @@ from torch import Tensor
 
 from headrace.engine.backends.base import KVCache, Linear, StagedBatch
 from headrace.engine.backends.batch import Batch, Ints
-from headrace.engine.models.base import Forward
 from headrace.engine.models.decoder import Decoder
 from headrace.engine.models.weights import DecoderWeights
 from headrace.engine.options import EngineOptions
@@ -27,30 +28,36 @@ class LoopedDecoder(Decoder):
     gate: Linear
     threshold: float
     shared: bool
+    exit_depths: Counter[int] = field(default_factory=Counter)  # how often the gate chose each
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.layer_windows = ()  # one cache group, within which early exit copies layers
         self.cache_shape = replace(
             self.cache_shape, layers=self._cache_layers(self.info.passes).stop
         )
 
-    def bind(self, cache: KVCache) -> None:
+    def bind(self, cache: KVCache, cache_layers: Sequence[int] = ()) -> None:
         self._cache = cache
         every_pass = {self._cache_layers(depth) for depth in range(1, self.info.passes + 1)}
         self._stacks = {
-            layers: self.backend.compile(partial(self._run_layers, cache, first=layers.start))
+            layers: self.backend.compile(partial(self._run_layers, cache, layers))
             for layers in every_pass
         }
 
-    def forward(self, embeddings: Tensor, batch: StagedBatch) -> Forward:
+    def forward(self, embeddings: Tensor, batch: StagedBatch) -> Tensor:
+        """A prompt's tokens take every pass. The gate decides for the others, each time alike."""
         host, full = batch.host, self.info.passes
         depths = np.full(len(embeddings), full, np.int32)
-        if host.exit_depths is not None:
-            depths[:] = host.exit_depths
+        gated = host.sampled if self.threshold < 1 else None
+        if gated is not None:
+            depths[gated] = 0
         staging = _Staging(self, batch)
         for rows in self._rounds(host):
             self._loop(embeddings, rows, depths, staging)
-        return Forward(embeddings, depths.tolist() if self.info.exits_early else None)
+        if gated is not None:
+            self.exit_depths.update(depths[gated].tolist())
+        return embeddings
 
     def _cache_layers(self, depth: int) -> range:
         first = 0 if self.shared else (depth - 1) * len(self.layers)
@@ -59,7 +66,7 @@ class LoopedDecoder(Decoder):
     def _rounds(self, batch: Batch) -> list[Rows]:
         """In a shared cache, a token must finish all its passes before the next one reads it."""
         if not self.shared:
-            return [np.arange(len(batch.slots))]
+            return [np.arange(len(batch.positions))]
         firsts, counts = batch.starts[:-1].astype(np.intp), np.diff(batch.starts)
         return [firsts[counts > offset] + offset for offset in range(counts.max())]
 
@@ -81,7 +88,7 @@ class LoopedDecoder(Decoder):
                 if depth >= _LEAST_DEPTH:
                     depths[undecided[surprise[undecided] >= -math.log1p(-self.threshold)]] = depth
             leaving = depths[rows] == depth
-            self._finalize(staging.whole.slots[rows[leaving]].tolist(), depth)
+            self._finalize(staging.whole.slots[0, rows[leaving]].tolist(), depth)
             if not len(rows := rows[~leaving]):
                 return
 
@@ -107,7 +114,7 @@ class _Staging:
         self.whole = batch.host
         self._backend = model.backend
         self._staged = batch
-        self._rows: Rows = np.arange(len(batch.host.slots))
+        self._rows: Rows = np.arange(len(batch.host.positions))
 
     def select(self, rows: Rows) -> StagedBatch:
         if not np.array_equal(rows, self._rows):
@@ -123,9 +130,9 @@ def _part_of(batch: Batch, rows: Rows) -> Batch:
     return Batch(
         token_ids=np.zeros(len(rows), np.int32),  # they have been embedded already
         positions=batch.positions[rows],
-        slots=batch.slots[rows],
+        slots=batch.slots.take(rows, axis=1),
         starts=np.append(firsts, len(rows)).astype(np.int32),
-        block_tables=batch.block_tables[owners],
+        block_tables=batch.block_tables.take(owners, axis=1),
         sinks=batch.sinks[owners],
         windows=batch.windows[owners],
         dropped=batch.dropped[owners],
@@ -133,18 +140,18 @@ def _part_of(batch: Batch, rows: Rows) -> Batch:
 
 
 def load_looped(weights: DecoderWeights, options: EngineOptions) -> LoopedDecoder:
-    plan, info = weights.plan, weights.describe()
-    passes, shared = plan.size("total_ut_steps"), options.loop_kv == "shared"
-    threshold = options.early_exit_threshold or plan.config["early_exit_threshold"] or 1.0
+    config, info = weights.config, weights.describe()
+    passes, shared = config.size("total_ut_steps"), options.loop_kv == "shared"
+    threshold = options.early_exit_threshold or config.values["early_exit_threshold"] or 1.0
     info = replace(
         info,
         body_parameters=passes * info.body_parameters,
         attention_width=passes * info.attention_width,
         passes=passes,
-        exits_early=threshold < 1,
+        output_cacheable=threshold >= 1,
         prefix_cacheable=not shared,
     )
-    gate = weights.linear(plan.hidden_size, {"early_exit_gate": 1})
+    gate = weights.linear(config.hidden_size, {"early_exit_gate": 1})
     return weights.build(
         partial(LoopedDecoder, gate=gate, threshold=threshold, shared=shared), info
     )

@@ -1,11 +1,13 @@
 """Text to token ids and back."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 import transformers
+from transformers import PreTrainedTokenizerFast
 
 from headrace.engine.errors import InvalidRequestError, StartupError
 from headrace.engine.models.hub import one_line, read_json
@@ -45,19 +47,30 @@ class Tokenizer:
         ends |= {i for i, token in self.special_tokens.items() if closing.startswith(token)}
         return frozenset(ends)
 
-    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+    def encode(
+        self, text: str, *, add_special_tokens: bool = True, param: str = "prompt"
+    ) -> list[int]:
         try:
             (encoding,) = self.backend.encode_batch_fast(
                 [text], add_special_tokens=add_special_tokens
             )
         except TypeError as error:  # how the library meets a lone surrogate
-            raise InvalidRequestError("the text is not valid Unicode", "prompt") from error
+            raise InvalidRequestError("the text is not valid Unicode", param) from error
         ids: list[int] = encoding.ids
         return ids
 
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
         text: str = self.backend.decode(list(token_ids), skip_special_tokens=skip_special_tokens)
         return text
+
+    @cached_property
+    def whole_texts(self) -> list[str]:
+        """By id, each ordinary token's text if no neighbour can change it; otherwise empty."""
+        if not isinstance(self.backend.decoder, tokenizers.decoders.ByteLevel):
+            return []
+        singles = [[token_id] for token_id in range(self.backend.get_vocab_size())]
+        texts = self.backend.decode_batch(singles, skip_special_tokens=True)
+        return ["" if "\ufffd" in text else text for text in texts]
 
 
 def _load(folder: Path) -> Any:
@@ -69,7 +82,7 @@ def _load(folder: Path) -> Any:
         if not any(folder.glob("vocab.*")) and not any(folder.glob("*.model")):
             raise FileNotFoundError("there is no tokenizer.json")
         return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    pretrained = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    pretrained = PreTrainedTokenizerFast.from_pretrained(folder)
     config = read_json(folder / "config.json")
     for name in ("bos_token", "eos_token"):  # older files leave them to the tokenizer's class
         token_id = config.get(f"{name}_id")

@@ -28,54 +28,63 @@ _LAYOUTS = {
 
 class DecoderWeights:
     def __init__(
-        self, checkpoint: Checkpoint, plan: ModelConfig, backend: Backend, max_model_len: int | None
+        self,
+        checkpoint: Checkpoint,
+        config: ModelConfig,
+        backend: Backend,
+        max_model_len: int | None,
     ) -> None:
         self.checkpoint = checkpoint
-        self.plan = plan
+        self.config = config
         self.backend = backend
-        self._context = plan.context_length(max_model_len)
+        self._context = config.context_length(max_model_len)
         found = (body for body in _LAYOUTS if f"{body}embed_tokens.weight" in checkpoint)
         self._body = next(found, "model.")
         self._head = _LAYOUTS[self._body]
         self._ropes = {
             sliding: build_rope(
-                plan.rope_parameters(sliding=sliding), plan.head_dim, self._context, backend.device
+                config.rope_parameters(sliding=sliding),
+                config.head_dim,
+                self._context,
+                backend.device,
             )
             for sliding in (False, True)
         }
 
     @property
     def has_head(self) -> bool:
-        return self.plan.config["tie_word_embeddings"] or f"{self._head}.weight" in self.checkpoint
+        return (
+            self.config.values["tie_word_embeddings"] or f"{self._head}.weight" in self.checkpoint
+        )
 
     def describe(self) -> ModelInfo:
-        plan, config = self.plan, self.checkpoint.config
-        outputs = 2 * (plan.heads + plan.kv_heads) * plan.head_dim + 3 * plan.mlp_size
+        config, stored = self.config, self.checkpoint.config
+        outputs = 2 * (config.heads + config.kv_heads) * config.head_dim + 3 * config.mlp_size
         return ModelInfo(
             folder=self.checkpoint.folder,
-            architecture=(config.get("architectures") or [plan.family.architecture])[0],
-            model_type=config["model_type"],
-            vocab_size=plan.vocab_size,
-            hidden_size=plan.hidden_size,
+            architecture=(stored.get("architectures") or [config.family.architecture])[0],
+            model_type=stored["model_type"],
+            vocab_size=config.vocab_size,
+            hidden_size=config.hidden_size,
             context_length=self._context,
-            body_parameters=plan.layers * plan.hidden_size * outputs,
-            attention_width=plan.layers * plan.heads * plan.head_dim,
+            body_parameters=config.layers * config.hidden_size * outputs,
+            attention_width=config.layers * config.heads * config.head_dim,
             eos_token_ids=self.checkpoint.eos_token_ids(),
             sampling_defaults=self.checkpoint.sampling_defaults(),
         )
 
     def build(self, kind: Callable[..., D], info: ModelInfo) -> D:
-        plan = self.plan
-        if f"{self._body}layers.{plan.layers}.input_layernorm.weight" in self.checkpoint:
+        config = self.config
+        if f"{self._body}layers.{config.layers}.input_layernorm.weight" in self.checkpoint:
             raise StartupError(
-                f"the weights have more layers than the {plan.layers} in config.json"
+                f"the weights have more layers than the {config.layers} in config.json"
             )
         # The largest weights go first, while there is the most room to hold one twice.
         tied = self._is_tied()
         embedding = self.backend.pack(self._table(f"{self._body}embed_tokens"), lookup=True)
         head = embedding if tied else self.backend.pack(self._table(self._head))
-        layers = [self._layer(index) for index in range(plan.layers)]
-        scale = plan.hidden_size**0.5 if plan.family.scales_embedding else 1.0
+        layers = [self._layer(index) for index in range(config.layers)]
+        scale = config.hidden_size**0.5 if config.family.scales_embedding else 1.0
         return kind(info, self.backend, embedding, layers, self._norm("norm"), head, scale)
 
     def linear(self, inputs: int, outputs: dict[str, int]) -> Linear:
@@ -85,16 +94,18 @@ class DecoderWeights:
         return self.backend.pack(weight, self._bias(outputs))
 
     def _layer(self, index: int) -> Layer:
-        plan, family, at = self.plan, self.plan.family, f"layers.{index}"
-        hidden, window = plan.hidden_size, plan.window(index)
-        queries, keys = plan.heads * plan.head_dim, plan.kv_heads * plan.head_dim
+        config, family, at = self.config, self.config.family, f"layers.{index}"
+        hidden, window = config.hidden_size, config.window(index)
+        queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
         parts = {"q": queries, "k": keys, "v": keys}
         parts = {"qkv": sum(parts.values())} if family.fused else parts
         head_norms = [
-            self._norm(f"{at}.self_attn.{part}_norm", plan.head_dim) if family.head_norms else None
+            self._norm(f"{at}.self_attn.{part}_norm", config.head_dim)
+            if family.head_norms
+            else None
             for part in "qk"
         ]
-        shape = (plan.heads, plan.kv_heads, plan.head_dim, plan.attention_scale)
+        shape = (config.heads, config.kv_heads, config.head_dim, config.attention_scale)
         return Layer(
             self._norm(f"{at}.input_layernorm"),
             self.linear(hidden, {f"{at}.self_attn.{part}_proj": n for part, n in parts.items()}),
@@ -102,26 +113,26 @@ class DecoderWeights:
             self.linear(queries, {f"{at}.self_attn.o_proj": hidden}),
             self._norm(f"{at}.{family.mlp_norm}"),
             self._gate_up(f"{at}.mlp"),
-            self.linear(plan.mlp_size, {f"{at}.mlp.down_proj": hidden}),
+            self.linear(config.mlp_size, {f"{at}.mlp.down_proj": hidden}),
             *(self._norm(f"{at}.{name}") for name in family.branch_norms or ()),
         )
 
     def _gate_up(self, at: str) -> Linear:
-        plan = self.plan
-        parts = {"gate_up": 2} if plan.family.fused else {"gate": 1, "up": 1}
-        outputs = {f"{at}.{part}_proj": count * plan.mlp_size for part, count in parts.items()}
+        config = self.config
+        parts = {"gate_up": 2} if config.family.fused else {"gate": 1, "up": 1}
+        outputs = {f"{at}.{part}_proj": count * config.mlp_size for part, count in parts.items()}
         gate, up = (
             half
             for name, size in outputs.items()
-            for half in self._weight(name, size, plan.hidden_size).split(plan.mlp_size)
+            for half in self._weight(name, size, config.hidden_size).split(config.mlp_size)
         )
-        assert plan.activation is not None
-        return self.backend.pack_gated(gate, up, plan.activation, self._bias(outputs))
+        assert config.activation is not None
+        return self.backend.pack_gated(gate, up, config.activation, self._bias(outputs))
 
     def _norm(self, name: str, size: int | None = None) -> Norm:
-        weight = self._weight(name, size or self.plan.hidden_size)
-        weight = weight.to(self.backend.device, torch.float32) + self.plan.family.norm_offset
-        return Norm(weight, float(self.plan.config["rms_norm_eps"]))
+        weight = self._weight(name, size or self.config.hidden_size)
+        weight = weight.to(self.backend.device, torch.float32) + self.config.family.norm_offset
+        return Norm(weight, float(self.config.values["rms_norm_eps"]))
 
     def _weight(self, name: str, *shape: int) -> Tensor:
         return self.checkpoint.weight(f"{self._body}{name}.weight", *shape)
@@ -133,11 +144,13 @@ class DecoderWeights:
         return torch.cat([self.checkpoint.weight(name, size) for name, size in sizes.items()])
 
     def _table(self, name: str) -> Tensor:
-        return self.checkpoint.weight(f"{name}.weight", self.plan.vocab_size, self.plan.hidden_size)
+        return self.checkpoint.weight(
+            f"{name}.weight", self.config.vocab_size, self.config.hidden_size
+        )
 
     def _is_tied(self) -> bool:
         """As in transformers, a stored head that differs from the embedding outweighs the flag."""
-        if not self.plan.config["tie_word_embeddings"]:
+        if not self.config.values["tie_word_embeddings"]:
             return False
         if f"{self._head}.weight" not in self.checkpoint:
             return True

@@ -1,12 +1,14 @@
 """Weighted fair queuing between tenants, on the tokens computed for each."""
 
+import math
 from bisect import bisect_left, insort
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from operator import attrgetter
 
 from headrace.engine.inputs import Caller
-from headrace.engine.scheduling.sequence import Sequence
+from headrace.engine.scheduling.demand import Load
+from headrace.engine.scheduling.sequence import Demand, Plan, Sequence
 
 # A tenant that asked for little cannot save up more than this, to spend on a flood later.
 _MOST_CREDIT = 4096
@@ -20,13 +22,29 @@ class Tenant:
     served: float  # tokens, divided by the weight
     waiting: list[Sequence] = field(default_factory=list)  # by rank
     running: dict[Sequence, None] = field(default_factory=dict)
+    _demands: dict[Sequence, Demand] = field(default_factory=dict)  # of the waiting
+    _queued: dict[int, Load] = field(default_factory=dict)  # their sums, by priority
 
-    def enqueue(self, sequence: Sequence) -> None:
+    def enqueue(self, sequence: Sequence, demand: Demand) -> None:
         insort(self.waiting, sequence, key=_rank)
+        self._demands[sequence] = demand
+        self._queued.setdefault(sequence.request.caller.priority, Load()).add(demand)
 
     def dequeue(self, sequence: Sequence) -> None:
         first = bisect_left(self.waiting, sequence.rank, key=_rank)
         del self.waiting[self.waiting.index(sequence, first)]
+        priority = sequence.request.caller.priority
+        self._queued[priority].add(self._demands.pop(sequence), times=-1)
+        if not self._queued[priority].sequences:
+            del self._queued[priority]
+
+    def queued(self, priority: float = math.inf) -> Load:
+        """What waits ahead of a newcomer of this priority."""
+        total = Load()
+        for level, load in self._queued.items():
+            if level <= priority:
+                total.merge(load)
+        return total
 
 
 class Tenants(dict[str, Tenant]):
@@ -41,15 +59,6 @@ class Tenants(dict[str, Tenant]):
             self[caller.tenant] = Tenant(caller.weight, level)
         return self[caller.tenant]
 
-    def leave(self, sequence: Sequence) -> None:
-        tenant = self.of(sequence)
-        if sequence in tenant.running:
-            del tenant.running[sequence]
-        else:
-            tenant.dequeue(sequence)
-        if not tenant.running and not tenant.waiting:
-            del self[sequence.request.caller.tenant]
-
     def running(self) -> list[Sequence]:
         return [sequence for tenant in self.values() for sequence in tenant.running]
 
@@ -61,9 +70,11 @@ class Tenants(dict[str, Tenant]):
         others = sum(tenant.weight for name, tenant in self.items() if name != caller.tenant)
         return caller.weight / (caller.weight + others)
 
-    def charge(self, usage: Iterable[tuple[Sequence, int]]) -> None:
+    def charge(self, plan: Plan) -> None:
         if len(self) < 2:
             return
+        usage = [(sequence, 1) for sequence in plan.decodes]
+        usage += [(chunk.sequence, chunk.end - chunk.start) for chunk in plan.chunks]
         for sequence, tokens in usage:
             tenant = self.of(sequence)
             tenant.served += tokens / tenant.weight

@@ -1,73 +1,90 @@
-"""Which sequences hold a slot and cache blocks, and who gives them up when they run short."""
+"""Which sequences run and which wait, and who gives way when places or blocks run short."""
 
 from collections.abc import Callable, Iterable
+from functools import cache
 from operator import attrgetter
 
-from headrace.engine.cache.block_pool import BlockPool
 from headrace.engine.cache.context import Context
+from headrace.engine.cache.manager import KVCacheManager
+from headrace.engine.cache.prefix_index import NO_PREFIX, CachedPrefix
+from headrace.engine.scheduling.demand import DemandEstimator
 from headrace.engine.scheduling.fairness import Tenant, Tenants
 from headrace.engine.scheduling.sequence import Sequence
 
 Measure = Callable[[Iterable[Sequence]], int]
 
 
-class Seating:
+class SequenceQueues:
     """A sequence waits, runs, or is retired. Its blocks go back only when no step uses them."""
 
-    def __init__(self, pool: BlockPool, slots: int) -> None:
-        self.pool = pool
-        self.slots = slots
+    def __init__(self, cache: KVCacheManager, estimator: DemandEstimator, places: int) -> None:
+        self.cache = cache
+        self.estimator = estimator
+        self.places = places  # in the batch: max_num_seqs
+        self.free_places = places
         self.tenants = Tenants()
-        self.parked: dict[Context, None] = {}  # idle sessions that can be rebuilt, oldest first
         self.steps_in_flight = 0
         self.must_drain = False  # a preemption is waiting for the steps in flight to end
         self.preemptions = 0
-
-    @property
-    def free_slots(self) -> int:
-        return self.slots - sum(_slots(tenant.running) for tenant in self.tenants.values())
+        self.version = 0  # changes whenever the running sequences may have
+        self.vacated_rows: list[int] = []  # that the runner has not heard of
 
     def add(self, sequence: Sequence) -> None:
         sequence.request.sequences[sequence] = None
-        sequence.scheduled = sequence.context.computed
-        self.tenants.join(sequence.request.caller).enqueue(sequence)
+        self.cache.prefixes.promise(sequence.context)
+        self._enqueue(sequence, self.tenants.join(sequence.request.caller))
 
     def fork(self, parent: Sequence, choice: int) -> Sequence:
-        """A sibling on the same blocks. With no slot free it waits, and later hits the cache."""
-        parent.slots = 1
-        child = Sequence(parent.request, parent.context.fork(), choice, generated=parent.generated)
-        if self.free_slots <= 0:
-            child.context.release()
+        """A sibling on the same blocks. With no place free it waits, and later hits the cache."""
+        self.free_places += parent.places - 1
+        parent.places = 1
+        child = Sequence(
+            parent.request,
+            self.cache.fork(parent.context),
+            choice,
+            prerequisite=parent.prerequisite and parent.prerequisite.restarted(),
+            generated=parent.generated,
+            last_token_at=parent.last_token_at,
+        )
+        if self.free_places > 0:
+            child.request.sequences[child] = None
+            self._start(child)
+        else:
+            self.cache.release(child.context)
             self.add(child)
-            return child
-        child.scheduled = child.context.computed
-        child.request.sequences[child] = self.tenants.of(child).running[child] = None
         return child
 
     def retire(self, sequence: Sequence) -> None:
         """The one way out: for a finish, an abort and a failure alike."""
         sequence.retired = True
         del sequence.request.sequences[sequence]
-        self.tenants.leave(sequence)
-        self.release_if_done(sequence)
+        tenant = self.tenants.of(sequence)
+        if sequence in tenant.running:
+            self._stop(sequence)
+        else:
+            tenant.dequeue(sequence)
+        if not tenant.running and not tenant.waiting:
+            del self.tenants[sequence.request.caller.tenant]
+        if not sequence.in_flight:
+            self.cache.finish(sequence.context)
 
-    def release_if_done(self, sequence: Sequence) -> None:
-        if sequence.retired and not sequence.in_flight:
-            (sequence.request.hand_back or sequence.context.release)()
-
-    def seat_waiting(self) -> None:
-        """Seat all who fit: tenants by how little they were served, each one's queue in order."""
+    def start_waiting(self) -> None:
+        """Start all who fit: tenants by how little they were served, each one's queue in order."""
         cursors = {tenant: 0 for tenant in self.tenants.values() if tenant.waiting}
-        seated = dict.fromkeys(cursors, 0.0)
+        if not cursors:
+            return
+        started = dict.fromkeys(cursors, 0.0)
+        computing = cache(_computing_prefixes)
         while cursors:
-            tenant = min(cursors, key=lambda tenant: tenant.served + seated[tenant])
+            tenant = min(cursors, key=lambda tenant: tenant.served + started[tenant])
             sequence = tenant.waiting[cursors[tenant]]
-            fits = self._claim_slots(sequence, tenant, held_for_others=cursors[tenant])
-            cached = self._cached_prefix(sequence) if fits else []
-            if fits and self._prefix_is_coming(sequence, len(cached), tenant):
+            fits = self._claim_places(sequence, tenant, held_for_others=cursors[tenant])
+            prefix = self._cached_prefix(sequence) if fits else NO_PREFIX
+            if fits and _prefix_is_coming(sequence.context, prefix, computing(tenant)):
                 cursors[tenant] += 1
-            elif fits and self._claim_blocks(sequence, cached, tenant):
-                seated[tenant] += sequence.gap / tenant.weight
+            elif fits and self._claim_blocks(sequence, prefix, tenant):
+                started[tenant] += sequence.gap / tenant.weight
+                computing(tenant).append(sequence.context)
             elif tenant.running:
                 cursors[tenant] = len(tenant.waiting)
             else:
@@ -75,14 +92,18 @@ class Seating:
             if cursors[tenant] == len(tenant.waiting):
                 del cursors[tenant]
 
-    def make_room(self, sequence: Sequence, end: int) -> bool:
-        """Free the blocks that a running sequence needs to grow. It may be preempted itself."""
-        context, tenant = sequence.context, self.tenants.of(sequence)
-        while not self._has_free(context.blocks_missing(sequence.scheduled, end)):
-            victim = self._victim(_blocks)
-            if victim is None or not self._preempt(victim) or sequence not in tenant.running:
-                return False
-        return True
+    def is_running(self, sequence: Sequence) -> bool:
+        return sequence in self.tenants.of(sequence).running
+
+    def grow(self, sequence: Sequence, end: int) -> None:
+        """Give a running sequence blocks up to `end`, preempting for them: perhaps itself."""
+        context, start = sequence.context, sequence.scheduled
+        while not self.cache.extend(context, start, end):
+            if self.cache.has_free(self.cache.blocks_missing(context, start, end)):
+                continue  # idle sessions have given theirs up
+            victim = self._victim(self._blocks)
+            if victim is None or not self._preempt(victim) or not self.is_running(sequence):
+                return
 
     def break_deadlock(self) -> Sequence | None:
         """When nothing can run, clear the way for the oldest. Returns it if even that fails."""
@@ -91,78 +112,79 @@ class Seating:
         for other in everyone:
             if other.request is oldest.request:
                 continue
-            if other in self.tenants.of(other).running:
+            if self.is_running(other):
                 self._preempt(other)
             else:
                 self._take_blocks(other)  # a waiting session still has those of its last turn
-        if oldest in self.tenants.of(oldest).running:
-            return None if self._has_free(1) else oldest
-        return None if self._seat(oldest, self._cached_prefix(oldest), spare=0) else oldest
+        if self.is_running(oldest):
+            return None if self.cache.has_free(len(oldest.context.tables)) else oldest
+        prefixes = (self._cached_prefix(oldest), NO_PREFIX)
+        return None if any(self._admit(oldest, prefix, spare=0) for prefix in prefixes) else oldest
 
-    def _claim_slots(self, sequence: Sequence, tenant: Tenant, held_for_others: int) -> bool:
-        while self.free_slots - held_for_others < sequence.slots:
-            wanted = sequence.slots + held_for_others
-            if not self._preempt_richer(tenant, _slots, wanted):
+    def _enqueue(self, sequence: Sequence, tenant: Tenant) -> None:
+        sequence.scheduled = sequence.context.computed
+        tenant.enqueue(sequence, self.estimator.estimate(sequence))
+
+    def _start(self, sequence: Sequence) -> None:
+        sequence.scheduled = sequence.context.computed
+        self.tenants.of(sequence).running[sequence] = None
+        self.free_places -= sequence.places
+        self.version += 1
+
+    def _stop(self, sequence: Sequence) -> None:
+        del self.tenants.of(sequence).running[sequence]
+        self.free_places += sequence.places
+        self.version += 1
+        if sequence.row is not None:
+            self.vacated_rows.append(sequence.row)
+            sequence.row = None
+
+    def _claim_places(self, sequence: Sequence, tenant: Tenant, held_for_others: int) -> bool:
+        while self.free_places - held_for_others < sequence.places:
+            if not self._preempt_richer(tenant, _places, sequence.places + held_for_others):
                 return False
         return True
 
-    def _claim_blocks(self, sequence: Sequence, cached: list[int], tenant: Tenant) -> bool:
-        wanted = self.pool.blocks_for(len(sequence.context.tokens))
-        # One spare block for each running sequence, or seating would at once cause preemption.
-        while not self._seat(sequence, cached, spare=self.slots - self.free_slots):
-            if not self._preempt_richer(tenant, _blocks, wanted):
+    def _claim_blocks(self, sequence: Sequence, prefix: CachedPrefix, tenant: Tenant) -> bool:
+        context = sequence.context
+        # Spare blocks for each running sequence, or starting would at once cause preemption.
+        while not self._admit(
+            sequence, prefix, spare=(self.places - self.free_places) * len(context.tables)
+        ):
+            wanted = self.cache.peak_blocks(context, context.length)
+            if not self._preempt_richer(tenant, self._blocks, wanted):
                 return False
         return True
 
-    def _seat(self, sequence: Sequence, cached: list[int], spare: int) -> bool:
-        context, request = sequence.context, sequence.request
-        end = len(context.tokens)
-        if context.window:  # its blocks are reserved, and it takes them chunk by chunk
-            end = spare = 0
-        revived = sum(not self.pool.holders(block) for block in cached)
-        new = max(0, self.pool.blocks_for(end) - len(context.blocks) - len(cached))
-        if not self._has_free(new + revived + spare):
+    def _admit(self, sequence: Sequence, prefix: CachedPrefix, spare: int) -> bool:
+        if not self.cache.admit(sequence.context, prefix, spare):
             return False
-        if not context.blocks:
-            context.adopt(cached)
-        if not context.window:
-            context.extend(context.computed, end)
-        sequence.scheduled = context.computed
-        if request.cached_tokens is None:
-            request.cached_tokens = context.computed + context.dropped
-        tenant = self.tenants.of(sequence)
-        tenant.dequeue(sequence)
-        tenant.running[sequence] = None
+        if sequence.request.cached_tokens is None:
+            sequence.request.cached_tokens = sequence.context.computed
+        self.tenants.of(sequence).dequeue(sequence)
+        self._start(sequence)
         return True
 
-    def _cached_prefix(self, sequence: Sequence) -> list[int]:
-        return [] if sequence.context.blocks else sequence.context.cached_prefix()
+    def _cached_prefix(self, sequence: Sequence) -> CachedPrefix:
+        scores = sequence.request.unscored > 0
+        return self.cache.prefixes.find(sequence.context, with_hidden_states=scores)
 
-    def _prefix_is_coming(self, sequence: Sequence, cached: int, tenant: Tenant) -> bool:
-        """Whether a running sequence is about to compute this one's next block."""
-        digests = [] if sequence.context.blocks else sequence.context.prefix_digests()
-        return cached < len(digests) and any(
-            other.context.will_publish(cached, digests[cached]) for other in tenant.running
-        )
-
-    def _has_free(self, blocks: int) -> bool:
-        while self.pool.free < blocks and self.parked:
-            oldest = next(iter(self.parked))
-            del self.parked[oldest]
-            oldest.release()
-        return self.pool.free >= blocks
+    def _blocks(self, sequences: Iterable[Sequence]) -> int:
+        return self.cache.blocks_held(sequence.context for sequence in sequences)
 
     def _victim(self, held: Measure) -> Sequence | None:
         """The last in rank of the tenant that holds the most for its weight."""
-        tenants = sorted(self.tenants.values(), key=lambda t: held(t.running) / t.weight)
+        tenants = list(self.tenants.values())
+        if len(tenants) > 1:
+            tenants.sort(key=lambda tenant: held(tenant.running) / tenant.weight)
         for tenant in reversed(tenants):
-            candidates = [s for s in tenant.running if held is _slots or not s.context.window]
+            candidates = [s for s in tenant.running if held is _places or s.context.recomputable]
             if candidates:
                 return max(candidates, key=attrgetter("rank"))
         return None
 
     def _preempt_richer(self, tenant: Tenant, held: Measure, wanted: int) -> bool:
-        """Preempt from a tenant that is left with no less than this one, so it cannot retort."""
+        """The preempted tenant keeps at least as much, so it cannot preempt this one back."""
         if len(self.tenants) < 2 or (victim := self._victim(held)) is None:
             return False
         rich, leaving = self.tenants.of(victim), _with_siblings(victim)
@@ -178,27 +200,35 @@ class Seating:
         tenant = self.tenants.of(victim)
         for sequence in _with_siblings(victim):
             if sequence in tenant.running:
-                del tenant.running[sequence]
+                self._stop(sequence)
                 self._take_blocks(sequence)
-                tenant.enqueue(sequence)
+                sequence.prerequisite = sequence.prerequisite and sequence.prerequisite.restarted()
+                self._enqueue(sequence, tenant)
                 self.preemptions += 1
         return True
 
     def _take_blocks(self, sequence: Sequence) -> None:
-        if not sequence.context.window:  # what left a window cannot be recomputed
-            sequence.context.release()
-        sequence.scheduled = sequence.context.computed
-        sequence.expected_hits, sequence.queued_demand = 0, None
+        if sequence.context.recomputable:
+            self.cache.release(sequence.context)
+        sequence.scheduled, sequence.expected_hits = sequence.context.computed, 0
 
 
-def _slots(sequences: Iterable[Sequence]) -> int:
-    return sum(sequence.slots for sequence in sequences)
-
-
-def _blocks(sequences: Iterable[Sequence]) -> int:
-    return len({block for sequence in sequences for block in sequence.context.blocks})
+def _places(sequences: Iterable[Sequence]) -> int:
+    return sum(sequence.places for sequence in sequences)
 
 
 def _with_siblings(sequence: Sequence) -> list[Sequence]:
     """Beams are of no use apart."""
     return list(sequence.request.sequences) if sequence.request.lockstep else [sequence]
+
+
+def _computing_prefixes(tenant: Tenant) -> list[Context]:
+    """The running contexts with blocks of a known content that are still to be published."""
+    contexts = (sequence.context for sequence in tenant.running)
+    return [context for context in contexts if context.published < len(context.hashes.digests)]
+
+
+def _prefix_is_coming(context: Context, prefix: CachedPrefix, computing: list[Context]) -> bool:
+    """Whether a running sequence is about to compute this one's next block."""
+    digests, index = [] if context.has_blocks else context.prefix_digests(), prefix.blocks
+    return index < len(digests) and any(c.will_publish(index, digests[index]) for c in computing)

@@ -4,186 +4,205 @@ from bisect import bisect_right
 from collections.abc import Callable
 
 from headrace.engine.scheduling.cost import CostModel, Work
-from headrace.engine.scheduling.queues import Seating
-from headrace.engine.scheduling.sequence import Chunk, Plan, Sequence
+from headrace.engine.scheduling.queues import SequenceQueues
+from headrace.engine.scheduling.sequence import PREFILL, WAIT, Chunk, Plan, Sequence
 
-# Seconds that prefill may stretch a step to, while others are streaming. On a shared machine a
-# step can take half as long again as predicted, and a stream should still wait under 0.25 s.
+# Among streams, a step may take as long as the device needs for this many prompt tokens, which
+# are enough to run it at full speed.
+_EFFICIENT_CHUNK = Work().plus(2048, 0)
+# But no more seconds than this. On a shared machine a step can take half as long again as
+# predicted, and a stream should still wait under 0.25 s.
 _LONGEST_STALL = 0.14
-_SMALLEST_CHUNK = 8  # tokens; prefill advances however dear the step already is
-
-
-def step_allowance(decode_seconds: float) -> float:
-    """How long a step may take when its decodes alone take `decode_seconds`."""
-    return max(_LONGEST_STALL, 2 * decode_seconds)
+_SMALLEST_CHUNK = 8  # tokens; prefill advances however long the step already is
 
 
 class Scheduler:
     def __init__(
-        self, seating: Seating, cost: CostModel, token_budget: int, *, whole_prompts: bool = False
+        self,
+        queues: SequenceQueues,
+        cost: CostModel,
+        token_budget: int,
+        *,
+        max_stall: float | None = None,
+        whole_prompts: bool = False,
+        propose_drafts: Callable[[list[Sequence]], None] | None = None,
     ) -> None:
-        self.seating = seating
+        self.queues = queues
         self.cost = cost
-        self.token_budget = token_budget
+        self._cache = queues.cache
+        self._token_budget = token_budget
+        self._max_stall = max_stall
         self._whole_prompts = whole_prompts  # an encoder's tokens all see each other
+        self._propose_drafts = propose_drafts
 
-    def plan(self, draft: Callable[[list[Sequence]], None] | None = None) -> Plan:
-        """The next step, which may be empty. Each of its chunks must come back to `settle`.
+    def step_allowance(self, decode_seconds: float) -> float:
+        """How long a step may take when its decodes alone take `decode_seconds`."""
+        stall = self._max_stall or min(_LONGEST_STALL, self.cost.seconds(_EFFICIENT_CHUNK))
+        return max(stall, 2 * decode_seconds)
 
-        `draft` may set the drafts of those sequences that are about to decode.
-        """
-        plan, seating = Plan(), self.seating
-        if seating.must_drain and seating.steps_in_flight:
+    def plan(self) -> Plan:
+        """The next step, which may be empty. If it is not, it must come back to `settle`."""
+        plan, queues = Plan(), self.queues
+        if queues.must_drain and queues.steps_in_flight:
             return plan
-        seating.must_drain = False
-        ready = self._grow(plan)
-        seating.seat_waiting()
-        running = seating.tenants.running()
-        decodes = [s for s in running if s.decoding and self._is_writable(s, ready)]
-        prefills = seating.tenants.in_turn(s for s in running if not s.decoding)
-        if draft and not prefills:
-            draft([sequence for sequence in decodes if sequence.gap])
-        for index, sequence in enumerate(decodes):
-            self._add_decode(plan, sequence, still_to_add=len(decodes) - index)
-        streaming = len(prefills) < len(running)
-        allowance = step_allowance(self.cost.seconds(plan.work)) if streaming else None
-        for sequence in prefills:
-            if not self._add_prefill(plan, sequence, allowance):
-                break
-        if plan.chunks:
-            seating.steps_in_flight += 1
-            seating.tenants.charge((c.sequence, c.end - c.start) for c in plan.chunks)
-        return plan
+        queues.must_drain = False
+        self._grow_running()
+        queues.start_waiting()
 
-    def mark_computed(self, chunk: Chunk) -> None:
-        sequence, context = chunk.sequence, chunk.sequence.context
-        if context.computed == chunk.start:  # otherwise the step before it failed
-            context.computed = min(chunk.end, len(context.tokens) - sequence.retired)
+        running, decodes, prefills = queues.tenants.running(), [], []
+        for sequence in running:
+            phase = sequence.phase()
+            if phase is PREFILL:
+                prefills.append(sequence)
+            elif phase is not WAIT:
+                decodes.append(sequence)
+        if self._propose_drafts and not prefills:
+            self._propose_drafts(decodes)
+        self._add_decodes(plan, decodes)
+        if prefills:
+            self._add_prefills(plan, prefills, streaming=len(prefills) < len(running))
+        if plan:
+            queues.steps_in_flight += 1
+            queues.version += 1
+            queues.tenants.charge(plan)
+        return plan
 
     def settle(self, plan: Plan) -> None:
         """The step has ended, well or badly."""
-        self.seating.steps_in_flight -= 1
-        for chunk in plan.chunks:
-            sequence = chunk.sequence
+        self.queues.steps_in_flight -= 1
+        self.queues.version += 1
+        for sequence in plan.decodes:
             sequence.in_flight -= 1
-            sequence.context.publish()
-            sequence.scheduled -= sequence.context.slide()
-            self.seating.release_if_done(sequence)
+            context = sequence.context
+            if sequence.retired or not context.computed % context.block_size:
+                self._settle_blocks(sequence)
+        for chunk in plan.chunks:
+            chunk.sequence.in_flight -= 1
+            if chunk.drafts:
+                chunk.sequence.checking_drafts = False
+            self._settle_blocks(chunk.sequence)
 
-    def _grow(self, plan: Plan) -> set[Sequence]:
+    def _settle_blocks(self, sequence: Sequence) -> None:
+        request, context = sequence.request, sequence.context
+        # A token is scored from the hidden state of the one before.
+        scores_from = request.scored - 1 if request.unscored else context.computed
+        self._cache.settle(context, min(context.computed, scores_from))
+        if sequence.retired and not sequence.in_flight:
+            self._cache.finish(context)
+
+    def _grow_running(self) -> None:
         """Give running sequences the blocks of their next step, before any newcomer gets one."""
-        ready = set()
-        tenants = self.seating.tenants
-        for sequence in tenants.running():
-            end = sequence.scheduled + self._next_tokens(sequence)
-            if end == sequence.scheduled:
+        for sequence in self.queues.tenants.running():
+            context = sequence.context
+            if context.writable > context.length or (phase := sequence.phase()) is WAIT:
                 continue
-            if sequence.context.blocks_missing(sequence.scheduled, end):
-                seated = sequence in tenants.of(sequence).running
-                if not (seated and self.seating.make_room(sequence, end)):
-                    continue
-                if copy := sequence.context.extend(sequence.scheduled, end):
-                    plan.copies.append(copy)
-            ready.add(sequence)
-        return ready
+            end = sequence.scheduled + (sequence.longest_chunk if phase is PREFILL else 1)
+            if self.queues.is_running(sequence):  # an earlier one may have preempted it
+                self.queues.grow(sequence, end)
 
-    def _next_tokens(self, sequence: Sequence) -> int:
-        if not sequence.decoding:
-            return sequence.longest_chunk
-        request = sequence.request
-        # A prompt that is about to fork must wait, to give each of its children a token.
-        forks = request.width > 1 and not sequence.generated
-        if sequence.gap or forks or not (sequence.in_flight and request.may_run_ahead):
-            return sequence.gap
-        return int(sequence.generated + 1 < request.max_tokens)
+    def _add_decodes(self, plan: Plan, sequences: list[Sequence]) -> None:
+        special, keys = [], 0
+        for sequence in sequences:
+            context, position = sequence.context, sequence.scheduled
+            if sequence.drafts or not sequence.request.plain:
+                special.append(sequence)
+            elif position < context.writable or self._cache.extend(context, position, position + 1):
+                sequence.scheduled = position + 1
+                sequence.in_flight += 1
+                plan.decodes.append(sequence)
+                plan.positions.append(position)
+                keys += len(context.tokens)
+        plan.work = Work(len(plan.decodes), len(plan.decodes), keys, keys)
+        for index, sequence in enumerate(special):
+            self._add_special_decode(plan, sequence, still_to_add=len(special) - index)
 
-    def _is_writable(self, sequence: Sequence, ready: set[Sequence]) -> bool:
-        start = sequence.scheduled
-        if sequence in ready and sequence.gap <= 0:
-            return True
-        return sequence.gap == 1 and not sequence.context.blocks_missing(start, start + 1)
-
-    def _add_decode(self, plan: Plan, sequence: Sequence, still_to_add: int) -> None:
+    def _add_special_decode(self, plan: Plan, sequence: Sequence, still_to_add: int) -> None:
         start, context = sequence.scheduled, sequence.context
-        drafts = []
-        if sequence.drafts:
-            drafts = sequence.drafts[: self.token_budget - plan.work.tokens - still_to_add]
-            sequence.drafts = []
-            if context.blocks_missing(start, start + 1 + len(drafts)) > context.pool.free:
-                drafts = []  # a guess is not worth a preemption
-            context.extend(start, start + 1 + len(drafts))
-        plan.work = plan.work.plus(1 + len(drafts), start, 1 + len(drafts))
-        self._add(plan, Chunk(sequence, start, start + 1, final=True, drafts=drafts))
+        drafts = sequence.drafts[: self._token_budget - plan.work.tokens - still_to_add]
+        sequence.drafts = []
+        if not sequence.gap:
+            return  # it will guess once its token is known, which is worth a step's wait
+        if drafts and not self._cache.extend(context, start, start + 1 + len(drafts)):
+            drafts = []  # a guess is not worth a preemption
+        if self._cache.extend(context, start, start + 1):
+            sequence.checking_drafts = bool(drafts)
+            plan.work = plan.work.plus(1 + len(drafts), context.keys_before(start), 1 + len(drafts))
+            self._add(plan, Chunk(sequence, start, start + 1, final=True, drafts=drafts))
 
-    def _add_prefill(self, plan: Plan, sequence: Sequence, allowance: float | None) -> bool:
+    def _add_prefills(self, plan: Plan, sequences: list[Sequence], *, streaming: bool) -> None:
+        allowance = self.step_allowance(self.cost.seconds(plan.work)) if streaming else None
+        decodes = len(plan.chunks)
+        for sequence in self.queues.tenants.in_turn(sequences):
+            least = _SMALLEST_CHUNK if len(plan.chunks) == decodes else 0
+            if not self._add_prefill(plan, sequence, allowance, least):
+                break
+
+    def _add_prefill(
+        self, plan: Plan, sequence: Sequence, allowance: float | None, least: int
+    ) -> bool:
         """Add what the step can afford of one prompt. False once the step is full."""
         request, context, start = sequence.request, sequence.context, sequence.scheduled
-        if sequence.in_flight and (context.window or not sequence.gap):
+        wanted, unscored = sequence.longest_chunk, request.unscored
+        if sequence.in_flight and wanted <= 0:
             return True
-        first_score = request.scored - context.dropped
-        unscored = request.prompt_length - request.scored
-        if unscored and first_score <= start:  # these need only the hidden states in the cache
-            backlog = min(unscored, start + 1 - first_score)
-            count = self._affordable(plan, backlog, allowance, lambda n: plan.work.plus(0, 0, n))
-            if count:
-                plan.work = plan.work.plus(0, 0, count)
-                self._add(
-                    plan, Chunk(sequence, start, start, False, scores=self._score(sequence, count))
-                )
-            return count == backlog
+        if unscored and request.scored <= start:
+            return self._add_cached_scores(plan, sequence, allowance, least)
+        if wanted and sequence.prerequisite:
+            wanted = min(wanted, sequence.prerequisite.ready_until(start) - start)
+            if not wanted:
+                if found := sequence.prerequisite.next_task(start, plan.work):
+                    task, plan.work = found
+                    self._add(plan, Chunk(sequence, start, start, final=False, task=task))
+                return True
 
-        wanted = self._up_to_image(plan, sequence)
-        if wanted is None:
-            return True
+        before = context.keys_before(start)
         count = self._affordable(
-            plan, wanted, allowance, lambda n: plan.work.plus(n, start, n if unscored else 0)
+            plan, wanted, allowance, least, lambda n: plan.work.plus(n, before, n * bool(unscored))
         )
         if count < wanted and (self._whole_prompts or not count):
             return False
-        if context.blocks_missing(start, start + count) > context.pool.free:
-            return True  # a windowed newcomer: `_grow` makes room for it in the next plan
-        context.extend(start, start + count)
-        scores = self._score(sequence, min(unscored, max(0, start + count + 1 - first_score)))
+        if not self._cache.extend(context, start, start + count):
+            return True  # it takes its blocks chunk by chunk, and the next plan makes room
+        scores = _claim_scores(sequence, min(unscored, max(0, start + count + 1 - request.scored)))
         final = count == sequence.gap
-        plan.work = plan.work.plus(count, start, len(scores) + final)
+        plan.work = plan.work.plus(count, before, len(scores) + final)
         self._add(plan, Chunk(sequence, start, start + count, final, scores=scores))
         return count == wanted
 
-    def _up_to_image(self, plan: Plan, sequence: Sequence) -> int | None:
-        """Tokens that can run before a tile that is not yet encoded; None if the tile is next."""
-        start, wanted = sequence.scheduled, sequence.longest_chunk
-        for job in sequence.request.tiles:
-            if not job.slices_left or job.tile.start + job.tile.length <= start:
-                continue
-            if job.tile.start > start:
-                return min(wanted, job.tile.start - start)
-            if plan.tile is None:
-                job.slices_left -= 1
-                plan.tile, plan.work = job, plan.work._replace(tile_slices=1)
-                self._add(plan, Chunk(sequence, start, start, final=False))
-            return None
-        return wanted
+    def _add_cached_scores(
+        self, plan: Plan, sequence: Sequence, allowance: float | None, least: int
+    ) -> bool:
+        """Score tokens that need only the hidden states in the cache."""
+        request, start = sequence.request, sequence.scheduled
+        backlog = min(request.unscored, start + 1 - request.scored)
+        count = self._affordable(plan, backlog, allowance, least, lambda n: plan.work.plus(0, 0, n))
+        if count:
+            plan.work = plan.work.plus(0, 0, count)
+            scores = _claim_scores(sequence, count)
+            self._add(plan, Chunk(sequence, start, start, final=False, scores=scores))
+        return count == backlog
 
     def _affordable(
-        self, plan: Plan, wanted: int, allowance: float | None, work: Callable[[int], Work]
+        self,
+        plan: Plan,
+        wanted: int,
+        allowance: float | None,
+        least: int,
+        work: Callable[[int], Work],
     ) -> int:
-        most = min(wanted, self.token_budget - plan.work.tokens)
-        if allowance is None:
+        most = min(wanted, self._token_budget - plan.work.tokens)
+        if allowance is None or self.cost.seconds(work(most)) <= allowance:
             return most
-        count = bisect_right(
-            range(1, most + 1), allowance, key=lambda n: self.cost.seconds(work(n))
-        )
-        first_prefill = not plan.chunks or plan.chunks[-1].sequence.decoding
-        if count >= min(most, _SMALLEST_CHUNK):
-            return count
-        return min(most, _SMALLEST_CHUNK) if first_prefill else 0
-
-    def _score(self, sequence: Sequence, count: int) -> range:
-        first = sequence.request.scored - sequence.context.dropped
-        sequence.request.scored += count
-        return range(first, first + count)
+        count = bisect_right(range(1, most), allowance, key=lambda n: self.cost.seconds(work(n)))
+        return count if count >= _SMALLEST_CHUNK else min(most, least)
 
     def _add(self, plan: Plan, chunk: Chunk) -> None:
         chunk.sequence.scheduled = chunk.end
         chunk.sequence.in_flight += 1
         plan.chunks.append(chunk)
+
+
+def _claim_scores(sequence: Sequence, count: int) -> range:
+    first = sequence.request.scored
+    sequence.request.scored += count
+    return range(first, first + count)

@@ -1,30 +1,50 @@
-"""What the scheduler schedules: requests, their sequences, and one step's chunks of them."""
+"""What the scheduler schedules: requests, their sequences, and one step's share of them."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from enum import Enum, auto
+from typing import NamedTuple, Protocol
 
-from headrace.engine.cache.context import WINDOWED_CHUNK, Context
-from headrace.engine.inputs import Caller, ImageTile
+from headrace.engine.cache.context import Context
+from headrace.engine.inputs import Caller
 from headrace.engine.scheduling.cost import Work
+from headrace.engine.worker.step import EncodeSlice
 
 
-@dataclass(eq=False, slots=True)
-class TileJob:
-    """An image tile on its way through the vision tower, one slice a step."""
+class Prerequisite(Protocol):
+    """Work for the runner that must come before some of a sequence's tokens."""
 
-    tile: ImageTile
-    slices_left: int
-    progress: Any = None  # the runner's own
+    def ready_until(self, start: int) -> int:
+        """The first position from `start` on that cannot run yet."""
+
+    def next_task(self, start: int, work: Work) -> tuple[EncodeSlice, Work] | None:
+        """A task towards `start`, and the step's `work` with it; None if the step has no room."""
+
+    def remaining(self, start: int) -> Work: ...
+
+    def restarted(self) -> "Prerequisite":
+        """The same with nothing done, for a sequence that has no row in the runner."""
 
 
 class Demand(NamedTuple):
     """What admission expects a sequence still to take."""
 
     prefill_seconds: float
-    steps: int  # that it will then hold its slots for
-    slots: int
+    steps: int  # that it will then hold its places for
+    places: int
     blocks: int
+    sequences: int = 1  # a prompt that has not forked yet counts as all that it will become
+
+
+class Phase(Enum):
+    """What a running sequence can do in the next step."""
+
+    PREFILL = auto()  # compute or score known tokens, other than only the one just drawn
+    DECODE = auto()  # take the token just drawn
+    RUN_AHEAD = auto()  # take the token that the step in flight is drawing
+    WAIT = auto()  # nothing, until a step in flight or another beam has delivered
+
+
+PREFILL, DECODE, RUN_AHEAD, WAIT = Phase
 
 
 @dataclass(eq=False, slots=True)
@@ -40,13 +60,14 @@ class Request:
     embeds: bool = False
     may_stop_early: bool = True
     lockstep: bool = False  # its sequences advance together, as beams do
-    may_run_ahead: bool = False  # a step can be planned before the last one's token is known
+    plain: bool = False  # how it draws depends on nothing that the host works out between tokens
     may_speculate: bool = False
-    tiles: list[TileJob] = field(default_factory=list)
-    # A session's context outlives the request: it is handed back here instead of released.
-    hand_back: Callable[[], None] | None = None
-    cached_tokens: int | None = None  # known once it has been seated
+    cached_tokens: int | None = None  # known once it has started to run
     sequences: dict["Sequence", None] = field(default_factory=dict)  # those not yet retired
+
+    @property
+    def unscored(self) -> int:
+        return self.prompt_length - self.scored
 
 
 @dataclass(eq=False, slots=True)
@@ -56,15 +77,18 @@ class Sequence:
     request: Request
     context: Context
     choice: int = 0
-    slots: int = 1  # a prompt keeps room for the sequences that it will fork into
+    places: int = 1  # in the batch; a prompt keeps them for the sequences that it will fork into
+    prerequisite: Prerequisite | None = None
     scheduled: int = 0  # tokens computed, or in a step in flight
     generated: int = 0
     in_flight: int = 0  # steps
     retired: bool = False
     expected_hits: int = 0  # tokens that admission expects from the cache
-    queued_demand: Demand | None = None  # kept while it waits, so that a long queue is cheap
     drafts: list[int] = field(default_factory=list)  # guesses to check in the next step
-    last_row: int = 0  # of its latest draw
+    checking_drafts: bool = False  # in a step in flight, so its next position is not known
+    last_token_at: float = 0.0
+    row: int | None = None  # in the runner's persistent batch
+    draw_index: int = 0  # of its latest draw, among its step's
 
     @property
     def rank(self) -> tuple[int, int, int]:
@@ -75,19 +99,36 @@ class Sequence:
     def gap(self) -> int:
         """Tokens left to schedule. The last is needed only to sample from it or to embed it."""
         needs_last = self.request.max_tokens > 0 or self.request.embeds
-        return len(self.context.tokens) - self.scheduled - (not needs_last)
+        return self.context.length - self.scheduled - (not needs_last)
 
     @property
     def longest_chunk(self) -> int:
-        return min(self.gap, WINDOWED_CHUNK) if self.context.window else self.gap
+        return min(self.gap, self.context.computed + self.context.lookahead - self.scheduled)
 
-    @property
-    def decoding(self) -> bool:
-        return self.request.max_tokens > 0 and self.gap <= min(self.generated, 1)
+    def phase(self) -> Phase:
+        request, generated = self.request, self.generated
+        gap = self.context.length - self.scheduled
+        if gap == 1 and generated:
+            return DECODE
+        if gap > 0 or not request.max_tokens:
+            return PREFILL
+        if not (self.in_flight and request.plain) or self.checking_drafts:
+            return WAIT
+        if request.width > 1 and not generated:  # each of its forks needs a token of its own
+            return WAIT
+        return RUN_AHEAD if generated + 1 < request.max_tokens else WAIT
 
     def append(self, token_id: int) -> None:
-        self.context.append_sampled(token_id)
+        context = self.context
+        context.tokens.append(token_id)
+        context.length += 1
         self.generated += 1
+
+    def mark_computed(self, start: int, end: int) -> None:
+        """A step has ended well. A session may yet sample from a retired sequence's last token."""
+        context = self.context
+        if context.computed == start:  # otherwise the step before it failed
+            context.computed = min(end, context.length - 1) if self.retired else end
 
     def confirm_draft(self) -> None:
         """The token just appended was a draft, so its keys and values are there already."""
@@ -97,7 +138,7 @@ class Sequence:
 
 @dataclass(eq=False, slots=True)
 class Chunk:
-    """Tokens `start` to `end` of a sequence, then its drafts."""
+    """Positions `start` to `end` of a sequence, then its drafts."""
 
     sequence: Sequence
     start: int
@@ -105,12 +146,15 @@ class Chunk:
     final: bool  # the gap closes: the sequence samples, embeds or is done
     drafts: list[int] = field(default_factory=list)
     scores: range = range(0)  # prompt tokens to score
-    first_row: int = 0  # of its draws
+    task: EncodeSlice | None = None  # of its prerequisite
 
 
 @dataclass(eq=False, slots=True)
 class Plan:
+    decodes: list[Sequence] = field(default_factory=list)  # plain ones, which need no `Chunk`
+    positions: list[int] = field(default_factory=list)  # of each decode's token
     chunks: list[Chunk] = field(default_factory=list)
-    copies: list[tuple[int, int]] = field(default_factory=list)  # blocks, before anything else
-    tile: TileJob | None = None  # to advance by one slice; its sequence has a chunk
     work: Work = field(default_factory=Work)
+
+    def __bool__(self) -> bool:
+        return bool(self.decodes or self.chunks)

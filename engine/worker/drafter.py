@@ -5,59 +5,78 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor
 
-from headrace.engine.backends.batch import SamplerOutput
+from headrace.engine.backends.sampling import SamplerOutput
 from headrace.engine.models.base import Model
-from headrace.engine.worker.step import Span, pack
+from headrace.engine.worker.persistent_batch import PersistentBatch
+from headrace.engine.worker.step import Decodes, Span, Step
 
 
 class Drafter:
     """Sees every token that the target does, so shared and cached blocks are valid for both."""
 
-    def __init__(self, model: Model, blocks: int, block_size: int) -> None:
-        self._model = model
+    def __init__(self, model: Model, batch: PersistentBatch, blocks: int, block_size: int) -> None:
         self.cache = model.backend.allocate_cache(model.cache_shape, blocks, block_size)
         model.bind(self.cache)
+        self._model = model
+        self._batch = batch
+        self._unfed: dict[int, tuple[int, int]] = {}  # by row: its last guess's position and id
 
-    def fill(self, spans: list[Span]) -> None:
-        """Replace the placeholders at the end of each span by guesses."""
-        pairs = [(span, _known_part(span)) for span in spans]
-        depth = 0
-        while pairs:
-            hidden, ends = self._forward([fed for _, fed in pairs])
-            guessing = [i for i, (span, _) in enumerate(pairs) if span.drafts > depth]
-            if not guessing:
-                return
-            spans = [pairs[i][0] for i in guessing]
-            tokens = self._draw(hidden, [ends[i] - 1 for i in guessing], spans, depth)
-            depth += 1
-            pairs = []
-            for span, token in zip(spans, tokens, strict=True):
-                span.token_ids[depth] = token
-                if (penalties := span.rows[depth].penalties) is not None:
-                    penalties.history[-depth:] = span.token_ids[1 : depth + 1]
-                if span.drafts > depth:
-                    pairs.append((span, Span([token], span.start + depth, span.blocks)))
-
-    def _forward(self, spans: list[Span]) -> tuple[Tensor, list[int]]:
-        batch = pack(spans, self.cache.block_size)
-        staged = self._model.backend.stage(batch)
-        hidden = self._model.forward(self._model.embed(staged), staged).hidden
-        return hidden, batch.starts[1:].tolist()
-
-    def _draw(self, hidden: Tensor, last: list[int], spans: list[Span], depth: int) -> list[int]:
-        """With the target's own random numbers, which makes the two agree more often."""
-        backend = self._model.backend
-        logits = self._model.logits(hidden[backend.upload(np.array(last, np.int32))])
-        rows = [
-            replace(span.rows[depth], source=i, top_logprobs=-1) for i, span in enumerate(spans)
+    def guess(self, step: Step, previous: Tensor | None) -> dict[int, list[int]]:
+        """By row, the tokens to put in place of each span's drafts."""
+        decodes = step.decodes
+        known = [
+            Span(row, position, [token])
+            for row, position, token in zip(
+                decodes.rows, decodes.positions, decodes.token_ids, strict=True
+            )
         ]
-        draws = SamplerOutput(backend.download([backend.sample(logits, rows)])()[0])
-        return [max(draws.token(i), 0) for i in range(len(spans))]
+        known += [
+            replace(span, token_ids=span.token_ids[: len(span.token_ids) - span.drafts])
+            for span in step.spans
+        ]
+        fed = [self._with_unfed_guess(span) for span in known]
+        guesses: dict[int, list[int]] = {span.row: [] for span in step.spans if span.drafts}
+        while fed:
+            hidden, ends = self._forward(fed, previous)
+            guessing = [(s, end) for s, end in zip(fed, ends, strict=True) if s.drafts]
+            fed = []
+            for (span, _), token in zip(guessing, self._draw(hidden, guessing), strict=True):
+                position = span.start + len(span.token_ids)
+                guesses[span.row].append(token)
+                self._batch.sampling.record_tokens(span.row, position, [token])
+                if span.drafts > 1:
+                    fed.append(Span(span.row, position, [token], drafts=span.drafts - 1))
+                else:
+                    self._unfed[span.row] = position, token
+        return guesses
 
+    def remove(self, row: int) -> None:
+        self._unfed.pop(row, None)
 
-def _known_part(span: Span) -> Span:
-    """The last guess of a step is never fed, so the token before this span is fed again."""
-    known = span.token_ids[: len(span.token_ids) - span.drafts]
-    if span.preceding is None:
-        return replace(span, token_ids=known)
-    return replace(span, token_ids=[span.preceding, *known], start=span.start - 1)
+    def _with_unfed_guess(self, span: Span) -> Span:
+        """A step's last guess is never fed. If it was accepted, the next step makes up for it."""
+        position, token = self._unfed.pop(span.row, (span.start, 0))
+        if position + 1 != span.start:
+            return span
+        return replace(span, start=position, token_ids=[token, *span.token_ids])
+
+    def _forward(self, spans: list[Span], previous: Tensor | None) -> tuple[Tensor, list[int]]:
+        batch = self._batch.pack(Decodes(), spans)
+        staged = self._model.backend.stage(batch, previous)
+        return self._model.forward(self._model.embed(staged), staged), batch.starts[1:].tolist()
+
+    def _draw(self, hidden: Tensor, guessing: list[tuple[Span, int]]) -> list[int]:
+        """With the target's own random numbers, which makes the two agree more often."""
+        if not guessing:
+            return []
+        backend = self._model.backend
+        last = np.array([end - 1 for _, end in guessing], np.int32)
+        rows = self._batch.sampling.batch(
+            [span.row for span, _ in guessing],
+            [span.start + len(span.token_ids) for span, _ in guessing],
+            list(range(len(guessing))),
+            {},
+        )
+        rows.params["top_logprobs"] = -1
+        table = backend.sample(self._model.logits(hidden[backend.upload(last)]), rows)
+        return [max(token, 0) for token in SamplerOutput(backend.download([table])()[0]).tokens]

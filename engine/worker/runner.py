@@ -2,107 +2,145 @@
 
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from headrace.engine.backends.batch import Batch, Floats, SamplerOutput, SampleRow
+from headrace.engine.backends.batch import Batch, Floats
+from headrace.engine.backends.sampling import SamplerOutput, SampleRow, SamplingBatch
+from headrace.engine.cache.layout import CacheLayout
+from headrace.engine.info import Limits
 from headrace.engine.models.base import Model
-from headrace.engine.scheduling.sequence import TileJob
 from headrace.engine.worker.drafter import Drafter
-from headrace.engine.worker.step import Outcome, Scoring, Span, Step, pack
+from headrace.engine.worker.images import ImageEncoder
+from headrace.engine.worker.persistent_batch import PersistentBatch
+from headrace.engine.worker.step import Decodes, Draw, Scoring, Span, Step, StepOutput
 
 SCORING_ROWS = 96  # logits held at once while a prompt is scored
 
 
 class Runner:
-    def __init__(self, model: Model, draft: Model | None, blocks: int, block_size: int) -> None:
+    def __init__(
+        self, model: Model, draft: Model | None, layout: CacheLayout, limits: Limits
+    ) -> None:
         self.model = model
         self.backend = backend = model.backend
+        blocks, block_size = limits.cache_blocks, limits.block_size
         self._block_size = block_size
-        self._drafter = draft and Drafter(draft, blocks, block_size)
-        self._launched: deque[Callable[[], Outcome] | Exception] = deque()
-        self._last_draws: Tensor | None = None
+        self._batch = PersistentBatch(limits.max_num_seqs, len(layout.windows), block_size)
+        self._images = ImageEncoder(model)
+        self._drafter = draft and Drafter(draft, self._batch, blocks, block_size)
+        self._launched: deque[Callable[[], StepOutput] | Exception] = deque()
+        self._last_drawn: Tensor | None = None  # the table that pending tokens refer to
         if model.info.generates:
-            self._cache = backend.allocate_cache(model.cache_shape, blocks, block_size)
-            model.bind(self._cache)
-            # Each cached token's final hidden state, so that scoring a cached prompt needs
-            # only the head.
+            shape = replace(model.cache_shape, layers=layout.layers_per_group)
+            self._cache = backend.allocate_cache(shape, blocks, block_size)
+            model.bind(self._cache, layout.cache_layers)
+            # Each cached token's final hidden state, in its slot of the first cache group, so
+            # that scoring a cached prompt needs only the head.
             size = (blocks * block_size, model.info.hidden_size)
-            self._kept = torch.empty(size, dtype=backend.activation_dtype, device=backend.device)
+            self._hidden = torch.empty(size, dtype=backend.activation_dtype, device=backend.device)
 
-    def advance(self, step: Step | None) -> Outcome | Exception | None:
+    def advance(self, step: Step | None) -> StepOutput | Exception | None:
         """Launch `step`, and collect the oldest in flight unless the device can take another."""
         if step is not None:
-            try:
-                with torch.inference_mode():
-                    self._launched.append(self._launch(step))
-            except Exception as error:
-                self._launched.append(error)
-                # The next step may already name this one's tokens.
-                rows = sum(len(span.rows) for span in step.spans)
-                self._last_draws = torch.zeros(max(rows, 1), 1, device=self.backend.device)
+            self._launched.append(self._try_launch(step))
             if self.backend.overlaps and len(self._launched) < 2:
                 return None
         collect = self._launched.popleft()
         try:
-            return collect if isinstance(collect, Exception) else collect()
+            output = collect if isinstance(collect, Exception) else collect()
         except Exception as error:
+            output = error
+        drawn = None if isinstance(output, Exception) else output.drawn
+        self._batch.sampling.resolve_pending(drawn.tokens if drawn else None)
+        return output
+
+    def _try_launch(self, step: Step) -> Callable[[], StepOutput] | Exception:
+        try:
+            with torch.inference_mode():
+                return self._launch(step)
+        except Exception as error:
+            # The next step may already name this one's tokens.
+            self._last_drawn = torch.zeros(max(step.draw_count, 1), 1, device=self.backend.device)
             return error
 
-    def _launch(self, step: Step) -> Callable[[], Outcome]:
-        if step.copies:
-            self._copy_blocks(step.copies)
-        if step.tile is not None:
-            self._encode_slice(step.tile, step.finishes_tile)
-        outcome = Outcome()
-        draws, embeddings = self._forward(step.spans, outcome) if step.spans else ([], [])
+    def _launch(self, step: Step) -> Callable[[], StepOutput]:
+        self._update_rows(step)
+        for row, task in step.tasks:
+            self._images.advance(row, task)
+        output = StepOutput()
+        has_tokens = step.decodes.rows or step.spans
+        tables, embeddings = self._forward(step, output) if has_tokens else ([], [])
         scores = [self._score(scoring) for scoring in step.scorings]
-        wait = self.backend.download(draws + embeddings + scores)
+        wait = self.backend.download(tables + embeddings + scores)
 
-        def collect() -> Outcome:
+        def collect() -> StepOutput:
             arrays: list[Floats] = wait()
-            if draws:
-                outcome.draws = SamplerOutput(arrays.pop(0))
-            outcome.embeddings = arrays[: len(embeddings)]
-            outcome.scores = [SamplerOutput(table) for table in arrays[len(embeddings) :]]
-            return outcome
+            if tables:
+                output.drawn = SamplerOutput(arrays.pop(0))
+            output.embeddings = arrays[: len(embeddings)]
+            output.scores = [SamplerOutput(table) for table in arrays[len(embeddings) :]]
+            return output
 
         return collect
 
-    def _forward(self, spans: list[Span], outcome: Outcome) -> tuple[list[Tensor], list[Tensor]]:
-        """The draws, if there are any, and the embeddings."""
-        model, backend = self.model, self.backend
-        previous = self._last_draws if backend.overlaps else None
+    def _update_rows(self, step: Step) -> None:
+        self._batch.update(step)
+        self._batch.sampling.record(step)
+        for row in step.removed:
+            self._images.remove(row)
+            if self._drafter:
+                self._drafter.remove(row)
+        if step.copies:
+            self._copy_blocks(step.copies)
+
+    def _forward(self, step: Step, output: StepOutput) -> tuple[list[Tensor], list[Tensor]]:
+        """The sampler's table, if anything is drawn, and the embeddings."""
+        model, backend, spans = self.model, self.backend, step.spans
+        previous = self._last_drawn if backend.overlaps else None
         if self._drafter:
-            self._drafter.fill(spans)
-        batch = pack(spans, self._block_size)
+            output.drafts = self._drafter.guess(step, previous)
+            spans = [_with_drafts(span, output.drafts.get(span.row)) for span in spans]
+        batch = self._batch.pack(step.decodes, spans)
         staged = backend.stage(batch, previous)
         inputs = model.embed(staged)
+        placed = list(zip(spans, _span_tokens(batch, len(spans)), strict=True))
         if model.info.vision:
-            _place_images(inputs, spans, batch)
-        hidden, outcome.exit_depths = model.forward(inputs, staged)
+            for span, tokens in placed:
+                self._images.place(span, inputs[tokens])
+        hidden = model.forward(inputs, staged)
         if model.info.generates:
-            self._kept.index_copy_(0, backend.upload(batch.slots), hidden.to(self._kept.dtype))
+            backend.store_rows(self._hidden, batch.slots[0], hidden)
 
-        rows: list[SampleRow] = []
-        sampled: list[int] = []  # the tokens whose logits are needed
-        embeddings = []
-        for span, end in zip(spans, batch.starts[1:].tolist(), strict=True):
-            if span.pooled:
-                embeddings.append(model.pool(hidden[end - len(span.token_ids) : end]))
-            elif span.rows:
-                for row in span.rows:
-                    row.source += len(sampled)
-                rows += span.rows
-                sampled += range(end - 1 - span.drafts, end)
-        if not rows:
+        embeddings = [model.pool(hidden[tokens]) for span, tokens in placed if span.pooled]
+        rows, needed = self._plan_draws(step.decodes, placed)
+        if not needed:
             return [], embeddings
-        if len(sampled) < len(hidden):
-            hidden = hidden.index_select(0, backend.upload(np.array(sampled, np.int32)))
-        self._last_draws = backend.sample(model.logits(hidden), rows, previous)
-        return [self._last_draws], embeddings
+        if len(needed) < len(batch.token_ids):
+            hidden = hidden.index_select(0, backend.upload(np.array(needed, np.int32)))
+        self._last_drawn = backend.sample(model.logits(hidden), rows, previous)
+        return [self._last_drawn], embeddings
+
+    def _plan_draws(
+        self, decodes: Decodes, spans: list[tuple[Span, slice]]
+    ) -> tuple[SamplingBatch, list[int]]:
+        """The sampler's rows, and the tokens of the batch whose logits they read."""
+        rows, positions = decodes.rows[:], [position + 1 for position in decodes.positions]
+        needed = list(range(len(rows)))
+        sources = needed[:]
+        draws: dict[int, Draw] = {}
+        for span, tokens in spans:
+            for draw in span.draws:
+                draws[len(rows)] = draw
+                rows.append(span.row)
+                positions.append(span.start + len(span.token_ids) - span.drafts + draw.after_drafts)
+                sources.append(len(needed) + draw.after_drafts)
+            if span.draws:
+                needed += range(tokens.stop - 1 - span.drafts, tokens.stop)
+        return self._batch.sampling.batch(rows, positions, sources, draws), needed
 
     def _score(self, scoring: Scoring) -> Tensor:
         tables = []
@@ -113,8 +151,8 @@ class Runner:
                 SampleRow(source, top_logprobs=scoring.top_logprobs, target=target)
                 for source, target in enumerate(scoring.targets[part])
             ]
-            logits = self.model.logits(self._kept.index_select(0, slots))
-            tables.append(self.backend.sample(logits, rows))
+            logits = self.model.logits(self._hidden.index_select(0, slots))
+            tables.append(self.backend.sample(logits, SamplingBatch.of(rows)))
         return torch.cat(tables)
 
     def _copy_blocks(self, copies: list[tuple[int, int]]) -> None:
@@ -122,28 +160,16 @@ class Runner:
         self._cache.copy_blocks(sources, targets)
         if self._drafter:
             self._drafter.cache.copy_blocks(sources, targets)
-        kept = self._kept.unflatten(0, (-1, self._block_size))
+        by_block = self._hidden.unflatten(0, (-1, self._block_size))
         for source, target in copies:
-            kept[target] = kept[source]
-
-    def _encode_slice(self, job: TileJob, finish: bool) -> None:
-        """`job.progress` is the paused encoder, and at the end its result."""
-        if job.progress is None:
-            job.progress = self.model.encode_tile(job.tile.pixels)
-        while not isinstance(job.progress, Tensor):
-            try:
-                next(job.progress)
-            except StopIteration as done:
-                job.progress = done.value
-            if not finish:
-                return
+            by_block[target] = by_block[source]
 
 
-def _place_images(inputs: Tensor, spans: list[Span], batch: Batch) -> None:
-    for span, first in zip(spans, batch.starts.tolist(), strict=False):
-        for job in span.tiles:
-            start = max(job.tile.start, span.start)
-            count = min(job.tile.start + job.tile.length, span.start + len(span.token_ids)) - start
-            if count > 0:
-                rows = job.progress[start - job.tile.start :][:count]
-                inputs[first + start - span.start :][:count] = rows
+def _with_drafts(span: Span, drafts: list[int] | None) -> Span:
+    return replace(span, token_ids=span.token_ids[: -span.drafts] + drafts) if drafts else span
+
+
+def _span_tokens(batch: Batch, spans: int) -> list[slice]:
+    """Where in the batch the tokens of its last `spans` sequences are."""
+    bounds = batch.starts[-1 - spans :].tolist()
+    return list(map(slice, bounds, bounds[1:]))

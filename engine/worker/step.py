@@ -1,30 +1,84 @@
-"""One step as the runner receives it: a snapshot that the event loop no longer touches."""
+"""One step as the runner receives it, and what comes back: plain data that can be pickled.
+
+The runner keeps each running sequence in a row of its persistent batch. A step says what has
+changed in the rows, and which of them to run.
+"""
 
 from dataclasses import dataclass, field
-from itertools import accumulate
+from typing import NamedTuple
 
-import numpy as np
+from headrace.engine.backends.batch import Floats, Ints
+from headrace.engine.backends.sampling import Bias, Mask, SamplerOutput
+from headrace.engine.inputs import ImageTile
 
-from headrace.engine.backends.batch import Batch, Floats, SamplerOutput, SampleRow
-from headrace.engine.scheduling.sequence import TileJob
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SamplingState:
+    """A request's sampling parameters, resolved against the model. See `SampleRow`."""
+
+    seed: int = 0
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    top_logprobs: int = -1
+    processed: bool = False
+    bias: Bias | None = None
+    min_tokens: int = 0
+    early_bias: Bias | None = None  # in place of `bias` for the first `min_tokens` tokens
+    penalties: tuple[float, float, float] | None = None  # presence, frequency, repetition
+
+
+@dataclass(slots=True)
+class NewRow:
+    """A sequence takes a row. Its blocks follow in a `TableEdit`."""
+
+    row: int
+    sampling: SamplingState
+    choice: int = 0
+    output_start: int = 0  # the position of the first generated token
+    history: Ints | None = None  # for penalties: the tokens from `history_start` on
+    history_start: int = 0
+    sinks: int = 0
+    window: int = 0
+
+
+class TableEdit(NamedTuple):
+    row: int
+    first: int  # the index in the block tables at which `blocks` go
+    blocks: list[list[int]]  # for each cache group
+    dropped: int = 0  # see `Batch.dropped`
+
+
+@dataclass(slots=True)
+class Decodes:
+    """Rows that take one token and draw the next as their `SamplingState` says."""
+
+    rows: list[int] = field(default_factory=list)
+    positions: list[int] = field(default_factory=list)
+    token_ids: list[int] = field(default_factory=list)  # each may be a `pending_token`
+
+
+class Draw(NamedTuple):
+    """A token to draw after a span."""
+
+    choice: int  # whose random numbers to use
+    after_drafts: int = 0  # how many of the span's drafts come before it
+    mask: Mask | None = None
+    raw: bool = False  # only report the model's own likeliest tokens
 
 
 @dataclass(slots=True)
 class Span:
-    """One sequence's new tokens, the first of which has index `start` in its `blocks`."""
+    """Any other work of one row: its tokens from position `start` on."""
 
-    token_ids: list[int]
+    row: int
     start: int
-    blocks: list[int]
-    sinks: int = 0
-    window: int = 0
-    dropped: int = 0
-    exit_depths: list[int] | None = None
-    tiles: list[TileJob] = field(default_factory=list)  # whose embeddings replace some tokens
-    rows: list[SampleRow] = field(default_factory=list)
+    token_ids: list[int]
+    prompt: list[range] = field(default_factory=list)  # the positions that were not sampled
+    draws: list[Draw] = field(default_factory=list)
     drafts: int = 0  # how many of the tokens, at the end, are guesses
-    preceding: int | None = None  # the token before, which a draft model may not have seen
-    pooled: bool = False
+    pooled: bool = False  # return its embedding
 
 
 @dataclass(slots=True)
@@ -36,42 +90,34 @@ class Scoring:
     top_logprobs: int
 
 
+class EncodeSlice(NamedTuple):
+    """Take a row's latest image tile one slice further through the vision tower."""
+
+    tile: ImageTile | None  # given with its first slice
+    last: bool
+
+
 @dataclass(slots=True)
 class Step:
+    """In the order in which the runner acts on them."""
+
+    removed: list[int] = field(default_factory=list)  # rows
+    added: list[NewRow] = field(default_factory=list)
+    table_edits: list[TableEdit] = field(default_factory=list)
+    copies: list[tuple[int, int]] = field(default_factory=list)  # blocks: source, target
+    tasks: list[tuple[int, EncodeSlice]] = field(default_factory=list)  # each with its row
+    decodes: Decodes = field(default_factory=Decodes)
     spans: list[Span] = field(default_factory=list)
-    copies: list[tuple[int, int]] = field(default_factory=list)
     scorings: list[Scoring] = field(default_factory=list)
-    tile: TileJob | None = None
-    finishes_tile: bool = False
+
+    @property
+    def draw_count(self) -> int:
+        return len(self.decodes.rows) + sum(len(span.draws) for span in self.spans)
 
 
 @dataclass(slots=True)
-class Outcome:
-    """Each list follows the order of the step's spans or scorings."""
-
-    draws: SamplerOutput | None = None
-    scores: list[SamplerOutput] = field(default_factory=list)
-    embeddings: list[Floats] = field(default_factory=list)
-    exit_depths: list[int] | None = None  # for every token of the step
-
-
-def pack(spans: list[Span], block_size: int) -> Batch:
-    counts = [len(span.token_ids) for span in spans]
-    tables = np.zeros((len(spans), max(len(span.blocks) for span in spans)), np.int32)
-    token_ids: list[int] = []
-    positions: list[int] = []
-    slots: list[int] = []
-    depths: list[int] = []
-    for table, span, count in zip(tables, spans, counts, strict=True):
-        blocks, indices = span.blocks, range(span.start, span.start + count)
-        table[: len(blocks)] = blocks
-        token_ids += span.token_ids
-        positions += range(indices.start + span.dropped, indices.stop + span.dropped)
-        slots += [blocks[i // block_size] * block_size + i % block_size for i in indices]
-        depths += span.exit_depths or ()
-    ids, at, stored = np.array([token_ids, positions, slots], np.int32)
-    per_span = np.array([(span.sinks, span.window, span.dropped) for span in spans], np.int32)
-    sinks, windows, dropped = np.ascontiguousarray(per_span.T)
-    starts = np.array([0, *accumulate(counts)], np.int32)
-    exit_depths = np.array(depths, np.int32) if depths else None
-    return Batch(ids, at, stored, starts, tables, sinks, windows, dropped, exit_depths)
+class StepOutput:
+    drawn: SamplerOutput | None = None  # for the decodes, then for each span's draws
+    scores: list[SamplerOutput] = field(default_factory=list)  # for each scoring
+    embeddings: list[Floats] = field(default_factory=list)  # for each pooled span
+    drafts: dict[int, list[int]] = field(default_factory=dict)  # a draft model's guesses, by row

@@ -94,24 +94,20 @@ class Script:
 @contextlib.contextmanager
 def saying(server, text):
     """The model says `text` and ends. If a grammar forbids that, the request fails."""
-    engine, intake = server.engine, server.engine._intake
-    tokens = [*engine.tokenizer.encode(text), EOS]
-    compile_grammar, make_sequence = intake.constraint, intake._sequence
+    engine, inputs = server.engine, server.engine.core.inputs
+    tokens, grammars = [*engine.tokenizer.encode(text), EOS], inputs.constraints
 
-    async def constraint(params, eos):
-        words = -(-engine.info.vocab_size // 32)
-        return Script(tokens, words, await compile_grammar(params, eos))
+    class Scripts:
+        async def create(self, params, eos):
+            return Script(
+                tokens, -(-engine.info.vocab_size // 32), await grammars.create(params, eos)
+            )
 
-    def sequence(*arguments):
-        made = make_sequence(*arguments)
-        made.request.may_run_ahead = False  # as for any constrained request
-        return made
-
-    intake.constraint, intake._sequence = constraint, sequence
+    inputs.constraints = Scripts()
     try:
         yield
     finally:
-        del intake.constraint, intake._sequence
+        inputs.constraints = grammars
 
 
 def tools(*functions, **fields):

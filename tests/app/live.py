@@ -71,7 +71,9 @@ class LiveServer:
 
         def idle():
             stats = self.stats()
-            return not (self.gateway.calls or stats.running or stats.waiting or stats.used_blocks)
+            return not (
+                self.gateway.requests or stats.running or stats.waiting or stats.used_blocks
+            )
 
         wait_until(idle)
 

@@ -96,7 +96,7 @@ def test_a_stuck_step_turns_health_red(serve, ledger):
 
 def test_a_dead_loop_turns_health_red(serve, ledger):
     server = serve(ledger)
-    server.engine._core.scheduler.plan = lambda draft: 1 / 0
+    server.engine.core.scheduler.plan = lambda: 1 / 0
     assert "has stopped" in error_of(post(server, stream=True), 500)["message"]
     assert server.http.get("/health").status_code == server.http.head("/ready").status_code == 503
 

@@ -35,7 +35,7 @@ def test_a_version_1_file_opens(tmp_path, as_on_windows):
         b"\xef\xbb\xbf" + data.replace(b"\n", b"\r\n") if as_on_windows else data
     )
     ring = Keyring(file=file)
-    keys = [ring.authenticate(headers["authorization"]) for headers in (WEB, NIGHTLY, PLAIN)]
+    keys = [ring.authenticate(headers) for headers in (WEB, NIGHTLY, PLAIN)]
     assert [(k.name, k.weight) for k in keys] == [("web", 3), ("nightly café", 0.5), ("plain", 1)]
     limits = {name: value for name, value in keys[0].quota.headers().items() if "-limit-" in name}
     assert limits == {
@@ -198,7 +198,7 @@ def test_a_flood_does_not_take_another_keys_place_in_the_queue(serve, ledger, ke
         flood = [accepted(server, A, max_tokens=100) for _ in range(4)]
         assert error_of(post(server, A), 503)["code"] == "queue_full"
         light = accepted(server, B)
-        generations = [g for call in server.gateway.calls for g in call.generations]
+        generations = [g for call in server.gateway.requests for g in call.generations]
     assert [request.finish()[0] for request in (light, *flood)] == [200] * 5
     assert min(generations, key=lambda generation: generation.ended_at).caller.tenant == "b"
 
@@ -207,7 +207,7 @@ def test_a_keys_weight_and_a_requests_priority_reach_the_engine(serve, ledger):
     server = serve(ledger, keys=VERSION_1, max_num_seqs=1, max_wait=1e6)
     with held(ledger):
         requests = [accepted(server, WEB, priority=priority) for priority in (-9, 5, -1, 0)]
-        generations = [g for call in server.gateway.calls for g in call.generations]
+        generations = [g for call in server.gateway.requests for g in call.generations]
     assert [request.finish()[0] for request in requests] == [200] * 4
     callers = [g.caller for g in sorted(generations, key=lambda g: g.first_token_at)]
     assert [(c.weight, c.priority) for c in callers] == [(3, -9), (3, -1), (3, 0), (3, 5)]

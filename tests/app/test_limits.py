@@ -186,7 +186,7 @@ def test_a_client_that_pauses_holds_no_blocks_and_loses_nothing(serve):
         connection.sendall(large_stream())
         wait_until(lambda: server.stats().generated_tokens == 1600)
         wait_until(lambda: server.stats().used_blocks == 0)
-        assert server.gateway.calls  # it is still waiting to write
+        assert server.gateway.requests  # it is still waiting to write
         received = read_until_closed(connection)
     *events, done = [line[6:] for line in received.split(b"\n") if line.startswith(b"data: ")]
     counts = [len(json.loads(event)["choices"][0]["logprobs"]["tokens"]) for event in events]

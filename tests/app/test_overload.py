@@ -13,7 +13,7 @@ from tests.app.live import wait_until
 
 def backlog(server, seconds):
     """Make the step that is being held one that should end in so many seconds."""
-    admission = server.engine._core.admission
+    admission = server.engine.core.admission
     server.on_loop(lambda: setattr(admission, "step_ends_at", time.monotonic() + seconds))
 
 
@@ -100,7 +100,7 @@ def test_what_can_never_fit_the_cache_is_a_400(serve, ledger):
 
 def test_a_wait_that_runs_out_is_a_real_503_unless_prefill_has_begun(serve, ledger):
     server = serve(ledger)
-    server.engine._core.admission._predict = lambda *arguments: 0.0  # which will prove wrong
+    server.engine.core.admission._predict = lambda *arguments: 0.0  # which will prove wrong
     with held(ledger):
         begun = accepted(server, {"x-max-wait-ms": "1"})
         late = post(server, {"x-max-wait-ms": "50"}, stream=True)
@@ -127,7 +127,7 @@ def test_retry_after_follows_the_backlog_with_jitter(serve, ledger):
 
 def test_the_stock_sdk_is_served_on_its_retry(serve, ledger):
     server = serve(ledger, max_num_seqs=1, max_queued_requests=0)
-    server.engine._core.admission._typical_service = 2.0  # so it is asked to wait about that long
+    server.engine.core.admission._typical_service = 2.0  # so it is asked to wait about that long
     create = server.openai(max_retries=openai.DEFAULT_MAX_RETRIES).completions.with_raw_response
     with ThreadPoolExecutor(1) as pool, held(ledger):
         first = accepted(server, max_tokens=1)
@@ -176,9 +176,9 @@ def test_ten_times_the_prompt_or_n_computes_each_token_once(serve, ledger, promp
 
 def test_ten_times_the_queue_costs_ten_times_the_work(serve, ledger, monkeypatch):
     server = serve(ledger, max_num_seqs=4, max_wait=1e6)
-    admission, estimates = server.engine._core.admission, []
-    estimate = admission._demand
-    monkeypatch.setattr(admission, "_demand", lambda s: estimates.append(s) or estimate(s))
+    estimator, estimates = server.engine.core.queues.estimator, []
+    estimate = estimator.estimate
+    monkeypatch.setattr(estimator, "estimate", lambda s: estimates.append(s) or estimate(s))
 
     def work(queue):
         computed = ledger.computed

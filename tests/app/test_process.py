@@ -4,12 +4,14 @@ import json
 import os
 import re
 import shlex
+import signal
 import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import httpx
+import psutil
 import pytest
 
 from tests.app.completing import Pending, bearer, complete, error_of, post
@@ -47,7 +49,12 @@ class Process:
         command = [sys.executable, "-m", "tests.app.sabotaged", "serve", *map(str, arguments)]
         with self._out.open("w") as out, self._err.open("w") as err:
             self.process = subprocess.Popen(
-                command, cwd=folder, env=environment(**variables), stdout=out, stderr=err
+                command,
+                cwd=folder,
+                env=environment(**variables),
+                stdout=out,
+                stderr=err,
+                start_new_session=True,
             )
         self.http = httpx.Client(timeout=60, trust_env=False)
 
@@ -157,7 +164,64 @@ def test_a_stuck_or_dead_engine_tells_its_clients_and_exits_1(
 def test_a_blocked_event_loop_exits_1(start, tiny_llama, tmp_path):
     server = start(tiny_llama, "--port", 0, "--kv-cache-tokens", 4096, "--step-timeout", 1)
     (tmp_path / "blocked-loop").touch()
-    with pytest.raises(httpx.TransportError):
-        post(server)
+    assert "blocked" in error_of(post(server), 500)["message"]
     assert server.process.wait(60) == 1
     assert "event loop has been blocked" in server.log()[-1]["message"]
+
+
+def with_a_held_request(start, model, folder):
+    server = start(model, "--port", 0, "--kv-cache-tokens", 4096)
+    (folder / "stuck-step").touch()
+    request = Pending(server, stream=True, max_tokens=200)
+    wait_until(lambda: "headrace_running_sequences 1" in server.http.get("/metrics").text)
+    (engine,) = psutil.Process(server.process.pid).children()
+    return server, engine, request
+
+
+def has_ended(process):
+    return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+
+
+def test_a_killed_engine_fails_every_request_and_ends_the_server(start, tiny_llama, tmp_path):
+    server, engine, request = with_a_held_request(start, tiny_llama, tmp_path)
+    engine.kill()
+    status, body = request.finish()
+    assert (status, "signal 9" in body) == (500, True)
+    assert "has stopped" in error_of(post(server), 500)["message"]
+    assert server.process.wait(60) == 1
+
+
+def test_a_killed_gateway_leaves_no_engine_behind(start, tiny_llama, tmp_path):
+    server, engine, request = with_a_held_request(start, tiny_llama, tmp_path)
+    assert not engine.net_connections("inet")
+    metrics = server.http.get("/metrics").text
+    resident = float(re.search(r"^process_resident_memory_bytes (.+)", metrics, re.MULTILINE)[1])
+    both = engine.memory_info().rss + engine.parent().memory_info().rss
+    assert resident == pytest.approx(both, rel=0.05)
+    server.process.kill()
+    with pytest.raises(ConnectionError):
+        request.finish()
+    wait_until(lambda: has_ended(engine))
+
+
+@pytest.mark.parametrize(
+    ("number", "whom"),
+    [(signal.SIGINT, "both"), (signal.SIGTERM, "both"), (signal.SIGTERM, "engine")],
+)
+def test_a_signal_drains_whichever_process_it_reaches(start, tiny_llama, tmp_path, number, whom):
+    server, engine, request = with_a_held_request(start, tiny_llama, tmp_path)
+    if whom == "both":
+        os.killpg(server.process.pid, number)
+    else:
+        engine.send_signal(number)
+    wait_until(lambda: server.http.get("/ready").status_code == 503)
+    (tmp_path / "stuck-step").unlink()
+    assert request.finish()[1].endswith("data: [DONE]\n\n")
+    assert server.process.wait(60) == 0
+    assert has_ended(engine)
+
+
+def test_without_an_engine_process_there_is_one_process(start, tiny_llama):
+    server = start(tiny_llama, "--port", 0, "--kv-cache-tokens", 4096, "--no-engine-process")
+    assert complete(server)["usage"]["completion_tokens"] == 4
+    assert not psutil.Process(server.process.pid).children()

@@ -128,7 +128,7 @@ def test_a_busy_session_is_a_409_until_its_client_leaves(server):
     with server.http.stream("POST", f"{path}/generate", json=endless):
         busy = server.http.post(f"{path}/append", json={"text": "a"})
         assert (busy.status_code, busy.json()["error"]["code"]) == (409, "session_busy")
-    wait_until(lambda: not server.gateway.calls)
+    wait_until(lambda: not server.gateway.requests)
     assert post(server, f"{path}/generate", **GREEDY)["usage"]["completion_tokens"] == 8
 
 

@@ -48,6 +48,6 @@ def make_batch(spans, block_size):
             positions.append(position)
             slots.append(table[held // block_size] * block_size + position % block_size)
         starts.append(len(positions))
-    per_token = (np.array(values, np.int32) for values in ([0] * len(slots), positions, slots))
+    per_token = (np.array(values, np.int32) for values in ([0] * len(slots), positions, [slots]))
     per_sequence = np.array([span[3:] for span in spans], np.int32).T.copy()
-    return Batch(*per_token, np.array(starts, np.int32), tables, *per_sequence)
+    return Batch(*per_token, np.array(starts, np.int32), tables[None], *per_sequence)

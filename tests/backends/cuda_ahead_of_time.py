@@ -14,7 +14,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from headrace.engine.backends.base import CacheShape, Norm
-from headrace.engine.backends.batch import Penalties, SampleRow
+from headrace.engine.backends.sampling import Penalties, SampleRow, SamplingBatch
 from tests.gpu.support import CPU, Span, make_batch, tuned
 from tests.gpu.test_attention import make_attention
 
@@ -76,8 +76,12 @@ def launch_the_rest(ops):
             ops.project_residual(gated, down, residual, norm, branch_norm)
         logits = ops.logits(x, head)
         penalties = Penalties(1, 1, 1, np.zeros(rows, np.int32), 0)
-        ops.sample(logits, [SampleRow()] * rows)
-        ops.sample(logits, [SampleRow(penalties=penalties, top_logprobs=rows)], torch.zeros(1, 3))
+        ops.sample(logits, SamplingBatch.of([SampleRow()] * rows))
+        ops.sample(
+            logits,
+            SamplingBatch.of([SampleRow(penalties=penalties, top_logprobs=rows)]),
+            torch.zeros(1, 3),
+        )
 
 
 if __name__ == "__main__":

@@ -182,8 +182,8 @@ def test_a_replayed_stack_equals_its_operations_one_by_one(isa, scheme):
     for first, count in [(0, 3), (3, 200), (203, 1)]:
         batch = ops.stage(make_batch([(list(range(20)), first, count, 2, 50)], 16))
         x = random(count, width)
-        expected = model._run_layers(other, x.clone(), batch)
-        assert torch.equal(model.forward(x, batch).hidden, expected)
+        expected = model._run_layers(other, range(len(model.layers)), x.clone(), batch)
+        assert torch.equal(model.forward(x, batch), expected)
 
 
 def test_wrong_batches_are_refused(isa):
@@ -196,10 +196,10 @@ def test_wrong_batches_are_refused(isa):
 
     attend()
     refusals = [
-        ("slot lies outside", lambda: attend(slots=[0, 64])),
-        ("slot lies outside", lambda: attend(slots=[-1, 0])),
-        ("block lies outside", lambda: attend(block_tables=[[0, 4]])),
-        ("too short", lambda: attend(block_tables=[[0]])),
+        ("slot lies outside", lambda: attend(slots=[[0, 64]])),
+        ("slot lies outside", lambda: attend(slots=[[-1, 0]])),
+        ("block lies outside", lambda: attend(block_tables=[[[0, 4]]])),
+        ("too short", lambda: attend(block_tables=[[[0]]])),
         ("consecutive", lambda: attend(positions=[3, 1])),
         ("out of range", lambda: attend(positions=[-1, 0])),
         ("starts must rise", lambda: attend(starts=[0, 3])),

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from headrace.engine.backends.batch import Penalties, SamplerOutput, SampleRow
+from headrace.engine.backends.sampling import Penalties, SamplerOutput, SampleRow, SamplingBatch
 from tests.backends.cpu_cases import backends, every_isa, random
 
 pytestmark = every_isa
@@ -44,12 +44,15 @@ def test_mixed_rows_match_the_reference(isa, size):
     rng, before = np.random.default_rng(size), logits.clone()
     rows = [random_row(rng, len(logits), size) for _ in range(200)]
     native, reference = backends(isa, "float32")
-    table = native.sample(logits, rows)
-    torch.testing.assert_close(table, reference.sample(logits, rows), rtol=1e-6, atol=1e-5)
+    table = native.sample(logits, SamplingBatch.of(rows))
+    torch.testing.assert_close(
+        table, reference.sample(logits, SamplingBatch.of(rows)), rtol=1e-6, atol=1e-5
+    )
     assert torch.equal(logits, before)
     for row, drawn in zip(rows[:40], table, strict=False):
         assert torch.equal(
-            native.sample(logits, [row])[0, : SamplerOutput.TOP], drawn[: SamplerOutput.TOP]
+            native.sample(logits, SamplingBatch.of([row]))[0, : SamplerOutput.TOP],
+            drawn[: SamplerOutput.TOP],
         )
 
 
@@ -64,13 +67,16 @@ def test_the_nucleus_is_exact_on_a_whole_vocabulary(isa, spread):
     ]
     native, reference = backends(isa, "float32")
     # The least likely token is outside, so its rank is one more than the size of the nucleus.
-    assert torch.equal(native.sample(logits, rows), reference.sample(logits, rows))
+    assert torch.equal(
+        native.sample(logits, SamplingBatch.of(rows)),
+        reference.sample(logits, SamplingBatch.of(rows)),
+    )
 
 
 def test_a_flat_row_is_drawn_evenly(isa):
     tokens = [0, 1, 255, 256, 30000, 49151]
     rows = [SampleRow(uniform=(t + 0.5) / 49152, temperature=1, top_p=0.9) for t in tokens]
-    table = backends(isa, "float32")[0].sample(torch.zeros(1, 49152), rows)
+    table = backends(isa, "float32")[0].sample(torch.zeros(1, 49152), SamplingBatch.of(rows))
     assert table[:, SamplerOutput.TOKEN].tolist() == tokens
 
 
@@ -81,7 +87,7 @@ def test_extremes_draw_only_possible_tokens(isa, uniform, temperature):
     logits[0, 300], logits[0, 310] = 2, 1
     rows = [SampleRow(uniform=uniform, temperature=temperature, top_p=p) for p in (1.0, 0.999)]
     expected = 310 if uniform and temperature >= 1 else 300
-    table = backends(isa, "float32")[0].sample(logits, rows)
+    table = backends(isa, "float32")[0].sample(logits, SamplingBatch.of(rows))
     assert table[:, SamplerOutput.TOKEN].tolist() == [expected, expected]
 
 
@@ -90,7 +96,7 @@ def test_a_broken_row_fails_alone(isa):
     logits[0, 299], logits[1, 5], logits[2], logits[3, 7] = torch.nan, torch.inf, -torch.inf, 1
     rows = [SampleRow(source, top_logprobs=1) for source in range(4)]
     rows.append(SampleRow(3, mask=np.zeros(10, np.uint32)))
-    table = backends(isa, "float32")[0].sample(logits, rows)
+    table = backends(isa, "float32")[0].sample(logits, SamplingBatch.of(rows))
     assert table[:, SamplerOutput.TOKEN].tolist() == [-1, -1, -1, 7, -1]
 
 
@@ -108,4 +114,4 @@ def test_a_broken_row_fails_alone(isa):
 )
 def test_wrong_rows_are_refused(isa, row, message):
     with pytest.raises(ValueError, match=message):
-        backends(isa, "float32")[0].sample(torch.zeros(1, 40), [row])
+        backends(isa, "float32")[0].sample(torch.zeros(1, 40), SamplingBatch.of([row]))

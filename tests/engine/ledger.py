@@ -5,6 +5,7 @@ back through the block table. So a stale, lost or foreign block changes the logp
 """
 
 import asyncio
+import contextlib
 import threading
 from pathlib import Path
 
@@ -13,9 +14,13 @@ import torch
 
 from headrace.engine.backends.base import CacheShape
 from headrace.engine.backends.reference import ReferenceBackend
+from headrace.engine.frontend.async_engine import AsyncEngine
 from headrace.engine.frontend.engine import Engine
 from headrace.engine.info import ModelInfo
-from headrace.engine.models.base import Forward, Model
+from headrace.engine.models.base import Model
+from headrace.engine.options import EngineOptions
+from headrace.engine.scheduling.cost import CostModel
+from headrace.engine.transport.process import Launch, ProcessClient
 from tests.tiny import EOS, VOCAB
 
 STATES = 1009
@@ -54,11 +59,12 @@ class LateBackend(ReferenceBackend):
 
 
 class Ledger(Model):
-    def __init__(self, folder, late=False, **info):
+    def __init__(self, folder, late=False, layer_windows=(0,), **info):
         self.backend = (
             LateBackend() if late else ReferenceBackend(torch.device("cpu"), torch.float32)
         )
-        self.cache_shape = CacheShape(1, 1, 1)
+        self.cache_shape = CacheShape(len(layer_windows), 1, 1)
+        self.layer_windows = layer_windows
         facts = {"context_length": 512, "eos_token_ids": frozenset([EOS])} | info
         self.info = ModelInfo(
             folder=Path(folder),
@@ -79,39 +85,74 @@ class Ledger(Model):
         self.gate = threading.Event()  # cleared, it holds the next step
         self.gate.set()
 
-    def bind(self, cache):
-        self.cache = cache
+    def bind(self, cache, cache_layers=()):
+        self.cache, self.cache_layers = cache, cache_layers
 
     def embed(self, batch):
         return batch.token_ids[:, None].float()
 
     def forward(self, embeddings, batch):
         assert self.gate.wait(30)
-        host, size = batch.host, self.cache.block_size
         tokens = embeddings[:, 0].numpy()
         if CRASH_TOKEN in tokens:
             raise RuntimeError("a secret of another request")
         self.computed += len(tokens)
-        stored_tokens, stored_positions = self.cache.data.view(2, -1).numpy()
-        stored_tokens[host.slots], stored_positions[host.slots] = tokens, host.positions
-        hidden = []
-        for s, table in enumerate(host.block_tables):
+        layers = zip(self.cache_layers, self.layer_windows, strict=True)
+        states = np.array([self.attend(tokens, batch.host, *layer) for layer in layers])
+        mixed = np.where((states < 0).any(axis=0), -1, states.sum(axis=0) % STATES)
+        return torch.tensor(np.stack([tokens, mixed], axis=1), dtype=torch.float32)
+
+    def attend(self, tokens, host, cache_layer, layer_window):
+        size, (group, layer) = self.cache.block_size, divmod(cache_layer, self.cache.layers)
+        stored_tokens, stored_positions = self.cache.data[layer].view(2, -1).numpy()
+        stored_tokens[host.slots[group]] = tokens
+        stored_positions[host.slots[group]] = host.positions
+        states = []
+        for s, table in enumerate(host.block_tables[group]):
             sinks, window, dropped = host.sinks[s], host.windows[s], host.dropped[s]
-            for t in range(host.starts[s], host.starts[s + 1]):
-                seen = np.arange(host.positions[t] + 1)
+            for position in host.positions[host.starts[s] : host.starts[s + 1]]:
+                seen = np.arange(position + 1)
                 if window:
-                    seen = seen[(seen < sinks) | (seen > host.positions[t] - window)]
+                    seen = seen[(seen < sinks) | (seen > position - window)]
+                if layer_window:
+                    seen = seen[seen > position - layer_window]
                 index = np.where(seen < sinks, seen, seen - dropped)
                 slots = table[index // size] * size + index % size
                 assert (stored_positions[slots] == seen).all()
                 state = int(stored_tokens[slots].astype(int) @ (seen + 1)) % STATES
-                hidden.append((tokens[t], -1 if NAN_TOKEN in stored_tokens[slots] else state))
-        return Forward(torch.tensor(hidden, dtype=torch.float32))
+                states.append(-1 if NAN_TOKEN in stored_tokens[slots] else state)
+        return states
 
     def logits(self, hidden):
         tokens, states = hidden.long().T
         logits = self.by_token[tokens] + self.by_state[states]
         return logits.masked_fill(states[:, None] < 0, torch.nan)
+
+
+class FixedCost(CostModel):
+    """So many seconds for a step and for a token. It learns nothing."""
+
+    def __init__(self, step=0.01, token=0.001):
+        self._weights, self._rates = step, [token, 0, 0, 0, 0]
+
+    def learn(self, work, seconds):
+        pass
+
+
+def load_ledger(late, layer_windows, options):
+    return Ledger(options.model, late, layer_windows)
+
+
+@contextlib.asynccontextmanager
+async def engine_in_a_child(folder, load_model=None, **options):
+    options = EngineOptions(model=folder, **options)
+    client = ProcessClient(Launch(options, load_model=load_model))
+    try:
+        client.wait_until_loaded()
+        await client.connect()
+        yield AsyncEngine(client, options)
+    finally:
+        client.shut_down()
 
 
 def ledger_engine(folder, late=False, info=None, **options):

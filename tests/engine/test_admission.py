@@ -1,15 +1,19 @@
 """Refusals and fairness. Steps are held or priced by hand, so nothing here depends on speed."""
 
 import asyncio
+import heapq
+import random
 from collections import Counter
 
+import numpy as np
 import pytest
 
 from headrace.engine.errors import InvalidRequestError, OverloadedError
 from headrace.engine.inputs import Caller
 from headrace.engine.params import SamplingParams
+from headrace.engine.scheduling.admission import _steps_until_room
 from headrace.engine.scheduling.cost import CostModel, Work
-from tests.engine.ledger import Ledger, finish, ledger_engine, until
+from tests.engine.ledger import FixedCost, Ledger, finish, ledger_engine, until
 
 
 def tokens(count, **more):
@@ -18,15 +22,12 @@ def tokens(count, **more):
 
 def priced(folder, **options):
     """An engine that believes in 10 ms a step and 1 ms a token, and learns nothing."""
-    engine, model = ledger_engine(folder, **options)
-    cost = engine._core.scheduler.cost
-    cost._weights, cost._rates, cost.learn = 0.01, [0.001, 0, 0, 0, 0], lambda *_: None
-    return engine, model
+    return ledger_engine(folder, cost=FixedCost(), **options)
 
 
 async def test_an_idle_engine_never_refuses_for_load(tiny_llama):
     engine, _ = priced(tiny_llama, max_wait=1e-9, max_queued_requests=0, max_num_seqs=1)
-    engine.check_capacity()
+    await engine.check_capacity()
     assert len((await finish(engine.submit([[5] * 300], tokens(2, n=4)))).outputs) == 4
 
 
@@ -61,7 +62,7 @@ async def test_successive_refusals_are_invited_back_in_turn(tiny_llama):
     hints = []
     for _ in range(5):
         with pytest.raises(OverloadedError, match="queue is full") as refusal:
-            engine.check_capacity()
+            await engine.check_capacity()
         hints.append(refusal.value.retry_after)
     assert hints == sorted(hints)
     assert hints[-1] > 4 * 1.1
@@ -177,3 +178,15 @@ async def test_a_slow_reader_gets_one_merged_output(tiny_llama):
     await asyncio.sleep(0)
     (output,) = [output async for output in generation]
     assert len(output.token_ids) == len(output.logprobs) == 40
+
+
+def test_the_wait_for_a_place_is_that_of_playing_the_queue_forward():
+    rng = random.Random(0)
+    for _ in range(300):
+        places, queued, length = rng.randint(1, 9), rng.randint(0, 40), rng.randint(1, 30)
+        finishes = sorted(rng.choices([1, 5, 17, 30, 900], k=rng.randint(0, places)))
+        free_at = [0] * (places - len(finishes)) + finishes
+        for _ in range(queued):
+            heapq.heapreplace(free_at, free_at[0] + length)
+        running = np.array(finishes, float), np.ones(len(finishes))
+        assert _steps_until_room(places, *running, queued, queued * length, 1) == free_at[0]

@@ -49,7 +49,7 @@ async def test_a_stuck_step_is_reported(tiny_llama):
 
 async def test_a_dead_loop_fails_everyone_and_is_reported(tiny_llama):
     engine, _ = ledger_engine(tiny_llama)
-    engine._core.scheduler.plan = lambda draft: 1 / 0
+    engine.core.scheduler.plan = lambda: 1 / 0
     with pytest.raises(GenerationError, match="ZeroDivisionError"):
         await finish(engine.submit([[5]], PARAMS))
     assert "died" in engine.fault()

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from headrace import Engine, SamplingParams
+from tests.engine.ledger import FixedCost, engine_in_a_child
 from tests.tiny import SMOL, save_llama
 
 PARAMS = SamplingParams(
@@ -59,6 +60,18 @@ def test_under_any_load(tiny_llama, options):
     assert tight.stats().preemptions > 0
 
 
+async def test_in_a_child_process(tiny_llama):
+    crowd = prompts(6)
+    expected = answer(Engine(tiny_llama, device="cpu", kv_cache_tokens=4096), crowd[-1:])
+    async with engine_in_a_child(tiny_llama, device="cpu", kv_cache_tokens=288) as engine:
+        for batch in (crowd[-1:], crowd[-1:], crowd):
+            result = (await (await engine.submit(batch, PARAMS)).results())[-1]
+            outputs = [(output.token_ids, output.logprobs) for output in result.outputs]
+            assert (result.prompt.logprobs, outputs) == expected
+        assert engine.stats().cached_tokens > 0
+        assert engine.stats().preemptions > 0
+
+
 def test_a_real_model_alone_warm_and_among_others():
     engine = Engine(SMOL, device="cpu", kv_cache_tokens=4096, max_num_batched_tokens=48)
     crowd = prompts(4, length=20)
@@ -70,19 +83,18 @@ def test_a_real_model_alone_warm_and_among_others():
 
 @pytest.mark.parametrize("temperature", [0, 0.3])
 @pytest.mark.parametrize("drafter", ["ngram", "itself", "another"])
-def test_speculation(tiny_llama, tmp_path, monkeypatch, drafter, temperature):
+def test_speculation(tiny_llama, tmp_path, drafter, temperature):
     save_llama(tmp_path, seed=1, num_hidden_layers=1)
     options = {
         "ngram": {"speculative": "ngram"},
         "itself": {"draft_model": tiny_llama},
         "another": {"draft_model": str(tmp_path)},
     }[drafter]
-    plain, fast = (
-        Engine(tiny_llama, device="cpu", kv_cache_tokens=4096, **o) for o in ({}, options)
-    )
-    speculator = fast._core.speculator  # guessing is free, so that timings cannot switch it off
-    monkeypatch.setattr(speculator._cost, "seconds", lambda work: 0.01)
-    speculator._draft_share = speculator._draft_share and 0.0
+    usual = {"device": "cpu", "kv_cache_tokens": 4096}
+    plain = Engine(tiny_llama, **usual)
+    # Guessing is free, so that timings cannot switch it off.
+    fast = Engine(tiny_llama, cost=FixedCost(token=0), **usual | options)
+    fast.core.speculator.draft_share = fast.core.speculator.draft_share and 0.0
     params = SamplingParams(
         n=2,
         seed=3,

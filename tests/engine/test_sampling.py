@@ -5,16 +5,26 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
-from headrace.engine.backends.batch import SamplerOutput, SampleRow
+from headrace.engine.backends.sampling import SamplerOutput
 from headrace.engine.backends.select import select_backend
-from headrace.engine.decoding.sampling import _uniform
 from headrace.engine.options import EngineOptions
+from headrace.engine.worker.sampling_rows import SamplingRows
+from headrace.engine.worker.step import Draw, NewRow, SamplingState
 
 
 def draw(backend, logits, count, **shaping):
-    rows = [SampleRow(uniform=_uniform(7, i % 4, i // 4), **shaping) for i in range(count)]
+    rows = SamplingRows(1)
+    rows.add(NewRow(0, SamplingState(seed=7, **shaping)))
+    draws = {i: Draw(choice=i % 4) for i in range(count)}
+    batch = rows.batch([0] * count, [i // 4 for i in range(count)], [0] * count, draws)
     sampler = select_backend(EngineOptions(backend=backend, device="cpu"))
-    return sampler.sample(logits[None], rows)[:, SamplerOutput.TOKEN].long().numpy()
+    return np.array(SamplerOutput(sampler.sample(logits[None], batch).numpy()).tokens)
+
+
+def test_a_seed_keeps_its_random_numbers_from_release_to_release():
+    rows = SamplingRows(1)
+    rows.add(NewRow(0, SamplingState(seed=-7, temperature=1.0), choice=2))
+    assert rows.batch([0], [1000], [0], {}).params["uniform"].tolist() == [0.8682952019535077]
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpu"])

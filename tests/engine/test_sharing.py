@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from headrace.engine.cache.block_pool import BlockRemoved, BlockStored
+from headrace.engine.cache.events import BlockRemoved, BlockStored
 from headrace.engine.inputs import Caller
 from headrace.engine.params import SamplingParams
 from tests.engine.ledger import finish, ledger_engine

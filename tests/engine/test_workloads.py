@@ -3,6 +3,7 @@
 import asyncio
 import random
 from collections import Counter
+from functools import cache, partial
 
 import pytest
 
@@ -10,7 +11,7 @@ from headrace.engine.errors import AbortedError
 from headrace.engine.frontend.generation import Observer
 from headrace.engine.inputs import Caller
 from headrace.engine.params import SamplingParams
-from tests.engine.ledger import finish, ledger_engine, until
+from tests.engine.ledger import engine_in_a_child, finish, ledger_engine, load_ledger, until
 
 
 class Endings(Observer):
@@ -21,9 +22,15 @@ class Endings(Observer):
         self.count[generation] += 1
 
 
-@pytest.fixture(scope="module")
+@cache
+def calm_engine(folder, layer_windows=(0,)):
+    info = {"layer_windows": layer_windows}
+    return ledger_engine(folder, info=info, enable_prefix_caching=False)[0]
+
+
+@pytest.fixture
 def calm(tiny_llama):
-    return ledger_engine(tiny_llama, enable_prefix_caching=False)[0]
+    return calm_engine(tiny_llama)
 
 
 def random_request(rng, stems):
@@ -46,36 +53,60 @@ def random_request(rng, stems):
 
 
 def assert_all_blocks_free(engine):
-    pool = engine._pool
-    assert not any(pool._holders)
-    assert sorted([*pool._blank, *pool._evictable]) == list(range(pool.total))
-    assert (engine.stats().running, engine.stats().waiting) == (0, 0)
+    stats = engine.stats()
+    assert (stats.running, stats.waiting, stats.used_blocks) == (0, 0, 0)
+    if core := getattr(engine, "core", None):
+        blocks = range(core.cache.pool.total)
+        assert not any(map(core.cache.pool.holders, blocks))
+        assert sorted(core.cache.pool.free_blocks()) == list(blocks)
 
 
+def random_options(rng, seed):
+    return {
+        "block_size": rng.choice([1, 2, 4]),
+        "kv_cache_tokens": rng.choice([132, 160]),
+        "max_num_seqs": rng.choice([3, 4, 12]),
+        "max_num_batched_tokens": rng.choice([12, 40]),
+        "speculative": "ngram" if seed % 3 == 0 else None,
+        "enable_prefix_caching": seed != 4,
+    }
+
+
+@pytest.mark.parametrize("layer_windows", [(0,), (5, 0, 5), (7,)], ids=str)
 @pytest.mark.parametrize("seed", range(12))
-async def test_random_workload(tiny_llama, calm, seed):
-    rng = random.Random(seed)
-    engine, model = ledger_engine(
-        tiny_llama,
-        late=seed % 2 == 1,
-        block_size=rng.choice([1, 2, 4]),
-        kv_cache_tokens=rng.choice([132, 160]),
-        max_num_seqs=rng.choice([3, 4, 12]),
-        max_num_batched_tokens=rng.choice([12, 40]),
-        speculative="ngram" if seed % 3 == 0 else None,
-        enable_prefix_caching=seed != 4,
-    )
-    engine.observe(endings := Endings())
+async def test_random_workload(tiny_llama, seed, layer_windows):
+    rng, info = random.Random(seed), {"layer_windows": layer_windows}
+    engine, model = ledger_engine(tiny_llama, seed % 2 == 1, info, **random_options(rng, seed))
     if seed % 2:
 
         def check_blocks_are_held(batch):
-            assert all(engine._pool.holders(s // engine.limits.block_size) for s in batch.slots)
+            blocks = batch.slots.ravel() // engine.limits.block_size
+            assert all(map(engine.core.cache.pool.holders, blocks))
 
         model.backend.before_end = check_blocks_are_held
+    await run_workload(engine, calm_engine(tiny_llama, layer_windows), rng)
+
+
+@pytest.mark.parametrize(("seed", "layer_windows"), [(2, (0,)), (3, (5, 0, 5))], ids=str)
+async def test_random_workloads_in_a_child_process(tiny_llama, seed, layer_windows):
+    rng, load = random.Random(seed), partial(load_ledger, seed % 2 == 1, layer_windows)
+    async with engine_in_a_child(tiny_llama, load, **random_options(rng, seed)) as engine:
+        for _ in range(4):
+            await run_workload(engine, calm_engine(tiny_llama, layer_windows), rng)
+
+
+async def run_workload(engine, calm, rng):
+    engine.observe(endings := Endings())
+    first_step = engine.stats().steps
+
+    def is_due(step):
+        stats = engine.stats()
+        return stats.steps >= first_step + step or not (stats.running or stats.waiting)
+
     stems = [rng.choices(range(3, 250), k=20) for _ in range(3)]
 
     async def client(prompt, params, caller, delay, patience):
-        await until(lambda: engine.stats().steps >= delay or not engine._core.busy)
+        await until(lambda: is_due(delay))
         generation = await engine.submit([prompt], params, caller)
         if patience is not None:
             steps = engine.stats().steps + patience

@@ -66,9 +66,9 @@ def make_batch(spans, block_size=16, token_ids=None):
     arrays = (
         np.zeros(len(slots)) if token_ids is None else token_ids,
         positions,
-        slots,
+        [slots],
         np.cumsum([0, *(span.count for span in spans)]),
-        tables,
+        [tables],
         *([getattr(span, name) for span in spans] for name in ("sinks", "window", "dropped")),
     )
     return Batch(*(np.array(array, np.int32) for array in arrays))

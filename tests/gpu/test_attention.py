@@ -53,7 +53,7 @@ def check(spans, dtype, shape, block_size=16, invariant=False, **features):
     heads, kv_heads, size = shape
     spans = with_blocks(spans, block_size)
     batch = make_batch(spans, block_size)
-    qkv = randn(len(batch.slots), (heads + 2 * kv_heads) * size).to(dtype)
+    qkv = randn(len(batch.positions), (heads + 2 * kv_heads) * size).to(dtype)
     blocks, results = 1 + sum(len(span.blocks) for span in spans), []
     for ops in (tuned(dtype, batch_invariant=invariant), reference(dtype)):
         attention = make_attention(ops.device, *shape, **features)

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from headrace.engine.backends.cuda.startup import create_backend
+from headrace.engine.backends.sampling import SamplingBatch
 from headrace.engine.errors import StartupError
 from headrace.engine.frontend.engine import Engine
 from headrace.engine.models.loader import load_model
@@ -33,7 +34,11 @@ def ignore_top_p(monkeypatch):
     sample = type(tuned()).sample
     monkeypatch.setattr(
         f"{BACKEND}.CudaBackend.sample",
-        lambda self, logits, rows: sample(self, logits, [replace(row, top_p=1) for row in rows]),
+        lambda self, logits, rows: sample(
+            self,
+            logits,
+            SamplingBatch.of([replace(rows.row(i), top_p=1) for i in range(len(rows))]),
+        ),
     )
 
 

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from headrace.engine.backends.batch import Penalties, SampleRow, pending_token
+from headrace.engine.backends.batch import pending_token
 from headrace.engine.backends.cuda import graphs
+from headrace.engine.backends.sampling import Penalties, SampleRow, SamplingBatch
 from headrace.engine.models.loader import load_model
 from headrace.engine.options import EngineOptions
 from tests.gpu.support import Span, assert_close, hardware_only, make_batch, reference, tuned
@@ -32,7 +33,7 @@ class Bound:
         if token_ids is None:
             batch.token_ids[:] = 3 + 7 * batch.positions % 200
         staged = self.model.backend.stage(batch, previous)
-        return self.model.logits(self.model.forward(self.model.embed(staged), staged).hidden)
+        return self.model.logits(self.model.forward(self.model.embed(staged), staged))
 
 
 STEPS = [
@@ -109,7 +110,7 @@ def test_many_steps_are_queued_without_waiting_for_the_device(tiny_model):
             logits = bound.logits(spans, [token] * (2 + position % 2), draws)
             penalties = Penalties(0.5, 0.5, 1.2, np.array([token], np.int32), 0)
             row = SampleRow(0, position / 12, 1.0, 20, 0.9, penalties=penalties, top_logprobs=2)
-            draws, token = ops.sample(logits, [row], draws), pending_token(0)
+            draws, token = ops.sample(logits, SamplingBatch.of([row]), draws), pending_token(0)
             downloads.append(ops.download([draws]))
             if wait:
                 downloads[-1]()

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from headrace.engine.backends.batch import Penalties, SamplerOutput, SampleRow, pending_token
+from headrace.engine.backends.batch import pending_token
+from headrace.engine.backends.sampling import Penalties, SamplerOutput, SampleRow, SamplingBatch
 from tests.gpu.support import DEVICE, randn, reference, tuned
 
 pytestmark = pytest.mark.gpu
@@ -16,7 +17,7 @@ PREVIOUS = torch.tensor([[3.0, 0, 0], [-1, 0, 0], [17, 0, 0]])
 
 def sample(logits, rows):
     on_device = logits.to(DEVICE, copy=True)
-    table = tuned().sample(on_device, rows, PREVIOUS.to(DEVICE)).cpu()
+    table = tuned().sample(on_device, SamplingBatch.of(rows), PREVIOUS.to(DEVICE)).cpu()
     torch.testing.assert_close(on_device.cpu(), logits, rtol=0, atol=0, equal_nan=True)
     return table
 
@@ -24,7 +25,7 @@ def sample(logits, rows):
 def check(logits, rows):
     table = sample(logits, rows)
     torch.testing.assert_close(
-        table, reference().sample(logits, rows, PREVIOUS), rtol=1e-5, atol=1e-4
+        table, reference().sample(logits, SamplingBatch.of(rows), PREVIOUS), rtol=1e-5, atol=1e-4
     )
     return table[:, SamplerOutput.TOKEN].int().tolist()
 
@@ -85,7 +86,7 @@ def test_a_bad_row_fails_alone():
 
 
 def test_a_row_is_the_same_alone_and_in_any_group(monkeypatch):
-    monkeypatch.setattr("headrace.engine.backends.cuda.kernels.sampling._GROUP_ROWS", 2)
+    monkeypatch.setattr("headrace.engine.backends.cuda.sampler_tables._GROUP_ROWS", 2)
     rng, logits = np.random.default_rng(1), 3 * randn(3, 300)
     rows = [SampleRow(1, 0.3, 0.8, top_logprobs=1)]
     rows += [replace(random_row(rng, logits), top_logprobs=1) for _ in range(4)]

@@ -1,4 +1,5 @@
 import json
+import random
 
 import pytest
 
@@ -48,6 +49,16 @@ def test_csv_as_spreadsheets_save_it(read, text):
 @pytest.mark.parametrize("cell", ["1024.0", "1 024", "1,024.00", "1.024E+03", "1,024E+03"])
 def test_a_length_in_a_spreadsheets_number_formats(read, cell):
     assert read("a.csv", f"prompt;max_tokens\na;{cell}").entries == [Entry("a", None, 1024)]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_any_jumble_of_characters_reads_the_same(read, encoding):
+    rng = random.Random(0)
+    alphabet = "abc XYZ 019 {}<>$%#@^~ éüñßØ€“”–§±" + ("" if encoding == "cp1252" else "ж漢字😀")
+    for _ in range(60):
+        prompt = "é " + "".join(rng.choices(alphabet, k=rng.randint(1, 60)))
+        content = json.dumps({"prompt": prompt}, ensure_ascii=False).encode(encoding)
+        assert read("a.jsonl", content).entries == [Entry(prompt)]
 
 
 def test_a_single_column_keeps_its_commas_and_may_be_long(read):
@@ -109,8 +120,7 @@ def test_other_layouts_of_a_line(read):
         ("a.csv", 'id,prompt\n1,"open\n2,b', "line 2: a quote is not closed"),
         ("a.csv", "id,prompt\n1,", "line 2: prompt is empty"),
         ("a.csv", "prompt,max_tokens\na,2.5", "line 2: max_tokens must be a whole number"),
-        ("a.csv", "prompt\né\n".encode() + b"\xff", "line 3: the text is not valid UTF-8"),
-        ("a.xlsx", b"PK\3\4\0\0", "line 1: this is not text"),
+        ("a.xlsx", b"PK\3\4\0\0", "is not text"),
     ],
 )
 def test_a_bad_file_gets_the_line_and_the_cause(read, name, content, message):

@@ -114,10 +114,10 @@ def test_defaults_are_those_of_transformers(model_type):
     bare, full = find_model_config({"model_type": model_type}), find_model_config(stated)
 
     def meaning(plan):
-        sizes = {key: value for key, value in vars(plan).items() if key != "config"}
+        sizes = {key: value for key, value in vars(plan).items() if key != "values"}
         ropes = [plan.rope_parameters(sliding=sliding) for sliding in (False, True)]
         windows = [plan.window(layer) for layer in range(plan.layers)]
-        flags = [plan.config[key] for key in ("rms_norm_eps", "tie_word_embeddings")]
+        flags = [plan.values[key] for key in ("rms_norm_eps", "tie_word_embeddings")]
         context = plan.context_length(None)
         return sizes, ropes, windows, flags, context, plan.activation, plan.attention_scale
 

@@ -52,9 +52,9 @@ def test_later_passes_skip_the_tokens_that_left(ouro, monkeypatch):
     folder, weights = ouro
     rows, run_layers = [], Decoder._run_layers
 
-    def counted(self, cache, residual, batch, first):
+    def counted(self, cache, layers, residual, batch):
         rows.append(len(residual))
-        return run_layers(self, cache, residual, batch, first)
+        return run_layers(self, cache, layers, residual, batch)
 
     monkeypatch.setattr(Decoder, "_run_layers", counted)
     oracle, passes = Ouro(weights, THRESHOLD), 0

@@ -32,7 +32,7 @@ class GrpcServer(LiveServer):
     @contextmanager
     def stepping(self):
         """Holds the engine's steps back. Yields a function that lets so many through."""
-        runner, permits = self.engine._loop._runner, threading.Semaphore(0)
+        runner, permits = self.engine.core.runner, threading.Semaphore(0)
         advance = runner.advance
 
         def held(step):

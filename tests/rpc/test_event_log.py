@@ -4,7 +4,8 @@ import pytest
 
 from headrace.app.rpc.interceptor import OutOfRangeError
 from headrace.app.rpc.kv_events import EventLog
-from headrace.engine.cache.block_pool import BlockKey, BlockRemoved, BlockStored
+from headrace.engine.cache.block_pool import BlockKey
+from headrace.engine.cache.events import BlockRemoved, BlockStored
 
 
 def digest(number):

@@ -132,12 +132,12 @@ def test_the_callers_patience_bounds_its_wait(serve):
         wait_until(lambda: server.stats().running)
         with fails("RESOURCE_EXHAUSTED", "overloaded"):
             server.complete(metadata=[("x-max-wait-ms", "20")])
-        with fails("INVALID_ARGUMENT", "x-max-wait-ms"):
+        with fails("INVALID_ARGUMENT", "X-Max-Wait-Ms"):
             server.complete(metadata=[("x-max-wait-ms", "soon")])
 
         queued = server.worker.Generate(request(stream=True), timeout=20)
         wait_until(lambda: server.stats().waiting)
-        waits = {call.generations[0].caller.max_wait for call in server.gateway.calls}
+        waits = {call.generations[0].caller.max_wait for call in server.gateway.requests}
     assert 10 < max(waits - {None}) < 20
     assert list(running)
     assert list(queued)
@@ -154,7 +154,7 @@ def test_a_failed_step_is_an_error_and_never_a_finish(server, monkeypatch):
         step(1)
         next(call)
         with monkeypatch.context() as patch:
-            patch.setattr(server.engine._loop._runner, "advance", lambda step: ValueError("secret"))
+            patch.setattr(server.engine.core.runner, "advance", lambda step: ValueError("secret"))
             step(1)
             with fails("INTERNAL", "failed with ValueError") as failure:
                 assert not any(frame.HasField("complete") for frame in call)
@@ -208,7 +208,7 @@ def test_a_stalled_reader_is_dropped_and_its_reply_freed(serve):
         stalled = VllmEngineStub(channel).Generate(large)
         stalled.initial_metadata()
         generation = server.on_loop(
-            lambda: weakref.ref(next(iter(server.gateway.calls)).generations[0])
+            lambda: weakref.ref(next(iter(server.gateway.requests)).generations[0])
         )
         server.wait_idle()
         assert server.stats().generated_tokens < 32 * 2000

@@ -210,7 +210,7 @@ def test_a_busy_session_is_aborted_and_a_cancelled_call_leaves_it_usable(server)
                 attempt()
         assert session.info().idle_seconds == 0
         call.cancel()
-        wait_until(lambda: not server.gateway.calls)
+        wait_until(lambda: not server.gateway.requests)
 
     sampled = session.info().history_tokens - len(PROMPT)
     assert 1 <= sampled <= 2
@@ -225,7 +225,7 @@ def test_a_cancelled_append_keeps_its_tokens(server):
         call = server.sessions.AppendTokens.future(request)
         wait_until(lambda: server.stats().running)
         call.cancel()
-        wait_until(lambda: not server.gateway.calls)
+        wait_until(lambda: not server.gateway.requests)
     assert tokens(session.generate()) == server.complete(prompt).output_ids
 
 

@@ -246,7 +246,7 @@ def test_abort_ends_every_choice_of_the_named_request_only(server, stream):
         step(3)
         doomed.initial_metadata()
         spared = server.worker.Generate(request(request_id="b"))
-        wait_until(lambda: len(server.gateway.calls) == 2)
+        wait_until(lambda: len(server.gateway.requests) == 2)
         server.worker.Abort(pb.AbortRequest(request_ids=["unknown", "a"]))
         ends = [frame.complete for frame in doomed if frame.HasField("complete")]
 
@@ -276,7 +276,7 @@ def test_a_cancelled_call_stops_its_work(server, stream, steps):
             step(steps)
             call.initial_metadata()
         call.cancel()
-        wait_until(lambda: not server.gateway.calls)
+        wait_until(lambda: not server.gateway.requests)
     server.wait_idle()
     assert server.stats().generated_tokens - before.generated_tokens <= steps
     assert server.metric("headrace_requests_total", **left) == counted + 1

@@ -8,6 +8,7 @@ from pydantic import Field
 
 from headrace.app.chat.conversation import (
     Conversation,
+    ImagePart,
     Message,
     Part,
     Role,
@@ -16,7 +17,6 @@ from headrace.app.chat.conversation import (
     effort_kwargs,
 )
 from headrace.app.chat.fields import Many
-from headrace.app.gateway.media import ImagePart
 from headrace.app.http.routing import Schema
 from headrace.app.openai.chat_request import Detail, Effort, Function
 from headrace.app.openai.sampling import JsonSchemaFormat, ResponseFormat, SamplingRequest, Texts

@@ -1,15 +1,15 @@
 """POST /v1/responses, and GET and DELETE /v1/responses/{id}"""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable
 from typing import Annotated
 
 import orjson
 from fastapi import APIRouter, Depends, Request, Response
 
 from headrace.app.gateway.turn import begin_turn
-from headrace.app.http.replies import EventStream, JsonReply, event
+from headrace.app.http.replies import JsonReply
 from headrace.app.http.routing import Admitted, Authenticated, JsonRoute
+from headrace.app.http.streams import typed_stream
 from headrace.app.openai.chat_logprobs import MANY_LOGPROBS
 from headrace.app.openai.responses.request import ResponsesRequest
 from headrace.app.openai.responses.store import ResponseStore
@@ -56,16 +56,12 @@ async def create_response(ctx: Admitted, store: Store, request: ResponsesRequest
             )
         return body
 
-    async def events() -> AsyncIterator[bytes]:
-        yield _render(writer.begin())
-        async for piece in turn:
-            if rendered := _render(writer.add(piece)):
-                yield rendered
+    def end() -> list[Json]:
         keep()
-        yield _render([writer.end()])
+        return [writer.end()]
 
     if request.stream:
-        return EventStream(ctx, events(), lambda error: _render([writer.error(error)]))
+        return typed_stream(ctx, turn, writer, writer.error, end)
     (piece,) = await turn.whole()
     if len(piece.output.logprobs or ()) > MANY_LOGPROBS:
         await asyncio.to_thread(list, writer.add(piece))
@@ -85,7 +81,3 @@ async def delete_response(ctx: Authenticated, store: Store, response_id: str) ->
     """Forget a stored response."""
     store.delete(ctx.tenant, response_id)
     return JsonReply({"id": response_id, "object": "response", "deleted": True})
-
-
-def _render(events: Iterable[Json]) -> bytes:
-    return b"".join([event(data, data["type"]) for data in events])

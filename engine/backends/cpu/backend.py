@@ -24,8 +24,9 @@ from headrace.engine.backends.base import (
     Stack,
     StagedBatch,
 )
-from headrace.engine.backends.batch import Batch, Floats, SamplerOutput, SampleRow
+from headrace.engine.backends.batch import Batch, Floats, Ints
 from headrace.engine.backends.cpu import _native
+from headrace.engine.backends.sampling import SamplingBatch
 
 _FORMATS = {torch.float32: _native.Format.float32, torch.bfloat16: _native.Format.bfloat16}
 _UNRECORDABLE = "a compiled stack may use only the backend's own operations"
@@ -38,11 +39,12 @@ class PackedLinear(Linear):
 
 @dataclass(eq=False)
 class CpuBatch(StagedBatch):
-    native: _native.Batch
+    native: list[_native.Batch]  # for each cache group
 
 
 class PagedCache(KVCache):
-    def __init__(self, native: _native.Cache, block_size: int) -> None:
+    def __init__(self, native: _native.Cache, layers: int, block_size: int) -> None:
+        self.layers = layers
         self.native = native
         self.block_size = block_size
 
@@ -105,22 +107,19 @@ class CpuBackend(Backend):
 
     def allocate_cache(self, shape: CacheShape, blocks: int, block_size: int) -> KVCache:
         sizes = (shape.layers, shape.kv_heads, shape.head_dim, blocks, block_size)
-        return PagedCache(_native.Cache(self.machine, _FORMATS[self.dtype], *sizes), block_size)
+        native = _native.Cache(self.machine, _FORMATS[self.dtype], *sizes)
+        return PagedCache(native, shape.layers, block_size)
 
     def token_bytes(self, shape: CacheShape) -> int:
         padded = shape.head_dim + -shape.head_dim % _native.PAGE
         return super().token_bytes(CacheShape(shape.layers, shape.kv_heads, padded))
 
     def stage(self, batch: Batch, previous: Tensor | None = None) -> StagedBatch:
-        native = _native.Batch(
-            batch.positions,
-            batch.slots,
-            batch.starts,
-            batch.block_tables,
-            batch.sinks,
-            batch.windows,
-            batch.dropped,
-        )
+        windows = (batch.sinks, batch.windows, batch.dropped)
+        native = [
+            _native.Batch(batch.positions, slots, batch.starts, tables, *windows)
+            for slots, tables in zip(batch.slots, batch.block_tables, strict=True)
+        ]
         return CpuBatch(batch, self.upload(batch.token_ids), native)
 
     def embed(self, table: Linear, token_ids: Tensor, scale: float = 1.0) -> Tensor:
@@ -160,18 +159,17 @@ class CpuBackend(Backend):
     ) -> Tensor:
         def record(program: _native.Program, qkv: int) -> int:
             assert isinstance(cache, PagedCache)
-            return program.attend(qkv, _attention(attention), cache.native, cache_layer)
+            group, layer = divmod(cache_layer, cache.layers)
+            return program.attend(qkv, _attention(attention), cache.native, layer, group)
 
         return self._apply(record, qkv, batch=batch)
 
     def logits(self, hidden: Tensor, head: Linear) -> Tensor:
         return self.linear(hidden, head)
 
-    def sample(
-        self, logits: Tensor, rows: list[SampleRow], previous: Tensor | None = None
-    ) -> Tensor:
-        table = np.empty((len(rows), SamplerOutput.columns(rows)), np.float32)
-        self.machine.sample(_floats(logits), rows, table)
+    def sample(self, logits: Tensor, rows: SamplingBatch, previous: Tensor | None = None) -> Tensor:
+        table = np.empty((len(rows), rows.columns), np.float32)
+        self.machine.sample(_floats(logits), rows.params.view(np.uint8), rows.adjustments, table)
         return torch.from_numpy(table)
 
     def compile(self, stack: Stack) -> Stack:
@@ -187,6 +185,9 @@ class CpuBackend(Backend):
             return _run(*recording, [residual], batch)
 
         return replay
+
+    def store_rows(self, table: Tensor, indices: Ints, rows: Tensor) -> None:
+        table.numpy()[indices] = _floats(rows)
 
     def download(self, tensors: list[Tensor]) -> Callable[[], list[Floats]]:
         return lambda: [tensor.numpy() for tensor in tensors]
@@ -217,7 +218,7 @@ def _run(
     arrays.append(np.empty((*arrays[0].shape[:-1], program.width(result)), np.float32))
     assert batch is None or isinstance(batch, CpuBatch)
     rows = [array.reshape(-1, array.shape[-1]) for array in arrays]
-    program.run(rows, batch.native if batch else None)
+    program.run(rows, batch.native if batch else [])
     return torch.from_numpy(arrays[-1])
 
 

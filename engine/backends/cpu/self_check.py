@@ -1,11 +1,11 @@
 """A few milliseconds of every kernel against the reference, before any request relies on them."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from headrace.engine.backends.base import Attention, Backend, CacheShape, Norm, Rope
-from headrace.engine.backends.batch import Batch, SampleRow
+from headrace.engine.backends.batch import simple_batch
+from headrace.engine.backends.sampling import SampleRow, SamplingBatch
 
 _TOKENS, _WIDTH, _OUTPUTS = 19, 70, 102  # none a multiple of a vector, a panel or a tile
 _TOLERANCE = 0.03  # of the largest value: bfloat16 rounds to 0.002, a wrong kernel is off by 1
@@ -30,7 +30,7 @@ def _results(ops: Backend) -> dict[str, Tensor]:
     linear = ops.pack(weight, random(_OUTPUTS), lookup=True)
     residual, norm = random(_TOKENS, _OUTPUTS), Norm(random(_OUTPUTS), 1e-5)
     row = SampleRow(uniform=0.5, temperature=0.8, top_k=50, top_p=0.9, top_logprobs=3)
-    draws = ops.sample(random(1, 300), [row])
+    draws = ops.sample(random(1, 300), SamplingBatch.of([row]))
     return {
         "embed": ops.embed(linear, torch.tensor([0, _OUTPUTS - 1])),
         "linear": ops.linear(x, linear),
@@ -43,9 +43,7 @@ def _results(ops: Backend) -> dict[str, Tensor]:
 
 
 def _attend(ops: Backend, qkv: Tensor) -> Tensor:
-    positions, zero = np.arange(_TOKENS, dtype=np.int32), np.zeros(1, np.int32)
-    starts, table = np.array([0, _TOKENS], np.int32), np.array([[0, 1]], np.int32)
-    batch = ops.stage(Batch(positions, positions, positions, starts, table, zero, zero, zero))
+    batch = ops.stage(simple_batch([([0] * _TOKENS, 0, [0, 1])], block_size=16))
     rope = Rope(0.7 ** torch.arange(40, dtype=torch.float64))
     cache = ops.allocate_cache(CacheShape(1, 1, 80), blocks=2, block_size=16)
     return ops.attend(qkv, Attention(2, 1, 80, 80**-0.5, rope), cache, 0, batch)

@@ -18,7 +18,7 @@ from headrace.engine.backends.base import (
     Stack,
     StagedBatch,
 )
-from headrace.engine.backends.batch import Batch, Floats, SampleRow
+from headrace.engine.backends.batch import Batch, Floats
 from headrace.engine.backends.cuda import transfer
 from headrace.engine.backends.cuda.graphs import GraphedStack, graph_sizes
 from headrace.engine.backends.cuda.kernels import sampling
@@ -30,6 +30,7 @@ from headrace.engine.backends.cuda.kernels.rotary import rotate_and_store
 from headrace.engine.backends.cuda.memory import profile_memory
 from headrace.engine.backends.cuda.staging import DeviceBatch, stage_batch
 from headrace.engine.backends.reference import DenseCache, DenseLinear
+from headrace.engine.backends.sampling import SamplingBatch
 from headrace.engine.errors import StartupError
 from headrace.engine.options import EngineOptions
 
@@ -54,6 +55,7 @@ class CudaBackend(Backend):
 
     def __init__(self, device: torch.device, dtype: torch.dtype, options: EngineOptions) -> None:
         self.device = device
+        self.is_gpu = device.type == "cuda"
         self.dtype = self.activation_dtype = dtype
         self._utilization = options.gpu_memory_utilization
         self._invariant = options.batch_invariant
@@ -87,7 +89,7 @@ class CudaBackend(Backend):
 
     def stage(self, batch: Batch, previous: Tensor | None = None) -> StagedBatch:
         tokens, pad_to = len(batch.token_ids), 0
-        if tokens == len(batch.block_tables):
+        if tokens == len(batch.sinks):
             pad_to = next((size for size in self._graph_sizes if size >= tokens), 0)
         return stage_batch(batch, previous, self.device, invariant=self._invariant, pad_to=pad_to)
 
@@ -123,12 +125,13 @@ class CudaBackend(Backend):
         batch: StagedBatch,
     ) -> Tensor:
         assert isinstance(cache, DeviceCache) and isinstance(batch, DeviceBatch)
-        keys, values = cache.data[cache_layer]
+        number, layer = divmod(cache_layer, cache.layers)
+        group, (keys, values) = batch.groups[number], cache.data[layer]
         _check_shapes(qkv, attention, keys, batch)
-        queries = rotate_and_store(qkv, attention, keys, values, batch)
+        queries = rotate_and_store(qkv, attention, keys, values, group.tokens)
         out: Tensor = keys.new_empty(len(qkv), attention.heads * attention.head_dim)
         tables, wanted = batch.block_tables, self._wanted_programs
-        for tiles in batch.tiles:
+        for tiles in group.tiles:
             paged_attention(queries, keys, values, out, tiles, tables, attention, wanted)
         return out
 
@@ -143,9 +146,7 @@ class CudaBackend(Backend):
             logits = torch.mm(hidden.float(), head.weight.T.float())
         return logits if head.bias is None else logits.add_(head.bias)
 
-    def sample(
-        self, logits: Tensor, rows: list[SampleRow], previous: Tensor | None = None
-    ) -> Tensor:
+    def sample(self, logits: Tensor, rows: SamplingBatch, previous: Tensor | None = None) -> Tensor:
         return sampling.sample(logits, rows, previous)
 
     def compile(self, stack: Stack) -> Stack:
@@ -183,7 +184,7 @@ def _check_shapes(qkv: Tensor, attention: Attention, keys: Tensor, batch: Device
     heads, kv_heads, size = attention.heads, attention.kv_heads, attention.head_dim
     pairs = len(attention.rope.frequencies) if attention.rope else 0
     norms = (attention.query_norm, attention.key_norm)
-    rows = len(batch.host.token_ids) or len(batch.tokens)  # a graph is recorded on padding alone
+    rows = len(batch.host.token_ids) or batch.rows  # a graph is recorded on padding alone
     if (
         qkv.shape != (rows, (heads + 2 * kv_heads) * size)
         or keys.shape[2:] != (kv_heads, size)

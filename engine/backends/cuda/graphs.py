@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from headrace.engine.backends.base import Stack, StagedBatch
-from headrace.engine.backends.batch import Batch
-from headrace.engine.backends.cuda.staging import DeviceBatch, stage_batch
+from headrace.engine.backends.batch import build_batch
+from headrace.engine.backends.cuda.staging import DeviceBatch, GroupTables, stage_batch
 
 _SIZES = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 513, 32))
 _TABLE_CAPACITY = 1 << 22  # int32s; a step with wider block tables than fit here runs eagerly
@@ -40,27 +40,29 @@ class GraphedStack:
     def __call__(self, residual: Tensor, batch: StagedBatch) -> Tensor:
         assert isinstance(batch, DeviceBatch)
         if not self._replays:  # only now is the residual's width known
-            self._record_all(residual.shape[1], residual.device)
+            self._record_all(residual.shape[1], len(batch.groups), residual.device)
         if not batch.padded or len(batch.whole) > len(self._tables):
             return self._stack(residual, batch)
         self._tables[: len(batch.whole)].copy_(batch.whole)
         self._residual[: len(residual)].copy_(residual)
-        return self._replays[len(batch.tokens)]()[: len(residual)]
+        return self._replays[batch.rows]()[: len(residual)]
 
-    def _record_all(self, width: int, device: torch.device) -> None:
+    def _record_all(self, width: int, groups: int, device: torch.device) -> None:
         self._tables = torch.zeros(_TABLE_CAPACITY, dtype=torch.int32, device=device)
         self._residual = torch.zeros(self._sizes[-1], width, dtype=torch.float32, device=device)
         # Under Triton's interpreter, a replay is a second run from the same buffers.
         record = _Recorder(device).record if device.type == "cuda" else lambda step: step
         replays = {}
         for size in reversed(self._sizes):  # smaller graphs then fit in the pool of the larger
-            replays[size] = record(partial(self._stack, self._residual[:size], self._blank(size)))
+            blank = self._blank(size, groups)
+            replays[size] = record(partial(self._stack, self._residual[:size], blank))
         self._replays = replays
 
-    def _blank(self, size: int) -> DeviceBatch:
+    def _blank(self, size: int, groups: int) -> DeviceBatch:
         """Fill the persistent tables with `size` rows of padding, which store nothing."""
         none = np.empty(0, np.int32)
-        empty = Batch(none, none, none, np.zeros(1, np.int32), none[:, None], none, none, none)
+        no_tables, no_windows = np.empty((groups, 0, 1), np.int32), np.empty((3, 0), np.int32)
+        empty = build_batch([], none, none, no_tables, no_windows, block_size=1)
         tables = self._tables
         blank = stage_batch(empty, None, tables.device, invariant=self._invariant, pad_to=size)
         tables[: len(blank.whole)].copy_(blank.whole)
@@ -68,11 +70,14 @@ class GraphedStack:
         def persistent(part: Tensor) -> Tensor:
             return tables[part.storage_offset() :][: part.numel()].view(part.shape)
 
-        (tiles,) = blank.tiles
+        def in_place(group: GroupTables) -> GroupTables:
+            (tiles,) = group.tiles
+            tiles = replace(tiles, records=persistent(tiles.records), longest=_ANY_CONTEXT)
+            return GroupTables(persistent(group.tokens), [tiles])
+
         return replace(
             blank,
-            tokens=persistent(blank.tokens),
-            tiles=[replace(tiles, records=persistent(tiles.records), longest=_ANY_CONTEXT)],
+            groups=[in_place(group) for group in blank.groups],
             block_tables=tables[len(blank.whole) :],
             whole=tables,
         )

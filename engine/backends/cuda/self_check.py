@@ -7,16 +7,9 @@ import torch
 from torch import Tensor
 
 from headrace.engine.backends.base import Attention, Backend, CacheShape, Norm, Rope, StagedBatch
-from headrace.engine.backends.batch import (
-    Batch,
-    Floats,
-    Ints,
-    Penalties,
-    SamplerOutput,
-    SampleRow,
-    pending_token,
-)
+from headrace.engine.backends.batch import Batch, Floats, Ints, pending_token
 from headrace.engine.backends.reference import ReferenceBackend
+from headrace.engine.backends.sampling import Penalties, SamplerOutput, SampleRow, SamplingBatch
 
 _WIDTH, _VOCAB, _BLOCK_SIZE, _BLOCKS_EACH = 128, 512, 16, 5
 _HEADS, _KV_HEADS, _HEAD_DIM = 4, 1, 128
@@ -87,8 +80,10 @@ def _batch(spans: tuple[tuple[int, int], ...]) -> Batch:
     token_ids = (37 * positions + owners) % _VOCAB
     token_ids[-1] = pending_token(0)
     starts, sinks, windows, dropped = np.cumsum([0, *counts]), [0, 4, 0], [0, 8, 0], [0, 0, 0]
-    arrays = (token_ids, positions, slots, starts, tables, sinks, windows, dropped)
-    return Batch(*map(_ints, arrays))
+    per_token = _ints(token_ids), _ints(positions), _ints([slots])
+    return Batch(
+        *per_token, _ints(starts), _ints([tables]), _ints(sinks), _ints(windows), _ints(dropped)
+    )
 
 
 def _check_sampling(backend: Backend, reference: Backend) -> None:
@@ -97,7 +92,7 @@ def _check_sampling(backend: Backend, reference: Backend) -> None:
     best = logits[1].topk(4).indices.tolist()
     greedy = SampleRow(source=1, top_logprobs=3)
     drawn = replace(greedy, temperature=1.5, uniform=0.7, processed=True)
-    rows = [
+    listed = [
         SampleRow(),
         replace(drawn, top_k=20, top_p=0.8),
         replace(drawn, min_p=0.05),
@@ -105,6 +100,7 @@ def _check_sampling(backend: Backend, reference: Backend) -> None:
         replace(drawn, top_k=8, penalties=Penalties(0.5, 0.25, 1.2, _ints(best + best[:1]), 2)),
         replace(greedy, mask=np.full(logits.shape[1] // 32, 0x80000001, np.uint32)),
     ]
+    rows = SamplingBatch.of(listed)
     (actual,) = backend.download([backend.sample(logits.to(backend.device), rows)])()
     if not np.allclose(actual, reference.sample(logits, rows).numpy(), rtol=0, atol=1e-3):
         raise MismatchError("the sampler's draws or logprobs differ")

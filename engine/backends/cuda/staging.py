@@ -26,13 +26,24 @@ class Tiles:
     longest: int  # no query sees more keys than this
 
 
-@dataclass(eq=False)
-class DeviceBatch(StagedBatch):
+@dataclass(frozen=True)
+class GroupTables:
+    """Of one cache group."""
+
     tokens: Tensor  # [rows, 3] slot (-1 for padding), position, position for sinks (-1: none)
     tiles: list[Tiles]
+
+
+@dataclass(eq=False)
+class DeviceBatch(StagedBatch):
+    groups: list[GroupTables]
     block_tables: Tensor  # flat, so that its width is no part of any kernel's arguments
-    whole: Tensor  # holds all three, the block tables last
-    padded: bool  # then all but the block tables lie where `len(tokens)` alone puts them
+    whole: Tensor  # holds all of them, the block tables last
+    padded: bool  # then all but the block tables lie where `rows` alone puts them
+
+    @property
+    def rows(self) -> int:
+        return len(self.groups[0].tokens)
 
 
 def stage_batch(
@@ -48,7 +59,7 @@ def stage_batch(
     counts = np.diff(batch.starts)
     # In int64: a window may be as large as int32 allows.
     near = np.repeat(np.where(sinks > 0, sinks.astype(np.int64) + batch.windows - 1, -1), counts)
-    tokens = np.stack([batch.slots, batch.positions, np.minimum(batch.positions, near)], axis=1)
+    near = np.minimum(batch.positions, near)
 
     sizes = np.where(counts == 1, 1, _CHUNK_TILE)
     if invariant:
@@ -56,21 +67,25 @@ def stage_batch(
     kinds = [_INVARIANT_TILE if invariant else 1] if pad_to else np.unique(sizes).tolist()
     records = [_cut_tiles(batch, sinks, np.flatnonzero(sizes == size), size) for size in kinds]
     longest = [int((r[:, 2] + r[:, 1] - r[:, 6]).max(initial=1)) for r in records]
-    token_ids = batch.token_ids
-    if pad_to:
-        tokens, token_ids = _pad(tokens, pad_to, -1), _pad(token_ids, pad_to, 0)
-        records = [_pad(records[0], pad_to, 0)]
 
-    packed = upload([token_ids, tokens, *records, batch.block_tables.ravel()], device)
-    ids, on_device, *tile_records, block_tables = packed.parts
+    arrays = [_pad(batch.token_ids, pad_to, 0)]
+    for group, slots in enumerate(batch.slots):
+        arrays.append(_pad(np.stack([slots, batch.positions, near], axis=1), pad_to, -1))
+        table_start = np.array([0, 0, 0, group * batch.block_tables[0].size, 0, 0, 0], np.int32)
+        arrays += [_pad(tiles + table_start, pad_to, 0) for tiles in records]
+    packed = upload([*arrays, batch.block_tables.ravel()], device)
+    ids, *parts, block_tables = packed.parts
     ids = ids[: len(batch.token_ids)]
     if (lowest := int(batch.token_ids.min(initial=0))) < 0:
         # On the device, a bad index would end the CUDA context and with it every request.
         if previous is None or pending_token(lowest) >= len(previous):
             raise IndexError("a pending token names a row that the previous step did not draw")
         ids = resolve_pending(ids, previous)
-    tiles = [Tiles(*fields) for fields in zip(kinds, tile_records, longest, strict=True)]
-    return DeviceBatch(batch, ids, on_device, tiles, block_tables, packed.whole, bool(pad_to))
+    groups = []
+    for first in range(0, len(parts), 1 + len(kinds)):
+        tiles = map(Tiles, kinds, parts[first + 1 :], longest)
+        groups.append(GroupTables(parts[first], list(tiles)))
+    return DeviceBatch(batch, ids, groups, block_tables, packed.whole, bool(pad_to))
 
 
 def _cut_tiles(batch: Batch, sinks: Ints, sequences: np.ndarray, size: int) -> Ints:
@@ -83,7 +98,7 @@ def _cut_tiles(batch: Batch, sinks: Ints, sequences: np.ndarray, size: int) -> I
         firsts,
         np.minimum(size, ends[owners] - firsts),
         batch.positions[firsts],
-        owners * batch.block_tables.shape[1],
+        owners * batch.block_tables.shape[2],
         sinks[owners],
         batch.windows[owners],
         batch.dropped[owners],
@@ -93,6 +108,8 @@ def _cut_tiles(batch: Batch, sinks: Ints, sequences: np.ndarray, size: int) -> I
 
 
 def _pad(array: Ints, rows: int, value: int) -> Ints:
+    if len(array) >= rows:
+        return array
     padded = np.full((rows, *array.shape[1:]), value, np.int32)
     padded[: len(array)] = array
     return padded

@@ -1,7 +1,7 @@
 """Any compatible decoder: transformers' modules on paged attention, with the batch as one row."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,14 +9,14 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from headrace.engine.backends.base import Attention, Backend, CacheShape, KVCache, StagedBatch
+from headrace.engine.backends.batch import simple_batch
 from headrace.engine.errors import StartupError
 from headrace.engine.info import ModelInfo
-from headrace.engine.models.base import Forward, Model
+from headrace.engine.models.base import Model
 from headrace.engine.models.checkpoint import Checkpoint
 from headrace.engine.models.modules import compatibility
 from headrace.engine.models.modules.compatibility import IncompatibleError
 from headrace.engine.models.modules.packing import load_pretrained, pack_layers, pack_tables
-from headrace.engine.worker.step import Span, pack
 
 _IMPLEMENTATION = "headrace"
 _TRIAL_TOKENS = 4
@@ -42,15 +42,16 @@ class CompatibleDecoder(Model):
         except IncompatibleError as reason:
             raise StartupError(f"{kind.__name__} cannot be served: {reason}") from reason
 
-    def bind(self, cache: KVCache) -> None:
+    def bind(self, cache: KVCache, cache_layers: Sequence[int] = ()) -> None:
         self._cache = cache
+        self._cache_layers = cache_layers or range(len(self._layers))
 
     def embed(self, batch: StagedBatch) -> Tensor:
         """Nothing: the modules embed the ids themselves, and some need them later on."""
         return torch.empty((len(batch.token_ids), 0), device=self.backend.device)
 
-    def forward(self, embeddings: Tensor, batch: StagedBatch) -> Forward:
-        layers = enumerate(self._layers)
+    def forward(self, embeddings: Tensor, batch: StagedBatch) -> Tensor:
+        layers = zip(self._cache_layers, self._layers, strict=True)
 
         def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, _: Any) -> Tensor:
             cache_layer, attention = next(layers)
@@ -60,7 +61,7 @@ class CompatibleDecoder(Model):
             return result.float().view(1, -1, attention.heads, attention.head_dim)
 
         positions = self.backend.upload(batch.host.positions)
-        return Forward(self._run(batch.token_ids.long(), positions, attend))
+        return self._run(batch.token_ids.long(), positions, attend)
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits: Tensor = self._model(inputs_embeds=hidden.float()[None]).logits[0]
@@ -96,6 +97,7 @@ class CompatibleDecoder(Model):
         compatibility.check_layers(self._layers, text, context)
         first = self._layers[0]
         self.cache_shape = CacheShape(len(self._layers), first.kv_heads, first.head_dim)
+        self.layer_windows = [layer.window for layer in self._layers]
         expected = stock.last_hidden_state.transpose(0, 1).flatten(0, 1)
         compatibility.check_agreement(self._decode_side_by_side(ids.tolist()), expected)
 
@@ -133,7 +135,7 @@ class CompatibleDecoder(Model):
         self.bind(self.backend.allocate_cache(self.cache_shape, len(prompts), block_size))
         states = []
         for position, tokens in enumerate(zip(*prompts, strict=True)):
-            spans = [Span([token], position, [block]) for block, token in enumerate(tokens)]
-            batch = self.backend.stage(pack(spans, block_size))
-            states.append(self.forward(self.embed(batch), batch).hidden)
+            spans = [([token], position, [block]) for block, token in enumerate(tokens)]
+            batch = self.backend.stage(simple_batch(spans, block_size))
+            states.append(self.forward(self.embed(batch), batch))
         return torch.cat(states)

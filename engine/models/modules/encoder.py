@@ -1,6 +1,6 @@
 """Models that only embed. They see each prompt whole, with transformers' own attention."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from transformers import MODEL_MAPPING
 
 from headrace.engine.backends.base import Backend, CacheShape, KVCache, StagedBatch
 from headrace.engine.info import ModelInfo
-from headrace.engine.models.base import Forward, Model
+from headrace.engine.models.base import Model
 from headrace.engine.models.checkpoint import Checkpoint
 from headrace.engine.models.modules.packing import load_pretrained, pack_layers, pack_tables
 from headrace.engine.models.pooling import Pooling
@@ -58,7 +58,7 @@ class Encoder(Model):
             rotary=False,
         )
 
-    def bind(self, cache: KVCache) -> None:
+    def bind(self, cache: KVCache, cache_layers: Sequence[int] = ()) -> None:
         """It keeps nothing from one step to the next."""
 
     def embed(self, batch: StagedBatch) -> Tensor:
@@ -66,7 +66,7 @@ class Encoder(Model):
         size = (len(batch.token_ids), self.info.hidden_size)
         return torch.empty(size, device=self.backend.device)
 
-    def forward(self, embeddings: Tensor, batch: StagedBatch) -> Forward:
+    def forward(self, embeddings: Tensor, batch: StagedBatch) -> Tensor:
         starts, upload = batch.host.starts, self.backend.upload
         lengths = np.diff(starts)
         for group in _alike_in_length(lengths.tolist()):
@@ -78,7 +78,7 @@ class Encoder(Model):
             hidden = self._model(input_ids=ids, attention_mask=mask).last_hidden_state
             kept = hidden.flatten(0, 1)[upload(np.flatnonzero(real).astype(np.int32))]
             embeddings.index_copy_(0, upload(rows[real]), kept)
-        return Forward(embeddings)
+        return embeddings
 
     def logits(self, hidden: Tensor) -> Tensor:
         raise NotImplementedError(f"{self.info.architecture} is an encoder, and has no head")

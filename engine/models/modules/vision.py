@@ -12,10 +12,10 @@ from transformers.models.idefics3 import modeling_idefics3
 
 from headrace.engine.backends.batch import Floats
 from headrace.engine.errors import StartupError
-from headrace.engine.frontend.images import load_processor
 from headrace.engine.info import VisionInfo
 from headrace.engine.models.decoder import Decoder
 from headrace.engine.models.modules.packing import pack_layers
+from headrace.engine.models.processor import load_processor
 from headrace.engine.models.weights import DecoderWeights
 
 

@@ -8,7 +8,7 @@
 
 namespace headrace {
 
-// As in engine/backends/sampling.py.
+// One cache group of the Batch in engine/backends/batch.py.
 struct BatchArrays {
   std::span<const int32_t> positions, slots, starts, block_tables, sinks, windows, dropped;
   size_t table_width;
@@ -37,5 +37,7 @@ class Batch {
   std::vector<int32_t> tables_, starts_;
   size_t table_width_;
 };
+
+using Batches = std::vector<const Batch*>;  // for each cache group; they differ only in blocks
 
 }  // namespace headrace

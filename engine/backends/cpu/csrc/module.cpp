@@ -6,6 +6,8 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <cstring>
+
 #include "check.h"
 #include "sampler.h"
 
@@ -61,19 +63,10 @@ void embed(const Weights& weights, const Ints& ids, float scale, const Table& re
   }
 }
 
-// Reads SampleRows straight from Python's objects, and keeps the arrays that they point into.
-class RowReader {
+// Reads Python's Adjustments, and keeps the arrays that they point into.
+class AdjustmentReader {
  public:
-  SampleRow read(nb::handle from) {
-    SampleRow row{.source = nb::cast<int>(from.attr("source")),
-                  .top_logprobs = nb::cast<int>(from.attr("top_logprobs")),
-                  .target = nb::cast<int>(from.attr("target")),
-                  .top_k = int64_t(std::min(nb::cast<double>(from.attr("top_k")), 1e9)),
-                  .uniform = nb::cast<double>(from.attr("uniform")),
-                  .temperature = nb::cast<double>(from.attr("temperature")),
-                  .top_p = nb::cast<double>(from.attr("top_p")),
-                  .min_p = nb::cast<double>(from.attr("min_p")),
-                  .processed = nb::cast<bool>(from.attr("processed"))};
+  void read(nb::handle from, SampleRow& row) {
     if (const nb::object bias = from.attr("bias"); !bias.is_none()) {
       row.bias_ids = hold<int32_t>(bias[0]);
       row.bias_values = hold<float>(bias[1]);
@@ -86,7 +79,6 @@ class RowReader {
       row.repetition = float(nb::cast<double>(penalties.attr("repetition")));
     }
     if (const nb::object mask = from.attr("mask"); !mask.is_none()) row.mask = hold<uint32_t>(mask);
-    return row;
   }
 
  private:
@@ -100,22 +92,27 @@ class RowReader {
   std::vector<nb::ndarray<nb::ro>> held_;
 };
 
-void sample_rows(Machine& machine, const Table& logits, const nb::list& objects,
-                 const Table& table) {
-  RowReader reader;
-  std::vector<SampleRow> rows;
-  for (const nb::handle object : objects) rows.push_back(reader.read(object));
+void sample_rows(Machine& machine, const Table& logits, const Array<const uint8_t>& params,
+                 const nb::dict& adjustments, const Table& table) {
+  require(params.size() % sizeof(RowParams) == 0, "the rows' parameters have the wrong layout");
+  std::vector<SampleRow> rows(params.size() / sizeof(RowParams));
+  for (size_t i = 0; i < rows.size(); i++)
+    std::memcpy(static_cast<RowParams*>(&rows[i]), params.data() + i * sizeof(RowParams),
+                sizeof(RowParams));
+  AdjustmentReader reader;
+  for (const auto [index, adjustment] : adjustments)
+    reader.read(adjustment, rows.at(nb::cast<size_t>(index)));
   // One row takes less time than winning the GIL back might.
   std::optional<nb::gil_scoped_release> unlocked;
   if (rows.size() > 1) unlocked.emplace();
   sample(machine, matrix_of(logits), rows, matrix_of(table));
 }
 
-void run(const Program& program, const std::vector<Table>& arrays, const Batch* batch) {
+void run(const Program& program, const std::vector<Table>& arrays, const Batches& batches) {
   std::vector<Matrix> matrices;
   for (const auto& array : arrays) matrices.push_back(matrix_of(array));
   const nb::gil_scoped_release unlocked;
-  program.run(matrices, batch);
+  program.run(matrices, batches);
 }
 
 nb::dict take_profile(Machine& machine) {
@@ -184,7 +181,7 @@ NB_MODULE(_native, m) {
   nb::class_<Machine>(m, "Machine")
       .def(nb::init<const std::string&, int>())
       .def("pack", pack, "format"_a, "parts"_a, "bias"_a.none(), "epilogue"_a)
-      .def("sample", sample_rows, "logits"_a, "rows"_a, "table"_a.noconvert())
+      .def("sample", sample_rows, "logits"_a, "params"_a, "adjustments"_a, "table"_a.noconvert())
       .def("take_profile", take_profile);
   nb::class_<Program>(m, "Program")
       .def(nb::init<std::shared_ptr<Machine>>())
@@ -195,7 +192,7 @@ NB_MODULE(_native, m) {
       .def("attend", &Program::attend)
       .def("width", &Program::width)
       .def("finish", &Program::finish)
-      .def("run", run, "arrays"_a.noconvert(), "batch"_a.none());
+      .def("run", run, "arrays"_a.noconvert(), "batches"_a);
 }
 
 }  // namespace headrace

@@ -60,7 +60,8 @@ void Program::add_linear(int x, std::shared_ptr<const Weights> weights, int resi
   ops.push_back(NormOp{projected, residual, std::move(*branch), true});
 }
 
-int Program::attend(int qkv, Attention a, std::shared_ptr<const Cache> cache, int layer) {
+int Program::attend(int qkv, Attention a, std::shared_ptr<const Cache> cache, int layer,
+                    int group) {
   require(a.kv_heads == cache->kv_heads && a.head_dim == cache->head_dim,
           "the attention's heads are not the cache's");
   require(a.heads > 0 && a.kv_heads > 0 && a.heads % a.kv_heads == 0,
@@ -80,7 +81,7 @@ int Program::attend(int qkv, Attention a, std::shared_ptr<const Cache> cache, in
   }
   const LayerView view = cache->layer(layer);
   const int y = make_value(a.heads * a.head_dim);
-  ops.push_back(AttendOp{qkv, y, std::move(a), std::move(cache), view, rope});
+  ops.push_back(AttendOp{qkv, y, std::move(a), std::move(cache), view, group, rope});
   return y;
 }
 
@@ -114,7 +115,7 @@ void Program::finish(int result) {
   }
 }
 
-void Program::run(const std::vector<Matrix>& arrays, const Batch* batch) const {
+void Program::run(const std::vector<Matrix>& arrays, const Batches& batches) const {
   require(result_ >= 0, "the program is not finished");
   require(arrays.size() == size_t(inputs_) + 1, "the program takes its inputs and then its result");
   const Matrix& result = arrays.back();
@@ -125,7 +126,7 @@ void Program::run(const std::vector<Matrix>& arrays, const Batch* batch) const {
                                 arrays[value.array].width == size_t(value.width)),
             "a tensor has the wrong shape");
   if (result.rows == 0) return;
-  replay(*this, arrays, batch);
+  replay(*this, arrays, batches);
   if (const Matrix& held = arrays[values[result_].array]; &held != &result)
     std::memmove(result.data, held.data, result.rows * result.width * sizeof(float));
 }

@@ -50,6 +50,7 @@ struct AttendOp {
   Attention attention;
   std::shared_ptr<const Cache> cache;
   LayerView layer;
+  int group;
   int rope;  // index into Program::ropes, or -1
 };
 
@@ -69,13 +70,13 @@ class Program {
   int norm(int x, Norm);
   int linear(int x, std::shared_ptr<const Weights>);
   void add_linear(int x, std::shared_ptr<const Weights>, int residual, std::optional<Norm> branch);
-  int attend(int qkv, Attention, std::shared_ptr<const Cache>, int layer);
+  int attend(int qkv, Attention, std::shared_ptr<const Cache>, int layer, int group);
 
   // Ends the recording, and gives each value between the inputs and `result` a place.
   void finish(int result);
 
-  // `arrays` holds each input and then the result. `batch` may be null if nothing attends.
-  void run(const std::vector<Matrix>& arrays, const Batch* batch) const;
+  // `arrays` holds each input and then the result. `batches` may be empty if nothing attends.
+  void run(const std::vector<Matrix>& arrays, const Batches& batches) const;
 
   int width(int value) const;
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <tuple>
 #include <utility>
 
 #include "check.h"
@@ -32,11 +33,11 @@ size_t operand_stride(const Weights& weights) {
 
 class Replay {
  public:
-  Replay(const Program& program, const std::vector<Matrix>& arrays, const Batch* batch)
+  Replay(const Program& program, const std::vector<Matrix>& arrays, const Batches& batches)
       : program_(program),
         machine_(*program.machine),
         arrays_(arrays),
-        batch_(batch),
+        batches_(batches),
         rows_(int(arrays[0].rows)) {
     for (const Op& op : program.ops) std::visit([&](const auto& o) { plan(o); }, op);
     size_t bytes = 0;
@@ -78,18 +79,19 @@ class Replay {
   }
 
   void plan(const AttendOp& op) {
-    require(batch_ && batch_->tokens.size() == size_t(rows_),
-            "the batch does not match the tensor");
+    require(size_t(op.group) < batches_.size(), "the cache has no such layer");
+    const Batch* batch = batches_[op.group];
+    require(batch && batch->tokens.size() == size_t(rows_), "the batch does not match the tensor");
     const Attention& a = op.attention;
     const int group = a.heads / a.kv_heads;
-    const auto [entry, fresh] = bundles_.try_emplace({op.cache.get(), a.heads});
+    const auto [entry, fresh] = bundles_.try_emplace({op.cache.get(), op.group, a.heads});
     if (fresh) {
-      batch_->check_fits(*op.cache);
-      entry->second = batch_->bundle(group, a.kv_heads, machine_.threads);
+      batch->check_fits(*op.cache);
+      entry->second = batch->bundle(group, a.kv_heads, machine_.threads);
       const size_t bytes =
           op.cache->kernels.scratch_bytes(entry->second.largest * group, op.layer.padded_dim);
       attention_bytes_ = std::max(attention_bytes_, round_up(bytes, 4096));
-      for (const Token& token : batch_->tokens)
+      for (const Token& token : batch->tokens)
         work_ += size_t(token.position - token.dropped) * a.heads * a.head_dim;
     }
     if (a.rope) turn_floats_ = std::max(turn_floats_, 2 * a.rope->frequencies.size() * rows_);
@@ -181,7 +183,7 @@ class Replay {
       }
     };
     each_row(worker, kStoreStage, [&](int row) {
-      const Token& token = batch_->tokens[row];
+      const Token& token = batches_[0]->tokens[row];
       write(token.position, turns(index, false) + 2 * pairs * row);
       if (token.sinks) write(token.sink_position, turns(index, true) + 2 * pairs * row);
     });
@@ -200,12 +202,12 @@ class Replay {
                            .rotary = a.rope ? int(a.rope->frequencies.size()) : 0,
                            .turns = a.rope ? turns(op.rope, false) : nullptr,
                            .sink_turns = a.rope ? turns(op.rope, true) : nullptr,
-                           .tokens = batch_->tokens.data(),
+                           .tokens = batches_[op.group]->tokens.data(),
                            .layer = op.layer,
                            .qkv = rows_of(op.x),
                            .y = rows_of(op.y)};
     // Later tokens cost more, so they go first, and short tasks are left to even out the end.
-    const Bundles& bundles = bundles_.find({op.cache.get(), a.heads})->second;
+    const Bundles& bundles = bundles_.find({op.cache.get(), op.group, a.heads})->second;
     const int64_t count = bundles.starts.size() - 1, tasks = count * a.kv_heads;
     const auto task = [&](int64_t i) {
       const int* start = &bundles.starts[count - 1 - i % count];
@@ -225,11 +227,11 @@ class Replay {
   const Program& program_;
   Machine& machine_;
   const std::vector<Matrix>& arrays_;
-  const Batch* const batch_;
+  const Batches& batches_;
   const int rows_;
 
   std::vector<const Weights*> linears_;
-  std::map<std::pair<const Cache*, int>, Bundles> bundles_;  // by cache and query heads
+  std::map<std::tuple<const Cache*, int, int>, Bundles> bundles_;  // by cache group and heads
   size_t work_ = 0, operand_stride_ = 0, attention_bytes_ = 0, turn_floats_ = 0;
   float *values_, *turns_;
   char *operand_, *attention_scratch_;
@@ -238,9 +240,9 @@ class Replay {
 
 }  // namespace
 
-void replay(const Program& program, const std::vector<Matrix>& arrays, const Batch* batch) {
+void replay(const Program& program, const std::vector<Matrix>& arrays, const Batches& batches) {
   const std::lock_guard lock(program.machine->running);
-  Replay(program, arrays, batch).run();
+  Replay(program, arrays, batches).run();
 }
 
 }  // namespace headrace

@@ -5,6 +5,6 @@
 
 namespace headrace {
 
-void replay(const Program&, const std::vector<Matrix>& arrays, const Batch*);
+void replay(const Program&, const std::vector<Matrix>& arrays, const Batches&);
 
 }  // namespace headrace

@@ -1,4 +1,4 @@
-// Draws tokens and reports logprobs. SampleRow and SamplerOutput in engine/backends/sampling.py say what is meant.
+// Draws tokens and reports logprobs. engine/backends/sampling.py says what is meant.
 #pragma once
 
 #include <span>
@@ -7,12 +7,14 @@
 
 namespace headrace {
 
-struct SampleRow {
-  int source, top_logprobs, target;
-  int64_t top_k;
+// One element of Python's ROW_PARAMS.
+struct RowParams {
   double uniform, temperature, top_p, min_p;
-  bool processed;
+  int64_t top_k;
+  int32_t source, top_logprobs, target, processed;
+};
 
+struct SampleRow : RowParams {
   std::span<const int32_t> bias_ids;
   std::span<const float> bias_values;
 

@@ -1,59 +1,29 @@
 # mypy: disable-error-code="untyped-decorator"
 """Applies each row's bias, penalties and mask to a copy of its logits."""
 
-import numpy as np
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.engine.backends.batch import Floats, Ints, Penalties, SampleRow
 from headrace.engine.backends.cuda.kernels.launch import launch
-from headrace.engine.backends.cuda.transfer import upload
+from headrace.engine.backends.cuda.sampler_tables import AdjustmentTables
 
 _COLUMNS = 2048
-_NOTHING = np.empty(0, np.int32)
-_NO_PENALTIES = Penalties(0.0, 0.0, 1.0, _NOTHING, 0)
 
 
-def adjust_logits(logits: Tensor, rows: list[SampleRow], previous: Tensor | None) -> Tensor:
-    """Float32 [len(rows), V]."""
-    records, factors, lists = _tabulate(rows)
-    on_device = upload([records, factors.view(np.int32), lists], logits.device).parts
-    vocab = logits.shape[1]
-    adjusted = logits.new_zeros(len(rows), vocab)  # holds the bias at first
+def adjust_logits(logits: Tensor, tables: AdjustmentTables, previous: Tensor | None) -> Tensor:
+    """Float32 [rows, V]."""
+    rows, vocab = len(tables.records), logits.shape[1]
+    adjusted = logits.new_zeros(rows, vocab)  # holds the bias at first
     counts = torch.zeros_like(adjusted, dtype=torch.int32)
     # Without `previous` no token is pending, and any float32 will do in its place.
     drawn, stride = (logits, 0) if previous is None else (previous, previous.stride(0))
-    shared = (adjusted, counts, on_device[0], on_device[2], vocab)
-    launch(_scatter_kernel, (len(rows),), *shared, drawn, stride, COLUMNS=_COLUMNS)
-    grid = (len(rows), triton.cdiv(vocab, _COLUMNS))
-    launch(_adjust_kernel, grid, *shared, logits, on_device[1].view(torch.float32), _COLUMNS)
+    shared = (adjusted, counts, tables.records, tables.lists, vocab)
+    launch(_scatter_kernel, (rows,), *shared, drawn, stride, COLUMNS=_COLUMNS)
+    grid = (rows, triton.cdiv(vocab, _COLUMNS))
+    launch(_adjust_kernel, grid, *shared, logits, tables.factors, _COLUMNS)
     return adjusted
-
-
-def _tabulate(rows: list[SampleRow]) -> tuple[Ints, Floats, Ints]:
-    """A record and three factors for each row, and all their lists end to end.
-
-    A record is the row's source; where in the lists its bias ids, bias values, history, output
-    and mask start; where its mask ends; and whether it has one.
-    """
-    records, factors, lists, end = [], [], [], 0
-    for row in rows:
-        penalties = row.penalties or _NO_PENALTIES
-        history, output_start = penalties.history, penalties.output_start
-        ids, values = row.bias or (_NOTHING, _NOTHING)
-        mask = _NOTHING if row.mask is None else row.mask.view(np.int32)
-        bits = values.astype(np.float32).view(np.int32)
-        record = [row.source]
-        for part in (ids, bits, history[:output_start], history[output_start:], mask):
-            record.append(end)
-            lists.append(part)
-            end += len(part)
-        records.append([*record, end, row.mask is not None])
-        factors.append((penalties.repetition, penalties.frequency, penalties.presence))
-    joined = np.concatenate(lists, dtype=np.int32)
-    return np.array(records, np.int32), np.array(factors, np.float32), joined
 
 
 @triton.jit(do_not_specialize=["drawn_stride"])

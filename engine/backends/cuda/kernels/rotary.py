@@ -7,11 +7,10 @@ from torch import Tensor
 
 from headrace.engine.backends.base import Attention
 from headrace.engine.backends.cuda.kernels.launch import launch
-from headrace.engine.backends.cuda.staging import DeviceBatch
 
 
 def rotate_and_store(
-    qkv: Tensor, attention: Attention, keys: Tensor, values: Tensor, batch: DeviceBatch
+    qkv: Tensor, attention: Attention, keys: Tensor, values: Tensor, tokens: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The queries [T, heads, head_dim], and those that see sinks (set only where there are any)."""
     rope, query_norm, key_norm = attention.rope, attention.query_norm, attention.key_norm
@@ -26,7 +25,7 @@ def rotate_and_store(
         sink_queries,
         keys,
         values,
-        batch.tokens,
+        tokens,
         rope.frequencies.contiguous() if rope else None,
         float(rope.scale) if rope else 1.0,
         query_norm.weight.contiguous() if query_norm else None,

@@ -5,23 +5,14 @@ Nothing is sorted. top_k and top_p each come down to one value to cut at, which 
 four bits to a pass over the row.
 """
 
-import math
-
-import numpy as np
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.engine.backends.batch import SamplerOutput, SampleRow
 from headrace.engine.backends.cuda.kernels.adjustment import adjust_logits
 from headrace.engine.backends.cuda.kernels.launch import launch
-from headrace.engine.backends.cuda.transfer import upload
-
-# Rows are taken in groups, so that the adjusted logits and the counts take 256 MiB at most.
-_GROUP_LOGITS = 1 << 25
-_GROUP_ROWS = 256
-_LOWEST_TEMPERATURE = 1e-30  # its inverse is still finite in float32
+from headrace.engine.backends.cuda.sampler_tables import stage_rows
+from headrace.engine.backends.sampling import SamplerOutput, SamplingBatch
 
 _COLUMNS = tl.constexpr(4096)
 _FIRST = tl.constexpr(2**63 - 1)  # above every sort_key
@@ -30,50 +21,29 @@ _TOKEN, _LOGPROB = tl.constexpr(SamplerOutput.TOKEN), tl.constexpr(SamplerOutput
 _RANK, _TOP = tl.constexpr(SamplerOutput.RANK), tl.constexpr(SamplerOutput.TOP)
 
 
-def sample(logits: Tensor, rows: list[SampleRow], previous: Tensor | None) -> Tensor:
+def sample(logits: Tensor, rows: SamplingBatch, previous: Tensor | None) -> Tensor:
     """See `Backend.sample`."""
-    logits, vocab = logits.float().contiguous(), logits.shape[1]
-    if not all(0 <= row.source < len(logits) and row.target < vocab for row in rows):
-        raise IndexError("a row names a source or a target that the logits do not hold")
-    table = logits.new_zeros(len(rows), SamplerOutput.columns(rows))
+    logits = logits.float().contiguous()
+    groups, table = stage_rows(rows, logits), logits.new_zeros(len(rows), rows.columns)
     alternatives = (table.shape[1] - SamplerOutput.TOP) // 3
     table[:, SamplerOutput.TOP : SamplerOutput.TOP + alternatives].fill_(-1)
-    step = min(_GROUP_ROWS, _GROUP_LOGITS // vocab)
-    for first in range(0, len(rows), step):
-        _sample_group(logits, rows[first : first + step], previous, table, first)
-    return table
-
-
-def _sample_group(
-    logits: Tensor, rows: list[SampleRow], previous: Tensor | None, table: Tensor, first: int
-) -> None:
-    vocab = logits.shape[1]
-    adjusts = any(row.bias or row.penalties or row.mask is not None for row in rows)
-    records, factors = [], []
-    for index, row in enumerate(rows):
-        shaped, top_k = index if adjusts else row.source, row.top_k if row.top_k < vocab else 0
-        records.append((row.source, shaped, top_k, row.top_logprobs, row.processed, row.target))
-        inverse_temperature = (
-            1 / max(row.temperature, _LOWEST_TEMPERATURE) if row.temperature else 0.0
+    for group in groups:
+        tables = group.adjustments
+        launch(
+            _sample_kernel,
+            (len(group.records),),
+            logits,
+            adjust_logits(logits, tables, previous) if tables else logits,
+            group.records,
+            group.factors,
+            table,
+            group.first,
+            alternatives,
+            logits.shape[1],
+            int(tables is not None),
+            num_warps=16,
         )
-        margin = row.temperature * math.log(row.min_p) if row.min_p else -math.inf
-        factors.append((inverse_temperature, row.top_p, margin, row.uniform))
-    arrays = [np.array(records, np.int32), np.array(factors, np.float32).view(np.int32)]
-    on_device = upload(arrays, logits.device).parts
-    launch(
-        _sample_kernel,
-        (len(rows),),
-        logits,
-        adjust_logits(logits, rows, previous) if adjusts else logits,
-        on_device[0],
-        on_device[1].view(torch.float32),
-        table,
-        first,
-        (table.shape[1] - SamplerOutput.TOP) // 3,
-        vocab,
-        int(adjusts),
-        num_warps=16,
-    )
+    return table
 
 
 @triton.jit(do_not_specialize=["first", "alternatives", "adjusts"])

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from headrace.engine.errors import InvalidRequestError
+from headrace.engine.errors import ContextLengthError, InvalidRequestError
 from headrace.engine.info import Limits, ModelInfo
 from headrace.engine.inputs import Prompt
 from headrace.engine.params import SamplingParams
@@ -40,10 +40,12 @@ class Validator:
                     param,
                 )
 
-    def fit_prompt(self, prompt: Prompt, truncate: int | None, output: int) -> Prompt:
+    def fit_prompt(
+        self, prompt: Prompt, truncate: int | None, output: int, param: str = "prompt"
+    ) -> Prompt:
         """The prompt, truncated if that was asked for, with room left for `output` tokens."""
         if len(prompt.token_ids) == 0:
-            raise InvalidRequestError("the prompt is empty", "prompt")
+            raise InvalidRequestError(f"the {param} is empty", param)
         if truncate == -1:
             truncate = max(1, self._limits.max_model_len - output)
         if truncate is not None and len(prompt.token_ids) > truncate:
@@ -51,20 +53,17 @@ class Validator:
                 message = "a prompt with images cannot be truncated"
                 raise InvalidRequestError(message, "truncate_prompt_tokens")
             prompt = Prompt(prompt.token_ids[-truncate:])
-        self.check_length(len(prompt.token_ids), output)
-        self.check_token_ids(prompt.token_ids, "prompt")
+        self.check_length(len(prompt.token_ids), output, param)
+        self.check_token_ids(prompt.token_ids, param)
         self._check_images(prompt)
         return prompt
 
-    def check_length(self, prompt: int, output: int) -> None:
+    def check_length(self, prompt: int, output: int, param: str = "prompt") -> None:
         context = self._limits.max_model_len
         if prompt + output > context:
             needs = f"{prompt} tokens" + (f", and {output} more for the output" if output else "")
-            raise InvalidRequestError(
-                f"This model's maximum context length is {context} tokens, but the prompt "
-                f"needs {needs}.",
-                "max_tokens" if prompt < context else "prompt",
-            )
+            blamed = "max_tokens" if prompt < context else param
+            raise ContextLengthError(context, f"but the {param} needs {needs}", blamed)
 
     def max_tokens(self, params: SamplingParams, prompt: int) -> int:
         """As asked for, or else all that fits."""
@@ -72,7 +71,7 @@ class Validator:
         if params.use_beam_search:  # all beams must be in the cache together
             size = self._limits.block_size
             shared = prompt // size if self._info.prefix_cacheable else 0
-            own = (self._limits.cache_blocks - shared) // params.width
+            own = (self._limits.cache_tokens // size - shared) // params.width
             room = min(room, (shared + own) * size - prompt)
             if room < (1 if params.max_tokens is None else params.max_tokens):
                 message = f"the cache is too small for {params.width} beams of this length"

@@ -1,0 +1,57 @@
+"""Collectors that prometheus_client does not have."""
+
+import os
+import time
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import accumulate
+
+from prometheus_client import ProcessCollector
+from prometheus_client.core import HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+_NOT_SUMMED = ("process_start_time_seconds", "process_max_fds")
+
+
+class BulkHistogram(Collector):
+    """Takes a value many times in one call, so that a step costs the same for any batch."""
+
+    def __init__(self, name: str, description: str, buckets: Sequence[float]) -> None:
+        self._name = name
+        self._description = description
+        self._bounds = [*buckets, float("inf")]
+        self._counts = [0] * len(self._bounds)
+        self._sum = 0.0
+        self._created = time.time()
+
+    def observe(self, value: float, times: int) -> None:
+        self._counts[bisect_left(self._bounds, value)] += times
+        self._sum += value * times
+
+    def collect(self) -> Iterator[Metric]:
+        buckets = zip(map(floatToGoString, self._bounds), accumulate(self._counts), strict=True)
+        family = HistogramMetricFamily(self._name, self._description, list(buckets), self._sum)
+        family.add_sample(f"{self._name}_created", {}, self._created)
+        yield family
+
+
+class ProcessesCollector(Collector):
+    """The `process_*` metrics, summed over this process and the engine's."""
+
+    def __init__(self, other_pids: Sequence[int]) -> None:
+        pids = (os.getpid(), *other_pids)
+        self._collectors = [ProcessCollector(pid=partial(int, pid), registry=None) for pid in pids]
+
+    def collect(self) -> Iterator[Metric]:
+        own, *others = ([*collector.collect()] for collector in self._collectors)
+        for family in own:
+            if family.name not in _NOT_SUMMED:
+                more = (
+                    f.samples[0].value for each in others for f in each if f.name == family.name
+                )
+                family.samples[0] = family.samples[0]._replace(
+                    value=family.samples[0].value + sum(more)
+                )
+            yield family

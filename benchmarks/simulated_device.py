@@ -1,0 +1,99 @@
+"""A GPU that computes nothing, under the CUDA backend's own host code.
+
+A step of T tokens occupies it for 5 ms + 0.02 ms x T, one step after another, which is about
+an 8B model on an H100. It yields made-up tokens. Staging, the sampler's tables and the copies
+into a graph's buffers all run; the launches of kernels do not.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from benchmarks.simulated_gpu import STEP_SECONDS, TOKEN_SECONDS, VOCABULARY
+from headrace.engine.backends.base import CacheShape, KVCache, StagedBatch
+from headrace.engine.backends.batch import Batch, Floats, Ints
+from headrace.engine.backends.cuda.backend import CudaBackend, DeviceCache
+from headrace.engine.backends.cuda.sampler_tables import stage_rows
+from headrace.engine.backends.sampling import SamplerOutput, SamplingBatch
+from headrace.engine.info import ModelInfo
+from headrace.engine.models.base import Model
+from headrace.engine.options import EngineOptions
+
+_CACHE_BYTES = 54 << 30  # what an 80 GB card has left beside such a model
+
+
+class SimulatedBackend(CudaBackend):
+    def __init__(self, options: EngineOptions) -> None:
+        super().__init__(torch.device("cpu"), torch.bfloat16, options)
+        self.is_gpu, self.instruction_set = True, "simulated"
+        self._random = np.random.default_rng(0)
+        self._tokens = 0  # of the step being launched
+        self._busy_until = 0.0
+
+    def allocate_cache(self, shape: CacheShape, blocks: int, block_size: int) -> KVCache:
+        return DeviceCache(torch.empty(shape.layers, 2, blocks, block_size, 0, 0))
+
+    def cache_budget(self, largest_step: Callable[[], None]) -> tuple[int, int]:
+        return _CACHE_BYTES, _CACHE_BYTES
+
+    def stage(self, batch: Batch, previous: Tensor | None = None) -> StagedBatch:
+        self._tokens += len(batch.token_ids)
+        return super().stage(batch, previous)
+
+    def store_rows(self, table: Tensor, indices: Ints, rows: Tensor) -> None:
+        self.upload(indices)
+
+    def sample(self, logits: Tensor, rows: SamplingBatch, previous: Tensor | None = None) -> Tensor:
+        stage_rows(rows, logits)
+        table = -self._random.random((len(rows), rows.columns), np.float32)
+        top = SamplerOutput.TOP
+        alternatives = (rows.columns - top) // 3
+        ids = self._random.integers(VOCABULARY, size=(len(rows), 1 + alternatives))
+        table[:, SamplerOutput.TOKEN], table[:, top : top + alternatives] = ids[:, 0], ids[:, 1:]
+        table[:, SamplerOutput.RANK] = 1
+        return torch.from_numpy(table)
+
+    def download(self, tensors: list[Tensor]) -> Callable[[], list[Floats]]:
+        copied, seconds = super().download(tensors), STEP_SECONDS + TOKEN_SECONDS * self._tokens
+        ends_at = self._busy_until = max(self._busy_until, time.monotonic()) + seconds
+        self._tokens = 0
+
+        def wait() -> list[Floats]:
+            time.sleep(max(0.0, ends_at - time.monotonic()))
+            return copied()
+
+        return wait
+
+
+class SimulatedModel(Model):
+    """Llama-3.1-8B's sizes, with activations one number wide. `options.model` has its tokenizer."""
+
+    def __init__(self, options: EngineOptions) -> None:
+        self.backend = SimulatedBackend(options)
+        self.cache_shape = CacheShape(32, 8, 128)
+        self.info = ModelInfo(
+            folder=Path(options.model),
+            architecture="Simulated",
+            model_type="simulated",
+            vocab_size=VOCABULARY,
+            hidden_size=4096,
+            context_length=131072,
+            body_parameters=6_980_000_000,
+            attention_width=32 * 4096,
+        )
+
+    def bind(self, cache: KVCache, cache_layers: Sequence[int] = ()) -> None:
+        self._stack = self.backend.compile(lambda residual, batch: residual)
+
+    def embed(self, batch: StagedBatch) -> Tensor:
+        return torch.empty(len(batch.token_ids), 1)
+
+    def forward(self, embeddings: Tensor, batch: StagedBatch) -> Tensor:
+        return self._stack(embeddings, batch)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return hidden[:, :1].expand(-1, VOCABULARY)

@@ -1,0 +1,144 @@
+"""Gives contexts their blocks and takes them back. The scheduler asks it only what fits."""
+
+from collections.abc import Iterable, Sequence
+
+from headrace.engine.cache.context import Context
+from headrace.engine.cache.hashes import BlockHashes
+from headrace.engine.cache.layout import CacheLayout
+from headrace.engine.cache.policies import UNLIMITED, BlockTable, CachePolicy, SlidingWindow
+from headrace.engine.cache.prefix_index import CachedPrefix, PrefixIndex
+from headrace.engine.info import Limits, ModelInfo
+from headrace.engine.inputs import ImageTile
+
+
+def layer_policies(layout: CacheLayout, limits: Limits) -> list[CachePolicy]:
+    """For each cache group."""
+    size, lookahead = limits.block_size, 2 * limits.max_num_batched_tokens  # two steps in flight
+    return [SlidingWindow(size, w, lookahead) if w else CachePolicy(size) for w in layout.windows]
+
+
+class KVCacheManager:
+    def __init__(self, info: ModelInfo, limits: Limits, layout: CacheLayout) -> None:
+        self.prefixes = PrefixIndex(limits.cache_blocks)
+        self.pool = self.prefixes.pool
+        self.idle: dict[Context, None] = {}  # the first to lose their blocks, oldest first
+        self._info = info
+        self._block_size = limits.block_size
+        self._policies = layer_policies(layout, limits)
+        self._copies: list[tuple[int, int]] = []
+
+    def new_context(
+        self, tenant: str, images: Sequence[ImageTile] = (), policy: CachePolicy | None = None
+    ) -> Context:
+        """`policy` takes the place of every group's own."""
+        policies = [policy] * len(self._policies) if policy else self._policies
+        hashes = BlockHashes(tenant.encode(), images, self._block_size)
+        return Context(tenant, policies, hashes, self._info)
+
+    def peak_blocks(self, context: Context, length: int) -> int:
+        return sum(policy.peak_blocks(length) for policy in context.policies)
+
+    def blocks_held(self, contexts: Iterable[Context]) -> int:
+        tables = (table for context in contexts for table in context.tables)
+        return len({block for table in tables for block in table.held})
+
+    def has_free(self, blocks: int) -> bool:
+        """Idle contexts give up theirs if that is needed."""
+        while self.pool.free < blocks and self.idle:
+            self.release(next(iter(self.idle)))
+        return self.pool.free >= blocks
+
+    def admit(self, context: Context, prefix: CachedPrefix, spare: int) -> bool:
+        """Give a context its prefix and the blocks to start with, if `spare` more stay free."""
+        tables = prefix.tables or context.tables
+        computed = prefix.blocks * self._block_size or context.computed
+        ends = [policy.admitted_tokens(context.length, computed) for policy in context.policies]
+        revived = sum(not self.pool.holders(b) for table in prefix.tables for b in table.held)
+        needed = revived + sum(map(self._short_of, tables, ends))
+        if not self.has_free(needed + (spare if context.recomputable else 0)):
+            return False
+        if prefix.blocks:
+            context.tables, context.computed, context.published = tables, computed, prefix.blocks
+            for table in tables:
+                self.pool.hold(table.held)
+        self._grow(context, ends)
+        return True
+
+    def blocks_missing(self, context: Context, start: int, end: int) -> int:
+        """How many blocks `extend` would take."""
+        if end <= context.writable:
+            return 0
+        missing = 0
+        for table in context.tables:
+            missing += self._short_of(table, end) + self._is_shared(table, start)
+        return missing
+
+    def extend(self, context: Context, start: int, end: int) -> bool:
+        """Make positions `start` to `end` writable, if the free blocks are enough."""
+        if end <= context.writable:
+            return True
+        if self.blocks_missing(context, start, end) > self.pool.free:
+            return False
+        for table in context.tables:
+            if self._is_shared(table, start):  # copy on write
+                index = start // self._block_size - table.dropped
+                shared, table.blocks[index] = table.blocks[index], self.pool.take()
+                self.pool.release([shared])
+                self._copies.append((shared, table.blocks[index]))
+                context.note_edit(index)
+        self._grow(context, [end] * len(context.tables))
+        return True
+
+    def take_copies(self) -> list[tuple[int, int]]:
+        """The blocks that the next step must copy before anything else: source and target."""
+        copies, self._copies = self._copies, []
+        return copies
+
+    def settle(self, context: Context, needed_from: int) -> None:
+        """Publish what was computed, and give back what no token from `needed_from` on sees."""
+        self.prefixes.publish(context)
+        for policy, table in zip(context.policies, context.tables, strict=True):
+            if gone := policy.trim(table, needed_from):
+                self.pool.release(gone)
+        if context.sink_window:
+            context.forget_dropped()
+
+    def fork(self, context: Context) -> Context:
+        """A copy that shares every block until one of the two writes."""
+        context.writable = 0
+        for table in context.tables:
+            self.pool.hold(table.held)
+        return context.copy()
+
+    def release(self, context: Context) -> None:
+        self.idle.pop(context, None)
+        # By position, so that the groups of one prefix are evicted together.
+        held = [(i, b) for t in context.tables for i, b in enumerate(t.held, t.released)]
+        self.pool.release([block for _, block in sorted(held)])
+        context.tables = [BlockTable() for _ in context.tables]
+        context.computed = context.writable = context.published = 0
+
+    def finish(self, context: Context) -> None:
+        """Its sequence has ended, and no step uses it."""
+        self.prefixes.withdraw_promise(context)
+        if context.owner:
+            context.owner.take_back()
+        else:
+            self.release(context)
+
+    def _short_of(self, table: BlockTable, tokens: int) -> int:
+        return max(0, -(-tokens // self._block_size) - table.dropped - len(table.blocks))
+
+    def _is_shared(self, table: BlockTable, position: int) -> bool:
+        index = position // self._block_size - table.dropped
+        return index < len(table.blocks) and self.pool.holders(table.blocks[index]) > 1
+
+    def _grow(self, context: Context, ends: list[int]) -> None:
+        shortest = UNLIMITED
+        for table, end in zip(context.tables, ends, strict=True):
+            if count := self._short_of(table, end):
+                context.note_edit(len(table.blocks))
+                for _ in range(count):
+                    table.blocks.append(self.pool.take())
+            shortest = min(shortest, len(table.blocks) + table.dropped)
+        context.writable = shortest * self._block_size

@@ -1,0 +1,115 @@
+"""The engine behind its client interface: it takes commands and notices, and sends updates."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from headrace.engine.cache.events import CacheEvent
+from headrace.engine.cache.manager import KVCacheManager
+from headrace.engine.core import messages
+from headrace.engine.core.input_processor import InputProcessor
+from headrace.engine.core.loop import EngineLoop
+from headrace.engine.core.output_processor import OutputProcessor
+from headrace.engine.core.sessions import SessionManager
+from headrace.engine.core.startup import start_runtime
+from headrace.engine.decoding.speculation import Speculator
+from headrace.engine.errors import AbortedError, StartupError
+from headrace.engine.info import Stats
+from headrace.engine.models.base import Model
+from headrace.engine.options import EngineOptions
+from headrace.engine.scheduling.admission import Admission
+from headrace.engine.scheduling.cost import CostModel
+from headrace.engine.scheduling.demand import DemandEstimator
+from headrace.engine.scheduling.queues import SequenceQueues
+from headrace.engine.scheduling.scheduler import Scheduler
+
+
+class EngineCore:
+    """`model` takes the place of the one that the options name, and `cost` of a measured one."""
+
+    def __init__(
+        self, options: EngineOptions, model: Model | None = None, cost: CostModel | None = None
+    ) -> None:
+        # Loading runs on the worker too: each thread that runs kernels gets its own OpenMP pool.
+        worker = ThreadPoolExecutor(1, "headrace-worker")
+        runtime = worker.submit(start_runtime, options, model).result()
+        self.description = runtime.description
+        self.tokenizer = runtime.tokenizer
+        self.runner = runtime.runner
+        info, limits, cost = self.description.info, self.description.limits, cost or runtime.cost
+
+        self.cache = KVCacheManager(info, limits, runtime.layout)
+        self.queues = SequenceQueues(
+            self.cache, DemandEstimator(self.cache, cost), limits.max_num_seqs
+        )
+        self.speculator = None
+        if options.speculative or options.draft_model:
+            self.speculator = Speculator(cost, options.num_speculative_tokens, runtime.draft_share)
+        self.scheduler = Scheduler(
+            self.queues,
+            cost,
+            limits.max_num_batched_tokens,
+            max_stall=options.max_stall,
+            whole_prompts=not info.generates,
+            propose_drafts=self.speculator.propose if self.speculator else None,
+        )
+        self.admission = Admission(self.scheduler, options.max_wait, options.max_queued_requests)
+        self.outputs = OutputProcessor(self.queues, self.speculator)
+        self.loop = EngineLoop(
+            self.scheduler, self.admission, self.outputs, self.runner, worker, options.step_timeout
+        )
+        self.inputs = InputProcessor(info, self.tokenizer, self.loop)
+        self.sessions = SessionManager(self.description, options, self.cache, self.inputs)
+
+    async def execute(self, command: messages.Command[Any]) -> Any:
+        match command:
+            case messages.Submit():
+                await self.inputs.submit(command)
+            case messages.CheckCapacity(caller):
+                if self.queues.tenants:
+                    self.admission.check(caller, [])
+            case messages.WaitIdle():
+                await self.loop.idle()
+            case _:
+                return await self.sessions.execute(command)
+        return None
+
+    def notify(self, notice: messages.Notice) -> None:
+        match notice:
+            case messages.Abort(generation_id):
+                if generation := self.outputs.generations.get(generation_id):
+                    self.outputs.stop(generation, AbortedError("the request was aborted"))
+            case messages.FlushCache(tenant):
+                self.cache.pool.flush(tenant)
+            case messages.WatchCache(wanted):
+                self.cache.prefixes.listener = self._on_cache_event if wanted else None
+            case messages.Close():
+                self.loop.close()
+        self.outputs.flush()
+
+    def stats(self) -> Stats:
+        tenants, pool, speculator = self.queues.tenants.values(), self.cache.pool, self.speculator
+        return Stats(
+            running=sum(len(tenant.running) for tenant in tenants),
+            waiting=sum(len(tenant.waiting) for tenant in tenants),
+            used_blocks=pool.total - pool.free,
+            total_blocks=pool.total,
+            sessions=len(self.sessions),
+            preemptions=self.queues.preemptions,
+            drafted_tokens=speculator.drafted if speculator else 0,
+            accepted_tokens=speculator.accepted if speculator else 0,
+            **vars(self.outputs.totals),
+        )
+
+    def _on_cache_event(self, event: CacheEvent) -> None:
+        self.outputs.update.cache_events.append(event)
+
+
+def load_core(
+    options: EngineOptions, load_model: Callable[[EngineOptions], Model] | None = None
+) -> EngineCore:
+    """For a server, which reports only a `StartupError` in one line."""
+    try:
+        return EngineCore(options, load_model(options) if load_model else None)
+    except MemoryError as error:
+        raise StartupError("not enough memory to load the model") from error

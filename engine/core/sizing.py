@@ -1,0 +1,62 @@
+"""Settles the limits that the options leave open, from the model and the device's memory."""
+
+from bisect import bisect_right
+from dataclasses import replace
+
+from headrace.engine.cache.layout import CacheLayout
+from headrace.engine.cache.manager import layer_policies
+from headrace.engine.core.trial_steps import run_largest_step
+from headrace.engine.errors import StartupError
+from headrace.engine.info import Limits
+from headrace.engine.models.base import Model
+from headrace.engine.options import EngineOptions
+
+_MOST_BLOCKS = 1 << 18  # a tiny model would otherwise get more than are worth keeping track of
+
+
+def size_limits(
+    options: EngineOptions, model: Model, draft: Model | None, layout: CacheLayout
+) -> Limits:
+    backend, info, block_size = model.backend, model.info, options.block_size
+    context, groups = options.max_model_len or info.context_length, len(layout.windows)
+    sequences = options.max_num_seqs or (256 if backend.is_gpu else 32)
+    budget = options.max_num_batched_tokens or max(8192 if backend.is_gpu else 512, sequences)
+    sequences = min(sequences, budget)  # every running sequence gets a token in every step
+    blocks = 2 * sequences * -(-context // block_size)
+    limits = Limits(context, sequences, budget, block_size, blocks, 0, groups)
+    if not info.generates:  # its blocks only count tokens; no memory stands behind them
+        return replace(limits, max_num_batched_tokens=max(budget, context))
+
+    policies = layer_policies(layout, limits)
+
+    def blocks_for(length: int) -> int:
+        return sum(policy.peak_blocks(length) for policy in policies)
+
+    block_bytes = _token_bytes(model, draft, layout) * block_size
+    drafts = options.num_speculative_tokens if options.speculative or draft else 0
+    usual, most = backend.cache_budget(
+        lambda: run_largest_step(model, draft, layout, limits, drafts)
+    )
+    if options.kv_cache_tokens:
+        blocks = groups * -(-options.kv_cache_tokens // block_size)
+    else:
+        blocks = min(usual // block_bytes, groups * _MOST_BLOCKS)
+        if blocks < blocks_for(context) <= most // block_bytes:
+            blocks = blocks_for(context)
+    if blocks < groups or blocks * block_bytes > most:
+        raise StartupError(
+            f"not enough memory: the KV cache needs {max(blocks, groups) * block_bytes >> 20} MiB, "
+            f"and {max(most, 0) >> 20} MiB are left"
+        )
+    context = bisect_right(range(1, context + 1), blocks, key=blocks_for)
+    return replace(
+        limits, max_model_len=context, cache_blocks=blocks, cache_bytes=blocks * block_bytes
+    )
+
+
+def _token_bytes(model: Model, draft: Model | None, layout: CacheLayout) -> int:
+    """What one slot of a block takes: a group's keys and values, and a final hidden state."""
+    backend = model.backend
+    size = backend.token_bytes(replace(model.cache_shape, layers=layout.layers_per_group))
+    size += backend.token_bytes(draft.cache_shape) if draft else 0
+    return size + model.info.hidden_size * backend.activation_dtype.itemsize

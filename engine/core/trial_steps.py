@@ -1,0 +1,80 @@
+"""Made-up steps for start-up, which measure memory and time and warm every kernel up."""
+
+import time
+from dataclasses import replace
+
+import numpy as np
+
+from headrace.engine.cache.layout import CacheLayout
+from headrace.engine.errors import StartupError
+from headrace.engine.info import Limits
+from headrace.engine.inputs import ImageTile
+from headrace.engine.models.base import Model
+from headrace.engine.scheduling.cost import CostModel
+from headrace.engine.worker.runner import SCORING_ROWS, Runner
+from headrace.engine.worker.step import (
+    Draw,
+    EncodeSlice,
+    NewRow,
+    SamplingState,
+    Scoring,
+    Span,
+    Step,
+    TableEdit,
+)
+
+_CALIBRATION_TOKENS = 32
+_DEMANDING = SamplingState(temperature=1.0, top_k=50, top_p=0.9, top_logprobs=20)
+
+
+def run_largest_step(
+    model: Model, draft: Model | None, layout: CacheLayout, limits: Limits, drafts: int
+) -> None:
+    """A full budget of tokens, from as many sequences as may run, in a cache just big enough."""
+    sequences = limits.max_num_seqs
+    length = min(-(-limits.max_num_batched_tokens // sequences), limits.max_model_len)
+    step = _prompts(sequences, length, limits, _DEMANDING, min(drafts, length - 1))
+    step.scorings.append(Scoring([0] * SCORING_ROWS, [0] * SCORING_ROWS, 20))
+    if vision := model.info.vision:
+        tile = ImageTile(0, vision.tokens_per_tile, b"", np.zeros(vision.tile_shape, np.float32))
+        step.tasks.append((0, EncodeSlice(tile, last=True)))
+    blocks = sequences * -(-length // limits.block_size)
+    _run(Runner(model, draft, layout, replace(limits, cache_blocks=blocks)), step)
+
+
+def calibrate(cost: CostModel, runner: Runner, limits: Limits) -> None:
+    """Time two steps, in blocks that nobody holds yet."""
+    is_gpu = runner.backend.is_gpu
+    many = 32 * _CALIBRATION_TOKENS if is_gpu else _CALIBRATION_TOKENS
+    many = min(many, limits.max_model_len, limits.max_num_batched_tokens)
+    sampling = SamplingState() if runner.model.info.generates else None
+
+    def seconds(tokens: int) -> float:
+        step, started = _prompts(1, tokens, limits, sampling), time.perf_counter()
+        _run(runner, step)
+        return time.perf_counter() - started
+
+    rounds = range(2 if is_gpu else 1)  # on a GPU the first step of a size compiles kernels
+    many_tokens = min(seconds(many) for _ in rounds)
+    cost.calibrate(min(seconds(1), seconds(1)), many_tokens, many)
+
+
+def _prompts(
+    count: int, length: int, limits: Limits, sampling: SamplingState | None, drafts: int = 0
+) -> Step:
+    """The cache groups all get the same blocks, since nothing reads the results."""
+    step, each = Step(), -(-length // limits.block_size)
+    draws = [Draw(0, after) for after in range(drafts + 1)] if sampling else []
+    for row in range(count):
+        blocks = list(range(row * each, (row + 1) * each))
+        step.added.append(NewRow(row, sampling or SamplingState()))
+        step.table_edits.append(TableEdit(row, 0, [blocks] * limits.cache_groups))
+        step.spans.append(Span(row, 0, [0] * length, [range(length)], draws, drafts))
+    return step
+
+
+def _run(runner: Runner, step: Step) -> None:
+    output = runner.advance(step) or runner.advance(None)
+    if isinstance(output, Exception):
+        cause = str(output).partition("\n")[0]
+        raise StartupError(f"a trial step failed: {type(output).__name__}: {cause}") from output

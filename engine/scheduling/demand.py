@@ -1,0 +1,70 @@
+"""Estimates what sequences will still take of the engine, one by one and in sum."""
+
+from dataclasses import dataclass
+
+from headrace.engine.cache.manager import KVCacheManager
+from headrace.engine.scheduling.cost import CostModel, Work
+from headrace.engine.scheduling.sequence import PREFILL, Demand, Sequence
+
+
+@dataclass(slots=True)
+class Load:
+    """A sum of demands."""
+
+    prefill_seconds: float = 0.0
+    places: int = 0
+    blocks: int = 0
+    sequences: int = 0
+    place_steps: int = 0
+    block_steps: int = 0
+
+    def add(self, demand: Demand, times: int = 1) -> None:
+        prefill_seconds, steps, places, blocks, sequences = demand
+        self.prefill_seconds += times * prefill_seconds
+        self.places += times * places
+        self.blocks += times * blocks
+        self.sequences += times * sequences
+        self.place_steps += times * places * steps
+        self.block_steps += times * blocks * steps
+
+    def merge(self, other: "Load") -> None:
+        self.prefill_seconds += other.prefill_seconds
+        self.places += other.places
+        self.blocks += other.blocks
+        self.sequences += other.sequences
+        self.place_steps += other.place_steps
+        self.block_steps += other.block_steps
+
+
+class DemandEstimator:
+    def __init__(self, cache: KVCacheManager, cost: CostModel) -> None:
+        self._cache = cache
+        self._cost = cost
+        self._typical_output = 128.0  # tokens, of sequences that were free to stop
+
+    def estimate(self, sequence: Sequence) -> Demand:
+        request, context, places = sequence.request, sequence.context, sequence.places
+        steps = request.max_tokens - sequence.generated
+        if request.may_stop_early:
+            typical = self._typical_output
+            steps = min(steps, int(max(typical - sequence.generated, typical / 2)) + 1)
+        # On average a sequence holds half of its output.
+        tokens = context.length - sequence.expected_hits + places * (steps // 2)
+        blocks = self._cache.peak_blocks(context, tokens) + places - 1
+        seconds = self._prefill_seconds(sequence) if sequence.phase() is PREFILL else 0.0
+        return Demand(seconds, steps, places, blocks, 1 if sequence.generated else request.width)
+
+    def note_finished(self, sequence: Sequence) -> None:
+        if sequence.request.may_stop_early and sequence.generated:
+            self._typical_output += 0.1 * (sequence.generated - self._typical_output)
+
+    def _prefill_seconds(self, sequence: Sequence) -> float:
+        context, start = sequence.context, max(sequence.scheduled, sequence.expected_hits)
+        work = sequence.prerequisite.remaining(start) if sequence.prerequisite else Work()
+        work = work.plus(
+            context.length - start, context.keys_before(start), sequence.request.unscored
+        )
+        most_keys = self._cache.peak_blocks(context, context.length) * context.block_size
+        return self._cost.added_seconds(
+            work._replace(pairs=min(work.pairs, work.tokens * most_keys))
+        )

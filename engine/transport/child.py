@@ -1,0 +1,35 @@
+"""The engine's own process. `ProcessClient` runs this module, with a socket's number."""
+
+import gc
+import os
+import signal
+import socket
+import sys
+import threading
+
+
+def main() -> None:
+    # Ctrl-C reaches the whole process group, and the parent needs this process while it drains.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_follow_parent, name="headrace-parent", daemon=True).start()
+    gc.disable()  # importing makes millions of objects, and next to no garbage
+    from headrace.engine.transport import channel
+
+    peer = socket.socket(fileno=int(sys.argv[1]))
+    peer.set_inheritable(False)  # or a grandchild would keep it open after this process died
+    launch = channel.receive(peer)
+    if launch.prepare:
+        launch.prepare()
+    from headrace.engine.transport.server import serve  # torch, once logging is set up
+
+    serve(peer, launch)
+
+
+def _follow_parent() -> None:
+    """However busy the other threads are, no orphan is left holding a GPU."""
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

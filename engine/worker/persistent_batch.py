@@ -1,0 +1,59 @@
+"""What the runner remembers of each running sequence from step to step, in arrays by row."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from headrace.engine.backends.batch import Batch, build_batch
+from headrace.engine.worker.sampling_rows import SamplingRows
+from headrace.engine.worker.step import Decodes, Span, Step, TableEdit
+
+
+class PersistentBatch:
+    def __init__(self, rows: int, cache_groups: int, block_size: int) -> None:
+        self.sampling = SamplingRows(rows)
+        self._block_size = block_size
+        self._tables = np.zeros((cache_groups, rows, 1), np.int32)  # widened as needed
+        self._windows = np.zeros((3, rows), np.int32)  # sinks, window, dropped
+
+    def update(self, step: Step) -> None:
+        for row in step.removed:
+            self.sampling.remove(row)
+        for new in step.added:
+            self.sampling.add(new)
+            self._tables[:, new.row] = 0
+            self._windows[:, new.row] = new.sinks, new.window, 0
+        for edit in step.table_edits:
+            self._edit_tables(edit)
+
+    def pack(self, decodes: Decodes, spans: Sequence[Span]) -> Batch:
+        """The decodes' tokens come first."""
+        rows, firsts, counts = np.array(
+            [
+                decodes.rows + [span.row for span in spans],
+                decodes.positions + [span.start for span in spans],
+                [1] * len(decodes.rows) + [len(span.token_ids) for span in spans],
+            ],
+            np.int32,
+        )
+        token_ids = decodes.token_ids[:]
+        for span in spans:
+            token_ids += span.token_ids
+        windows = self._windows.take(rows, axis=1)
+        width = (int((firsts + counts - windows[2]).max()) - 1) // self._block_size + 1
+        tables = np.ascontiguousarray(self._tables[:, rows, :width])
+        batch = build_batch(token_ids, firsts, counts, tables, windows, self._block_size)
+
+        batch.sampled = np.ones(len(token_ids), np.bool_)
+        for span, first in zip(spans, batch.starts[len(decodes.rows) :].tolist(), strict=False):
+            for part in span.prompt:
+                batch.sampled[first + part.start - span.start :][: len(part)] = False
+        return batch
+
+    def _edit_tables(self, edit: TableEdit) -> None:
+        end = edit.first + max(map(len, edit.blocks))
+        if end > (width := self._tables.shape[2]):
+            self._tables = np.pad(self._tables, ((0, 0), (0, 0), (0, max(width, end - width))))
+        for group, blocks in enumerate(edit.blocks):
+            self._tables[group, edit.row, edit.first : edit.first + len(blocks)] = blocks
+        self._windows[2, edit.row] = edit.dropped
