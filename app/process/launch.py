@@ -8,14 +8,11 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from headrace.app.gateway.keys import Keyring
 from headrace.app.http.listener import bind
 from headrace.app.settings import Settings
 from headrace.app.telemetry.logs import configure_logging
-from headrace.app.telemetry.tracing import Tracing
 from headrace.engine.options import EngineOptions
 from headrace.engine.transport.client import EngineClient
 from headrace.engine.transport.process import Launch, ProcessClient
@@ -33,42 +30,44 @@ def launch(settings: Settings, load_model: Callable[[EngineOptions], Any] | None
     set_up_logging = partial(configure_logging, settings.log_level)
     set_up_logging()
     _raise_open_file_limit()
-    keys = Keyring(settings.api_key, settings.keys)
-    tracing = Tracing(settings.otlp_traces_endpoint) if settings.otlp_traces_endpoint else None
-    options = EngineOptions(**settings.engine_options())
-    start_engine = _engine_in_a_child if settings.engine_process else _engine_in_process
     gc.disable()  # importing makes millions of objects, and next to no garbage
-    with (
-        bind(settings) as listener,
-        start_engine(Launch(options, set_up_logging, load_model)) as client,
-    ):
+    engine = Launch(EngineOptions(**settings.engine_options()), set_up_logging, load_model)
+    with bind(settings) as listener, _engine_starting(engine, settings.engine_process) as loaded:
+        # Imported only now, while a child process imports torch on another core.
         import uvloop
+
+        from headrace.app.gateway.keys import Keyring
+        from headrace.app.telemetry.tracing import Tracing
+
+        keys = Keyring(settings.api_key, settings.keys)
+        tracing = Tracing(settings.otlp_traces_endpoint) if settings.otlp_traces_endpoint else None
 
         from headrace.app.gateway.gateway import Gateway
         from headrace.app.process.service import Service
         from headrace.engine.frontend.async_engine import AsyncEngine
 
-        gateway = Gateway(AsyncEngine(client, options), settings, keys, tracing)
+        gateway = Gateway(AsyncEngine(loaded(), engine.options), settings, keys, tracing)
         uvloop.run(_serve(Service(gateway, listener)))
 
 
 @contextmanager
-def _engine_in_a_child(launch: Launch) -> Iterator[EngineClient]:
+def _engine_starting(launch: Launch, own_process: bool) -> Iterator[Callable[[], EngineClient]]:
+    """Yields the function that waits until the engine has loaded."""
+    if not own_process:
+        yield partial(_load_here, launch)
+        return
     client = ProcessClient(launch)
     try:
-        import_module("headrace.app.process.service")  # while the child loads
-        client.wait_until_loaded()
-        yield client
+        yield client.wait_until_loaded
     finally:
         client.shut_down()
 
 
-@contextmanager
-def _engine_in_process(launch: Launch) -> Iterator[EngineClient]:
-    from headrace.engine.core.engine_core import load_core
+def _load_here(launch: Launch) -> EngineClient:
+    from headrace.engine.core.engine_core import EngineCore
     from headrace.engine.transport.local import LocalClient
 
-    yield LocalClient(load_core(launch.options, launch.load_model))
+    return LocalClient(EngineCore(launch.options, launch.model()))
 
 
 async def _serve(service: "Service") -> None:

@@ -14,7 +14,7 @@ from headrace.engine.core.sessions import SessionManager
 from headrace.engine.core.startup import start_runtime
 from headrace.engine.decoding.speculation import Speculator
 from headrace.engine.errors import AbortedError, StartupError
-from headrace.engine.info import Stats
+from headrace.engine.info import ModelInfo, Stats
 from headrace.engine.models.base import Model
 from headrace.engine.options import EngineOptions
 from headrace.engine.scheduling.admission import Admission
@@ -25,14 +25,24 @@ from headrace.engine.scheduling.scheduler import Scheduler
 
 
 class EngineCore:
-    """`model` takes the place of the one that the options name, and `cost` of a measured one."""
+    """`model` takes the place of the one that the options name, and `cost` of a measured one.
+
+    `on_loaded` is called once the weights are in, while the rest of the start goes on.
+    """
 
     def __init__(
-        self, options: EngineOptions, model: Model | None = None, cost: CostModel | None = None
+        self,
+        options: EngineOptions,
+        model: Model | None = None,
+        cost: CostModel | None = None,
+        on_loaded: Callable[[ModelInfo], None] | None = None,
     ) -> None:
         # Loading runs on the worker too: each thread that runs kernels gets its own OpenMP pool.
         worker = ThreadPoolExecutor(1, "headrace-worker")
-        runtime = worker.submit(start_runtime, options, model).result()
+        try:
+            runtime = worker.submit(start_runtime, options, model, on_loaded).result()
+        except MemoryError as error:
+            raise StartupError("not enough memory to load the model") from error
         self.description = runtime.description
         self.tokenizer = runtime.tokenizer
         self.runner = runtime.runner
@@ -103,13 +113,3 @@ class EngineCore:
 
     def _on_cache_event(self, event: CacheEvent) -> None:
         self.outputs.update.cache_events.append(event)
-
-
-def load_core(
-    options: EngineOptions, load_model: Callable[[EngineOptions], Model] | None = None
-) -> EngineCore:
-    """For a server, which reports only a `StartupError` in one line."""
-    try:
-        return EngineCore(options, load_model(options) if load_model else None)
-    except MemoryError as error:
-        raise StartupError("not enough memory to load the model") from error

@@ -1,19 +1,19 @@
 """Loads the model, and builds and times its runner."""
 
+import threading
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from headrace.engine.backends.select import select_backend
 from headrace.engine.cache.layout import CacheLayout
 from headrace.engine.core.sizing import size_limits
 from headrace.engine.core.trial_steps import calibrate
-from headrace.engine.decoding.detokenizer import Detokenizer
 from headrace.engine.errors import StartupError
 from headrace.engine.info import BackendInfo, EngineDescription, ModelInfo
 from headrace.engine.models.base import Model
 from headrace.engine.models.loader import load_model
 from headrace.engine.models.tokenizer import Tokenizer
 from headrace.engine.options import EngineOptions
-from headrace.engine.params import SamplingParams
 from headrace.engine.scheduling.cost import CostModel
 from headrace.engine.worker.runner import Runner
 
@@ -28,10 +28,14 @@ class Runtime:
     draft_share: float | None  # the draft model's size, as a part of the target's
 
 
-def start_runtime(options: EngineOptions, model: Model | None = None) -> Runtime:
+def start_runtime(
+    options: EngineOptions, model: Model | None, on_loaded: Callable[[ModelInfo], None] | None
+) -> Runtime:
     model = model or load_model(options, select_backend(options))
     backend, info = model.backend, model.info
     _check_options(options, model)
+    if on_loaded:
+        on_loaded(info)
     tokenizer = Tokenizer(info.folder)
     ends = {token_id for token_id in tokenizer.end_token_ids() if token_id < info.vocab_size}
     info = replace(
@@ -39,7 +43,8 @@ def start_runtime(options: EngineOptions, model: Model | None = None) -> Runtime
         eos_token_ids=info.eos_token_ids | ends,
         prefix_cacheable=info.prefix_cacheable and options.enable_prefix_caching,
     )
-    Detokenizer(tokenizer, SamplingParams(), [])  # the first builds a table: now, not in a request
+    # A table that the first request would otherwise wait for.
+    threading.Thread(target=lambda: tokenizer.whole_texts).start()
     draft = _load_draft(options, model, tokenizer)
 
     context = options.max_model_len or info.context_length

@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from headrace.engine.core.messages import Command, Notice, Reply, Update
 from headrace.engine.errors import GenerationError, StartupError
@@ -25,6 +25,9 @@ class Launch(NamedTuple):
     options: EngineOptions
     prepare: Callable[[], None] | None = None  # runs first, to set up logging
     load_model: Callable[[EngineOptions], Any] | None = None  # in place of the loader
+
+    def model(self) -> Any:
+        return self.load_model(self.options) if self.load_model else None
 
 
 class ProcessClient(EngineClient):
@@ -50,18 +53,13 @@ class ProcessClient(EngineClient):
         self._death: str | None = None
         self._silence = 0.0  # counted in heartbeats, so that a paused machine is not taken for it
 
-    def wait_until_loaded(self) -> None:
+    def wait_until_loaded(self) -> Self:
         """Raises the child's `StartupError`."""
         from headrace.engine.models.tokenizer import Tokenizer  # while the child loads
 
-        try:
-            message = channel.receive(self._socket)
-        except (EOFError, OSError):
-            raise StartupError(f"the engine did not start: {self._exit_cause()}") from None
-        if isinstance(message, StartupError):
-            raise message
-        self.description, self._status = message
-        self.tokenizer = Tokenizer(self.description.info.folder)
+        self.tokenizer = Tokenizer(self._receive())  # while the child sets up its cache
+        self.description, self._status = self._receive()
+        return self
 
     def subscribe(self, on_update: Callable[[Update], None]) -> None:
         self._on_update = on_update
@@ -104,6 +102,15 @@ class ProcessClient(EngineClient):
             self._child.kill()
         if self._channel is None:
             self._socket.close()
+
+    def _receive(self) -> Any:
+        try:
+            message = channel.receive(self._socket)
+        except (EOFError, OSError):
+            raise StartupError(f"the engine did not start: {self._exit_cause()}") from None
+        if isinstance(message, StartupError):
+            raise message
+        return message
 
     def _send(self, message: object) -> None:
         assert self._channel, "the client is not connected"

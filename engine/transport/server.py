@@ -11,7 +11,7 @@ from typing import Any
 
 import uvloop
 
-from headrace.engine.core.engine_core import EngineCore, load_core
+from headrace.engine.core.engine_core import EngineCore
 from headrace.engine.core.output_processor import as_generation_error
 from headrace.engine.errors import HeadraceError, StartupError
 from headrace.engine.transport import channel
@@ -22,7 +22,11 @@ logger = logging.getLogger("headrace")
 
 def serve(peer: socket.socket, launch: Launch) -> None:
     try:
-        core = load_core(launch.options, launch.load_model)
+        core = EngineCore(
+            launch.options,
+            launch.model(),
+            on_loaded=lambda info: peer.sendall(channel.encode(info.folder)),
+        )
     except StartupError as error:
         peer.sendall(channel.encode(error))
         return
