@@ -15,11 +15,15 @@ class Grammar:
     `source` is JSON text for "json" (a schema), "choice" (a list of strings) and
     "structural_tag", a pattern for "regex", and Lark or GBNF for "grammar".
     `param` names the request field that an invalid grammar is blamed on.
+    Unless `strict`, keywords of a "json" schema that cannot be enforced are passed over.
+    `prefill` is the start of the answer, where the prompt already ends with it.
     """
 
     kind: Literal["json", "json_object", "regex", "choice", "grammar", "structural_tag"]
     source: str = ""
     param: str = field(default="grammar", compare=False)
+    strict: bool = True
+    prefill: str = ""
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,8 @@ def tool_grammar(
         options = [{"type": "triggered_tags", **triggered}]
     source = json.dumps({"format": {"type": "or", "elements": options}}, ensure_ascii=False)
     param = "tools" if forced or answer is None else f"tools or {answer.param}"
-    return Grammar("structural_tag", source, param)
+    prefill = answer.prefill if answer and not forced else ""
+    return Grammar("structural_tag", source, param, prefill=prefill)
 
 
 def _call(tool: Tool, layout: ToolFormat, forced: bool, *, beside_json: bool) -> _Node:
@@ -101,7 +102,7 @@ def _answer(answer: Grammar) -> _Node:
         # Not as `const_string`s, in which the name of a special token stands for that token.
         options = " | ".join(json.dumps(option, ensure_ascii=False) for option in value)
         return {"type": "grammar", "grammar": f"start: {options}".replace("\x7f", r"\u007f")}
-    return {"type": "json_schema", "json_schema": value}
+    return {"type": "json_schema", "json_schema": value, "strict": answer.strict}
 
 
 def _text(value: str) -> _Node:

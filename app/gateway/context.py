@@ -45,7 +45,10 @@ class RequestContext(RequestRecord):
             self.max_wait = milliseconds / 1000
 
     def response_headers(self) -> dict[str, str]:
-        return {"x-request-id": self.id, **self.key.quota.headers()}
+        headers = {"x-request-id": self.id, **self.key.quota.headers()}
+        if keywords := {word for each in self.generations for word in each.passed_over}:
+            headers["x-schema-passed-over"] = ", ".join(sorted(keywords))
+        return headers
 
     def meter(self) -> None:
         """Count the request against its key's quota, once. Refused while the server drains."""

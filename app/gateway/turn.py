@@ -130,6 +130,9 @@ async def begin_turn(
         chat = await render_prompt(
             gateway, conversation, must_fit=params.truncate_prompt_tokens is None
         )
+        if params.grammar and conversation.continue_final_message:
+            prefill = conversation.messages[-1].text
+            params = replace(params, grammar=replace(params.grammar, prefill=prefill))
         if conversation.tools:
             params = await asyncio.to_thread(_with_tools, gateway, conversation, params)
         # Offered a think block that it was never taught, a model could escape a grammar into it.

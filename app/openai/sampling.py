@@ -70,7 +70,8 @@ class ResponseFormat(Schema):
             return Grammar("structural_tag", _json_text(tag, param), param)
         if self.json_schema is None or self.json_schema.schema_ is None:
             raise InvalidRequestError("response_format needs json_schema.schema", param)
-        return Grammar("json", _json_text(self.json_schema.schema_, param), param)
+        source = _json_text(self.json_schema.schema_, param)
+        return Grammar("json", source, param, strict=bool(self.json_schema.strict))
 
 
 class StructuredOutputs(Schema):

@@ -90,7 +90,9 @@ class InputProcessor:
         loop.outputs.add(generation, states)
         for sequence in sequences:
             self._queues.add(sequence)
-        loop.outputs.update.events.append(Accepted(generation_id, time.monotonic(), predicted_wait))
+        passed_over = constraint.passed_over if constraint else ()
+        accepted = Accepted(generation_id, time.monotonic(), predicted_wait, passed_over)
+        loop.outputs.update.events.append(accepted)
         if may_expire and not was_idle:
             limit = loop.admission.wait_limit(caller)
             timers = asyncio.get_running_loop()

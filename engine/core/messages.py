@@ -99,6 +99,7 @@ class Accepted(NamedTuple):
     id: int
     at: float
     predicted_wait: float
+    passed_over: tuple[str, ...] = ()
 
 
 class Begun(NamedTuple):

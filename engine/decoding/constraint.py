@@ -8,6 +8,8 @@ from headrace.engine.backends.sampling import Mask
 class Constraint(Protocol):
     """One sequence's place in a grammar. A method that raises fails that request alone."""
 
+    passed_over: tuple[str, ...] = ()  # keywords of its schemas that it does not enforce
+
     @property
     def finished(self) -> bool:
         """Nothing but the end may follow."""

@@ -76,7 +76,7 @@ class GrammarCompiler:
 
 
 class _Matcher:
-    __slots__ = ("_mask", "_matcher", "_spelled_starts", "_words")
+    __slots__ = ("_mask", "_matcher", "_spelled_starts", "_words", "passed_over")
 
     def __init__(
         self,
@@ -89,6 +89,7 @@ class _Matcher:
         self._spelled_starts = spelled_starts
         self._matcher = matcher
         self._words = words
+        self.passed_over: tuple[str, ...] = ()
         self._mask = mask  # never written to, so forks and steps in flight can share it
 
     @property

@@ -47,6 +47,7 @@ class Generation:
         self.caller = caller
         self.generated_tokens = 0  # those of discarded beams and best_of choices too
         self.predicted_wait = 0.0  # seconds to the first token
+        self.passed_over: tuple[str, ...] = ()  # keywords of its schemas that are not enforced
         self.arrived_at = time.monotonic()
         self.begun_at: float | None = None
         self.first_token_at: float | None = None

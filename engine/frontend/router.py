@@ -93,6 +93,7 @@ class OutputRouter:
     def _on_event(self, generation: Generation, event: Accepted | Begun | Prefilled) -> None:
         if isinstance(event, Accepted):
             generation.arrived_at, generation.predicted_wait = event.at, event.predicted_wait
+            generation.passed_over = event.passed_over
             for observer in self.observers:
                 generation.add_done_callback(observer.ended)
         elif isinstance(event, Begun):

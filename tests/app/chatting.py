@@ -72,6 +72,7 @@ class Script:
 
     def __init__(self, tokens, words, grammar):
         self._tokens, self._words, self._grammar = tokens, words, grammar
+        self.passed_over = grammar.passed_over if grammar else ()
 
     @property
     def finished(self):
