@@ -31,3 +31,4 @@ class Caller:
     weight: float = 1.0
     priority: int = 0  # lower first, among one tenant's requests
     max_wait: float | None = None  # seconds to the first token; can only tighten the engine's
+    background: bool = False  # runs in spare capacity only, and is never refused for load

@@ -93,7 +93,7 @@ class InputProcessor:
         passed_over = constraint.passed_over if constraint else ()
         accepted = Accepted(generation_id, time.monotonic(), predicted_wait, passed_over)
         loop.outputs.update.events.append(accepted)
-        if may_expire and not was_idle:
+        if may_expire and not was_idle and not caller.background:
             limit = loop.admission.wait_limit(caller)
             timers = asyncio.get_running_loop()
             generation.expiry = timers.call_later(limit, self._expire, generation, limit)

@@ -64,6 +64,8 @@ class Admission:
 
     def check(self, caller: Caller, sequences: list[Sequence]) -> float:
         """Seconds to the first token, or a refusal. With no sequences, for the least request."""
+        if caller.background:
+            return 0.0
         self._survey_running()
         for sequence in sequences:
             sequence.expected_hits = self._queues.cache.prefixes.expected_hits(sequence.context)

@@ -76,8 +76,9 @@ class Tenants(dict[str, Tenant]):
         usage = [(sequence, 1) for sequence in plan.decodes]
         usage += [(chunk.sequence, chunk.end - chunk.start) for chunk in plan.chunks]
         for sequence, tokens in usage:
-            tenant = self.of(sequence)
-            tenant.served += tokens / tenant.weight
+            tenant = self.get(sequence.request.caller.tenant)
+            if tenant and sequence in tenant.running:  # a step mixes live and background work
+                tenant.served += tokens / tenant.weight
         lightest = min(tenant.weight for tenant in self.values())
         floor = max(tenant.served for tenant in self.values()) - _MOST_CREDIT / lightest
         for tenant in self.values():

@@ -2,10 +2,14 @@
 
 from bisect import bisect_right
 from collections.abc import Callable
+from itertools import accumulate
+from operator import add
 
 from headrace.engine.scheduling.cost import CostModel, Work
+from headrace.engine.scheduling.fairness import Tenants
 from headrace.engine.scheduling.queues import SequenceQueues
 from headrace.engine.scheduling.sequence import PREFILL, WAIT, Chunk, Plan, Sequence
+from headrace.engine.scheduling.spare_time import SpareTime
 
 # Among streams, a step may take as long as the device needs for this many prompt tokens, which
 # are enough to run it at full speed.
@@ -34,6 +38,7 @@ class Scheduler:
         self._max_stall = max_stall
         self._whole_prompts = whole_prompts  # an encoder's tokens all see each other
         self._propose_drafts = propose_drafts
+        self._spare_time = SpareTime(cost)
 
     def step_allowance(self, decode_seconds: float) -> float:
         """How long a step may take when its decodes alone take `decode_seconds`."""
@@ -46,25 +51,16 @@ class Scheduler:
         if queues.must_drain and queues.steps_in_flight:
             return plan
         queues.must_drain = False
-        self._grow_running()
+        self._grow_running(queues.tenants)
         queues.start_waiting()
-
-        running, decodes, prefills = queues.tenants.running(), [], []
-        for sequence in running:
-            phase = sequence.phase()
-            if phase is PREFILL:
-                prefills.append(sequence)
-            elif phase is not WAIT:
-                decodes.append(sequence)
-        if self._propose_drafts and not prefills:
-            self._propose_drafts(decodes)
-        self._add_decodes(plan, decodes)
-        if prefills:
-            self._add_prefills(plan, prefills, streaming=len(prefills) < len(running))
+        allowance = self._add_all(plan, queues.tenants)
+        if queues.background:
+            self._add_background(plan, allowance)
         if plan:
             queues.steps_in_flight += 1
             queues.version += 1
             queues.tenants.charge(plan)
+            queues.background.charge(plan)
         return plan
 
     def settle(self, plan: Plan) -> None:
@@ -90,9 +86,61 @@ class Scheduler:
         if sequence.retired and not sequence.in_flight:
             self._cache.finish(context)
 
-    def _grow_running(self) -> None:
+    def _add_all(self, plan: Plan, tenants: Tenants) -> float:
+        """Returns how long the step may take, if anyone is streaming."""
+        running = tenants.running()
+        decodes, prefills = _by_phase(running)
+        if self._propose_drafts and not prefills:
+            self._propose_drafts(decodes)
+        self._add_decodes(plan, decodes)
+        allowance = self.step_allowance(self.cost.seconds(plan.work))
+        if prefills:
+            streaming = len(prefills) < len(running)
+            self._add_prefills(plan, tenants.in_turn(prefills), allowance if streaming else None)
+        return allowance
+
+    def _add_background(self, plan: Plan, allowance: float) -> None:
+        """After the live work. It has the whole engine only when none has come for a while."""
+        queues, spare = self.queues, self._spare_time
+        shared = spare.is_shared(live=bool(queues.tenants))
+        if queues.tenants and (not plan or any(t.waiting for t in queues.tenants.values())):
+            return
+        self._grow_running(queues.background)
+        queues.start_background(shared=shared)
+        if not shared:
+            self._add_all(plan, queues.background)
+        elif not plan:
+            self._fill(plan, spare.limit_alone())
+        else:
+            live = self.cost.seconds(plan.work)
+            limit = spare.limit_beside(live, allowance)
+            if live < limit:
+                self._fill(plan, limit)
+            spare.spend(plan.work, limit)
+
+    def _fill(self, plan: Plan, limit: float) -> None:
+        """Add background work until the step takes `limit` seconds, and in any case a little."""
+        background = self.queues.background
+        decodes, prefills = _by_phase(background.in_turn(background.running()))
+        keys = [0, *accumulate(len(sequence.context.tokens) for sequence in decodes)]
+
+        def seconds(count: int) -> float:
+            added = Work(count, count, keys[count], keys[count])
+            return self.cost.seconds(Work(*map(add, plan.work, added)))
+
+        room = self._token_budget - plan.work.tokens
+        count = min(room, 1 + bisect_right(range(2, len(decodes) + 1), limit, key=seconds))
+        self._add_decodes(plan, decodes[:count])
+        if not prefills or count < len(decodes) or (plan and self.cost.seconds(plan.work) >= limit):
+            return
+        chunks = len(plan.chunks)
+        self._add_prefills(plan, prefills, limit)
+        if self._whole_prompts and len(plan.chunks) == chunks:
+            self._add_prefill(plan, prefills[0], None, 0)
+
+    def _grow_running(self, tenants: Tenants) -> None:
         """Give running sequences the blocks of their next step, before any newcomer gets one."""
-        for sequence in self.queues.tenants.running():
+        for sequence in tenants.running():
             context = sequence.context
             if context.writable > context.length or (phase := sequence.phase()) is WAIT:
                 continue
@@ -101,7 +149,7 @@ class Scheduler:
                 self.queues.grow(sequence, end)
 
     def _add_decodes(self, plan: Plan, sequences: list[Sequence]) -> None:
-        special, keys = [], 0
+        special, keys, before = [], 0, len(plan.decodes)
         for sequence in sequences:
             context, position = sequence.context, sequence.scheduled
             if sequence.drafts or not sequence.request.plain:
@@ -112,7 +160,8 @@ class Scheduler:
                 plan.decodes.append(sequence)
                 plan.positions.append(position)
                 keys += len(context.tokens)
-        plan.work = Work(len(plan.decodes), len(plan.decodes), keys, keys)
+        count = len(plan.decodes) - before
+        plan.work = Work(*map(add, plan.work, Work(count, count, keys, keys)))
         for index, sequence in enumerate(special):
             self._add_special_decode(plan, sequence, still_to_add=len(special) - index)
 
@@ -129,10 +178,9 @@ class Scheduler:
             plan.work = plan.work.plus(1 + len(drafts), context.keys_before(start), 1 + len(drafts))
             self._add(plan, Chunk(sequence, start, start + 1, final=True, drafts=drafts))
 
-    def _add_prefills(self, plan: Plan, sequences: list[Sequence], *, streaming: bool) -> None:
-        allowance = self.step_allowance(self.cost.seconds(plan.work)) if streaming else None
+    def _add_prefills(self, plan: Plan, sequences: list[Sequence], allowance: float | None) -> None:
         decodes = len(plan.chunks)
-        for sequence in self.queues.tenants.in_turn(sequences):
+        for sequence in sequences:
             least = _SMALLEST_CHUNK if len(plan.chunks) == decodes else 0
             if not self._add_prefill(plan, sequence, allowance, least):
                 break
@@ -200,6 +248,18 @@ class Scheduler:
         chunk.sequence.scheduled = chunk.end
         chunk.sequence.in_flight += 1
         plan.chunks.append(chunk)
+
+
+def _by_phase(running: list[Sequence]) -> tuple[list[Sequence], list[Sequence]]:
+    """Those that can decode, and those that can prefill."""
+    decodes, prefills = [], []
+    for sequence in running:
+        phase = sequence.phase()
+        if phase is PREFILL:
+            prefills.append(sequence)
+        elif phase is not WAIT:
+            decodes.append(sequence)
+    return decodes, prefills
 
 
 def _claim_scores(sequence: Sequence, count: int) -> range:
