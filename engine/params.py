@@ -1,10 +1,12 @@
 """How to decode: the parameters of a request, checked when they are made."""
 
+import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
+from headrace.engine.coercion import coerce_fields
 from headrace.engine.errors import InvalidRequestError
 
 
@@ -24,6 +26,23 @@ class Grammar:
     param: str = field(default="grammar", compare=False)
     strict: bool = True
     prefill: str = ""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.source, str):
+            object.__setattr__(self, "source", _json_text(self.source))
+
+
+def _json_text(source: Any) -> str:
+    """Of a dict, a list, or a pydantic model's schema."""
+    if hasattr(source, "model_json_schema"):
+        source = source.model_json_schema()
+    try:
+        if isinstance(source, dict | list):
+            return json.dumps(source)
+    except (TypeError, ValueError) as error:
+        raise InvalidRequestError(f"grammar is not JSON: {error}", "grammar") from None
+    message = "grammar must be a Grammar, or a JSON schema as a dict or a pydantic model"
+    raise InvalidRequestError(message, "grammar")
 
 
 @dataclass(frozen=True)
@@ -76,6 +95,9 @@ class SamplingParams:
     logprobs_mode: Literal["raw", "processed"] = "raw"
 
     def __post_init__(self) -> None:
+        coerce_fields(self)
+        if not isinstance(self.grammar, Grammar | None):  # a schema
+            object.__setattr__(self, "grammar", Grammar("json", _json_text(self.grammar)))
         self._check_ranges()
         self._check_combinations()
 

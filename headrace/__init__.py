@@ -11,9 +11,9 @@ if TYPE_CHECKING:
         OverloadedError,
         StartupError,
     )
-    from headrace.engine.frontend.engine import Engine
     from headrace.engine.outputs import Output, Result, TokenLogprobs
     from headrace.engine.params import Grammar, SamplingParams
+    from headrace.library import Engine
 
 __all__ = [
     "Engine",
@@ -33,7 +33,7 @@ _MODULES = (
     "headrace.engine.errors",
     "headrace.engine.params",
     "headrace.engine.outputs",
-    "headrace.engine.frontend.engine",
+    "headrace.library",
 )  # lightest first
 
 
