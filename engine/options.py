@@ -22,8 +22,11 @@ class EngineOptions:
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = setting(
         "auto", "Device", "Precision of the weights and the cache."
     )
-    quantization: Literal["int8"] | None = setting(
-        None, "Device", "Quantize the weights while loading."
+    quantization: Literal["int8", "fp8"] | None = setting(
+        None, "Device", "Quantize the weights while loading: int8 on a CPU, fp8 on a GPU."
+    )
+    kv_cache_dtype: Literal["auto", "fp8"] = setting(
+        "auto", "Device", "Precision of the cache; auto follows dtype."
     )
     threads: int | None = setting(
         None, "Device", "CPU threads for kernels; else the cores available.", POSITIVE
@@ -33,7 +36,7 @@ class EngineOptions:
     )
     enforce_eager: bool = setting(False, "Device", "Do not use CUDA graphs.")
     batch_invariant: bool = setting(
-        False, "Device", "On CUDA, give the same answer under any load."
+        True, "Device", "On CUDA, give the same answer under any load; else use cuBLAS."
     )
 
     max_model_len: int | None = setting(

@@ -52,7 +52,7 @@ class ReferenceBackend(Backend):
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.is_gpu = device.type == "cuda"
-        self.dtype = dtype
+        self.dtype = self.cache_dtype = dtype
         self.activation_dtype = torch.float32
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, *, lookup: bool = False) -> Linear:
@@ -70,7 +70,10 @@ class ReferenceBackend(Backend):
 
     def allocate_cache(self, shape: CacheShape, blocks: int, block_size: int) -> KVCache:
         size = (shape.layers, 2, blocks, block_size, shape.kv_heads, shape.head_dim)
-        return DenseCache(torch.empty(size, dtype=self.dtype, device=self.device))
+        return DenseCache(torch.empty(size, dtype=self.cache_dtype, device=self.device))
+
+    def token_bytes(self, shape: CacheShape) -> int:
+        return super().token_bytes(shape) // self.dtype.itemsize * self.cache_dtype.itemsize
 
     def stage(self, batch: Batch, previous: Tensor | None = None) -> StagedBatch:
         token_ids = torch.from_numpy(batch.token_ids).to(self.device, torch.long)
@@ -122,7 +125,9 @@ class ReferenceBackend(Backend):
         positions = torch.from_numpy(host.positions).to(self.device, torch.long)
         slots = torch.from_numpy(host.slots[group]).to(self.device, torch.long)
         new = torch.stack([_rotate(k, positions, attention.rope), v])
-        cache.data[layer].flatten(1, 2)[:, slots] = new.to(self.dtype)
+        if self.cache_dtype.itemsize == 1:  # FP8 has no infinity, and would overflow to NaN
+            new.clamp_(torch.finfo(self.cache_dtype).min, torch.finfo(self.cache_dtype).max)
+        cache.data[layer].flatten(1, 2)[:, slots] = new.to(self.cache_dtype)
 
         results = []
         for s, table in enumerate(host.block_tables[group]):

@@ -5,6 +5,7 @@ import torch
 from headrace.engine.backends.base import Backend
 from headrace.engine.backends.cpu.threads import default_threads
 from headrace.engine.backends.reference import ReferenceBackend
+from headrace.engine.backends.reference_fp8 import Fp8ReferenceBackend
 from headrace.engine.errors import StartupError
 from headrace.engine.options import EngineOptions
 
@@ -21,10 +22,8 @@ def select_backend(options: EngineOptions) -> Backend:
     name = device.type if options.backend == "auto" else options.backend
     if name == "cpu":
         return _cpu_backend(dtype, threads, options)
-    if options.quantization:
-        raise StartupError(
-            f"quantization {options.quantization} needs the cpu backend, not the {name} backend"
-        )
+    if options.quantization == "int8":
+        raise StartupError(f"quantization int8 needs the cpu backend, not the {name} backend")
     if name == "cuda":
         from headrace.engine.backends.cuda.startup import create_backend
 
@@ -32,11 +31,15 @@ def select_backend(options: EngineOptions) -> Backend:
     if device.type == "cuda":
         from headrace.engine.backends.cuda.memory import GpuReferenceBackend
 
-        return GpuReferenceBackend(device, dtype, options.gpu_memory_utilization)
+        return GpuReferenceBackend(device, dtype, options)
+    if options.quantization or options.kv_cache_dtype == "fp8":
+        return Fp8ReferenceBackend(device, dtype, options)
     return ReferenceBackend(device, dtype)
 
 
 def _cpu_backend(dtype: torch.dtype, threads: int, options: EngineOptions) -> Backend:
+    if options.quantization == "fp8" or options.kv_cache_dtype == "fp8":
+        raise StartupError("fp8 needs a GPU, or the reference backend; on a CPU, int8 is faster")
     try:
         from headrace.engine.backends.cpu.startup import create_backend
     except ImportError as error:

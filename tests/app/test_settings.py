@@ -18,6 +18,7 @@ VALUES = {
     "backend": "reference",
     "dtype": "float32",
     "quantization": "int8",
+    "kv_cache_dtype": "fp8",
     "speculative": "ngram",
     "loop_kv": "shared",
     "log_level": "error",

@@ -87,6 +87,8 @@ def test_the_reference_can_be_asked_for():
     [
         ({"dtype": "float16"}, "no float16"),
         ({"backend": "reference", "quantization": "int8"}, "int8 needs the cpu backend"),
+        ({"quantization": "fp8"}, "fp8 needs a GPU"),
+        ({"kv_cache_dtype": "fp8"}, "fp8 needs a GPU"),
         ({"backend": "cuda"}, "cannot run on device cpu"),
         ({"device": "tpu"}, "device must be"),
         ({"device": "cuda:99"}, "CUDA devices"),

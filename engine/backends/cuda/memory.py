@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import torch
 
-from headrace.engine.backends.reference import ReferenceBackend
+from headrace.engine.backends.reference_fp8 import Fp8ReferenceBackend
 from headrace.engine.errors import StartupError
+from headrace.engine.options import EngineOptions
 
 _GIB = 1 << 30
 _CONTEXT_BYTES = _GIB // 2  # the CUDA context, which torch's statistics leave out
@@ -61,12 +62,12 @@ def _release_unused() -> None:
     torch.cuda.empty_cache()
 
 
-class GpuReferenceBackend(ReferenceBackend):
+class GpuReferenceBackend(Fp8ReferenceBackend):
     """The reference backend, with its cache sized by the GPU's memory and not the host's."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, utilization: float) -> None:
-        super().__init__(device, dtype)
-        self._utilization = utilization
+    def __init__(self, device: torch.device, dtype: torch.dtype, options: EngineOptions) -> None:
+        super().__init__(device, dtype, options)
+        self._utilization = options.gpu_memory_utilization
 
     def cache_budget(self, largest_step: Callable[[], None]) -> tuple[int, int]:
         if self.device.type != "cuda":

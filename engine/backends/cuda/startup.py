@@ -41,7 +41,7 @@ def _fall_back(
             f"the cuda backend's start-up check left {device} unusable ({cause}):"
             " choose the reference backend"
         ) from error
-    backend = GpuReferenceBackend(device, dtype, options.gpu_memory_utilization)
+    backend = GpuReferenceBackend(device, dtype, options)
     lost = "far slower and not batch-invariant" if options.batch_invariant else "far slower"
     backend.warnings = (
         f"THE CUDA BACKEND FAILED ITS START-UP CHECK ({cause});"

@@ -1,0 +1,56 @@
+"""What FP8 means, in plain torch: the oracle for the CUDA kernels, and their fallback."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from headrace.engine.backends.base import Linear
+from headrace.engine.backends.reference import DenseLinear, ReferenceBackend
+from headrace.engine.options import EngineOptions
+
+FP8 = torch.float8_e4m3fn
+FP8_MAX = 448.0
+LEAST_PEAK = 1e-20  # keeps the scale of a row of zeros above 0
+
+
+@dataclass(eq=False, kw_only=True)
+class Fp8Linear(DenseLinear):
+    scales: Tensor  # float32, one for each row of `weight`
+
+
+def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
+    """[R, K] to FP8 [R, K] and float32 scales [R], which take each row's peak to `FP8_MAX`."""
+    x = x.float()
+    scales = x.abs().amax(dim=-1).clamp(min=LEAST_PEAK) / FP8_MAX
+    return (x / scales[..., None]).to(FP8), scales
+
+
+def cache_dtype(dtype: torch.dtype, options: EngineOptions) -> torch.dtype:
+    """An FP8 cache has no scales: its values keep four significant bits from 1/64 to 448."""
+    return FP8 if options.kv_cache_dtype == "fp8" else dtype
+
+
+class Fp8ReferenceBackend(ReferenceBackend):
+    """The reference backend, with whichever of FP8 matmuls and an FP8 cache `options` ask for."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, options: EngineOptions) -> None:
+        super().__init__(device, dtype)
+        self.cache_dtype = cache_dtype(dtype, options)
+        self._quantizes = options.quantization == "fp8"
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None, *, lookup: bool = False) -> Linear:
+        dense = super().pack(weight, bias)
+        if lookup or not self._quantizes:
+            return dense
+        assert isinstance(dense, DenseLinear)
+        values, scales = quantize_rows(dense.weight)
+        return Fp8Linear(dense.inputs, dense.outputs, values, dense.bias, scales=scales)
+
+    def linear(self, x: Tensor, weight: Linear) -> Tensor:
+        if not isinstance(weight, Fp8Linear):
+            return super().linear(x, weight)
+        values, scales = quantize_rows(x)
+        unscaled = DenseLinear(weight.inputs, weight.outputs, weight.weight, None)
+        y = super().linear(values, unscaled) * (scales[..., None] * weight.scales)
+        return y if weight.bias is None else y + weight.bias
