@@ -13,7 +13,7 @@ import random
 import statistics
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
@@ -39,6 +39,7 @@ class Workload(NamedTuple):
     prompt: int
     output: int
     sampling: dict[str, Any] = {"temperature": 0}  # noqa: RUF012
+    shared: int = 0  # tokens that every prompt starts with, before its own
 
     @property
     def limit(self) -> float:
@@ -47,9 +48,9 @@ class Workload(NamedTuple):
         tokens = self.requests * (self.prompt + self.output - 1)
         return self.requests * self.output / (steps * STEP_SECONDS + tokens * TOKEN_SECONDS)
 
-    def body(self) -> bytes:
+    def body(self, prefix: Sequence[int] = ()) -> bytes:
         fields = {"max_tokens": self.output, "ignore_eos": True, "stream": True, **self.sampling}
-        return orjson.dumps({"prompt": random_prompt(self.prompt), **fields})
+        return orjson.dumps({"prompt": [*prefix, *random_prompt(self.prompt)], **fields})
 
 
 WORKLOADS = {
@@ -82,7 +83,8 @@ async def stream(url: str, body: bytes) -> int:
 
 async def closed_loop(url: str, load: Workload) -> tuple[float, float]:
     """Output tokens a second, and chunks for each token."""
-    bodies, chunks = iter([load.body() for _ in range(load.requests)]), []
+    prefix = random_prompt(load.shared)
+    bodies, chunks = iter([load.body(prefix) for _ in range(load.requests)]), []
 
     async def client() -> None:
         for body in bodies:
