@@ -23,6 +23,7 @@ nanobind_add_module(_native NOMINSIZE
   ${source}/module.cpp
   ${source}/program.cpp
   ${source}/replay.cpp
+  ${source}/routing.cpp
   ${source}/sampler.cpp
   ${source}/weights.cpp
   ${source}/isa/portable.cpp)

@@ -17,7 +17,8 @@ from headrace.engine.backends.batch import Batch, Floats, Ints
 from headrace.engine.backends.memory import available_memory
 from headrace.engine.backends.sampling import SamplingBatch
 
-Activation = Literal["silu", "gelu_tanh"]
+Activation = Literal["silu", "gelu_tanh", "clamped_swiglu"]
+"""The last is for gpt-oss's experts: g * sigmoid(1.702 g) * (u + 1), with g <= 7 and |u| <= 7."""
 
 _CPU_CACHE_BYTES = 4 << 30
 
@@ -28,6 +29,35 @@ class Linear:
 
     inputs: int
     outputs: int
+
+
+@dataclass(frozen=True, eq=False)
+class Router:
+    """Sends a token to the experts with the largest logits, weighted by their softmax."""
+
+    weight: Tensor  # [E, H]; never quantized, since a small error here changes the choice
+    bias: Tensor | None
+    chosen: int  # experts for each token; a tie goes to the lower number
+    renormalize: bool  # the softmax is over the chosen, not over all
+
+
+@dataclass(frozen=True, eq=False)
+class Expert:
+    """One MLP's weights: of any float type, or packed as `mxfp4` describes, which they stay."""
+
+    gate: Tensor  # [N, H]
+    up: Tensor  # [N, H]
+    down: Tensor  # [H, N]
+    gate_up_bias: Tensor | None = None  # [2N]: gate's, then up's
+    down_bias: Tensor | None = None
+
+
+@dataclass(eq=False)
+class Experts:
+    """A router and its experts, in their backend's layout. Backends subclass this."""
+
+    chosen: int
+    renormalize: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +86,8 @@ class Attention:
     window: int = 0  # the layer's own sliding window; 0: none
     query_norm: Norm | None = None  # per head, before the rotation
     key_norm: Norm | None = None
+    # Learned, unlike a sequence's sink tokens: one more score in each softmax, with no value.
+    sinks: Tensor | None = None  # float32 [heads], on the device; `scale` does not apply
 
 
 @dataclass(frozen=True)
@@ -116,6 +148,12 @@ class Backend(ABC):
         """Pack two weights [N, K] for `gated_linear`; `bias` [2N] is gate's, then up's."""
 
     @abstractmethod
+    def pack_experts(
+        self, router: Router, experts: Sequence[Expert], activation: Activation
+    ) -> Experts:
+        """Take over experts of one shape, one for each of the router's outputs."""
+
+    @abstractmethod
     def allocate_cache(self, shape: CacheShape, blocks: int, block_size: int) -> KVCache: ...
 
     @abstractmethod
@@ -147,6 +185,13 @@ class Backend(ABC):
         """Add branch_norm(linear(x)) to `residual` in place, and return norm(residual).
 
         One operation, so that the add can fuse with the matmul or with the norm.
+        """
+
+    @abstractmethod
+    def mix_experts(self, x: Tensor, experts: Experts, residual: Tensor, norm: Norm) -> Tensor:
+        """Add each token's weighted experts to `residual` in place, and return norm(residual).
+
+        Only chosen experts are read, and a token's result does not depend on the others.
         """
 
     @abstractmethod

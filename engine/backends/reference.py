@@ -7,15 +7,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from headrace.engine.backends import mxfp4
 from headrace.engine.backends.base import (
     Activation,
     Attention,
     Backend,
     CacheShape,
+    Expert,
+    Experts,
     KVCache,
     Linear,
     Norm,
     Rope,
+    Router,
     StagedBatch,
 )
 from headrace.engine.backends.batch import Batch
@@ -28,6 +32,19 @@ class DenseLinear(Linear):
     weight: Tensor  # [N, K]; gate above up if gated
     bias: Tensor | None
     activation: Activation | None = None
+
+
+@dataclass(eq=False)
+class DenseExperts(Experts):
+    router: Linear
+    gate_up: list[Linear]
+    down: list[Linear]
+
+
+def dense_router(router: Router, device: torch.device, dtype: torch.dtype) -> DenseLinear:
+    experts, inputs = router.weight.shape
+    bias = None if router.bias is None else router.bias.to(device, torch.float32, copy=True)
+    return DenseLinear(inputs, experts, router.weight.to(device, dtype, copy=True), bias)
 
 
 class DenseCache(KVCache):
@@ -68,6 +85,26 @@ class ReferenceBackend(Backend):
         packed.outputs, packed.activation = len(gate), activation
         return packed
 
+    def pack_experts(
+        self, router: Router, experts: Sequence[Expert], activation: Activation
+    ) -> Experts:
+        def pack(parts: list[Tensor], bias: Tensor | None) -> Linear:
+            if not mxfp4.is_packed(parts[0]):
+                if len(parts) == 1:
+                    return self.pack(parts[0], bias)
+                return self.pack_gated(parts[0], parts[1], activation, bias)
+            outputs, inputs = mxfp4.shape_of(parts[0])
+            bias = None if bias is None else bias.to(self.device, torch.float32, copy=True)
+            return DenseLinear(inputs, outputs, torch.cat(parts).to(self.device), bias, activation)
+
+        return DenseExperts(
+            router.chosen,
+            router.renormalize,
+            dense_router(router, self.device, self.dtype),
+            [pack([expert.gate, expert.up], expert.gate_up_bias) for expert in experts],
+            [pack([expert.down], expert.down_bias) for expert in experts],
+        )
+
     def allocate_cache(self, shape: CacheShape, blocks: int, block_size: int) -> KVCache:
         size = (shape.layers, 2, blocks, block_size, shape.kv_heads, shape.head_dim)
         return DenseCache(torch.empty(size, dtype=self.cache_dtype, device=self.device))
@@ -96,6 +133,9 @@ class ReferenceBackend(Backend):
         gate, up = self.linear(x, weight).chunk(2, dim=-1)
         if weight.activation == "silu":
             return F.silu(gate) * up
+        if weight.activation == "clamped_swiglu":
+            gate = gate.clamp(max=7)
+            return gate * torch.sigmoid(1.702 * gate) * (up.clamp(-7, 7) + 1)
         return F.gelu(gate, approximate="tanh") * up
 
     def project_residual(
@@ -103,6 +143,18 @@ class ReferenceBackend(Backend):
     ) -> Tensor:
         branch = self.linear(x, weight)
         residual += branch if branch_norm is None else self.norm(branch, branch_norm)
+        return self.norm(residual, norm)
+
+    def mix_experts(self, x: Tensor, experts: Experts, residual: Tensor, norm: Norm) -> Tensor:
+        assert isinstance(experts, DenseExperts)
+        logits, order = self.linear(x, experts.router).sort(dim=-1, descending=True, stable=True)
+        shares = (logits[:, : experts.chosen] if experts.renormalize else logits).softmax(dim=-1)
+        chosen = order[:, : experts.chosen]
+        for expert in chosen.unique().tolist():
+            tokens, ranks = torch.where(chosen == expert)
+            inner = self.gated_linear(x[tokens], experts.gate_up[expert])
+            share = shares[tokens, ranks, None]
+            residual[tokens] += self.linear(inner, experts.down[expert]) * share
         return self.norm(residual, norm)
 
     def attend(
@@ -152,9 +204,9 @@ class ReferenceBackend(Backend):
 
 
 def _matmul(x: Tensor, weight: Tensor) -> Tensor:
-    """x @ weight.T in float32, widening a slice of a 16-bit weight at a time."""
-    slices = weight.split(max(1, (1 << 20) // weight.shape[1]))
-    return torch.cat([F.linear(x.float(), rows.float()) for rows in slices], dim=-1)
+    """x @ weight.T in float32, widening a slice of a narrower weight at a time."""
+    slices = weight.split(max(1, (1 << 20) // mxfp4.shape_of(weight)[1]))
+    return torch.cat([F.linear(x.float(), mxfp4.widen(rows)) for rows in slices], dim=-1)
 
 
 def _rotate(x: Tensor, positions: Tensor, rope: Rope | None) -> Tensor:
@@ -192,6 +244,10 @@ def _attend(
         scores[..., :sinks], distance[:, :sinks] = score(near, slice(sinks))
     if attention.window:
         visible &= distance < attention.window
-    weights = (scores * attention.scale).masked_fill(~visible, -torch.inf).softmax(dim=-1)
+    scores = (scores * attention.scale).masked_fill(~visible, -torch.inf)
+    weights = scores.softmax(dim=-1)
+    if attention.sinks is not None:  # the keys share what the learned sink leaves
+        learned = attention.sinks.view(attention.kv_heads, -1, 1, 1)
+        weights *= (scores.logsumexp(dim=-1, keepdim=True) - learned).sigmoid()
     values = values.masked_fill(~visible.any(dim=0)[:, None], 0)
     return torch.matmul(weights, values).flatten(0, 1).transpose(0, 1)

@@ -10,6 +10,7 @@ from headrace.engine.backends.base import (
     Attention,
     Backend,
     CacheShape,
+    Experts,
     KVCache,
     Linear,
     Norm,
@@ -26,10 +27,11 @@ class Layer:
     attention: Attention
     attention_out: Linear
     mlp_norm: Norm
-    gate_up: Linear
-    down: Linear
+    gate_up: Linear | None = None
+    down: Linear | None = None
     attention_out_norm: Norm | None = None
     mlp_out_norm: Norm | None = None
+    experts: Experts | None = None  # in place of `gate_up` and `down`
 
 
 @dataclass(eq=False)
@@ -73,6 +75,13 @@ class Decoder(Model):
             x = ops.project_residual(
                 x, layer.attention_out, residual, layer.mlp_norm, layer.attention_out_norm
             )
-            x = ops.gated_linear(x, layer.gate_up)
-            x = ops.project_residual(x, layer.down, residual, next_norm, layer.mlp_out_norm)
+            x = self._feed_forward(layer, x, residual, next_norm)
         return x
+
+    def _feed_forward(self, layer: Layer, x: Tensor, residual: Tensor, next_norm: Norm) -> Tensor:
+        ops = self.backend
+        if layer.experts is not None:
+            return ops.mix_experts(x, layer.experts, residual, next_norm)
+        assert layer.gate_up is not None and layer.down is not None
+        x = ops.gated_linear(x, layer.gate_up)
+        return ops.project_residual(x, layer.down, residual, next_norm, layer.mlp_out_norm)

@@ -7,8 +7,8 @@ from headrace.engine.backends.memory import available_memory
 from headrace.engine.errors import StartupError
 from headrace.engine.models.base import Model
 from headrace.engine.models.checkpoint import Checkpoint
+from headrace.engine.models.config import find_model_config
 from headrace.engine.models.decoder import Decoder
-from headrace.engine.models.families import find_model_config
 from headrace.engine.models.hub import one_line
 from headrace.engine.models.looped import load_looped
 from headrace.engine.models.pooling import Pooling

@@ -1,6 +1,7 @@
 """Packs a checkpoint's weights for the one decoder, never holding more than one unpacked."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TypeVar
 
 import torch
@@ -10,8 +11,9 @@ from headrace.engine.backends.base import Attention, Backend, Linear, Norm
 from headrace.engine.errors import StartupError
 from headrace.engine.info import ModelInfo
 from headrace.engine.models.checkpoint import Checkpoint
+from headrace.engine.models.config import ModelConfig
 from headrace.engine.models.decoder import Decoder, Layer
-from headrace.engine.models.families import ModelConfig
+from headrace.engine.models.expert_weights import load_experts
 from headrace.engine.models.rope import build_rope
 
 D = TypeVar("D", bound=Decoder)
@@ -59,7 +61,8 @@ class DecoderWeights:
 
     def describe(self) -> ModelInfo:
         config, stored = self.config, self.checkpoint.config
-        outputs = 2 * (config.heads + config.kv_heads) * config.head_dim + 3 * config.mlp_size
+        attention = 2 * (config.heads + config.kv_heads) * config.head_dim
+        outputs = sum(attention + 3 * config.active_mlp_size(i) for i in range(config.layers))
         return ModelInfo(
             folder=self.checkpoint.folder,
             architecture=(stored.get("architectures") or [config.family.architecture])[0],
@@ -67,7 +70,7 @@ class DecoderWeights:
             vocab_size=config.vocab_size,
             hidden_size=config.hidden_size,
             context_length=self._context,
-            body_parameters=config.layers * config.hidden_size * outputs,
+            body_parameters=config.hidden_size * outputs,
             attention_width=config.layers * config.heads * config.head_dim,
             eos_token_ids=self.checkpoint.eos_token_ids(),
             sampling_defaults=self.checkpoint.sampling_defaults(),
@@ -84,8 +87,9 @@ class DecoderWeights:
         embedding = self.backend.pack(self._table(f"{self._body}embed_tokens"), lookup=True)
         head = embedding if tied else self.backend.pack(self._table(self._head))
         layers = [self._layer(index) for index in range(config.layers)]
-        scale = config.hidden_size**0.5 if config.family.scales_embedding else 1.0
-        return kind(info, self.backend, embedding, layers, self._norm("norm"), head, scale)
+        norm = self._norm("norm")
+        norm = replace(norm, weight=norm.weight / config.multiplier("logits_scaling"))
+        return kind(info, self.backend, embedding, layers, norm, head, config.embedding_scale)
 
     def linear(self, inputs: int, outputs: dict[str, int]) -> Linear:
         """One linear from those named, which share their input."""
@@ -106,16 +110,28 @@ class DecoderWeights:
             for part in "qk"
         ]
         shape = (config.heads, config.kv_heads, config.head_dim, config.attention_scale)
-        return Layer(
+        rope = self._ropes[window > 0] if family.rotates(config.values, index) else None
+        layer = Layer(
             self._norm(f"{at}.input_layernorm"),
             self.linear(hidden, {f"{at}.self_attn.{part}_proj": n for part, n in parts.items()}),
-            Attention(*shape, self._ropes[window > 0], window, *head_norms),
+            Attention(*shape, rope, window, *head_norms, sinks=self._sinks(at)),
             self.linear(queries, {f"{at}.self_attn.o_proj": hidden}),
             self._norm(f"{at}.{family.mlp_norm}"),
-            self._gate_up(f"{at}.mlp"),
-            self.linear(config.mlp_size, {f"{at}.mlp.down_proj": hidden}),
-            *(self._norm(f"{at}.{name}") for name in family.branch_norms or ()),
         )
+        if family.branch_norms:
+            first, second = (self._norm(f"{at}.{name}") for name in family.branch_norms)
+            layer = replace(layer, attention_out_norm=first, mlp_out_norm=second)
+        if config.has_experts(index):
+            experts = load_experts(self.checkpoint, config, self.backend, self._body + at)
+            return replace(layer, experts=experts)
+        down = self.linear(config.mlp_size, {f"{at}.mlp.down_proj": hidden})
+        return replace(layer, gate_up=self._gate_up(f"{at}.mlp"), down=down)
+
+    def _sinks(self, at: str) -> Tensor | None:
+        if not self.config.family.learned_sinks:
+            return None
+        sinks = self.checkpoint.weight(f"{self._body}{at}.self_attn.sinks", self.config.heads)
+        return sinks.to(self.backend.device, torch.float32, copy=True)
 
     def _gate_up(self, at: str) -> Linear:
         config = self.config
@@ -132,7 +148,7 @@ class DecoderWeights:
     def _norm(self, name: str, size: int | None = None) -> Norm:
         weight = self._weight(name, size or self.config.hidden_size)
         weight = weight.to(self.backend.device, torch.float32) + self.config.family.norm_offset
-        return Norm(weight, float(self.config.values["rms_norm_eps"]))
+        return Norm(weight, self.config.norm_eps)
 
     def _weight(self, name: str, *shape: int) -> Tensor:
         return self.checkpoint.weight(f"{self._body}{name}.weight", *shape)

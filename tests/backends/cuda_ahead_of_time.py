@@ -15,6 +15,7 @@ from triton.backends.compiler import GPUTarget
 
 from headrace.engine.backends.base import CacheShape, Norm
 from headrace.engine.backends.sampling import Penalties, SampleRow, SamplingBatch
+from tests.experts import random_experts
 from tests.gpu.support import CPU, Span, make_batch, tuned
 from tests.gpu.test_attention import make_attention
 
@@ -47,6 +48,7 @@ def compile_all(capability):
         ops = tuned(torch.bfloat16, CPU, batch_invariant=invariant)
         launch_attention(ops)
         launch_the_rest(ops)
+    launch_experts(ops)
     return list(compiled.values())
 
 
@@ -63,6 +65,14 @@ def launch_attention(ops):
             batch = ops.stage(make_batch([Span([0] * 64, first, count)]))
             qkv = torch.zeros(count, (heads + 2 * kv_heads) * size, dtype=ops.dtype)
             ops.attend(qkv, attention, cache, 0, batch)
+
+
+def launch_experts(ops):
+    for packed, activation in ((False, "silu"), (True, "clamped_swiglu")):
+        experts = ops.pack_experts(*random_experts(256, 128, packed=packed), activation)
+        for rows in (1, 3, 200):
+            x = torch.zeros(rows, 256)
+            ops.mix_experts(x, experts, x, Norm(torch.ones(256), 1e-5))
 
 
 def launch_the_rest(ops):

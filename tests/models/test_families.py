@@ -8,8 +8,9 @@ import transformers
 
 from headrace.engine.backends.base import Rope
 from headrace.engine.frontend.engine import Engine
+from headrace.engine.models.config import find_model_config
 from headrace.engine.models.decoder import Decoder
-from headrace.engine.models.families import FAMILIES, find_model_config
+from headrace.engine.models.families import FAMILIES
 from tests.models.checks import (
     GEMMA,
     GREEDY,
@@ -41,6 +42,11 @@ LONGROPE = {
 }
 PHI_LONG = {"partial_rotary_factor": 0.75, "original_max_position_embeddings": 128}
 ODD = {"hidden_size": 54, "intermediate_size": 77, "num_attention_heads": 3, "head_dim": 10}
+MIXTURE = {"num_local_experts": 5, "num_experts_per_tok": 3}
+QWEN_MIXTURE = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+GRANITE = {"embedding_multiplier": 3, "attention_multiplier": 0.2, "residual_multiplier": 0.4}
+GRANITE |= {"logits_scaling": 0.8, "rms_norm_eps": 0.05}
+GPT_OSS = MIXTURE | {"head_dim": 16, "sliding_window": 9, "intermediate_size": 96}
 
 CASES = {
     "llama": ("llama", {}),
@@ -58,6 +64,16 @@ CASES = {
     "gemma3": ("gemma3_text", GEMMA | {"sliding_window_pattern": 2, "rope_scaling": LINEAR}),
     "phi3-window": ("phi3", {"sliding_window": 21}),
     "phi3-longrope": ("phi3", PHI_LONG | {"rope_parameters": LONGROPE | {"type": "longrope"}}),
+    "mixtral-window": ("mixtral", MIXTURE | {"sliding_window": 17}),
+    "qwen3-moe-one-dense-layer": ("qwen3_moe", QWEN_MIXTURE | {"mlp_only_layers": [0]}),
+    "qwen3-moe-renormalized": ("qwen3_moe", QWEN_MIXTURE | {"norm_topk_prob": True}),
+    "granite": ("granite", GRANITE | {"attention_bias": True, "mlp_bias": True}),
+    "granite-moe": ("granitemoe", GRANITE | MIXTURE | {"tie_word_embeddings": True}),
+    "smollm3": (
+        "smollm3",
+        {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 15},
+    ),
+    "gpt-oss": ("gpt_oss", GPT_OSS),
 }
 
 
@@ -118,6 +134,8 @@ def test_defaults_are_those_of_transformers(model_type):
         ropes = [plan.rope_parameters(sliding=sliding) for sliding in (False, True)]
         windows = [plan.window(layer) for layer in range(plan.layers)]
         flags = [plan.values[key] for key in ("rms_norm_eps", "tie_word_embeddings")]
+        flags += [(plan.has_experts(i), plan.family.rotates(plan.values, i)) for i in range(8)]
+        flags += [plan.renormalizes, plan.embedding_scale]
         context = plan.context_length(None)
         return sizes, ropes, windows, flags, context, plan.activation, plan.attention_scale
 

@@ -18,11 +18,13 @@ class Format(Enum):
     float32 = 0
     bfloat16 = 1
     int8 = 2
+    mxfp4 = 3
 
 class Epilogue(Enum):
     none = 0
     silu = 2
     gelu_tanh = 3
+    clamped_swiglu = 4
 
 class Norm:
     def __init__(self, weight: Floats, eps: float, /) -> None: ...
@@ -41,10 +43,22 @@ class Attention:
         rope: Rope | None,
         query_norm: Norm | None,
         key_norm: Norm | None,
+        learned_sinks: Sequence[float],
     ) -> None: ...
 
 class Weights:
     def embed(self, ids: Ints, scale: float, result: Floats) -> None: ...
+
+class Experts:
+    def __init__(
+        self,
+        router: Weights,
+        gate_up: Sequence[Weights],
+        down: Sequence[Weights],
+        chosen: int,
+        renormalize: bool,
+        /,
+    ) -> None: ...
 
 class Machine:
     def __init__(self, instruction_set: str, threads: int, /) -> None: ...
@@ -94,6 +108,7 @@ class Program:
     def norm(self, x: int, norm: Norm, /) -> int: ...
     def linear(self, x: int, weights: Weights, /) -> int: ...
     def add_linear(self, x: int, weights: Weights, residual: int, branch: Norm | None) -> None: ...
+    def add_experts(self, x: int, experts: Experts, residual: int, /) -> None: ...
     def attend(
         self, qkv: int, attention: Attention, cache: Cache, layer: int, group: int, /
     ) -> int: ...

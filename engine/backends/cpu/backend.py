@@ -13,14 +13,18 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from headrace.engine.backends import mxfp4
 from headrace.engine.backends.base import (
     Activation,
     Attention,
     Backend,
     CacheShape,
+    Expert,
+    Experts,
     KVCache,
     Linear,
     Norm,
+    Router,
     Stack,
     StagedBatch,
 )
@@ -35,6 +39,11 @@ _UNRECORDABLE = "a compiled stack may use only the backend's own operations"
 @dataclass(eq=False)
 class PackedLinear(Linear):
     native: _native.Weights
+
+
+@dataclass(eq=False)
+class PackedExperts(Experts):
+    native: _native.Experts
 
 
 @dataclass(eq=False)
@@ -105,6 +114,17 @@ class CpuBackend(Backend):
     ) -> Linear:
         return self._pack([gate, up], bias, _native.Epilogue[activation])
 
+    def pack_experts(
+        self, router: Router, experts: Sequence[Expert], activation: Activation
+    ) -> Experts:
+        gate = self._pack([router.weight], router.bias, _native.Epilogue.none, _FORMATS[self.dtype])
+        gate_up = [
+            _weights(self.pack_gated(e.gate, e.up, activation, e.gate_up_bias)) for e in experts
+        ]
+        down = [_weights(self.pack(e.down, e.down_bias)) for e in experts]
+        rule = (router.chosen, router.renormalize)
+        return PackedExperts(*rule, _native.Experts(_weights(gate), gate_up, down, *rule))
+
     def allocate_cache(self, shape: CacheShape, blocks: int, block_size: int) -> KVCache:
         sizes = (shape.layers, shape.kv_heads, shape.head_dim, blocks, block_size)
         native = _native.Cache(self.machine, _FORMATS[self.dtype], *sizes)
@@ -144,10 +164,15 @@ class CpuBackend(Backend):
             program.add_linear(x, _weights(weight), residual, branch)
             return program.norm(residual, _norm(norm))
 
-        in_place = isinstance(residual, _Symbol) or residual.is_contiguous()
-        if residual.dtype != torch.float32 or not in_place:
-            raise ValueError("the residual must be contiguous float32")
-        return self._apply(record, x, residual)
+        return self._apply(record, x, _writable(residual))
+
+    def mix_experts(self, x: Tensor, experts: Experts, residual: Tensor, norm: Norm) -> Tensor:
+        def record(program: _native.Program, x: int, residual: int) -> int:
+            assert isinstance(experts, PackedExperts)
+            program.add_experts(x, experts.native, residual)
+            return program.norm(residual, _norm(norm))
+
+        return self._apply(record, x, _writable(residual))
 
     def attend(
         self,
@@ -192,11 +217,19 @@ class CpuBackend(Backend):
     def download(self, tensors: list[Tensor]) -> Callable[[], list[Floats]]:
         return lambda: [tensor.numpy() for tensor in tensors]
 
-    def _pack(self, parts: list[Tensor], bias: Tensor | None, epilogue: _native.Epilogue) -> Linear:
+    def _pack(
+        self,
+        parts: list[Tensor],
+        bias: Tensor | None,
+        epilogue: _native.Epilogue,
+        format: _native.Format | None = None,
+    ) -> Linear:
         arrays = [_weight_array(part) for part in parts]
         biases = None if bias is None else _floats(bias)
-        outputs, inputs = parts[0].shape
-        packed = self.machine.pack(self._weight_format, arrays, biases, epilogue)
+        outputs, inputs = mxfp4.shape_of(parts[0])
+        if format is None:
+            format = _native.Format.mxfp4 if mxfp4.is_packed(parts[0]) else self._weight_format
+        packed = self.machine.pack(format, arrays, biases, epilogue)
         return PackedLinear(inputs, outputs, packed)
 
     def _apply(
@@ -228,6 +261,13 @@ def _number(tensor: Tensor) -> int:
     return tensor.number
 
 
+def _writable(residual: Tensor) -> Tensor:
+    in_place = isinstance(residual, _Symbol) or residual.is_contiguous()
+    if residual.dtype != torch.float32 or not in_place:
+        raise ValueError("the residual must be contiguous float32")
+    return residual
+
+
 def _floats(tensor: Tensor) -> Floats:
     if tensor.dtype != torch.float32 or tensor.requires_grad:
         tensor = tensor.detach().float()
@@ -235,6 +275,8 @@ def _floats(tensor: Tensor) -> Floats:
 
 
 def _weight_array(weight: Tensor) -> NDArray[Any]:
+    if mxfp4.is_packed(weight):
+        return weight.flatten(1).contiguous().numpy()
     if weight.dtype == torch.bfloat16:
         return weight.detach().contiguous().view(torch.int16).numpy()
     return _floats(weight)
@@ -259,4 +301,5 @@ def _attention(spec: Attention) -> _native.Attention:
         _native.Rope(spec.rope.frequencies.tolist(), spec.rope.scale) if spec.rope else None,
         _norm(spec.query_norm) if spec.query_norm else None,
         _norm(spec.key_norm) if spec.key_norm else None,
+        [] if spec.sinks is None else spec.sinks.tolist(),
     )

@@ -31,7 +31,8 @@ class Int8ReferenceBackend(ReferenceBackend):
         return table.weight[token_ids] * table.scales[token_ids] * scale
 
     def linear(self, x: Tensor, weight: Linear) -> Tensor:
-        assert isinstance(weight, Int8Linear)
+        if not isinstance(weight, Int8Linear):  # a router, or an expert in MXFP4
+            return super().linear(x, weight)
         groups = F.pad(x.float(), (0, -weight.inputs % GROUP)).unflatten(-1, (-1, GROUP))
         levels, scales = _quantize(groups)
         rounded = (levels * scales).flatten(-2)[..., : weight.inputs]

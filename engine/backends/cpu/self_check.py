@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from headrace.engine.backends.base import Attention, Backend, CacheShape, Norm, Rope
+from headrace.engine.backends.base import Attention, Backend, CacheShape, Expert, Norm, Rope, Router
 from headrace.engine.backends.batch import simple_batch
 from headrace.engine.backends.sampling import SampleRow, SamplingBatch
 
@@ -36,10 +36,18 @@ def _results(ops: Backend) -> dict[str, Tensor]:
         "linear": ops.linear(x, linear),
         "gated_linear": ops.gated_linear(x[:1], ops.pack_gated(weight, weight.flip(0), "silu")),
         "project_residual": ops.project_residual(x, linear, residual, norm, None),
+        "mix_experts": _mix_experts(ops, x, weight, residual.clone(), norm),
         "attend": _attend(ops, random(_TOKENS, 4 * 80)),
         "sample": draws,
         "logprobs": draws[:, -3:],
     }
+
+
+def _mix_experts(ops: Backend, x: Tensor, weight: Tensor, residual: Tensor, norm: Norm) -> Tensor:
+    each = [Expert(part, part.flip(0), weight[:, : len(part)]) for part in weight.chunk(3)]
+    # The bias settles the choice, so that no rounding can.
+    router = Router(weight[:3] / 10, torch.tensor([1.0, -5, 0]), chosen=2, renormalize=True)
+    return ops.mix_experts(x, ops.pack_experts(router, each, "silu"), residual, norm)
 
 
 def _attend(ops: Backend, qkv: Tensor) -> Tensor:

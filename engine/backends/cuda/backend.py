@@ -12,18 +12,23 @@ from headrace.engine.backends.base import (
     Attention,
     Backend,
     CacheShape,
+    Expert,
+    Experts,
     KVCache,
     Linear,
     Norm,
+    Router,
     Stack,
     StagedBatch,
 )
 from headrace.engine.backends.batch import Batch, Floats
 from headrace.engine.backends.cuda import transfer
+from headrace.engine.backends.cuda.experts import StackedExperts, stack_experts
 from headrace.engine.backends.cuda.graphs import GraphedStack, graph_sizes
 from headrace.engine.backends.cuda.kernels import sampling
 from headrace.engine.backends.cuda.kernels.activation import gated_activation
 from headrace.engine.backends.cuda.kernels.attention import LARGEST_HEAD, paged_attention
+from headrace.engine.backends.cuda.kernels.experts import mix
 from headrace.engine.backends.cuda.kernels.matmul import fixed_order_linear
 from headrace.engine.backends.cuda.kernels.norm import rms_norm
 from headrace.engine.backends.cuda.kernels.rotary import rotate_and_store
@@ -59,6 +64,7 @@ class CudaBackend(Backend):
         self.dtype = self.activation_dtype = dtype
         self._utilization = options.gpu_memory_utilization
         self._invariant = options.batch_invariant
+        self._fp8 = options.quantization == "fp8"
         self._graph_sizes = () if options.enforce_eager else graph_sizes(options.max_num_seqs)
         self.instruction_set, processors = "interpreter", _INTERPRETER_PROCESSORS
         if device.type == "cuda":
@@ -77,6 +83,11 @@ class CudaBackend(Backend):
     ) -> Linear:
         outputs, inputs = gate.shape
         return DenseLinear(inputs, outputs, self._load(gate, up), self._load_bias(bias), activation)
+
+    def pack_experts(
+        self, router: Router, experts: Sequence[Expert], activation: Activation
+    ) -> Experts:
+        return stack_experts(router, experts, activation, self.device, self.dtype, fp8=self._fp8)
 
     def allocate_cache(self, shape: CacheShape, blocks: int, block_size: int) -> KVCache:
         if shape.layers and shape.head_dim > LARGEST_HEAD:
@@ -115,6 +126,12 @@ class CudaBackend(Backend):
         self, x: Tensor, weight: Linear, residual: Tensor, norm: Norm, branch_norm: Norm | None
     ) -> Tensor:
         return rms_norm(self.linear(x, weight), norm, self.dtype, residual, branch_norm)
+
+    def mix_experts(self, x: Tensor, experts: Experts, residual: Tensor, norm: Norm) -> Tensor:
+        assert isinstance(experts, StackedExperts)
+        x = x.to(self.dtype)
+        mixed = mix(x, self.logits(x, experts.router), experts.gate_up, experts.down, experts)
+        return rms_norm(mixed, norm, self.dtype, residual, None)
 
     def attend(
         self,

@@ -16,13 +16,14 @@ constexpr int kCacheLine = 64;
 constexpr int kPage = 16;       // tokens whose keys, or values, are stored together
 constexpr int kKeyTile = 256;   // positions between two updates of the running softmax
 constexpr int kMostHeadDim = 1024;
+constexpr int kMxfp4Block = 32, kMxfp4BlockBytes = 17;  // 4-bit weights, and their one exponent
 constexpr float kSmallestRange = 1e-30f;  // keeps the inverse of a scale finite
 
 // Adding this leaves a small float's nearest integer in the low bits of the sum.
 constexpr float kRounder = 0x1.8p23f;
 
-enum Format { kFloat32, kBfloat16, kInt8, kFormats };
-enum Epilogue { kStore, kAdd, kSiluGate, kGeluGate };
+enum Format { kFloat32, kBfloat16, kInt8, kMxfp4, kFormats };
+enum Epilogue { kStore, kAdd, kSiluGate, kGeluGate, kClampedGate };
 
 struct Rows {
   float* data;
@@ -95,6 +96,7 @@ struct AttentionJob {
   float scale;
   int window;
   NormView query_norm, key_norm;
+  const float* learned_sinks;  // [heads], or null
   int rotary;               // pairs of dimensions that rotate
   const float* turns;       // [T][cos or sin][rotary]
   const float* sink_turns;  // the same at each token's sink_position
@@ -132,6 +134,8 @@ struct Kernels {
   LogitKernels logits;
   // Writes norm(x) to y, or adds it.
   void (*norm)(const float* x, int width, NormView, bool add, float* y);
+  // y += x * weight
+  void (*add_scaled)(const float* x, int width, float weight, float* y);
 };
 
 extern const Kernels kAvx512Bf16Kernels, kAvx512VnniKernels, kAvx512Kernels, kAvx2Kernels,

@@ -31,11 +31,16 @@ std::span<T> span_of(const nb::ndarray<T, Traits...>& array) {
 
 Matrix matrix_of(const Table& array) { return {array.data(), array.shape(0), array.shape(1)}; }
 
-// numpy has no bfloat16, so it comes as int16.
+// numpy has no bfloat16, so it comes as int16. MXFP4 comes as bytes.
 DenseMatrix dense_of(const AnyMatrix& array) {
+  require(array.shape(0) < 1 << 28 && array.shape(1) < 1 << 28, "a weight is too large");
+  if (array.dtype() == nb::dtype<uint8_t>()) {
+    require(array.shape(1) % kMxfp4BlockBytes == 0, "a row in MXFP4 must be whole blocks");
+    const int inputs = int(array.shape(1)) / kMxfp4BlockBytes * kMxfp4Block;
+    return {array.data(), kMxfp4, int(array.shape(0)), inputs};
+  }
   const bool wide = array.dtype() == nb::dtype<float>();
   require(wide || array.dtype() == nb::dtype<int16_t>(), "a weight must be float32 or bfloat16");
-  require(array.shape(0) < 1 << 28 && array.shape(1) < 1 << 28, "a weight is too large");
   return {array.data(), wide ? kFloat32 : kBfloat16, int(array.shape(0)), int(array.shape(1))};
 }
 
@@ -129,20 +134,24 @@ void bind_data(nb::module_& m) {
   nb::enum_<Format>(m, "Format")
       .value("float32", kFloat32)
       .value("bfloat16", kBfloat16)
-      .value("int8", kInt8);
+      .value("int8", kInt8)
+      .value("mxfp4", kMxfp4);
   nb::enum_<Epilogue>(m, "Epilogue")
       .value("none", kStore)
       .value("silu", kSiluGate)
-      .value("gelu_tanh", kGeluGate);
+      .value("gelu_tanh", kGeluGate)
+      .value("clamped_swiglu", kClampedGate);
   nb::class_<Norm>(m, "Norm").def("__init__", [](Norm* self, const Floats& weight, float eps) {
     new (self) Norm{{weight.data(), weight.data() + weight.size()}, eps};
   });
   nb::class_<Rope>(m, "Rope").def(nb::init<std::vector<double>, double>());
   nb::class_<Attention>(m, "Attention")
       .def(nb::init<int, int, int, float, int, std::optional<Rope>, std::optional<Norm>,
-                    std::optional<Norm>>(),
+                    std::optional<Norm>, std::vector<float>>(),
            "heads"_a, "kv_heads"_a, "head_dim"_a, "scale"_a, "window"_a, "rope"_a.none(),
-           "query_norm"_a.none(), "key_norm"_a.none());
+           "query_norm"_a.none(), "key_norm"_a.none(), "learned_sinks"_a);
+  nb::class_<Experts>(m, "Experts")
+      .def(nb::init<std::shared_ptr<const Weights>, Experts::Each, Experts::Each, int, bool>());
   nb::class_<Weights>(m, "Weights").def("embed", embed, "ids"_a, "scale"_a, "result"_a.noconvert());
   nb::class_<Cache>(m, "Cache")
       .def("__init__",
@@ -189,6 +198,7 @@ NB_MODULE(_native, m) {
       .def("norm", &Program::norm)
       .def("linear", &Program::linear)
       .def("add_linear", &Program::add_linear, "x"_a, "weights"_a, "residual"_a, "branch"_a.none())
+      .def("add_experts", &Program::add_experts)
       .def("attend", &Program::attend)
       .def("width", &Program::width)
       .def("finish", &Program::finish)

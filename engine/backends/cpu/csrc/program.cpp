@@ -60,6 +60,26 @@ void Program::add_linear(int x, std::shared_ptr<const Weights> weights, int resi
   ops.push_back(NormOp{projected, residual, std::move(*branch), true});
 }
 
+void Program::add_experts(int x, Experts experts, int residual) {
+  const size_t count = experts.router->outputs;
+  check_operand(x, *experts.router);
+  require(result_ < 0, "the program is finished");
+  require(experts.gate_up.size() == count && experts.down.size() == count,
+          "the router must have one output for each expert");
+  require(experts.chosen > 0 && size_t(experts.chosen) <= count,
+          "a token must choose from one to all of the experts");
+  const Weights& first = *experts.gate_up[0];
+  const auto fits = [&](const Weights& weights, int inputs, int outputs) {
+    return weights.inputs == inputs && weights.outputs == outputs &&
+           &weights.kernels == &first.kernels;
+  };
+  for (size_t i = 0; i < count; i++)
+    require(fits(*experts.gate_up[i], width(x), first.outputs) &&
+                fits(*experts.down[i], first.outputs, width(residual)),
+            "an expert has the wrong shape or format");
+  ops.push_back(ExpertsOp{x, residual, std::move(experts)});
+}
+
 int Program::attend(int qkv, Attention a, std::shared_ptr<const Cache> cache, int layer,
                     int group) {
   require(a.kv_heads == cache->kv_heads && a.head_dim == cache->head_dim,
@@ -72,6 +92,8 @@ int Program::attend(int qkv, Attention a, std::shared_ptr<const Cache> cache, in
   for (const auto* norm : {&a.query_norm, &a.key_norm})
     require(!*norm || (*norm)->weight.size() == size_t(a.head_dim),
             "a head's norm has the wrong size");
+  require(a.learned_sinks.empty() || a.learned_sinks.size() == size_t(a.heads),
+          "there must be one learned sink for each head");
   int rope = -1;
   if (a.rope) {
     require(2 * a.rope->frequencies.size() <= size_t(a.head_dim),

@@ -31,6 +31,17 @@ struct Attention {
   int window;
   std::optional<Rope> rope;
   std::optional<Norm> query_norm, key_norm;
+  std::vector<float> learned_sinks;  // one for each head, or none
+};
+
+// All of a layer's experts have one shape and format.
+struct Experts {
+  using Each = std::vector<std::shared_ptr<const Weights>>;
+
+  std::shared_ptr<const Weights> router;
+  Each gate_up, down;
+  int chosen;
+  bool renormalize;
 };
 
 struct NormOp {
@@ -54,7 +65,13 @@ struct AttendOp {
   int rope;  // index into Program::ropes, or -1
 };
 
-using Op = std::variant<NormOp, LinearOp, AttendOp>;
+// Adds to y.
+struct ExpertsOp {
+  int x, y;
+  Experts experts;
+};
+
+using Op = std::variant<NormOp, LinearOp, AttendOp, ExpertsOp>;
 
 struct Matrix {
   float* data;
@@ -70,6 +87,7 @@ class Program {
   int norm(int x, Norm);
   int linear(int x, std::shared_ptr<const Weights>);
   void add_linear(int x, std::shared_ptr<const Weights>, int residual, std::optional<Norm> branch);
+  void add_experts(int x, Experts, int residual);
   int attend(int qkv, Attention, std::shared_ptr<const Cache>, int layer, int group);
 
   // Ends the recording, and gives each value between the inputs and `result` a place.

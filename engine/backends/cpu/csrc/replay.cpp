@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <map>
 #include <tuple>
 #include <utility>
 
 #include "check.h"
+#include "routing.h"
 #include "team.h"
 
 namespace headrace {
@@ -31,6 +33,23 @@ size_t operand_stride(const Weights& weights) {
                        layout.operand_bytes);
 }
 
+// The stride of a converted copy, which experts need even of float32 rows.
+size_t gathered_stride(const Weights& weights) {
+  const size_t converted = operand_stride(weights);
+  return converted ? converted : spread_stride(weights.inputs * sizeof(float));
+}
+
+void gather(const Weights& weights, const float* x, char* operand) {
+  if (operand_stride(weights)) return weights.kernels.prepare(x, weights.inputs, operand);
+  std::memcpy(operand, x, weights.inputs * sizeof(float));
+}
+
+// A block of rows stays in the L2 cache while the panels stream past it.
+int tiles_in_block(const Weights& weights, size_t stride) {
+  const int tile = weights.kernels.layout.tile_rows;
+  return std::max<int>(kFewestBlockTiles, kRowBlockBytes / stride / tile);
+}
+
 class Replay {
  public:
   Replay(const Program& program, const std::vector<Matrix>& arrays, const Batches& batches)
@@ -45,12 +64,14 @@ class Replay {
       return std::exchange(bytes, bytes + round_up(more, 4096));
     };
     const size_t values = place(program.scratch_width * rows_ * sizeof(float));
-    const size_t operand = place(operand_stride_ * rows_);
+    const size_t operand = place(operand_bytes_);
+    const size_t expert_results = place(expert_result_bytes_);
     const size_t attention = place(attention_bytes_ * machine_.threads);
     const size_t turns = place(2 * program.ropes.size() * turn_floats_ * sizeof(float));
     char* scratch = machine_.scratch.reserve(bytes);
     values_ = reinterpret_cast<float*>(scratch + values);
     operand_ = scratch + operand;
+    expert_results_ = reinterpret_cast<float*>(scratch + expert_results);
     attention_scratch_ = scratch + attention;
     turns_ = reinterpret_cast<float*>(scratch + turns);
   }
@@ -58,13 +79,15 @@ class Replay {
   void run() {
     lap_ = Clock::now();
     run_team(work_ < kParallelWork ? 1 : machine_.threads, [&](Worker& worker) {
-      size_t next_linear = 0;
+      size_t next_linear = 0, mixture = 0;
       expect_weights(worker, next_linear);
       for (size_t rope = 0; rope < program_.ropes.size(); rope++) compute_turns(worker, rope);
       for (const Op& op : program_.ops) {
         if (const auto* norm = std::get_if<NormOp>(&op)) run(worker, *norm);
         if (const auto* linear = std::get_if<LinearOp>(&op)) run(worker, *linear, ++next_linear);
         if (const auto* attend = std::get_if<AttendOp>(&op)) run(worker, *attend);
+        if (const auto* experts = std::get_if<ExpertsOp>(&op))
+          run(worker, *experts, ++next_linear, block_counts_[mixture++]);
       }
     });
   }
@@ -72,10 +95,28 @@ class Replay {
  private:
   void plan(const NormOp& op) { work_ += rows_ * op.norm.weight.size(); }
 
-  void plan(const LinearOp& op) {
-    linears_.push_back(op.weights.get());
-    operand_stride_ = std::max(operand_stride_, operand_stride(*op.weights));
-    work_ += size_t(rows_) * op.weights->inputs * op.weights->outputs;
+  void plan(const LinearOp& op) { plan(*op.weights); }
+
+  void plan(const Weights& weights) {
+    linears_.push_back(&weights);
+    operand_bytes_ = std::max(operand_bytes_, operand_stride(weights) * rows_);
+    work_ += size_t(rows_) * weights.inputs * weights.outputs;
+  }
+
+  void plan(const ExpertsOp& op) {
+    const Experts& experts = op.experts;
+    const size_t sorted = size_t(rows_) * experts.chosen;
+    require(sorted <= INT32_MAX, "too many tokens for these experts");
+    plan(*experts.router);
+    for (const auto& weights : {experts.router, experts.gate_up[0], experts.down[0]}) {
+      const size_t rows = weights == experts.router ? rows_ : sorted;
+      operand_bytes_ = std::max(operand_bytes_, gathered_stride(*weights) * rows);
+      expert_result_bytes_ =
+          std::max(expert_result_bytes_, results_of(*weights).stride * sizeof(float) * rows);
+    }
+    work_ += sorted * experts.down[0]->inputs * experts.down[0]->outputs;
+    routing_.reserve(rows_, experts.chosen, experts.router->outputs);
+    block_counts_.push_back(0);
   }
 
   void plan(const AttendOp& op) {
@@ -129,11 +170,14 @@ class Replay {
   }
 
   void run(Worker& worker, const LinearOp& op, size_t next_linear) {
-    const Weights& weights = *op.weights;
-    const Rows x = rows_of(op.x);
+    multiply(worker, *op.weights, rows_of(op.x), rows_of(op.y), op.add, next_linear);
+  }
+
+  void multiply(Worker& worker, const Weights& weights, Rows x, Rows y, bool add,
+                size_t next_linear) {
     LinearJob job = weights.job();
-    job.y = rows_of(op.y);
-    if (op.add) job.epilogue = kAdd;
+    job.y = y;
+    if (add) job.epilogue = kAdd;
     if (const size_t stride = operand_stride(weights)) {
       each_row(worker, kConvertStage, [&](int row) {
         weights.kernels.prepare(x.data + row * x.stride, weights.inputs, operand_ + row * stride);
@@ -143,16 +187,74 @@ class Replay {
       job.operand = reinterpret_cast<char*>(x.data), job.operand_stride = x.stride * sizeof(float);
     }
 
-    // A block of rows stays in the L2 cache while the panels stream past it.
     const int tile = weights.kernels.layout.tile_rows, panels = weights.output_panels;
     const int tiles = ceil_div(rows_, tile);
-    const int fitting =
-        std::max<int>(kFewestBlockTiles, kRowBlockBytes / job.operand_stride / tile);
+    const int fitting = tiles_in_block(weights, job.operand_stride);
     const int height = tile * ceil_div(tiles, ceil_div(tiles, fitting));
     expect_weights(worker, next_linear);
     phase(worker, kLinearStage, int64_t(ceil_div(rows_, height)) * panels, [&](int64_t task) {
       const int first = int(task / panels) * height;
       weights.kernels.multiply(job, int(task % panels), first, std::min(height, rows_ - first));
+    });
+  }
+
+  // The router and the two linears write here in turn: each result is used up before the next.
+  Rows results_of(const Weights& weights) const {
+    const size_t stride = spread_stride(weights.outputs * sizeof(float));
+    return {expert_results_, ptrdiff_t(stride / sizeof(float))};
+  }
+
+  // A late thread still counts every phase's tasks, so each mixture keeps its own `blocks`.
+  void run(Worker& worker, const ExpertsOp& op, size_t next_linear, int& blocks) {
+    const Experts& experts = op.experts;
+    const Weights &router = *experts.router, &gate_up = *experts.gate_up[0];
+    const Weights& down = *experts.down[0];
+    const Rows x = rows_of(op.x), y = rows_of(op.y), logits = results_of(router);
+    const Rows inner = results_of(gate_up), outer = results_of(down);
+    const size_t x_stride = gathered_stride(gate_up), inner_stride = gathered_stride(down);
+    const int chosen = experts.chosen;
+
+    multiply(worker, router, x, logits, false, next_linear);
+    each_row(worker, kConvertStage, [&](int row) {
+      const std::span own(logits.data + row * logits.stride, router.outputs);
+      routing_.route(row, own, chosen, experts.renormalize);
+    });
+    phase(worker, kConvertStage, 1, [&](int) {
+      const int tile = gate_up.kernels.layout.tile_rows;
+      blocks = routing_.sort(rows_, chosen, tile * tiles_in_block(gate_up, x_stride));
+    });
+    each_row(worker, kConvertStage, [&](int row) {
+      const auto choices = routing_.choices(row, chosen);
+      char* first = operand_ + choices[0].row * x_stride;
+      gather(gate_up, x.data + row * x.stride, first);
+      for (const auto& choice : choices.subspan(1))
+        std::memcpy(operand_ + choice.row * x_stride, first, x_stride);
+    });
+    multiply_blocks(worker, experts.gate_up, blocks);
+    phase(worker, kConvertStage, blocks, [&](int index) {
+      const Routing::Block& block = routing_.block(index);
+      for (int row = block.first; row < block.first + block.rows; row++)
+        gather(down, inner.data + row * inner.stride, operand_ + row * inner_stride);
+    });
+    multiply_blocks(worker, experts.down, blocks);
+    // In the order of the token's own choices, which no other token can change.
+    each_row(worker, kNormStage, [&](int row) {
+      for (const auto& choice : routing_.choices(row, chosen))
+        machine_.kernels.add_scaled(outer.data + choice.row * outer.stride, down.outputs,
+                                    choice.weight, y.data + row * y.stride);
+    });
+  }
+
+  void multiply_blocks(Worker& worker, const Experts::Each& each, int blocks) {
+    const int panels = each[0]->output_panels;
+    const size_t stride = gathered_stride(*each[0]);
+    const Rows y = results_of(*each[0]);
+    phase(worker, kLinearStage, int64_t(blocks) * panels, [&](int64_t task) {
+      const Routing::Block& block = routing_.block(int(task / panels));
+      const Weights& weights = *each[block.expert];
+      LinearJob job = weights.job();
+      job.operand = operand_, job.operand_stride = stride, job.y = y;
+      weights.kernels.multiply(job, int(task % panels), block.first, block.rows);
     });
   }
 
@@ -192,6 +294,7 @@ class Replay {
   void run(Worker& worker, const AttendOp& op) {
     const Attention& a = op.attention;
     const AttentionKernels& kernels = op.cache->kernels;
+    const std::vector<float>& sinks = a.learned_sinks;
     const AttentionJob job{.heads = a.heads,
                            .kv_heads = a.kv_heads,
                            .head_dim = a.head_dim,
@@ -199,6 +302,7 @@ class Replay {
                            .window = a.window,
                            .query_norm = view(a.query_norm),
                            .key_norm = view(a.key_norm),
+                           .learned_sinks = sinks.empty() ? nullptr : sinks.data(),
                            .rotary = a.rope ? int(a.rope->frequencies.size()) : 0,
                            .turns = a.rope ? turns(op.rope, false) : nullptr,
                            .sink_turns = a.rope ? turns(op.rope, true) : nullptr,
@@ -232,8 +336,11 @@ class Replay {
 
   std::vector<const Weights*> linears_;
   std::map<std::tuple<const Cache*, int, int>, Bundles> bundles_;  // by cache group and heads
-  size_t work_ = 0, operand_stride_ = 0, attention_bytes_ = 0, turn_floats_ = 0;
-  float *values_, *turns_;
+  size_t work_ = 0, operand_bytes_ = 0, attention_bytes_ = 0, turn_floats_ = 0;
+  size_t expert_result_bytes_ = 0;
+  Routing routing_;
+  std::vector<int> block_counts_;  // of each mixture of experts
+  float *values_, *turns_, *expert_results_ = nullptr;
   char *operand_, *attention_scratch_;
   alignas(kCacheLine) Clock::time_point lap_;
 };

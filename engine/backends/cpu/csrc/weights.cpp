@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstring>
 
 #include "check.h"
 #include "team.h"
@@ -9,7 +10,12 @@
 namespace headrace {
 namespace {
 
-constexpr size_t kElementBytes[kFormats] = {4, 2, 1};
+constexpr size_t kElementBytes[kMxfp4] = {4, 2, 1};
+
+size_t row_bytes(Format format, size_t inputs) {
+  if (format == kMxfp4) return inputs / kMxfp4Block * kMxfp4BlockBytes;
+  return inputs * kElementBytes[format];
+}
 
 }  // namespace
 
@@ -23,13 +29,15 @@ Weights::Weights(Machine& machine, Format format, std::span<const DenseMatrix> m
       parts(int(matrices.size())),
       padded_inputs(int(round_up(inputs, kernels.layout.input_multiple))),
       output_panels((outputs + kernels.layout.columns - 1) / kernels.layout.columns),
-      panel_bytes(kElementBytes[format] * padded_inputs * kernels.layout.columns /
+      panel_bytes(row_bytes(format, padded_inputs) * kernels.layout.columns /
                   kernels.layout.streams),
       stream_bytes(spread_stride(parts * output_panels * panel_bytes)) {
   require(inputs > 0 && outputs > 0, "a weight cannot be empty");
   require(parts == (epilogue >= kSiluGate ? 2 : 1), "only a gated linear has two weights");
   require(matrices.back().inputs == inputs && matrices.back().outputs == outputs,
           "gate and up must have one shape");
+  for (const DenseMatrix& matrix : matrices)
+    require((matrix.format == kMxfp4) == (format == kMxfp4), "MXFP4 is never converted");
   require(bias.empty() || bias.size() == size_t(parts) * outputs,
           "the bias must have one value for each output");
   const size_t columns = size_t(parts) * output_panels * kernels.layout.columns;
@@ -100,6 +108,16 @@ void Weights::fill_column(const Source* row, int column) {
   quantize_to(column_start<int16_t>(column), std::bit_cast<float>(magnitude & 0x7f800000), 1 << 14);
 }
 
+void Weights::fill_mxfp4_column(const char* row, int column) {
+  const int width = kernels.layout.columns, lane = column % width, codes = kMxfp4BlockBytes - 1;
+  char* to = panels_.get() + column / width * panel_bytes;
+  for (int k = 0; k < inputs; k += kMxfp4Block) {
+    for (int at = 0; at < codes; at += 4) std::memcpy(to + at * width + 4 * lane, row + at, 4);
+    to[codes * width + lane] = row[codes];
+    row += kMxfp4BlockBytes, to += kMxfp4BlockBytes * width;
+  }
+}
+
 void Weights::fill(std::span<const DenseMatrix> matrices, int threads) {
   const int width = kernels.layout.columns;
   run_team(threads, [&](Worker& worker) {
@@ -107,18 +125,22 @@ void Weights::fill(std::span<const DenseMatrix> matrices, int threads) {
       const int part = panel % parts, first = panel / parts * width;
       const DenseMatrix& matrix = matrices[part];
       for (int output = first; output < std::min(first + width, outputs); output++) {
-        const size_t row = size_t(output) * inputs;
+        const void* row =
+            static_cast<const char*>(matrix.data) + output * row_bytes(matrix.format, inputs);
         const int column = packed_column(part, output);
-        if (matrix.format == kFloat32)
-          fill_column(static_cast<const float*>(matrix.data) + row, column);
+        if (matrix.format == kMxfp4)
+          fill_mxfp4_column(static_cast<const char*>(row), column);
+        else if (matrix.format == kFloat32)
+          fill_column(static_cast<const float*>(row), column);
         else
-          fill_column(static_cast<const Bfloat16*>(matrix.data) + row, column);
+          fill_column(static_cast<const Bfloat16*>(row), column);
       }
     });
   });
 }
 
 void Weights::read_row(int output, float scale, float* to) const {
+  require(format != kMxfp4, "an embedding cannot be in MXFP4");
   const int column = packed_column(0, output);
   const auto read = [&](const auto* from, auto decode) {
     for_inputs([&](size_t k, size_t at) { to[k] = decode(from[at]) * scale; });

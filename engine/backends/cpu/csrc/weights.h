@@ -8,7 +8,8 @@
 
 namespace headrace {
 
-// Row-major [outputs][inputs], as a checkpoint has it.
+// Row-major [outputs][inputs], as a checkpoint has it. A row in MXFP4 is a run of blocks, each with
+// its codes and then its exponent.
 struct DenseMatrix {
   const void* data;
   Format format;
@@ -48,6 +49,7 @@ class Weights {
 
   template <class Source>
   void fill_column(const Source* row, int column);
+  void fill_mxfp4_column(const char* row, int column);
 
   Memory panels_;
   std::vector<float> scales_, bias_;

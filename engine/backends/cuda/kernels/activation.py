@@ -21,7 +21,7 @@ def gated_activation(gate_up: Tensor, activation: Activation) -> Tensor:
         gate_up.contiguous(),
         out,
         WIDTH=width,
-        GELU={"silu": False, "gelu_tanh": True}[activation],
+        ACTIVATION=activation,
         COLUMNS=_COLUMNS,
     )
     return out
@@ -32,7 +32,7 @@ def _gate_kernel(
     gate_up: tl.tensor,
     out: tl.tensor,
     WIDTH: tl.constexpr,
-    GELU: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64) * WIDTH
@@ -40,7 +40,16 @@ def _gate_kernel(
     inside = columns < WIDTH
     gate = tl.load(gate_up + 2 * row + columns, mask=inside, other=0.0).to(tl.float32)
     up = tl.load(gate_up + 2 * row + WIDTH + columns, mask=inside, other=0.0).to(tl.float32)
+    gated = apply_gate(gate, up, ACTIVATION)
+    tl.store(out + row + columns, gated.to(out.dtype.element_ty), mask=inside)
+
+
+@triton.jit
+def apply_gate(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     z = gate
-    if GELU:  # (1 + tanh(y)) / 2 is sigmoid(2y), and the factor is 2 * sqrt(2 / pi)
+    if ACTIVATION == "gelu_tanh":  # (1 + tanh(y)) / 2 is sigmoid(2y); the factor is sqrt(8 / pi)
         z = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)
-    tl.store(out + row + columns, (gate * tl.sigmoid(z) * up).to(out.dtype.element_ty), mask=inside)
+    if ACTIVATION == "clamped_swiglu":
+        gate = tl.minimum(gate, 7.0)
+        z, up = 1.702 * gate, tl.minimum(tl.maximum(up, -7.0), 7.0) + 1
+    return gate * tl.sigmoid(z) * up

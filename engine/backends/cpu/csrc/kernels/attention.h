@@ -62,6 +62,12 @@ class Attender {
   Sight sight(int i) const { return Sight(token(i), job.window); }
   int head_offset(int row) const { return (kv_head * group + row % group) * job.head_dim; }
 
+  // A learned sink is a score that comes before all the keys.
+  Softmax first_softmax(int row) const {
+    if (!job.learned_sinks) return {Floats{}, -__FLT_MAX__};
+    return {Floats{1}, job.learned_sinks[kv_head * group + row % group] * kLog2E};
+  }
+
   // Returns whether the results are free of NaN.
   bool run(AttentionTask next, bool wipe) {
     int sinks_end = 0, first = INT32_MAX, end = 0;
@@ -73,7 +79,7 @@ class Attender {
     }
     load_queries(job.turns, queries);
     if (sinks_end) load_queries(job.sink_turns, sink_queries);
-    for (int row = 0; row < count * group; row++) softmax[row] = {Floats{}, -__FLT_MAX__};
+    for (int row = 0; row < count * group; row++) softmax[row] = first_softmax(row);
     __builtin_memset(outputs, 0, count * group * dim * sizeof(float));
 
     for (int tile = 0; tile < end; tile += kKeyTile) {

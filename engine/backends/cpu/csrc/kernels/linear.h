@@ -128,6 +128,7 @@ void finish_tile(const LinearJob& job, const Floats (*sums)[kPanelVectors], int 
       if constexpr (kEpilogue == kAdd) value += load_up_to(to, left);
       if constexpr (kEpilogue == kSiluGate) value *= silu(load_up_to(to, left));
       if constexpr (kEpilogue == kGeluGate) value *= gelu_tanh(load_up_to(to, left));
+      if constexpr (kEpilogue == kClampedGate) value = clamped_swiglu(load_up_to(to, left), value);
       store_up_to(to, left, value);
     }
   }
@@ -137,7 +138,8 @@ template <class Dot>
 void multiply_panel(const LinearJob& job, int panel, int column, Epilogue epilogue, int first_row,
                     int rows) {
   constexpr decltype(&finish_tile<kStore>) kFinish[] = {
-      finish_tile<kStore>, finish_tile<kAdd>, finish_tile<kSiluGate>, finish_tile<kGeluGate>};
+      finish_tile<kStore>, finish_tile<kAdd>, finish_tile<kSiluGate>, finish_tile<kGeluGate>,
+      finish_tile<kClampedGate>};
   const char* weights = job.panels + panel * job.panel_bytes;
   // The first tile reads the whole panel while the prefetcher moves a fraction as far.
   const int tiles = ceil_div(rows, kTileRows);

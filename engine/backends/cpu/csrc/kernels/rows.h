@@ -20,6 +20,13 @@ void norm(const float* x, int width, NormView norm, bool add, float* y) {
   });
 }
 
+void add_scaled(const float* x, int width, float weight, float* y) {
+  for_vectors(width, [&](ptrdiff_t i, int left) INLINE_LAMBDA {
+    const Floats sum = mul_add(load_up_to(x + i, left), splat(weight), load_up_to(y + i, left));
+    store_up_to(y + i, left, sum);
+  });
+}
+
 // `turn` holds `pairs` cosines and then as many sines.
 void rotate(float* x, const float* turn, int pairs) {
   for_vectors(pairs, [&](ptrdiff_t i, int left) INLINE_LAMBDA {

@@ -3,6 +3,7 @@
 
 #include "attention.h"
 #include "linear.h"
+#include "mxfp4.h"
 #include "rows.h"
 
 namespace headrace {
@@ -12,10 +13,12 @@ namespace {
 template <class CacheDot, class WeightDot, class Int8Dot>
 constexpr Kernels kernel_table() {
   return {
-      {linear_kernels<Float32Dot>(), linear_kernels<WeightDot>(), linear_kernels<Int8Dot>()},
+      {linear_kernels<Float32Dot>(), linear_kernels<WeightDot>(), linear_kernels<Int8Dot>(),
+       mxfp4_kernels()},
       {attention_kernels<Float32Dot>(), attention_kernels<CacheDot>()},
       {largest, weigh, gather},
       norm,
+      add_scaled,
   };
 }
 

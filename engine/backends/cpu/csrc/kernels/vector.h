@@ -117,6 +117,11 @@ ALWAYS_INLINE Floats sigmoid(Floats x) {
 
 ALWAYS_INLINE Floats silu(Floats x) { return x * sigmoid(x); }
 
+ALWAYS_INLINE Floats clamped_swiglu(Floats gate, Floats up) {
+  const Floats limit = splat(7), capped = min(limit, gate);
+  return capped * sigmoid(1.702f * capped) * (max(-limit, min(limit, up)) + 1.0f);
+}
+
 ALWAYS_INLINE Floats gelu_tanh(Floats x) {
   return x * sigmoid(1.5957691216f * x * mul_add(0.044715f * x, x, splat(1)));
 }
