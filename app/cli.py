@@ -9,7 +9,13 @@ from headrace.app.loadtest.cli import bench
 from headrace.app.version import version
 from headrace.engine.errors import StartupError
 
-cli = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+cli = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # its tables cut the flags' names short at 80 columns
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 
 
 def _print_version(wanted: bool) -> None:
@@ -29,7 +35,11 @@ def headrace(
 
 
 def serve(**given: Any) -> None:
-    """Serve a model. Each flag is also a variable: --max-wait is HEADRACE_MAX_WAIT."""
+    """Serve a model. Each flag is also a variable: --max-wait is HEADRACE_MAX_WAIT.
+
+    As in vLLM, --model names the model too, --config FILE reads flags from YAML, and a number may
+    be written 32k (32,000) or 32K (32,768). Its other flags are accepted, or say what to use.
+    """
     from headrace.app.process.launch import launch
 
     try:
@@ -40,8 +50,8 @@ def serve(**given: Any) -> None:
 
 
 serve.__signature__ = flags.signature()  # type: ignore[attr-defined]
-cli.command()(serve)
-cli.command()(bench)
+cli.command(cls=flags.SettingsCommand)(serve)
+cli.command(cls=flags.SectionedCommand)(bench)
 
 
 def main() -> None:

@@ -24,6 +24,12 @@ class Settings(EngineOptions):
     served_model_name: str | None = setting(
         None, "Server", "The model's name in the API, if not MODEL."
     )
+    model_aliases: tuple[str, ...] = setting(
+        (), "Server", "More names that the model answers to; repeat, or use commas."
+    )
+    root_path: str = setting("", "Server", "The prefix under which a proxy serves this server.")
+    ssl_certfile: Path | None = setting(None, "Server", "Serve HTTPS, with this PEM certificate.")
+    ssl_keyfile: Path | None = setting(None, "Server", "Its key, if that has a file of its own.")
     engine_process: bool = setting(True, "Server", "Run the engine in a process of its own.")
     drain_timeout: float = setting(
         30.0, "Server", "Seconds that running requests get after SIGTERM.", NOT_NEGATIVE
@@ -88,6 +94,8 @@ class Settings(EngineOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.root_path[:1] not in ("", "/") or self.root_path.startswith("//"):
+            raise StartupError(f"root_path must be a path like /llm, not {self.root_path!r}")
         for origin in self.allowed_origins:
             if not _ORIGIN.fullmatch(origin):
                 form = "* or like https://example.com:8443, in lower case and with no path"

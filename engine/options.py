@@ -1,7 +1,9 @@
 """How an engine is set up. Each field is also a flag of `headrace serve`."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from pathlib import Path
+from typing import Any, Literal
 
 from headrace.engine.declaration import NOT_NEGATIVE, POSITIVE, SHARE, check_settings, setting
 from headrace.engine.errors import StartupError
@@ -14,12 +16,19 @@ class EngineOptions:
     """None means: chosen from the model and the device. See docs/configuration.md."""
 
     model: str = setting(DEFAULT_MODEL, "Server", "A Hugging Face hub id, or a folder.")
+    revision: str | None = setting(None, "Server", "The model's branch, tag or commit on the hub.")
+    tokenizer: str | None = setting(None, "Server", "Take the tokenizer from this id or folder.")
+    tokenizer_revision: str | None = setting(None, "Server", "As --revision, for the tokenizer.")
+    download_dir: Path | None = setting(None, "Server", "Keep downloaded models in this folder.")
+    hf_overrides: Mapping[str, Any] | None = setting(
+        None, "Server", "Values in place of those in config.json."
+    )
 
     device: str = setting("auto", "Device", "auto, cpu, cuda or cuda:N.")
     backend: Literal["auto", "reference", "cpu", "cuda"] = setting(
         "auto", "Device", "The kernels to run; reference is plain torch."
     )
-    dtype: Literal["auto", "bfloat16", "float16", "float32"] = setting(
+    dtype: Literal["auto", "bfloat16", "float16", "float32", "half", "float"] = setting(
         "auto", "Device", "Precision of the weights and the cache."
     )
     quantization: Literal["int8", "fp8"] | None = setting(
@@ -68,6 +77,12 @@ class EngineOptions:
         300.0, "Batching", "Seconds after which a step counts as stuck.", POSITIVE
     )
 
+    generation_config: str = setting(
+        "auto", "Decoding", "Sampling defaults: auto for the model's, vllm for none, or a folder."
+    )
+    override_generation_config: Mapping[str, Any] | None = setting(
+        None, "Decoding", "Sampling defaults on top of those."
+    )
     speculative: Literal["ngram"] | None = setting(
         None, "Decoding", "Draft tokens by looking them up in the context."
     )
@@ -89,5 +104,8 @@ class EngineOptions:
 
     def __post_init__(self) -> None:
         check_settings(self)
+        for name in ("hf_overrides", "override_generation_config"):
+            if not isinstance(getattr(self, name), Mapping | None):
+                raise StartupError(f"{name} must be a dict")
         if self.speculative and self.draft_model:
             raise StartupError("speculative and draft_model are two ways to draft: choose one")

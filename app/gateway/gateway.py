@@ -32,6 +32,7 @@ class Gateway:
         self.keys = keys
         self.tracing = tracing
         self.model_name = settings.served_model_name or settings.model
+        self.model_names = tuple(dict.fromkeys([self.model_name, *settings.model_aliases]))
         self.started_at = time.time()
         self.vocabulary = Vocabulary(engine.tokenizer)
         self.chat_template = ChatTemplate(
@@ -50,7 +51,7 @@ class Gateway:
 
     def check_model(self, name: str | None) -> None:
         """No name means the served model."""
-        if name and name != self.model_name:
+        if name and name not in self.model_names:
             message = f"The model {name!r} is not served here. This server has {self.model_name!r}."
             raise ApiError(404, message, param="model", code="model_not_found")
 

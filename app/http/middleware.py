@@ -13,9 +13,9 @@ from headrace.app.http.listener import is_loopback
 from headrace.app.http.replies import error_reply
 from headrace.app.settings import Settings
 
-_PUBLIC_PATHS = ("/health", "/ready", "/", "/favicon.ico")
+_PUBLIC_PATHS = ("/health", "/ready", "/ping", "/", "/favicon.ico")
 _PUBLIC_PREFIX = "/static/"  # the playground's files
-_POLLED_PATHS = ("/health", "/ready", "/metrics")
+_POLLED_PATHS = ("/health", "/ready", "/ping", "/load", "/metrics")
 _CLOSE = {"connection": "close"}  # the rest of the body will not be read
 
 

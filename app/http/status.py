@@ -1,10 +1,11 @@
-"""GET /health, /ready and /metrics"""
+"""Routes for probes, dashboards and operators."""
 
 from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from headrace.app.http.replies import JsonReply
-from headrace.app.http.routing import Authenticated
+from headrace.app.http.routing import Authenticated, Metered
+from headrace.app.version import version
 
 router = APIRouter()
 
@@ -25,6 +26,32 @@ async def ready(ctx: Authenticated) -> JsonReply:
     if ctx.gateway.draining:
         return JsonReply({"status": "draining"}, 503)
     return await health(ctx)
+
+
+@router.get("/ping")
+@router.post("/ping", include_in_schema=False)
+async def ping(ctx: Authenticated) -> JsonReply:
+    """/health, under the name that vLLM and SageMaker give it."""
+    return await health(ctx)
+
+
+@router.get("/version")
+async def installed_version(ctx: Authenticated) -> JsonReply:
+    """Headrace's own."""
+    return JsonReply({"version": version()})
+
+
+@router.get("/load")
+async def load(ctx: Authenticated) -> JsonReply:
+    """How many requests, of every key, are running or waiting."""
+    return JsonReply({"server_load": len(ctx.gateway.requests)})
+
+
+@router.post("/reset_prefix_cache")
+async def reset_prefix_cache(ctx: Metered) -> JsonReply:
+    """Forget this key's cached prompts. Other keys and running requests keep their blocks."""
+    ctx.gateway.engine.flush_cache(ctx.tenant)
+    return JsonReply({"success": True})
 
 
 @router.get("/metrics", response_class=Response)

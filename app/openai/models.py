@@ -13,19 +13,20 @@ router = APIRouter()
 
 @router.get("/v1/models")
 async def list_models(ctx: Authenticated) -> JsonReply:
-    """The one served model."""
-    return JsonReply({"object": "list", "data": [_card(ctx.gateway)]})
+    """The one served model, under each of its names."""
+    cards = [_card(ctx.gateway, name) for name in ctx.gateway.model_names]
+    return JsonReply({"object": "list", "data": cards})
 
 
 @router.get("/v1/models/{model:path}")
 async def retrieve_model(ctx: Authenticated, model: str) -> JsonReply:
     ctx.gateway.check_model(model)
-    return JsonReply(_card(ctx.gateway))
+    return JsonReply(_card(ctx.gateway, model or ctx.gateway.model_name))
 
 
-def _card(gateway: Gateway) -> dict[str, Any]:
+def _card(gateway: Gateway, name: str) -> dict[str, Any]:
     return {
-        "id": gateway.model_name,
+        "id": name,
         "object": "model",
         "created": int(gateway.started_at),
         "owned_by": "headrace",

@@ -17,7 +17,8 @@ def ready_message(service: Service) -> str:
     kernels = f"{backend.name} ({backend.instruction_set})"
     host = _EVERY_ADDRESS.get(gateway.settings.host, gateway.settings.host)
     host = f"[{host}]" if ":" in host else host
-    url = f"http://{host}:{service.port}"
+    scheme = "https" if gateway.settings.ssl_certfile else "http"
+    url = f"{scheme}://{host}:{service.port}{gateway.settings.root_path.rstrip('/')}"
     facts = {
         "model": f"{gateway.model_name}, with a context of {limits.max_model_len} tokens",
         "backend": f"{kernels} on {backend.device}, {backend.precision}",
@@ -50,6 +51,8 @@ def _warnings(service: Service) -> list[str]:
         )
     elif settings.grpc_trust_router and service.grpc_port is not None:
         warnings.append("The gRPC worker protocol takes no key: keep its port private.")
+    if settings.ssl_certfile and service.grpc_port is not None:
+        warnings.append("The certificate covers HTTP only: gRPC is not encrypted.")
     return warnings
 
 

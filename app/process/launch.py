@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import os
 import signal
 import sys
 from collections.abc import Callable, Iterator
@@ -11,10 +10,12 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from headrace.app.http.listener import bind
+from headrace.app.http.tls import check_certificate
 from headrace.app.settings import Settings
 from headrace.app.telemetry.logs import configure_logging
 from headrace.engine.options import EngineOptions
 from headrace.engine.transport.client import EngineClient
+from headrace.engine.transport.leaving import exit_now
 from headrace.engine.transport.process import Launch, ProcessClient
 
 if TYPE_CHECKING:  # the web stack is imported while the engine loads
@@ -26,10 +27,11 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 def launch(settings: Settings, load_model: Callable[[EngineOptions], Any] | None = None) -> None:
     """What can fail quickly comes before the model is loaded. `load_model` replaces the loader."""
     for number in _STOP_SIGNALS:  # nothing needs draining yet, and a load cannot be interrupted
-        signal.signal(number, lambda number, _: os._exit(128 + number))
+        signal.signal(number, lambda number, _: exit_now(128 + number))
     set_up_logging = partial(configure_logging, settings.log_level)
     set_up_logging()
     _raise_open_file_limit()
+    check_certificate(settings)
     gc.disable()  # importing makes millions of objects, and next to no garbage
     engine = Launch(EngineOptions(**settings.engine_options()), set_up_logging, load_model)
     with bind(settings) as listener, _engine_starting(engine, settings.engine_process) as loaded:
@@ -56,7 +58,10 @@ def _engine_starting(launch: Launch, own_process: bool) -> Iterator[Callable[[],
     if not own_process:
         yield partial(_load_here, launch)
         return
+    # The child inherits the mask, so a Ctrl-C cannot reach its interpreter while that starts.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     client = ProcessClient(launch)
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     try:
         yield client.wait_until_loaded
     finally:

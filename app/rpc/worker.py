@@ -110,7 +110,7 @@ class WorkerService:
 
         async with self._bundling:
             if not self._tokenizer_pieces:
-                folder = self._gateway.engine.info.folder
+                folder = self._gateway.engine.tokenizer.folder
                 self._tokenizer_pieces = await asyncio.to_thread(bundle_tokenizer, folder)
         return pieces()
 

@@ -19,7 +19,7 @@ def model_info(gateway: Gateway) -> pb.GetModelInfoResponse:
     return pb.GetModelInfoResponse(
         model_path=gateway.settings.model,
         served_model_name=gateway.model_name,
-        tokenizer_path=str(info.folder.absolute()),
+        tokenizer_path=str(engine.tokenizer.folder.absolute()),
         model_type=info.model_type,
         architectures=[info.architecture],
         is_generation=info.generates,

@@ -3,7 +3,7 @@
 import os
 import time
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import accumulate
 
@@ -30,9 +30,15 @@ class BulkHistogram(Collector):
         self._counts[bisect_left(self._bounds, value)] += times
         self._sum += value * times
 
-    def collect(self) -> Iterator[Metric]:
+    def family(self, name: str, labels: Mapping[str, str]) -> HistogramMetricFamily:
+        """The counts so far, under any name."""
         buckets = zip(map(floatToGoString, self._bounds), accumulate(self._counts), strict=True)
-        family = HistogramMetricFamily(self._name, self._description, list(buckets), self._sum)
+        family = HistogramMetricFamily(name, self._description, labels=list(labels))
+        family.add_metric(list(labels.values()), list(buckets), self._sum)
+        return family
+
+    def collect(self) -> Iterator[Metric]:
+        family = self.family(self._name, {})
         family.add_sample(f"{self._name}_created", {}, self._created)
         yield family
 

@@ -8,6 +8,7 @@ from prometheus_client.registry import Collector
 
 from headrace.app.telemetry.collectors import BulkHistogram, ProcessesCollector
 from headrace.app.telemetry.record import RequestRecord
+from headrace.app.telemetry.vllm_metrics import VllmMetrics
 from headrace.engine.frontend.async_engine import AsyncEngine
 from headrace.engine.frontend.generation import Generation, Observer
 
@@ -58,6 +59,8 @@ class Metrics(Observer):
                 self._tokens.labels(name, kind)
         Info("headrace_model", "The served model", registry=registry).info({"model": model_name})
         registry.register(_EngineCollector(engine))
+        self._vllm = VllmMetrics(engine, model_name, self._gap, _WAITS, _GAPS)
+        registry.register(self._vllm)
         registry.register(ProcessesCollector(engine.client.process_ids))
 
     def first_token(self, generation: Generation) -> None:
@@ -65,6 +68,7 @@ class Metrics(Observer):
         assert generation.begun_at is not None
         wait = generation.first_token_at - generation.arrived_at
         self._first_token.observe(wait)
+        self._vllm.first_token(wait)
         self._queue.observe(generation.begun_at - generation.arrived_at)
         self._prediction.observe(abs(wait - generation.predicted_wait))
 
@@ -81,6 +85,7 @@ class Metrics(Observer):
         self._tokens.labels(name, "generated").inc(generation.generated_tokens)
         if generation.error is None:
             self._duration.observe(generation.ended_at - generation.arrived_at)
+        self._vllm.ended(generation)
 
     def count_request(self, request: RequestRecord) -> None:
         self._requests.labels(request.protocol, request.route, request.status).inc()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 from headrace.engine.cache.events import CacheEvent
@@ -14,7 +15,7 @@ from headrace.engine.core.sessions import SessionManager
 from headrace.engine.core.startup import start_runtime
 from headrace.engine.decoding.speculation import Speculator
 from headrace.engine.errors import AbortedError, StartupError
-from headrace.engine.info import ModelInfo, Stats
+from headrace.engine.info import Stats
 from headrace.engine.models.base import Model
 from headrace.engine.options import EngineOptions
 from headrace.engine.scheduling.admission import Admission
@@ -27,7 +28,7 @@ from headrace.engine.scheduling.scheduler import Scheduler
 class EngineCore:
     """`model` takes the place of the one that the options name, and `cost` of a measured one.
 
-    `on_loaded` is called once the weights are in, while the rest of the start goes on.
+    `on_loaded` gets the tokenizer's folder once the weights are in, while the start goes on.
     """
 
     def __init__(
@@ -35,7 +36,7 @@ class EngineCore:
         options: EngineOptions,
         model: Model | None = None,
         cost: CostModel | None = None,
-        on_loaded: Callable[[ModelInfo], None] | None = None,
+        on_loaded: Callable[[Path], None] | None = None,
     ) -> None:
         # Loading runs on the worker too: each thread that runs kernels gets its own OpenMP pool.
         worker = ThreadPoolExecutor(1, "headrace-worker")

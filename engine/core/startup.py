@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from headrace.engine.backends.select import select_backend
 from headrace.engine.cache.layout import CacheLayout
@@ -12,7 +13,8 @@ from headrace.engine.errors import StartupError
 from headrace.engine.info import BackendInfo, EngineDescription, ModelInfo
 from headrace.engine.models.base import Model
 from headrace.engine.models.loader import load_model
-from headrace.engine.models.tokenizer import Tokenizer
+from headrace.engine.models.overrides import chosen_generation_config
+from headrace.engine.models.tokenizer import Tokenizer, locate_tokenizer
 from headrace.engine.options import EngineOptions
 from headrace.engine.scheduling.cost import CostModel
 from headrace.engine.worker.runner import Runner
@@ -29,18 +31,21 @@ class Runtime:
 
 
 def start_runtime(
-    options: EngineOptions, model: Model | None, on_loaded: Callable[[ModelInfo], None] | None
+    options: EngineOptions, model: Model | None, on_loaded: Callable[[Path], None] | None
 ) -> Runtime:
+    chosen, tokenizer_folder = chosen_generation_config(options), locate_tokenizer(options)
     model = model or load_model(options, select_backend(options))
     backend, info = model.backend, model.info
     _check_options(options, model)
     if on_loaded:
-        on_loaded(info)
-    tokenizer = Tokenizer(info.folder)
+        on_loaded(tokenizer_folder or info.folder)
+    tokenizer = Tokenizer(tokenizer_folder or info.folder)
+    models_own = info.sampling_defaults if options.generation_config == "auto" else {}
     ends = {token_id for token_id in tokenizer.end_token_ids() if token_id < info.vocab_size}
     info = replace(
         info,
         eos_token_ids=info.eos_token_ids | ends,
+        sampling_defaults={**models_own, **chosen},
         prefix_cacheable=info.prefix_cacheable and options.enable_prefix_caching,
     )
     # A table that the first request would otherwise wait for.
@@ -84,7 +89,11 @@ def _parameters(info: ModelInfo) -> int:
 def _load_draft(options: EngineOptions, target: Model, tokenizer: Tokenizer) -> Model | None:
     if options.draft_model is None:
         return None
-    draft = load_model(replace(options, model=options.draft_model), target.backend)
+    own = replace(
+        options, model=options.draft_model, revision=None, tokenizer=None, hf_overrides=None
+    )
+    # Sizes of one family often pad their token tables differently.
+    draft = load_model(own, target.backend)
     info = draft.info
     if not info.generates or info.passes > 1 or not info.rotary:
         raise StartupError("the draft model must be a plain decoder with rotary positions")

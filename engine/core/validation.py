@@ -78,7 +78,8 @@ class Validator:
                 raise InvalidRequestError(message, "max_tokens")
         if params.min_tokens > room:
             raise InvalidRequestError(f"only {room} tokens fit after this prompt", "min_tokens")
-        return room if params.max_tokens is None else params.max_tokens
+        wanted = room if params.max_tokens is None else params.max_tokens
+        return min(wanted, int(self._info.sampling_defaults.get("max_new_tokens", wanted)))
 
     def _check_images(self, prompt: Prompt) -> None:
         vision, end = self._info.vision, 0

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Self
 
@@ -54,7 +55,9 @@ class Generation:
         self.ended_at: float | None = None
         self.error: HeadraceError | None = None
         self.session_before: SessionInfo | None = None  # of the session that it continues
+        self.finish_reasons: list[str] = []  # of the choices that have ended
         self._abort = abort
+        self._read = Counter[int]() if n * len(prompts) > 1 else None  # tokens, by choice
         self._mailbox: dict[int, Output] = {}
         self._delivered = False
         self._changed = asyncio.Event()
@@ -67,6 +70,13 @@ class Generation:
     @property
     def cached_tokens(self) -> int:
         return sum(prompt.cached_tokens for prompt in self.prompts)
+
+    def choice_lengths(self) -> list[int]:
+        """Each choice's tokens, whether or not they have been read. For a done callback."""
+        if self._read is None:
+            return [self.generated_tokens]
+        unread = Counter({index: len(output.token_ids) for index, output in self._mailbox.items()})
+        return list((self._read + unread).values())
 
     async def started(self) -> None:
         """Wait for the first token. Raises a late refusal, or a failure that came before it."""
@@ -112,12 +122,17 @@ class Generation:
             if self.ended_at is not None:
                 raise self.error or StopAsyncIteration
             await self._change()
-        return self._mailbox.pop(next(iter(self._mailbox)))
+        output = self._mailbox.pop(next(iter(self._mailbox)))
+        if self._read is not None:
+            self._read[output.index] += len(output.token_ids)
+        return output
 
     # The router's side.
 
     def put(self, output: Output) -> None:
         self._delivered = True
+        if output.finish_reason:
+            self.finish_reasons.append(output.finish_reason)
         if (waiting := self._mailbox.setdefault(output.index, output)) is not output:
             waiting.extend(output)
 

@@ -1,20 +1,23 @@
-"""Finds a model's folder: on disk, in the hub's cache, or by downloading it."""
+"""Finds a model's files: on disk, in the hub's cache, or by downloading them."""
 
 import json
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub import get_session, hf_hub_download, hf_hub_url, try_to_load_from_cache
 from huggingface_hub.errors import (
     EntryNotFoundError,
     GatedRepoError,
     HfHubHTTPError,
     HFValidationError,
     LocalEntryNotFoundError,
+    RevisionNotFoundError,
 )
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
 from headrace.engine.errors import StartupError
 
@@ -34,26 +37,162 @@ _SETTINGS = (
 _OLD_VOCABULARIES = ("vocab.json", "merges.txt", "vocab.txt", "tokenizer.model")
 _MODULE_FILES = ("config.json", WEIGHTS)
 _GENERATING = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+_LARGEST_HEADER = 100_000_000  # bytes, by safetensors' own rule
 
 
-def locate(model: str, vet: Callable[[Path], object]) -> Path:
-    """`vet` sees the folder once it has a config.json, and raises to spare a useless download."""
-    if model and Path(model).is_dir():
-        return Path(model)
-    try:
-        cached = try_to_load_from_cache(model, "config.json")
-        if isinstance(cached, str) and _is_complete(folder := Path(cached).parent):
-            _top_up(model, folder)
+@dataclass(frozen=True)
+class Repository:
+    """A folder, or a model on the hub. A snapshot's folder is named after its commit.
+
+    Files are fetched by name, because some mirrors serve a model's files but not its listing.
+    """
+
+    name: str
+    revision: str | None = None
+    cache: Path | None = None  # in place of the hub client's own
+
+    @property
+    def is_local(self) -> bool:
+        return bool(self.name) and Path(self.name).is_dir()
+
+    def locate(self, vet: Callable[[Path], object], *, with_tokenizer: bool = True) -> Path:
+        """The folder, with all but the weights. `vet` sees it as soon as it has a config.json."""
+        if self.is_local:
+            return Path(self.name)
+        with self._explaining():
+            folder = self._cached("config.json")
+            if folder and _is_complete(folder, with_tokenizer):
+                self._top_up(folder)
+                return folder
+            folder = self._first("config.json")
+            vet(folder)
+            _announce(f"Downloading {self.name}")
+            self._fetch_tokenizer(folder)
+            self._fetch_pooling(folder)
+            self._fetch(folder, INDEX)
             return folder
-        return _download(model, vet)
-    except HFValidationError as error:
-        raise StartupError(f"{model} is neither a folder nor a hub id like owner/name") from error
-    except (OSError, EntryNotFoundError) as error:
-        raise StartupError(_explain(model, error)) from error
-    except Exception as error:
-        if type(error).__module__.startswith("httpx"):  # the hub client's own, whichever it is
-            raise StartupError(f"the download of {model} broke off: {one_line(error)}") from error
-        raise
+
+    def locate_tokenizer(self) -> Path:
+        if self.is_local:
+            return Path(self.name)
+        with self._explaining("tokenizer_config.json"):
+            folder = self._cached("tokenizer_config.json")
+            if not (folder and _has_tokenizer(folder)):
+                self._fetch_tokenizer(folder := self._first("tokenizer_config.json"))
+            return folder
+
+    def read_header(self, folder: Path, name: str) -> bytes | None:
+        """The JSON at the start of a safetensors file, without the rest. None if it is absent."""
+        url = hf_hub_url(self.name, name, revision=folder.name)
+        headers = build_hf_headers() | {"Range": f"bytes=0-{_LARGEST_HEADER}"}
+        start, end = bytearray(), 8
+        with (
+            self._explaining(),
+            get_session().stream("GET", url, headers=headers, timeout=60) as response,
+        ):
+            if response.status_code == 404:
+                return None
+            hf_raise_for_status(response)
+            for piece in response.iter_bytes():
+                start += piece
+                end = 8 + int.from_bytes(start[:8], "little")
+                if len(start) >= end or end > _LARGEST_HEADER:
+                    break
+        return bytes(start[8:end])
+
+    def fetch_weights(self, folder: Path) -> None:
+        names = weight_files(folder)
+        with self._explaining():
+            for number, name in enumerate(names, 1):
+                _announce(f"Downloading {name} ({number} of {len(names)})")
+                self._fetch(folder, name)
+            # What a killed process left of a file that is now whole.
+            for partial in folder.parents[1].glob("blobs/*.incomplete"):
+                if partial.with_name(partial.name.partition(".")[0]).exists():
+                    partial.unlink(missing_ok=True)
+
+    def _cached(self, name: str) -> Path | None:
+        found = try_to_load_from_cache(self.name, name, self.cache, self.revision)
+        return Path(found).parent if isinstance(found, str) else None
+
+    def _first(self, name: str) -> Path:
+        """Fetch the file that settles which commit the revision means."""
+        path = hf_hub_download(self.name, name, revision=self.revision, cache_dir=self.cache)
+        return Path(path).parent
+
+    def _fetch(self, folder: Path, name: str) -> bool:
+        """Whether the model has such a file."""
+        try:
+            hf_hub_download(self.name, name, revision=folder.name, cache_dir=self.cache)
+        except EntryNotFoundError as error:
+            answer = _answer(error)
+            if isinstance(error, LocalEntryNotFoundError) and not (answer and answer[0] == 404):
+                raise
+            return False
+        return True
+
+    def _fetch_tokenizer(self, folder: Path) -> None:
+        for name in _SETTINGS:
+            self._fetch(folder, name)
+        if not self._fetch(folder, "tokenizer.json"):
+            for name in _OLD_VOCABULARIES:
+                self._fetch(folder, name)
+
+    def _fetch_pooling(self, folder: Path) -> None:
+        if not self._fetch(folder, "modules.json"):
+            return
+        self._fetch(folder, "sentence_bert_config.json")
+        for _, path in embedding_modules(folder):
+            for name in _MODULE_FILES if path else ():
+                self._fetch(folder, f"{path}/{name}")
+
+    def _top_up(self, folder: Path) -> None:
+        """transformers caches an encoder without its pooling, which would change every vector."""
+        architectures = read_json(folder / "config.json").get("architectures") or ()
+        if any(name.endswith(_GENERATING) for name in architectures):
+            return
+        known = try_to_load_from_cache(self.name, "modules.json", self.cache, folder.name)
+        paths = [path for kind, path in embedding_modules(folder) if kind in ("Pooling", "Dense")]
+        if known is None or not all((folder / path / "config.json").exists() for path in paths):
+            with suppress(OSError):
+                self._fetch_pooling(folder)
+
+    @contextmanager
+    def _explaining(self, first: str = "config.json") -> Iterator[None]:
+        try:
+            yield
+        except HFValidationError as error:
+            message = f"{self.name} is neither a folder nor a hub id like owner/name"
+            raise StartupError(message) from error
+        except (OSError, EntryNotFoundError) as error:
+            raise StartupError(self._explain(error, first)) from error
+        except Exception as error:
+            if type(error).__module__.startswith("httpx"):  # the hub client's own, whichever it is
+                message = f"the download of {self.name} broke off: {one_line(error)}"
+                raise StartupError(message) from error
+            raise
+
+    def _explain(self, error: Exception, first: str) -> str:
+        model, (status, reason) = self.name, _answer(error) or (None, "")
+        if isinstance(error, GatedRepoError):
+            said = f" (the hub says: {reason})" if status == 403 else ""
+            return f"{model} is gated: accept its terms on the hub, and set HF_TOKEN{said}"
+        if isinstance(error, RevisionNotFoundError):
+            return f"{model} has no branch, tag or commit named {self.revision}"
+        if isinstance(error, HfHubHTTPError) and isinstance(error, EntryNotFoundError):
+            return f"{model} has no {first}, so it is not in transformers' format"
+        if status in (401, 404):
+            at = f" at the revision {self.revision}" if self.revision else ""
+            return (
+                f"{model} is neither a folder nor a model on the hub{at} "
+                f"(a private one needs HF_TOKEN; the hub answered {status}: {reason})"
+            )
+        if status:
+            return f"the hub answered {status} for {model}: {reason}"
+        if isinstance(error, LocalEntryNotFoundError):
+            cause = one_line(error.__cause__ or error)
+            return f"{model} is not a folder, not cached, and the hub cannot be reached: {cause}"
+        return f"the download of {model} failed: {one_line(error)}"
 
 
 def read_json(path: Path) -> Any:
@@ -89,7 +228,11 @@ def _inside(name: str) -> str:
     return name
 
 
-def _is_complete(folder: Path) -> bool:
+def _has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).exists() for name in ("tokenizer.json", *_OLD_VOCABULARIES))
+
+
+def _is_complete(folder: Path, with_tokenizer: bool) -> bool:
     """Weights are fetched last, so they vouch for the rest, unless another program fetched them."""
 
     def has_any(*names: str) -> bool:
@@ -98,80 +241,20 @@ def _is_complete(folder: Path) -> bool:
     takes_images = read_json(folder / "config.json").get("model_type") == "idefics3"
     return (
         all(map(has_any, weight_files(folder)))
-        and has_any("tokenizer.json", *_OLD_VOCABULARIES)
+        and (not with_tokenizer or _has_tokenizer(folder))
         and (not takes_images or has_any("preprocessor_config.json", "processor_config.json"))
     )
 
 
-def _top_up(model: str, folder: Path) -> None:
-    """transformers caches an encoder without its pooling, which would change every vector."""
-    architectures = read_json(folder / "config.json").get("architectures") or ()
-    if any(name.endswith(_GENERATING) for name in architectures):
-        return
-    unknown = try_to_load_from_cache(model, "modules.json") is None  # nor known to be absent
-    paths = [path for kind, path in embedding_modules(folder) if kind in ("Pooling", "Dense")]
-    if unknown or not all((folder / path / "config.json").exists() for path in paths):
-        with suppress(OSError):
-            _fetch_pooling(model, folder)
-
-
-def _download(model: str, vet: Callable[[Path], object]) -> Path:
-    """File by file, because some mirrors serve a model's files but not its listing."""
-    folder = Path(hf_hub_download(model, "config.json")).parent
-    vet(folder)
-    _announce(f"Downloading {model}")
-    for name in _SETTINGS:
-        _fetch(model, folder, name)
-    if not _fetch(model, folder, "tokenizer.json"):
-        for name in _OLD_VOCABULARIES:
-            _fetch(model, folder, name)
-    _fetch_pooling(model, folder)
-    _fetch(model, folder, INDEX)
-    names = weight_files(folder)
-    for number, name in enumerate(names, 1):
-        _announce(f"Downloading {name} ({number} of {len(names)})")
-        _fetch(model, folder, name)
-    return folder
-
-
-def _fetch_pooling(model: str, folder: Path) -> None:
-    if not _fetch(model, folder, "modules.json"):
-        return
-    _fetch(model, folder, "sentence_bert_config.json")
-    for _, path in embedding_modules(folder):
-        for name in _MODULE_FILES if path else ():
-            _fetch(model, folder, f"{path}/{name}")
-
-
-def _fetch(model: str, folder: Path, name: str) -> bool:
-    """Whether the model has such a file. A snapshot's folder is named after its commit."""
-    try:
-        hf_hub_download(model, name, revision=folder.name)
-    except EntryNotFoundError as error:
-        if isinstance(error, LocalEntryNotFoundError) and _status(error) != 404:
-            raise
-        return False
-    return True
-
-
-def _status(error: BaseException) -> int | None:
-    """The client wraps an answer that lacks the hub's own error headers, as a mirror's does."""
-    answers = [each for each in (error, error.__cause__) if isinstance(each, HfHubHTTPError)]
-    return answers[0].response.status_code if answers else None
-
-
-def _explain(model: str, error: Exception) -> str:
-    status = _status(error)
-    if isinstance(error, GatedRepoError):
-        return f"{model} is gated: accept its terms on the hub, and set HF_TOKEN"
-    if isinstance(error, HfHubHTTPError) and isinstance(error, EntryNotFoundError):
-        return f"{model} has no config.json, so it is not in transformers' format"
-    if status in (401, 403, 404):
-        return f"{model} is neither a folder nor a model on the hub (a private one needs HF_TOKEN)"
-    if status or isinstance(error, LocalEntryNotFoundError):
-        cause = f"it answered {status}" if status else one_line(error.__cause__ or error)
-        return f"{model} is not a folder, not cached, and the hub cannot be reached: {cause}"
-    return f"the download of {model} failed: {one_line(error)}"
+def _answer(error: BaseException) -> tuple[int, str] | None:
+    """The hub's status and reason. The client wraps an answer that it takes for an outage."""
+    for each in (error, error.__cause__):
+        if isinstance(each, HfHubHTTPError):
+            response = each.response
+            reason = response.headers.get("x-error-message") or each.server_message
+            shown = filter(str.isprintable, reason or response.reason_phrase)
+            return response.status_code, "".join(shown)[:300]
+    return None
 
 
 def _announce(message: str) -> None:

@@ -10,7 +10,8 @@ import transformers
 from transformers import PreTrainedTokenizerFast
 
 from headrace.engine.errors import InvalidRequestError, StartupError
-from headrace.engine.models.hub import one_line, read_json
+from headrace.engine.models.hub import Repository, one_line, read_json
+from headrace.engine.options import EngineOptions
 
 _REPLY = "Reply."  # to be found again in a rendered conversation
 
@@ -19,6 +20,7 @@ class Tokenizer:
     """Safe to use from several threads. `encode` releases the GIL while it works."""
 
     def __init__(self, folder: Path) -> None:
+        self.folder = folder
         try:
             self.pretrained: Any = _load(folder)
             self.backend: tokenizers.Tokenizer = self.pretrained.backend_tokenizer
@@ -71,6 +73,15 @@ class Tokenizer:
         singles = [[token_id] for token_id in range(self.backend.get_vocab_size())]
         texts = self.backend.decode_batch(singles, skip_special_tokens=True)
         return ["" if "\ufffd" in text else text for text in texts]
+
+
+def locate_tokenizer(options: EngineOptions) -> Path | None:
+    """The folder of a tokenizer that the options put in place of the model's own."""
+    if not (options.tokenizer or options.tokenizer_revision):
+        return None
+    name = options.tokenizer or options.model
+    revision = options.tokenizer_revision or (options.revision if name == options.model else None)
+    return Repository(name, revision, options.download_dir).locate_tokenizer()
 
 
 def _load(folder: Path) -> Any:

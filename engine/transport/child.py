@@ -6,11 +6,16 @@ import signal
 import socket
 import sys
 import threading
+from contextlib import suppress
+
+from headrace.engine.transport.leaving import exit_now
 
 
 def main() -> None:
     # Ctrl-C reaches the whole process group, and the parent needs this process while it drains.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])  # blocked by the parent until now
+    signal.signal(signal.SIGTERM, lambda number, _: exit_now(128 + number))  # while loading
     threading.Thread(target=_follow_parent, name="headrace-parent", daemon=True).start()
     gc.disable()  # importing makes millions of objects, and next to no garbage
     from headrace.engine.transport import channel
@@ -28,8 +33,9 @@ def main() -> None:
 def _follow_parent() -> None:
     """However busy the other threads are, no orphan is left holding a GPU."""
     os.read(sys.stdin.fileno(), 1)
-    os._exit(0)
+    exit_now(0)
 
 
 if __name__ == "__main__":
-    main()
+    with suppress(EOFError, ConnectionError):  # the parent has left
+        main()

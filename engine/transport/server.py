@@ -25,7 +25,7 @@ def serve(peer: socket.socket, launch: Launch) -> None:
         core = EngineCore(
             launch.options,
             launch.model(),
-            on_loaded=lambda info: peer.sendall(channel.encode(info.folder)),
+            on_loaded=lambda folder: peer.sendall(channel.encode(folder)),
         )
     except StartupError as error:
         peer.sendall(channel.encode(error))

@@ -1,3 +1,4 @@
+import json
 import re
 from dataclasses import fields, replace
 from pathlib import Path
@@ -24,6 +25,13 @@ VALUES = {
     "log_level": "error",
     "gpu_memory_utilization": 0.5,
     "early_exit_threshold": 0.5,
+    "download_dir": Path("models"),
+    "ssl_certfile": Path("cert.pem"),
+    "ssl_keyfile": Path("key.pem"),
+    "root_path": "/llm",
+    "model_aliases": ("a", "b"),
+    "hf_overrides": {"rope_theta": 5},
+    "override_generation_config": {"top_k": 5},
     "keys": Path("keys.toml"),
     "allowed_origins": ("https://a.example", "http://b.example:81"),
     "allowed_media_domains": ("a.example", "b.example"),
@@ -58,6 +66,7 @@ def parse(monkeypatch):
 def test_every_setting_is_a_flag_and_a_variable(parse, field):
     value = other_value(field)
     text = ", ".join(value) if isinstance(value, tuple) else str(value)
+    text = json.dumps(value) if isinstance(value, dict) else text
     arguments = [text] if field.name == "model" else [flag(field.name), text]
     if isinstance(value, bool):
         arguments = [flag(field.name if value else f"no_{field.name}")]

@@ -77,6 +77,12 @@ def test_without_the_extension_the_reference_runs_and_says_so(monkeypatch):
             select(**options)
 
 
+def test_half_on_a_cpu_is_bfloat16_and_says_so():
+    backend = select(dtype="half")
+    assert (backend.name, backend.dtype) == ("cpu", torch.bfloat16)
+    assert "no float16" in backend.warnings[0]
+
+
 def test_the_reference_can_be_asked_for():
     backend = select(backend="reference", dtype="float16")
     assert (backend.name, backend.dtype, backend.warnings) == ("reference", torch.float16, ())
@@ -85,7 +91,6 @@ def test_the_reference_can_be_asked_for():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"dtype": "float16"}, "no float16"),
         ({"backend": "reference", "quantization": "int8"}, "int8 needs the cpu backend"),
         ({"quantization": "fp8"}, "fp8 needs a GPU"),
         ({"kv_cache_dtype": "fp8"}, "fp8 needs a GPU"),

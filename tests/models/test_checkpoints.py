@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 
 from headrace.engine.errors import StartupError
 from headrace.engine.models import loader
-from headrace.engine.models.hub import locate
+from headrace.engine.models.hub import Repository
 from headrace.engine.models.tokenizer import Tokenizer
 from tests.models.checks import edit_config, load, save_model, start
 from tests.tiny import EOS, save_llama, save_tokenizer
@@ -109,12 +109,13 @@ def test_shards_are_fetched_by_name_and_then_come_from_the_cache(hub, folder, ca
 def test_an_encoder_cached_without_its_pooling_gets_it(hub, folder):
     edit_config(folder, architectures=["BertModel"])
     hub.absent = {}
-    cached = locate("owner/model", vet=lambda _: None)
+    cached = Repository("owner/model").locate(vet=lambda _: None)
+    Repository("owner/model").fetch_weights(cached)
     (folder / "modules.json").write_text(json.dumps([{"type": "st.Pooling", "path": "1_Pooling"}]))
     (folder / "1_Pooling").mkdir()
     (folder / "1_Pooling/config.json").write_text("{}")
     for _ in ("without modules.json", "with it, but without what it names"):
-        assert locate("owner/model", vet=lambda _: None) == cached
+        assert Repository("owner/model").locate(vet=lambda _: None) == cached
         assert (cached / "1_Pooling/config.json").exists()
         (cached / "1_Pooling/config.json").unlink()
 

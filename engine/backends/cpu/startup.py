@@ -19,10 +19,11 @@ ISA_VARIABLE = "HEADRACE_CPU_ISA"
 def create_backend(
     dtype: torch.dtype, threads: int, quantization: Literal["int8"] | None
 ) -> Backend:
-    if dtype == torch.float16:
-        raise StartupError("the cpu backend has no float16: use dtype bfloat16 or float32")
     oracle = Int8ReferenceBackend if quantization else ReferenceBackend
     warnings = []
+    if dtype == torch.float16:  # the same memory and speed, which is what it is chosen for
+        dtype = torch.bfloat16
+        warnings.append("the cpu backend has no float16, and runs in bfloat16")
     if threads > 1 and not _native.THREADED:
         warnings.append("the native kernels were built without OpenMP, and run on one thread")
     for instruction_set in _candidates():

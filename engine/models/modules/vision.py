@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Idefics3Config
 from transformers.models.idefics3 import modeling_idefics3
 
 from headrace.engine.backends.batch import Floats
@@ -40,7 +39,7 @@ class VisionDecoder(Decoder):
 
 def load_vision(weights: DecoderWeights) -> VisionDecoder:
     checkpoint = weights.checkpoint
-    config = Idefics3Config.from_pretrained(checkpoint.folder, attn_implementation="sdpa")
+    config = checkpoint.pretrained_config(attn_implementation="sdpa")
     with torch.device("meta"):
         tower = modeling_idefics3.Idefics3VisionTransformer(config.vision_config)
         connector = modeling_idefics3.Idefics3Connector(config)

@@ -1,13 +1,18 @@
 """Turns the fields of `Settings` into the flags and variables of `headrace serve`."""
 
 import inspect
+from collections.abc import Mapping
 from dataclasses import Field, fields
+from functools import partial
 from typing import Annotated, Any, get_args, get_origin
 
 import typer
 
+from headrace.app.flags.values import read_object, read_size
 from headrace.app.settings import Settings
-from headrace.engine.declaration import Section, declaration_of
+from headrace.engine.declaration import PORT, Section, declaration_of
+
+_OBJECT = Mapping[str, Any] | None
 
 
 def signature() -> inspect.Signature:
@@ -22,19 +27,39 @@ def to_settings(flags: dict[str, Any]) -> Settings:
         if field.default == ():
             items = ",".join(flags[field.name] or ()).split(",")
             flags[field.name] = tuple(filter(None, map(str.strip, items)))
+        elif field.type == _OBJECT and flags[field.name] is not None:
+            flags[field.name] = read_object(flags[field.name], field.name)
     return Settings(**flags)
 
 
 def _parameter(field: Field[Any]) -> inspect.Parameter:
     declared, variable = declaration_of(field), f"HEADRACE_{field.name.upper()}"
-    flag = typer.Option(
-        envvar=variable, help=declared.help, rich_help_panel=declared.section, show_envvar=False
-    )
-    if field.name == "model":
-        flag = typer.Argument(envvar=variable, help=declared.help)
     hint: Any = field.type
     default = field.default
+    reading: dict[str, Any] = {}
     if get_origin(hint) is tuple:
         hint, default = list[str] | None, None
+    elif hint == _OBJECT:
+        hint, reading = str | None, {"metavar": "JSON"}
+    elif hint in (int, int | None) and declared.bounds is not PORT:
+        reading = {"metavar": "N", "parser": partial(_size, may_be_auto=default is None)}
+    flag = typer.Option(
+        envvar=variable,
+        help=declared.help,
+        rich_help_panel=declared.section,
+        show_envvar=False,
+        **reading,
+    )
+    if field.name == "model":
+        flag = typer.Argument(envvar=variable, help=declared.help, show_envvar=False)
     kind = inspect.Parameter.KEYWORD_ONLY
     return inspect.Parameter(field.name, kind, default=default, annotation=Annotated[hint, flag])
+
+
+def _size(given: object, *, may_be_auto: bool) -> int | None:
+    if may_be_auto and str(given).lower() in ("auto", "-1", "none"):
+        return None
+    try:
+        return read_size(str(given))
+    except ValueError:
+        raise typer.BadParameter(f"{given!r} is not a number like 32768, 32K or 32.5k") from None
