@@ -103,7 +103,7 @@ class DecoderWeights:
         queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
         parts = {"q": queries, "k": keys, "v": keys}
         parts = {"qkv": sum(parts.values())} if family.fused else parts
-        head_norms = [
+        query_norm, key_norm = [
             self._norm(f"{at}.self_attn.{part}_norm", config.head_dim)
             if family.head_norms
             else None
@@ -114,7 +114,7 @@ class DecoderWeights:
         layer = Layer(
             self._norm(f"{at}.input_layernorm"),
             self.linear(hidden, {f"{at}.self_attn.{part}_proj": n for part, n in parts.items()}),
-            Attention(*shape, rope, window, *head_norms, sinks=self._sinks(at)),
+            Attention(*shape, rope, window, query_norm, key_norm, self._sinks(at)),
             self.linear(queries, {f"{at}.self_attn.o_proj": hidden}),
             self._norm(f"{at}.{family.mlp_norm}"),
         )
