@@ -15,6 +15,13 @@ class VisionInfo:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ClassifierInfo:
+    labels: tuple[str, ...]  # a reranker has one
+    exclusive: bool  # a softmax over the labels, and not a sigmoid of each
+    separator_id: int | None  # what follows the first of these is a pair's second segment
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelInfo:
     folder: Path
     architecture: str  # transformers' class name
@@ -32,6 +39,8 @@ class ModelInfo:
     rotary: bool = True  # positions are relative, so a windowed session can outrun the context
     passes: int = 1  # of a looped model
     vision: VisionInfo | None = None
+    classifier: ClassifierInfo | None = None  # then a prompt's embedding is its labels' logits
+    path: str = "tuned"  # how it runs and what it lacks there, for the ready message
 
 
 @dataclass(frozen=True)

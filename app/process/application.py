@@ -11,13 +11,23 @@ from headrace.app.gateway.gateway import Gateway
 from headrace.app.http import status
 from headrace.app.http.middleware import RequestMiddleware
 from headrace.app.http.replies import JsonReply, error_reply
-from headrace.app.openai import chat, completions, embeddings, models, responses, sessions, tokenize
+from headrace.app.openai import (
+    chat,
+    completions,
+    embeddings,
+    models,
+    responses,
+    scoring,
+    sessions,
+    tokenize,
+)
 from headrace.app.version import version
 
 _ROUTERS = (
     chat.router,
     completions.router,
     embeddings.router,
+    scoring.router,
     responses.router,
     anthropic.router,
     sessions.router,

@@ -96,8 +96,8 @@ def test_the_trial_catches_state_that_the_configuration_does_not_declare(tmp_pat
         load(tmp_path)
 
 
-def test_a_classifier_is_refused_although_its_body_is_a_llama(tmp_path):
-    save_model(tmp_path, "llama", transformers.AutoModelForSequenceClassification)
+def test_a_token_classifier_is_refused_although_its_body_is_a_llama(tmp_path):
+    save_model(tmp_path, "llama", transformers.AutoModelForTokenClassification)
     with pytest.raises(StartupError, match="neither a text decoder nor an encoder"):
         load(tmp_path)
 

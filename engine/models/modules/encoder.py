@@ -31,31 +31,33 @@ class Encoder(Model):
         self.backend = backend
         self.cache_shape = CacheShape(0, 0, 0)
         self._pooling = pooling
-        self._padding_id = getattr(config, "pad_token_id", None) or 0
-        config.use_cache = False
-        kind = MODEL_MAPPING[type(config)]
-        self._model = model = load_pretrained(kind, config, checkpoint, unused=r"^pooler\.")
-        if hasattr(model, "pooler"):
-            model.pooler = None
+        text = config.get_text_config()
+        self._width = text.hidden_size
+        self._pads = True
+        self._padding_id = getattr(text, "pad_token_id", None) or 0
+        text.use_cache = False
+        self._model = model = self._load(config, checkpoint)
         pack_tables(model, backend)
         multiplied = pack_layers(model, backend)
 
-        context = config.max_position_embeddings
-        positions = getattr(getattr(model, "embeddings", None), "position_embeddings", None)
+        context = text.max_position_embeddings
+        embeddings = getattr(model.base_model, "embeddings", None)
+        positions = getattr(embeddings, "position_embeddings", None)
         if (padding := getattr(positions, "padding_idx", None)) is not None:
             context -= padding + 1  # RoBERTa and its kin count positions from there
         self.info = ModelInfo(
             folder=checkpoint.folder,
-            architecture=kind.__name__,
+            architecture=type(model).__name__,
             model_type=config.model_type,
-            vocab_size=config.vocab_size,
-            hidden_size=config.hidden_size,
+            vocab_size=text.vocab_size,
+            hidden_size=text.hidden_size,
             context_length=min(context, max_model_len or pooling.trained_length or context),
             body_parameters=multiplied,
-            attention_width=config.num_hidden_layers * config.hidden_size,
+            attention_width=text.num_hidden_layers * text.hidden_size,
             generates=False,
             prefix_cacheable=False,
             rotary=False,
+            path="transformers' modules, on whole prompts; no bit-for-bit answers",
         )
 
     def bind(self, cache: KVCache, cache_layers: Sequence[int] = ()) -> None:
@@ -63,19 +65,20 @@ class Encoder(Model):
 
     def embed(self, batch: StagedBatch) -> Tensor:
         """Room for the hidden states: the modules embed the ids themselves."""
-        size = (len(batch.token_ids), self.info.hidden_size)
+        size = (len(batch.token_ids), self._width)
         return torch.empty(size, device=self.backend.device)
 
     def forward(self, embeddings: Tensor, batch: StagedBatch) -> Tensor:
         starts, upload = batch.host.starts, self.backend.upload
         lengths = np.diff(starts)
-        for group in _alike_in_length(lengths.tolist()):
+        alone = ([index] for index in range(len(lengths)))
+        for group in _alike_in_length(lengths.tolist()) if self._pads else alone:
             offsets = np.arange(lengths[group[0]], dtype=np.int32)
             real = offsets < lengths[group, None]  # [prompts, longest]
             rows = np.where(real, starts[group, None] + offsets, 0)
             mask = upload(real.astype(np.int32))
             ids = batch.token_ids.long()[upload(rows)].masked_fill(mask == 0, self._padding_id)
-            hidden = self._model(input_ids=ids, attention_mask=mask).last_hidden_state
+            hidden = self._run(ids, mask)
             kept = hidden.flatten(0, 1)[upload(np.flatnonzero(real).astype(np.int32))]
             embeddings.index_copy_(0, upload(rows[real]), kept)
         return embeddings
@@ -85,6 +88,19 @@ class Encoder(Model):
 
     def pool(self, hidden: Tensor) -> Tensor:
         return self._pooling(hidden)
+
+    def _load(self, config: Any, checkpoint: Checkpoint) -> Any:
+        model = load_pretrained(
+            MODEL_MAPPING[type(config)], config, checkpoint, unused=r"^pooler\."
+        )
+        if hasattr(model, "pooler"):
+            model.pooler = None
+        return model
+
+    def _run(self, token_ids: Tensor, mask: Tensor) -> Tensor:
+        """[prompts, longest] to [prompts, longest, width]."""
+        hidden: Tensor = self._model(input_ids=token_ids, attention_mask=mask).last_hidden_state
+        return hidden
 
 
 def _alike_in_length(lengths: list[int]) -> Iterator[list[int]]:

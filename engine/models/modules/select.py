@@ -1,4 +1,4 @@
-"""Decides whether a checkpoint off the tuned path is a decoder, an encoder or neither."""
+"""Decides whether a checkpoint off the tuned path is a decoder, an encoder or a classifier."""
 
 from typing import Any
 
@@ -12,6 +12,7 @@ from headrace.engine.backends.base import Backend
 from headrace.engine.errors import StartupError
 from headrace.engine.models.base import Model
 from headrace.engine.models.checkpoint import Checkpoint
+from headrace.engine.models.modules.classifier import Classifier
 from headrace.engine.models.modules.compatible import CompatibleDecoder
 from headrace.engine.models.modules.encoder import Encoder
 from headrace.engine.models.pooling import Pooling
@@ -29,6 +30,8 @@ def load_from_modules(
     name = names[0] if names else causal if causal and not masked else f"{kind} Model"
     if config.is_encoder_decoder:
         raise StartupError(f"{name} cannot be served: it is an encoder-decoder model")
+    if name.endswith("ForSequenceClassification"):
+        return Classifier(config, checkpoint, backend, max_model_len)
     if pooling is None and (name == causal or name.endswith("ForCausalLM")) and causal:
         return CompatibleDecoder(getattr(transformers, causal), config, checkpoint, backend)
     if pooling is None and (masked or causal) and name.endswith(_EMBEDDING):
