@@ -7,6 +7,8 @@ from headrace.app.settings import MIB
 _CHAT = ("/v1/chat/completions", '{"messages": [{"role": "user", "content": "Hello!"}]}')
 _COMPLETION = ("/v1/completions", '{"prompt": "Once upon a time"}')
 _EMBEDDING = ("/v1/embeddings", '{"input": "Hello!"}')
+_CLASSIFY = ("/classify", '{"input": "Hello!"}')
+_RERANK = ("/v1/rerank", '{"query": "Who purrs?", "documents": ["Dogs bark.", "Cats purr."]}')
 _EVERY_ADDRESS = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
@@ -21,6 +23,7 @@ def ready_message(service: Service) -> str:
     url = f"{scheme}://{host}:{service.port}{gateway.settings.root_path.rstrip('/')}"
     facts = {
         "model": f"{gateway.model_name}, with a context of {limits.max_model_len} tokens",
+        "path": engine.info.path,
         "backend": f"{kernels} on {backend.device}, {backend.precision}",
     }
     if engine.info.generates:
@@ -59,7 +62,9 @@ def _warnings(service: Service) -> list[str]:
 def _curl_line(service: Service, url: str) -> str:
     gateway = service.gateway
     path, body = _CHAT if gateway.chat_template.source else _COMPLETION
-    if not gateway.engine.info.generates:
+    if classifier := gateway.engine.info.classifier:
+        path, body = _CLASSIFY if len(classifier.labels) > 1 else _RERANK
+    elif not gateway.engine.info.generates:
         path, body = _EMBEDDING
     key = ' -H "Authorization: Bearer $HEADRACE_API_KEY"' if gateway.keys.required else ""
     return f"curl {url}{path}{key} -d '{body}'"

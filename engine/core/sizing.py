@@ -19,7 +19,7 @@ def size_limits(
 ) -> Limits:
     backend, info, block_size = model.backend, model.info, options.block_size
     context, groups = options.max_model_len or info.context_length, len(layout.windows)
-    sequences = options.max_num_seqs or (256 if backend.is_gpu else 32)
+    sequences = options.max_num_seqs or model.usual_sequences or (256 if backend.is_gpu else 32)
     budget = options.max_num_batched_tokens or max(8192 if backend.is_gpu else 512, sequences)
     sequences = min(sequences, budget)  # every running sequence gets a token in every step
     blocks = 2 * sequences * -(-context // block_size)

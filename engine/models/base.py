@@ -16,6 +16,11 @@ class Model(ABC):
     backend: Backend
     cache_shape: CacheShape  # no layers for an encoder
     layer_windows: Sequence[int] = ()  # of each cache layer, if any has a sliding window
+    usual_sequences: int | None = None  # the default of `max_num_seqs`, if not the device's
+
+    def allocate_cache(self, shape: CacheShape, blocks: int, block_size: int) -> KVCache:
+        """What `bind` will be given."""
+        return self.backend.allocate_cache(shape, blocks, block_size)
 
     @abstractmethod
     def bind(self, cache: KVCache, cache_layers: Sequence[int] = ()) -> None:

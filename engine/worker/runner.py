@@ -36,7 +36,7 @@ class Runner:
         self._last_drawn: Tensor | None = None  # the table that pending tokens refer to
         if model.info.generates:
             shape = replace(model.cache_shape, layers=layout.layers_per_group)
-            self._cache = backend.allocate_cache(shape, blocks, block_size)
+            self._cache = model.allocate_cache(shape, blocks, block_size)
             model.bind(self._cache, layout.cache_layers)
             # Each cached token's final hidden state, in its slot of the first cache group, so
             # that scoring a cached prompt needs only the head.
