@@ -93,7 +93,7 @@ def _load_draft(options: EngineOptions, target: Model, tokenizer: Tokenizer) -> 
         options, model=options.draft_model, revision=None, tokenizer=None, hf_overrides=None
     )
     # Sizes of one family often pad their token tables differently.
-    draft = load_model(own, target.backend)
+    draft = load_model(own, target.backend, vocab_size=target.info.vocab_size)
     info = draft.info
     if not info.generates or info.passes > 1 or not info.rotary:
         raise StartupError("the draft model must be a plain decoder with rotary positions")

@@ -34,8 +34,7 @@ class Checkpoint:
     Their names and shapes are known from the start. `vocab_size` pads or trims the token tables.
     """
 
-    def __init__(self, options: EngineOptions | str, vocab_size: int | None = None) -> None:
-        options = EngineOptions(model=options) if isinstance(options, str) else options
+    def __init__(self, options: EngineOptions, vocab_size: int | None = None) -> None:
         self._overrides = options.hf_overrides or {}
         self._repository = Repository(options.model, options.revision, options.download_dir)
         self.folder = self._repository.locate(

@@ -18,9 +18,10 @@ from headrace.engine.options import EngineOptions
 _WITH_A_HEAD = ("ForCausalLM", "ForConditionalGeneration", "Model")
 
 
-def load_model(options: EngineOptions, backend: Backend) -> Model:
+def load_model(options: EngineOptions, backend: Backend, vocab_size: int | None = None) -> Model:
+    """`vocab_size` pads or trims the token tables."""
     try:
-        checkpoint = Checkpoint(options.model)
+        checkpoint = Checkpoint(options, vocab_size)
         _check_options(checkpoint, options)
         _check_memory(checkpoint, options, backend)
         with torch.no_grad():
@@ -60,6 +61,9 @@ def _build(checkpoint: Checkpoint, options: EngineOptions, backend: Backend) -> 
 
 def _check_options(checkpoint: Checkpoint, options: EngineOptions) -> None:
     is_draft = options.model == options.draft_model  # and the options are its target's
+    context = checkpoint.text_config.get("max_position_embeddings")
+    if isinstance(context, int) and (options.max_model_len or 0) > context and not is_draft:
+        raise StartupError(f"max_model_len is past the model's context of {context}")
     if checkpoint.config["model_type"] == "ouro" or is_draft:
         return
     if (options.early_exit_threshold or 1) < 1 or options.loop_kv == "shared":
