@@ -3,18 +3,22 @@
 import asyncio
 import json
 import os
+import runpy
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
 import pytest
+from fastapi.testclient import TestClient
 from pydantic import BaseModel
 
 from headrace import Engine, GenerationError, Grammar, InvalidRequestError, SamplingParams
 from tests.app.live import LiveServer, wait_until
 from tests.engine.ledger import Ledger
+from tests.tiny import SMOL
 
 GREEDY = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True)
 ENDLESS = SamplingParams(max_tokens=400, ignore_eos=True)
@@ -116,6 +120,8 @@ def test_a_value_of_the_wrong_type_is_named(given):
         (lambda e: e.generate(["a", "b"], [GREEDY]), "1 params for 2 prompts"),
         (lambda e: e.embed(["a", ""]), r"texts\[1\]: .*empty"),
         (lambda e: e.chat([ASK, [{"role": "usr"}]]), r"conversations\[1\]: messages.0.role"),
+        (lambda e: e.rerank("a", [5]), r"documents\[0\]: documents takes text"),
+        (lambda e: e.rerank("a", ["b"]), "neither a reranker"),
         (lambda e: e.chat(ASK, tool_chioce="none"), "no argument tool_chioce"),
     ],
 )
@@ -199,3 +205,13 @@ async def test_closing_a_stream_or_the_engine_ends_the_work(tiny_llama):
         [piece async for piece in cut]
     with pytest.raises(GenerationError, match="closed"):
         engine.generate("a", GREEDY)
+
+
+def test_the_example_in_the_docs_embeds_reranks_and_chats(monkeypatch):
+    monkeypatch.setenv("CHAT_MODEL", SMOL)
+    example = runpy.run_path(str(Path(__file__).parents[1] / "docs/examples/answers.py"))
+    reply = TestClient(example["app"]).get("/answer?question=What was the miller's fee?").json()
+    assert reply["note"] == example["NOTES"][3]
+    assert "miller" in reply["answer"].lower()
+    with pytest.raises(InvalidRequestError, match="scores, not embeddings"):
+        example["reranker"].embed("a")

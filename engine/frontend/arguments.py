@@ -21,6 +21,12 @@ def read_items(items: Any, name: str, param: str) -> list[Any]:
     return listed
 
 
+def check_text(text: Any, param: str) -> str:
+    if not isinstance(text, str):
+        raise InvalidRequestError(f"{param} takes text, not {type(text).__name__}", param)
+    return text
+
+
 def read_prompts(prompts: Any, name: str) -> list[str | Prompt]:
     read = []
     for index, prompt in enumerate(read_items(prompts, name, "prompt")):

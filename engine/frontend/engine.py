@@ -5,14 +5,22 @@ import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import aclosing
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 from headrace.engine.backends.batch import Floats
 from headrace.engine.core.engine_core import EngineCore
-from headrace.engine.frontend.arguments import read_params, read_prompt, read_prompts
+from headrace.engine.errors import InvalidRequestError
+from headrace.engine.frontend.arguments import (
+    check_text,
+    read_items,
+    read_params,
+    read_prompt,
+    read_prompts,
+)
 from headrace.engine.frontend.async_engine import ANYONE, DEFAULT_PARAMS, AsyncEngine, PromptLike
 from headrace.engine.frontend.loop_thread import LoopThread
 from headrace.engine.frontend.offline import blaming, run_items
+from headrace.engine.frontend.scoring import Pair, pair_prompts, pair_scores
 from headrace.engine.frontend.truncation import keep_start
 from headrace.engine.inputs import Caller, Prompt
 from headrace.engine.models.base import Model
@@ -23,6 +31,12 @@ from headrace.engine.scheduling.cost import CostModel
 from headrace.engine.transport.local import LocalClient
 
 T = TypeVar("T")
+
+
+class RankedDocument(NamedTuple):
+    position: int  # among the documents that were given
+    text: str
+    score: float
 
 
 class Engine(AsyncEngine):
@@ -79,6 +93,8 @@ class Engine(AsyncEngine):
             (result,) = await (await self.submit_embedding([prompt])).results()
             return cast(Floats, result.prompt.embedding)
 
+        if self.info.classifier:
+            raise InvalidRequestError("this model gives scores, not embeddings", "model")
         most = SamplingParams(truncate_prompt_tokens=truncate_prompt_tokens).truncate_prompt_tokens
         items = []
         for index, text in enumerate(read_prompts(texts, "texts")):
@@ -87,6 +103,32 @@ class Engine(AsyncEngine):
                 kept = keep_start(self, token_ids, most)
                 items.append(partial(run, self._fit(Prompt(kept), None, 0)))
         return self._run_items("texts", items, progress)
+
+    def rerank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        truncate_prompt_tokens: int | None = -1,
+        progress: bool | None = None,
+    ) -> list[RankedDocument]:
+        """The documents with their scores, the most relevant first, blocking."""
+
+        async def run(pair: Pair, prompts: list[list[int]]) -> float:
+            generation = await self.submit_embedding(prompts, param="documents")
+            await generation.results()
+            return pair_scores(self.info, [pair], generation)[0]
+
+        most = SamplingParams(truncate_prompt_tokens=truncate_prompt_tokens).truncate_prompt_tokens
+        listed, items = read_items(documents, "documents", "documents"), []
+        check_text(query, "query")
+        for index, document in enumerate(listed):
+            with blaming("documents", index):
+                pair = query, check_text(document, "documents")
+                items.append(partial(run, pair, pair_prompts(self, [pair], most)))
+        scores = self._run_items("documents", items, progress)
+        ranked = map(RankedDocument, range(len(listed)), listed, scores)
+        return sorted(ranked, key=lambda document: -document.score)
 
     async def stream(
         self, prompt: PromptLike, params: SamplingParams = DEFAULT_PARAMS, caller: Caller = ANYONE
