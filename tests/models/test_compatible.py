@@ -1,5 +1,7 @@
 """Decoders that run through transformers' own modules, and those that must not."""
 
+import re
+
 import pytest
 import torch
 import transformers
@@ -26,8 +28,7 @@ CASES = {
     "gpt2": PLAIN | {"intermediate_size": ..., "scale_attn_by_inverse_layer_idx": True},
     "opt": PLAIN | {"ffn_dim": 96, "word_embed_proj_dim": 48},
     "gpt_neox": PLAIN,
-    "mixtral": {"num_local_experts": 4, "sliding_window": 17},
-    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24},
+    "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
     "phi": {},  # its head has a bias
     "cohere": {},  # scales its logits, and rotates neighbouring dimensions
     "gemma3_text": GEMMA | {"final_logit_softcapping": 2.0},  # more than the one decoder does
@@ -78,22 +79,18 @@ def test_bfloat16_and_a_beam_search(tmp_path):
         ("olmo", {"rope_parameters": LONGROPE}, "longrope RoPE"),
         ("qwen2_moe", {"use_sliding_window": True, "sliding_window": 8, "num_experts": 4}, "mask"),
         ("gemma2", {"head_dim": 16}, "soft-caps"),
-        ("gpt_oss", {"num_local_experts": 4, "head_dim": 16}, "attention sinks"),
         ("bloom", PLAIN, "another attention"),
-        ("bert", PLAIN, "not causal"),
     ],
 )
-def test_what_would_be_wrong_is_refused(tmp_path, model_type, settings, reason):
+def test_what_would_be_wrong_takes_its_own_cache(tmp_path, model_type, settings, reason):
     save_model(tmp_path, model_type, **settings)
-    with pytest.raises(StartupError, match=f"cannot be served: .*{reason}"):
-        load(tmp_path)
+    assert re.search(f"its own modules and cache, because .*{reason}", load(tmp_path).info.path)
 
 
 def test_the_trial_catches_state_that_the_configuration_does_not_declare(tmp_path, monkeypatch):
     save_model(tmp_path, "lfm2", layer_types=["full_attention", "conv"])
     monkeypatch.setattr(compatibility, "check_class", lambda *_: None)
-    with pytest.raises(StartupError, match="disagreed with transformers"):
-        load(tmp_path)
+    assert "disagreed with transformers" in load(tmp_path).info.path
 
 
 def test_a_token_classifier_is_refused_although_its_body_is_a_llama(tmp_path):

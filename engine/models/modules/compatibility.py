@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import Tensor
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from headrace.engine.backends.base import Attention
 
@@ -23,6 +24,8 @@ def check_class(kind: Any, config: Any) -> None:
     """Before any weight is read."""
     if not kind.is_backend_compatible():
         raise IncompatibleError("its modules do not let another attention be plugged in")
+    if kind.__name__ not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values():
+        raise IncompatibleError("its text model is wrapped in one for images or sound")
     if getattr(config, "attention_chunk_size", None):
         raise IncompatibleError("it masks attention in chunks")
     if others := sorted(set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES):

@@ -10,7 +10,6 @@ from transformers import AttentionInterface
 
 from headrace.engine.backends.base import Attention, Backend, CacheShape, KVCache, StagedBatch
 from headrace.engine.backends.batch import simple_batch
-from headrace.engine.errors import StartupError
 from headrace.engine.info import ModelInfo
 from headrace.engine.models.base import Model
 from headrace.engine.models.checkpoint import Checkpoint
@@ -36,11 +35,9 @@ def _dispatch(
 
 class CompatibleDecoder(Model):
     def __init__(self, kind: Any, config: Any, checkpoint: Checkpoint, backend: Backend) -> None:
+        """Raises `IncompatibleError` if it would be wrong on paged attention."""
         self.backend = backend
-        try:
-            self._load(kind, config, checkpoint)
-        except IncompatibleError as reason:
-            raise StartupError(f"{kind.__name__} cannot be served: {reason}") from reason
+        self._load(kind, config, checkpoint)
 
     def bind(self, cache: KVCache, cache_layers: Sequence[int] = ()) -> None:
         self._cache = cache
@@ -116,6 +113,7 @@ class CompatibleDecoder(Model):
             eos_token_ids=checkpoint.eos_token_ids(),
             sampling_defaults=checkpoint.sampling_defaults(),
             rotary=False,  # if it rotates, it does so before the backend can clamp a position
+            path="transformers' modules; no windowed sessions or bit-for-bit answers",
         )
 
     def _survey(self, token_ids: Tensor) -> list[Attention]:

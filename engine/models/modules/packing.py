@@ -5,7 +5,7 @@ What stays in torch (norms, position tables, routers) is float32, as are the act
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -35,7 +35,8 @@ class _Packed(nn.Module):
 class PackedLinear(_Packed):
     def forward(self, x: Tensor) -> Tensor:
         rows = x.reshape(-1, x.shape[-1]).contiguous()
-        return self._multiply(rows).float().view(*x.shape[:-1], -1)
+        result = self._multiply(rows) if len(rows) else rows  # an expert may get no tokens
+        return result.float().view(*x.shape[:-1], self.packed.outputs)
 
     def _multiply(self, rows: Tensor) -> Tensor:
         return self.backend.linear(rows, self.packed)
@@ -107,7 +108,7 @@ def load_pretrained(
     Weights that match `unused` may be absent. transformers would make any other up at random.
     """
     largest = max(checkpoint.tensors.values(), key=lambda stored: math.prod(stored.shape))
-    with _quiet():
+    with quiet():
         model, report = kind.from_pretrained(
             None,
             config=config,
@@ -126,23 +127,24 @@ def load_pretrained(
     return model
 
 
-def pack_tables(model: Any, backend: Backend) -> None:
+def pack_tables(model: Any, backend: Backend, keep: Collection[nn.Module] = ()) -> None:
     """The token embedding and the head, which are one table if they are tied."""
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     table = None
-    if type(embedding) is nn.Embedding or hasattr(embedding, "embed_scale"):
+    is_plain = type(embedding) is nn.Embedding or hasattr(embedding, "embed_scale")
+    if is_plain and embedding not in keep:
         table = backend.pack(embedding.weight.detach(), lookup=True)
         lookup = PackedEmbedding(backend, table)
         scale = getattr(embedding, "embed_scale", 1.0)
         lookup.scale = float(getattr(embedding, "scalar_embed_scale", scale))  # not rounded
         model.set_input_embeddings(lookup)
-    if type(head) is nn.Linear:
+    if type(head) is nn.Linear and head not in keep:
         if table is None or head.weight is not embedding.weight or head.bias is not None:
             table = _pack(backend, head.weight, head.bias)
         model.set_output_embeddings(PackedHead(backend, table))
 
 
-def pack_layers(root: nn.Module, backend: Backend) -> int:
+def pack_layers(root: nn.Module, backend: Backend, keep: Collection[nn.Module] = ()) -> int:
     """Each original is dropped once packed. Returns how many weights a token is multiplied by."""
     multiplied = 0
     for name in [name for name, _ in root.named_modules() if name and not _ROUTERS.search(name)]:
@@ -150,7 +152,7 @@ def pack_layers(root: nn.Module, backend: Backend) -> int:
             module: Any = root.get_submodule(name)
         except AttributeError:  # it was inside a module that has been replaced
             continue
-        if type(module) in (nn.Linear, Conv1D):
+        if type(module) in (nn.Linear, Conv1D) and module not in keep:
             weight = module.weight.T if isinstance(module, Conv1D) else module.weight
             multiplied += weight.numel()
             root.set_submodule(name, PackedLinear(backend, _pack(backend, weight, module.bias)))
@@ -158,10 +160,15 @@ def pack_layers(root: nn.Module, backend: Backend) -> int:
             each = module.gate_up_proj[0].numel() + module.down_proj[0].numel()
             multiplied += each * getattr(module.config, "num_experts_per_tok", 1)
             root.set_submodule(name, PackedExperts(backend, module))
-    for parameter in root.parameters():  # copied, so that nothing still leans on the file
-        parameter.data = parameter.data.to(backend.device, torch.float32, copy=True)
-    root.to(backend.device, torch.float32).eval().requires_grad_(False)
+    to_float32(root, backend)
     return multiplied
+
+
+def to_float32(root: nn.Module, backend: Backend) -> None:
+    for parameter in root.parameters():  # copied, so that nothing still leans on the file
+        dtype = torch.float32 if parameter.is_floating_point() else parameter.dtype
+        parameter.data = parameter.data.to(backend.device, dtype, copy=True)
+    root.to(backend.device, torch.float32).eval().requires_grad_(False)
 
 
 def _pack(backend: Backend, weight: Tensor, bias: Tensor | None) -> Linear:
@@ -169,7 +176,7 @@ def _pack(backend: Backend, weight: Tensor, bias: Tensor | None) -> Linear:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """What transformers would report at length is checked here, and said in one line."""
     verbosity, showed_progress = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()

@@ -1,0 +1,208 @@
+"""Decoders that paged attention would get wrong, on their own modules and their own cache."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import transformers
+
+from headrace.app.process.announce import ready_message
+from headrace.engine.errors import StartupError
+from headrace.engine.models.modules.feeding import Feeder
+from headrace.engine.models.modules.own_cache import OwnCacheDecoder
+from headrace.engine.models.modules.states import StateCache
+from headrace.engine.params import SamplingParams
+from tests.app.live import LiveServer
+from tests.models.checks import (
+    GREEDY,
+    assert_agrees,
+    errors,
+    load,
+    logprobs_of,
+    prompts,
+    random_ids,
+    save_model,
+    start,
+)
+from tests.tiny import SIZES, VOCAB, save_tokenizer, sharpen
+
+PLAIN = {"num_key_value_heads": ...}
+UNLIMITED = PLAIN | {"max_position_embeddings": ...}
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
+DELTA = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 32,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+INKLING = EXPERTS | {
+    "unpadded_vocab_size": VOCAB,
+    "num_hidden_layers": 3,
+    "layer_types": ["hybrid_sliding", "hybrid", "hybrid_sliding"],
+    "head_dim": 16,
+    "swa_num_attention_heads": 4,
+    "swa_num_key_value_heads": 2,
+    "swa_head_dim": 16,
+    "sliding_window_size": 11,
+    "n_routed_experts": 4,
+    "n_layers_per_attn_res_block": 1,
+    "loop_layer_index_start": 1,
+    "loop_layer_index_end": 2,
+    "intermediate_size": ...,
+}
+LATENT = {"kv_lora_rank": 16, "q_lora_rank": 24, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16}
+GROUPED = {"n_routed_experts": 4, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 1}
+INDEXER = {"indexer_n_heads": 8, "indexer_head_dim": 32, "indexer_budget": 16, "hc_lowrank": 8}
+CASES = {
+    "gemma2": {"head_dim": 16, "sliding_window": 11, "attn_logit_softcapping": 1.0},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "mamba": UNLIMITED | {"num_attention_heads": ..., "intermediate_size": ...},
+    "bloom": UNLIMITED,
+    "llama4_text": {"attention_chunk_size": 8, "intermediate_size_mlp": 32, "head_dim": 16},
+    "deepseek_v3": LATENT | GROUPED | EXPERTS | {"v_head_dim": 12, "num_key_value_heads": 4},
+    "qwen4_text": DELTA | INDEXER,
+    "inkling2_loop_text": INKLING,  # Inkling-2-Mini
+    "qwen3_5_text": DELTA,
+    "qwen3_next": DELTA | EXPERTS | {"num_experts": 4},
+}
+MORE_CASES = {
+    "gemma4_text": {"sliding_window": 11, "vocab_size_per_layer_input": VOCAB, "head_dim": 16},
+    "qwen3_5_moe_text": DELTA | EXPERTS | {"num_experts": 4},
+    "qwen2_moe": {"use_sliding_window": True, "sliding_window": 8, "num_experts": 4},
+    "rwkv": PLAIN | {"max_position_embeddings": ..., "context_length": 128},  # a cache of lists
+    "openai-gpt": PLAIN,  # no cache at all
+}
+
+
+def assert_matches(engine, model):
+    """Several sequences in each step, and prompts in chunks."""
+    with engine:
+        assert isinstance(engine.core.runner.model, OwnCacheDecoder)
+        for result in engine.generate(prompts(), GREEDY):
+            assert_agrees(result, logprobs_of(model))
+
+
+@pytest.fixture(scope="module")
+def hybrid(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("lfm2")
+    return folder, save_model(folder, "lfm2", **CASES["lfm2"])
+
+
+@pytest.fixture
+def fed(monkeypatch):
+    """How many tokens each pass through the modules took."""
+    counts, feed = [], Feeder.feed
+    monkeypatch.setattr(Feeder, "feed", lambda s, i, *a: counts.append(len(i)) or feed(s, i, *a))
+    return counts
+
+
+@pytest.mark.parametrize(
+    "model_type", [*CASES, *(pytest.param(name, marks=pytest.mark.slow) for name in MORE_CASES)]
+)
+def test_matches_transformers(tmp_path, model_type):
+    model = save_model(tmp_path, model_type, **(CASES | MORE_CASES)[model_type])
+    engine = start(tmp_path)
+    assert "float32" not in engine.info.path
+    assert ("no cache" in engine.info.path) == (model_type == "openai-gpt")
+    assert_matches(engine, model)
+
+
+def test_on_each_backend(hybrid, backend):
+    assert_matches(start(hybrid[0], backend), hybrid[1])
+
+
+def test_bfloat16_weights(tmp_path):
+    model = save_model(tmp_path, "qwen3_5_text", **DELTA)
+    model.bfloat16().save_pretrained(tmp_path)
+    model = type(model).from_pretrained(tmp_path, dtype=torch.float32)
+    with start(tmp_path, dtype="bfloat16") as engine:
+        distances, _ = errors(engine.generate(prompts()[:1], GREEDY)[0], logprobs_of(model))
+        assert engine.info.path.endswith("bit-for-bit answers")  # packed, and with its cache
+    assert 0 < distances.mean() < 0.04
+
+
+def test_the_text_model_of_a_vision_wrapper(tmp_path):
+    vision = {"depth": 1, "hidden_size": 32, "num_heads": 2, "out_hidden_size": 64}
+    config = transformers.Qwen3_5Config(text_config=SIZES | DELTA, vision_config=vision)
+    model = sharpen(transformers.Qwen3_5ForConditionalGeneration(config))
+    model.save_pretrained(tmp_path)
+    save_tokenizer(tmp_path)
+    engine = start(tmp_path)
+    assert not list(engine.core.runner.model._model.model.model.visual.modules())[1:]
+    assert_matches(engine, model)
+
+
+def test_longrope_is_recomputed_where_its_factors_change(tmp_path):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [3.0] * 8}
+    rope |= {"original_max_position_embeddings": 12, "factor": 2.0}
+    model = save_model(tmp_path, "olmo", rope_parameters=rope)
+    with start(tmp_path) as engine:
+        (output,) = engine.generate([ids := random_ids(9)], GREEDY)[0].outputs
+    for sampled in output.logprobs:
+        wanted = logprobs_of(model)(ids, 0)[-1, sampled.token_id].item()
+        assert sampled.logprob == pytest.approx(wanted, abs=1e-3)
+        ids = [*ids, sampled.token_id]
+
+
+@pytest.mark.parametrize("length", [9, 16])  # a fork inside a block, and at the end of one
+def test_choices_fork_a_state_and_compute_no_token_twice(hybrid, fed, length):
+    with start(hybrid[0]) as engine:
+        fed.clear()
+        params = replace(GREEDY, n=3, temperature=1.0, seed=0, max_tokens=20)
+        (result,) = engine.generate([random_ids(length)], params)
+    assert sum(fed) == length + 3 * 19
+    assert len({tuple(output.token_ids) for output in result.outputs}) == 3
+    for output in result.outputs:
+        distances, _ = errors(replace(result, outputs=[output]), logprobs_of(hybrid[1]))
+        assert distances.max() < 1e-3
+
+
+def test_a_beam_search(hybrid):
+    prompt, (folder, model) = random_ids(13), hybrid
+    beams = SamplingParams(n=3, use_beam_search=True, max_tokens=8, ignore_eos=True)
+    with start(folder) as engine:
+        (result,) = engine.generate([prompt], beams)
+    stock = model.generate(
+        torch.tensor([prompt]), num_beams=3, num_return_sequences=3, max_new_tokens=8
+    )
+    assert [output.token_ids for output in result.outputs] == stock[:, len(prompt) :].tolist()
+
+
+def test_preemption(hybrid):
+    with start(hybrid[0], kv_cache_tokens=96) as engine:
+        inputs = [random_ids(10, seed) for seed in range(4)]
+        for result in engine.generate(inputs, replace(GREEDY, max_tokens=40)):
+            assert_agrees(result, logprobs_of(hybrid[1]))
+        assert engine.stats().preemptions
+
+
+def test_a_lost_state_is_computed_again(hybrid, monkeypatch):
+    monkeypatch.setattr(StateCache, "evict", lambda self, spared: self._states.popitem())
+    assert_matches(start(hybrid[0]), hybrid[1])
+
+
+def test_idle_states_stay_within_the_budget():
+    states, tables = StateCache(4, 16, budget=100), torch.arange(4).view(4, 1).numpy()
+    for table in tables:
+        states.put(table, 5, {"layers": [torch.zeros(10)]})
+        states.evict(spared=1)
+    assert [states.take(table, 5) is not None for table in tables] == [False, False, True, True]
+
+
+def test_the_ready_message_names_the_path_and_chat_works(hybrid):
+    with LiveServer(str(hybrid[0])) as server:
+        message = ready_message(server.service)
+        turns = [{"role": "user", "content": "Hello"}]
+        body = {"messages": turns, "max_tokens": 4, "ignore_eos": True}
+        reply = server.http.post("/v1/chat/completions", json=body).json()
+    assert "its own modules and cache, because it has conv layers" in message
+    assert "no batching, prefix cache, speculation" in message
+    assert reply["usage"]["completion_tokens"] == 4
+
+
+def test_a_model_that_reads_ahead_is_refused(tmp_path):
+    save_model(tmp_path, "bert", **PLAIN)
+    with pytest.raises(StartupError, match="cannot be served: its attention is not causal"):
+        load(tmp_path)
