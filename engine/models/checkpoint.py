@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from headrace.engine.errors import StartupError
+from headrace.engine.models.config import find_model_config
 from headrace.engine.models.hub import Repository, one_line, read_json, weight_files
 from headrace.engine.models.overrides import SAMPLING_KEYS, settle_config
 from headrace.engine.models.tokenizer import Tokenizer
@@ -99,6 +100,13 @@ class Checkpoint:
     def parameters(self) -> int:
         return sum(math.prod(stored.shape) for stored in self._stored.values())
 
+    def loaded_bytes(self, itemsize: int) -> int:
+        """With floats of this size. Bytes, as of MXFP4, stay as they are."""
+        return sum(
+            math.prod(stored.shape) * (1 if stored.dtype == "U8" else itemsize)
+            for stored in self._stored.values()
+        )
+
     def eos_token_ids(self) -> frozenset[int]:
         """The tokenizer adds those that end a turn of its chat template."""
         generation = read_json(self.folder / "generation_config.json")
@@ -119,9 +127,11 @@ class Checkpoint:
         text = config.get("text_config") or {}
         if scheme := config.get("quantization_config") or text.get("quantization_config"):
             method = scheme.get("quant_method", "an unnamed method")
-            raise StartupError(
-                f"the checkpoint is quantized with {method}: use unquantized weights"
-            )
+            is_gpt_oss = method == "mxfp4" and config["model_type"] == "gpt_oss"
+            if not (is_gpt_oss and find_model_config(config)):  # only the tuned path reads it
+                raise StartupError(
+                    f"the checkpoint is quantized with {method}: use unquantized weights"
+                )
         return config
 
     def _read_header(self, name: str) -> dict[str, Stored]:

@@ -74,7 +74,7 @@ def _check_options(checkpoint: Checkpoint, options: EngineOptions) -> None:
 
 def _check_memory(checkpoint: Checkpoint, options: EngineOptions, backend: Backend) -> None:
     """Ahead of time, because a process that outgrows the host is killed without a word."""
-    needed = checkpoint.parameters * (1 if options.quantization else backend.dtype.itemsize)
+    needed = checkpoint.loaded_bytes(1 if options.quantization else backend.dtype.itemsize)
     on_gpu = backend.device.type == "cuda"
     free = torch.cuda.mem_get_info(backend.device)[0] if on_gpu else available_memory()
     if needed > free:

@@ -7,6 +7,8 @@ import torch
 
 from headrace import Engine, SamplingParams
 from tests.engine.ledger import FixedCost, engine_in_a_child
+from tests.models.checks import save_model
+from tests.models.test_families import CASES
 from tests.tiny import SMOL, save_llama
 
 PARAMS = SamplingParams(
@@ -58,6 +60,19 @@ def test_under_any_load(tiny_llama, options):
     tight = engine(kv_cache_tokens=288)
     assert answer(tight, crowd[-6:]) == expected
     assert tight.stats().preemptions > 0
+
+
+@pytest.mark.parametrize(
+    "case", ["mixtral-window", "qwen3-moe-one-dense-layer", "granite-moe", "gpt-oss", "smollm3"]
+)
+def test_other_families_under_load(tmp_path, case):
+    model_type, settings = CASES[case]
+    save_model(tmp_path, model_type, **settings)
+    crowd, usual = prompts(8), {"device": "cpu", "kv_cache_tokens": 4096}
+    expected = answer(plain := Engine(str(tmp_path), threads=1, **usual), crowd[-1:])
+    assert answer(plain, crowd) == expected
+    more = {"kv_cache_tokens": 288, "max_num_batched_tokens": 29, "speculative": "ngram"}
+    assert answer(Engine(str(tmp_path), **usual | more), crowd) == expected
 
 
 async def test_in_a_child_process(tiny_llama):
