@@ -77,6 +77,9 @@ class Settings(EngineOptions):
     )
     max_prompts: int = setting(2048, "Limits", "Prompts in a request, times n.", POSITIVE)
     max_n: int = setting(128, "Limits", "n and best_of.", POSITIVE)
+    max_reply_bytes: int = setting(
+        128 * MIB, "Limits", "Size that a reply may reach, as estimated beforehand.", POSITIVE
+    )
     max_stops: int = setting(64, "Limits", "Stop strings in a request.", NOT_NEGATIVE)
     max_stop_chars: int = setting(1024, "Limits", "Characters in a stop string.", POSITIVE)
     max_logit_bias: int = setting(

@@ -32,3 +32,4 @@ class Caller:
     priority: int = 0  # lower first, among one tenant's requests
     max_wait: float | None = None  # seconds to the first token; can only tighten the engine's
     background: bool = False  # runs in spare capacity only, and is never refused for load
+    arrived_at: float | None = None  # by `time.monotonic`; the wait counts from then, or from now

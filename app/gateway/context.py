@@ -9,13 +9,14 @@ from typing import Self
 
 from headrace.app.errors import ApiError, as_api_error, current_request_id
 from headrace.app.gateway.gateway import Gateway
-from headrace.app.gateway.limits import check_request_size
+from headrace.app.gateway.limits import bound_reply, check_request_size
 from headrace.app.telemetry.record import RequestRecord
 from headrace.engine.errors import InvalidRequestError
 from headrace.engine.frontend.async_engine import PromptLike
 from headrace.engine.frontend.generation import Generation
 from headrace.engine.inputs import Caller
 from headrace.engine.params import SamplingParams
+from headrace.engine.scheduling.executor import current_tenant
 
 CLIENT_LEFT = 499  # nginx's status for it; only logs and metrics see it
 
@@ -29,6 +30,7 @@ class RequestContext(RequestRecord):
         self.gateway = gateway
         self.key = gateway.keys.anonymous
         super().__init__(self.key.name, protocol, route, request_id)
+        self.arrived_at = self.began_at  # all of it; the wait counts from then
         self.max_wait: float | None = None  # seconds that the client allows for the first token
         self.timeout: float | None = None  # seconds of silence after which the client leaves
 
@@ -37,6 +39,7 @@ class RequestContext(RequestRecord):
         if not public:
             self.key = self.gateway.keys.authenticate(headers)
             self.tenant = self.key.name
+            current_tenant.set(self.tenant)
         self.traceparent = headers.get("traceparent")
         if (max_wait := headers.get("x-max-wait-ms")) is not None:
             if (milliseconds := read_duration(max_wait)) is None:
@@ -81,10 +84,17 @@ class RequestContext(RequestRecord):
         *,
         priority: int = 0,
         streamed: bool = True,
+        echo: bool = False,
     ) -> Generation:
-        """`run`, for a generation from prompts."""
+        """`run`, for a generation from prompts. With `echo`, each choice repeats its prompt."""
+        engine, settings = self.gateway.engine, self.gateway.settings
         self.check(params, prompts)
-        start = partial(self.gateway.engine.submit, prompts, params)
+        await self.admit(priority)
+        tokenized = await engine.tokenize(prompts)
+        lengths = [len(prompt.token_ids) for prompt in tokenized]
+        echo = echo or params.prompt_logprobs is not None
+        params = bound_reply(settings, params, lengths, engine.limits.max_model_len, echo=echo)
+        start = partial(engine.submit, tokenized, params)
         return await self.run(start, params, priority=priority, streamed=streamed)
 
     async def run(
@@ -125,6 +135,7 @@ class RequestContext(RequestRecord):
 
     def __enter__(self) -> Self:
         current_request_id.set(self.id)
+        current_tenant.set(self.tenant)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -149,7 +160,8 @@ class RequestContext(RequestRecord):
         waits = [] if self.max_wait is None else [self.max_wait]
         if self.timeout is not None:
             waits.append(max(0.0, _TIMEOUT_SHARE * self.timeout - decode_seconds))
-        return Caller(self.tenant, self.key.weight, priority, min(waits, default=None))
+        max_wait = min(waits, default=None)
+        return Caller(self.tenant, self.key.weight, priority, max_wait, arrived_at=self.arrived_at)
 
 
 def read_duration(text: str | None) -> float | None:

@@ -1,6 +1,7 @@
 """Pure ASGI middleware for every request: origin, key, body, disconnects and errors."""
 
 import asyncio
+import time
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -74,6 +75,7 @@ class _Exchange:
         if self._body is None:
             self._ctx.status = CLIENT_LEFT
             return
+        self._ctx.arrived_at = time.monotonic()
         task = asyncio.current_task()
         assert task is not None
         watcher = asyncio.create_task(self._cancel_on_disconnect(task))

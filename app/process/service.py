@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import logging
 import socket
+import time
 from collections.abc import Callable, Iterator
 
 import uvicorn
@@ -11,9 +13,13 @@ from headrace.app.gateway.gateway import Gateway
 from headrace.app.http.connection import guarded_protocol
 from headrace.app.http.listener import BACKLOG
 from headrace.app.process.application import create_app
+from headrace.engine.scheduling.executor import FairExecutor
+
+logger = logging.getLogger("headrace")
 
 _KEEP_ALIVE = 75  # seconds; longer than clients' and balancers', so that they close first
 _FINAL_GRACE = 1  # seconds in which aborted streams can send their error
+_DRAIN_POLL = 0.02  # seconds
 
 
 class _HttpServer(uvicorn.Server):
@@ -24,6 +30,11 @@ class _HttpServer(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         self._on_ready()
+
+    def unsent_replies(self) -> int:
+        """A route ends once its reply is in the connection's buffer, read or not."""
+        connections = self.server_state.connections
+        return sum(connection.transport.get_write_buffer_size() > 0 for connection in connections)
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -39,10 +50,12 @@ class Service:
         self._listener = listener
         self._stopping = asyncio.Event()
         self._stop_asked = False
+        self._hurried = False
 
     def stop(self) -> None:
         """Begin to drain; the second time, abort what is left. Call it on the event loop."""
         if self._stop_asked:
+            self._hurried = True
             self.gateway.close()
         self._stop_asked = True
         self._begin_drain()
@@ -53,7 +66,10 @@ class Service:
 
     async def run(self, on_ready: Callable[[], None]) -> None:
         gateway, settings = self.gateway, self.gateway.settings
+        asyncio.get_running_loop().set_default_executor(FairExecutor("headrace-gateway"))
         await gateway.engine.client.connect(on_stop_signal=self._begin_drain)
+        await gateway.engine.prepare_grammars()
+        _ = gateway.vocabulary.longest_token  # holds the GIL, so not among streams
         config = uvicorn.Config(
             create_app(gateway),
             http=guarded_protocol(settings.client_timeout),
@@ -66,6 +82,8 @@ class Service:
             backlog=BACKLOG,
             timeout_keep_alive=_KEEP_ALIVE,
             timeout_graceful_shutdown=_FINAL_GRACE,
+            ssl_certfile=settings.ssl_certfile,
+            ssl_keyfile=settings.ssl_keyfile,
         )
         http, grpc = _HttpServer(config, on_ready), None
         if settings.grpc_port is not None:
@@ -76,7 +94,10 @@ class Service:
 
         async def drain() -> None:
             await self._stopping.wait()
+            deadline = time.monotonic() + settings.drain_timeout
             await gateway.drain(settings.drain_timeout)
+            while http.unsent_replies() and time.monotonic() < deadline and not self._hurried:
+                await asyncio.sleep(_DRAIN_POLL)
             http.should_exit = True
             if grpc is not None:
                 await grpc.stop(_FINAL_GRACE)
@@ -84,5 +105,7 @@ class Service:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(drain())
             tasks.create_task(http.serve([self._listener]))
+        if cut := http.unsent_replies():
+            logger.warning("replies were cut off unread", extra={"fields": {"replies": cut}})
         if gateway.tracing:
             await asyncio.to_thread(gateway.tracing.close)

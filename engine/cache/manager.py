@@ -1,5 +1,6 @@
 """Gives contexts their blocks and takes them back. The scheduler asks it only what fits."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from headrace.engine.cache.context import Context
@@ -48,18 +49,30 @@ class KVCacheManager:
             self.release(next(iter(self.idle)))
         return self.pool.free >= blocks
 
+    def blocks_to_admit(self, context: Context, prefix: CachedPrefix) -> int:
+        """How many of the free blocks `admit` would take."""
+        revived = sum(not self.pool.holders(b) for table in prefix.tables for b in table.held)
+        ends = self._admitted_ends(context, prefix)
+        return revived + sum(map(self._short_of, prefix.tables or context.tables, ends))
+
+    def blocks_freed_by(self, contexts: Iterable[Context]) -> int:
+        """Were they all released."""
+        held = Counter(b for context in contexts for table in context.tables for b in table.held)
+        return sum(count == self.pool.holders(block) for block, count in held.items())
+
     def admit(self, context: Context, prefix: CachedPrefix, spare: int) -> bool:
         """Give a context its prefix and the blocks to start with, if `spare` more stay free."""
-        tables = prefix.tables or context.tables
-        computed = prefix.blocks * self._block_size or context.computed
-        ends = [policy.admitted_tokens(context.length, computed) for policy in context.policies]
-        revived = sum(not self.pool.holders(b) for table in prefix.tables for b in table.held)
-        needed = revived + sum(map(self._short_of, tables, ends))
-        if not self.has_free(needed + (spare if context.recomputable else 0)):
-            return False
+        spare = spare if context.recomputable else 0
+        # Counted afresh each time: an idle context may hold the prefix, and free nothing by going.
+        while self.pool.free < self.blocks_to_admit(context, prefix) + spare:
+            if not self.idle:
+                return False
+            self.release(next(iter(self.idle)))
+        ends = self._admitted_ends(context, prefix)
         if prefix.blocks:
-            context.tables, context.computed, context.published = tables, computed, prefix.blocks
-            for table in tables:
+            context.tables, context.published = prefix.tables, prefix.blocks
+            context.computed = prefix.blocks * self._block_size
+            for table in prefix.tables:
                 self.pool.hold(table.held)
         self._grow(context, ends)
         return True
@@ -125,6 +138,10 @@ class KVCacheManager:
             context.owner.take_back()
         else:
             self.release(context)
+
+    def _admitted_ends(self, context: Context, prefix: CachedPrefix) -> list[int]:
+        computed = prefix.blocks * self._block_size or context.computed
+        return [policy.admitted_tokens(context.length, computed) for policy in context.policies]
 
     def _short_of(self, table: BlockTable, tokens: int) -> int:
         return max(0, -(-tokens // self._block_size) - table.dropped - len(table.blocks))

@@ -81,6 +81,8 @@ class EngineCore:
                     self.admission.check(caller, [])
             case messages.WaitIdle():
                 await self.loop.idle()
+            case messages.PrepareGrammars():
+                self.inputs.constraints.prepare()
             case _:
                 return await self.sessions.execute(command)
         return None

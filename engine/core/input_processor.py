@@ -45,7 +45,7 @@ class InputProcessor:
 
     async def submit(self, command: Submit) -> None:
         params, caller, eos = command.params, command.caller, self._info.eos_token_ids
-        constraint = await self.constraints.create(params, eos)
+        constraint = await self.constraints.create(params, eos, caller.tenant)
         prompts = [
             self._prompt_input(prompt, max_tokens, command)
             for prompt, max_tokens in zip(command.prompts, command.max_tokens, strict=True)
@@ -94,9 +94,9 @@ class InputProcessor:
         accepted = Accepted(generation_id, time.monotonic(), predicted_wait, passed_over)
         loop.outputs.update.events.append(accepted)
         if may_expire and not was_idle and not caller.background:
-            limit = loop.admission.wait_limit(caller)
+            left = loop.admission.time_left(caller)
             timers = asyncio.get_running_loop()
-            generation.expiry = timers.call_later(limit, self._expire, generation, limit)
+            generation.expiry = timers.call_later(left, self._expire, generation)
         loop.wake()
         loop.outputs.flush()
 
@@ -145,8 +145,9 @@ class InputProcessor:
             constraint and constraint.fork(),
         )
 
-    def _expire(self, generation: GenerationState, limit: float) -> None:
+    def _expire(self, generation: GenerationState) -> None:
         if not generation.begun:
+            limit = self._loop.admission.wait_limit(generation.caller)
             cause = f"the request waited {limit:g} s without being started"
             refusal = self._loop.admission.refusal(generation.caller, "wait_expired", cause)
             self._loop.outputs.stop(generation, refusal)

@@ -7,6 +7,7 @@ from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
+from headrace.engine.core.masks import MaskQueue
 from headrace.engine.core.output_processor import OutputProcessor
 from headrace.engine.core.step_builder import StepBuilder
 from headrace.engine.errors import AbortedError, GenerationError, HeadraceError
@@ -44,6 +45,7 @@ class EngineLoop:
         self.admission = admission
         self.outputs = outputs
         self._builder = StepBuilder(scheduler.queues, outputs.states)
+        self._masks = MaskQueue(outputs)
         self._runner = runner
         self._worker = worker
         self._step_timeout = step_timeout
@@ -71,6 +73,7 @@ class EngineLoop:
             raise RuntimeError("the engine is busy in another event loop")
 
     def wake(self) -> None:
+        self._masks.interrupt()
         if self._task is None:
             self._task = asyncio.create_task(self._run(), name="headrace-engine")
             self._task.add_done_callback(self._on_done)
@@ -86,7 +89,7 @@ class EngineLoop:
     def next_step(self) -> Step | None:
         """None if nothing can be launched now."""
         plan = self.scheduler.plan()
-        if not plan and not self._in_flight and self.outputs.states:
+        if not plan and not self._in_flight and self.outputs.states and not self._masks.pending:
             self._break_deadlock()
             plan = self.scheduler.plan()
         if not plan:
@@ -104,18 +107,22 @@ class EngineLoop:
         if isinstance(output, Exception):
             self.outputs.fail_step(plan, output)
         else:
-            self.scheduler.cost.learn(plan.work, now - max(launched_at, self._committed_at))
+            seconds = now - max(launched_at, self._committed_at)
+            self.scheduler.cost.learn(plan.work, seconds)
             self.outputs.commit(plan, draw_indices, output, now)
+            self._masks.after_step(plan, seconds)
         self.scheduler.settle(plan)
         self.outputs.totals.steps += 1
         self._committed_at = self.admission.step_ends_at = now
 
     async def _run(self) -> None:
         while self.busy:
+            if self._masks.expected:
+                await self._masks.wait_for_expected()
             step = self.next_step()
             if step is None and not self._in_flight:
                 self.outputs.flush()
-                await asyncio.sleep(0)
+                await (self._masks.wait_for_change() if self._masks.pending else asyncio.sleep(0))
                 continue
             self._step_began = time.monotonic()
             running = self._worker.submit(self._runner.advance, step)
@@ -133,7 +140,10 @@ class EngineLoop:
         self.outputs.flush()
 
     def _break_deadlock(self) -> None:
-        if stuck := self.scheduler.queues.break_deadlock():
+        stuck = self.scheduler.queues.break_deadlock()
+        if stuck and stuck.generated:
+            self.outputs.cut_short(stuck)
+        elif stuck:
             cause = "the cache has no room for this request beside the windowed sessions"
             refusal = self.admission.refusal(stuck.request.caller, "cache_full", cause)
             self.outputs.stop(self.outputs.states[stuck.request].generation, refusal)

@@ -40,6 +40,11 @@ class WaitIdle(Command[None]):
 
 
 @dataclass(frozen=True)
+class PrepareGrammars(Command[None]):
+    pass
+
+
+@dataclass(frozen=True)
 class CreateSession(Command[SessionInfo]):
     tenant: str
     sink_tokens: int

@@ -71,6 +71,13 @@ class OutputProcessor:
             logger.error("a request failed with %s\n%s", type(error).__name__, stack)
         self.stop(state.generation, as_generation_error(error))
 
+    def cut_short(self, sequence: Sequence) -> None:
+        state = self.states[sequence.request]
+        assert state.search
+        state.search.cut_short(sequence)
+        if not state.request.sequences:
+            self._finish(state)
+
     def flush(self) -> None:
         update, self.update = self.update, Update()
         self.on_update(update)

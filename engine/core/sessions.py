@@ -122,7 +122,7 @@ class SessionManager:
         self._validator.check_params(params)
         self._validator.check_token_ids(token_ids, "token_ids")
         with self._claim(session):
-            constraint = await self._inputs.constraints.create(params, session.eos)
+            constraint = await self._inputs.constraints.create(params, session.eos, context.tenant)
             if session.returned is not None:  # a cancelled call's last step may be in flight
                 await session.returned.wait()
             before = self._describe(session)

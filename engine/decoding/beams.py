@@ -50,6 +50,17 @@ class Beams(Search):
         self._finished: list[_Beam] = []  # best first
         self._reports_raw = params.logprobs_mode == "raw"
 
+    def hypothesis(self, sequence: Sequence) -> Hypothesis:
+        return self._live[sequence].hypothesis
+
+    def cut_short(self, sequence: Sequence) -> None:
+        for beam in self._live.values():
+            beam.unsent.append(beam.hypothesis.cut_short())
+            self._finished.append(replace(beam, score=self._penalized(beam)))
+        self._finished.sort(key=lambda beam: -beam.score)
+        self._rebranch([])
+        self._send_best()
+
     def draws(self, sequence: Sequence, drafts: int) -> list[Draw]:
         beam = self._live.setdefault(sequence, _Beam(self._root))
         ranking = Draw(0, mask=beam.hypothesis.mask())
@@ -128,6 +139,7 @@ class Beams(Search):
             self._live[self._queues.fork(parent, len(self._live)) if taken else parent] = beam
         for sequence, beam in self._live.items():
             sequence.append(beam.unsent[-1].token_ids[0])
+            sequence.awaits_mask = beam.hypothesis.constraint is not None
 
     def _send_common_prefix(self) -> None:
         """What every live and held beam agrees on is part of every choice, whichever win."""

@@ -24,6 +24,15 @@ class Choices(Search):
         # Before so many tokens, one that is no ending needs only its text.
         self._ordinary_until = 0 if self._scored or root.stops else root.max_tokens - 1
 
+    def hypothesis(self, sequence: Sequence) -> Hypothesis:
+        return self._hypotheses[sequence.choice]
+
+    def cut_short(self, sequence: Sequence) -> None:
+        piece = self.hypothesis(sequence).cut_short()
+        piece.index, piece.logprobs = sequence.choice, [] if self._scored else None
+        self._queues.retire(sequence)
+        self._emit(piece)
+
     def draws(self, sequence: Sequence, drafts: int) -> list[Draw]:
         mask = self._hypotheses[sequence.choice].mask()  # a constrained sequence has no drafts
         if len(self._hypotheses) < self._width:
@@ -63,7 +72,9 @@ class Choices(Search):
     def _advance(self, sequence: Sequence, drawn: SamplerOutput, index: int) -> int:
         token = drawn_token(drawn, index)
         sequence.append(token)
-        piece = self._hypotheses[sequence.choice].advance(token)
+        hypothesis = self._hypotheses[sequence.choice]
+        piece = hypothesis.advance(token)
+        sequence.awaits_mask = hypothesis.constraint is not None
         piece.index = sequence.choice
         if self._scored:
             piece.logprobs = [read_logprobs(drawn, index)]

@@ -2,34 +2,44 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
 
-from headrace.engine.decoding.constraint import Constraint
+from headrace.engine.decoding.constraint import Constraint, WithOwnEos
+from headrace.engine.errors import InvalidRequestError
 from headrace.engine.info import ModelInfo
 from headrace.engine.models.tokenizer import Tokenizer
 from headrace.engine.params import Grammar, Reasoning, SamplingParams
-
-_Compile = Callable[[Grammar, Reasoning | None], Constraint]
+from headrace.engine.scheduling.executor import FairExecutor
 
 
 class ConstraintFactory:
     def __init__(self, tokenizer: Tokenizer, info: ModelInfo) -> None:
         self._tokenizer = tokenizer
         self._info = info
-        self._compilers: dict[frozenset[int], _Compile] = {}  # by their EOS tokens
+        self._threads = FairExecutor("headrace-grammars")
 
-    async def create(self, params: SamplingParams, eos: frozenset[int]) -> Constraint | None:
+    def prepare(self) -> None:
+        """Index the vocabulary now. That holds the GIL, so later it would stop every stream."""
+        with suppress(ImportError, InvalidRequestError):  # a request with a grammar will hear why
+            _ = self._compile
+
+    async def create(
+        self, params: SamplingParams, eos: frozenset[int], tenant: str
+    ) -> Constraint | None:
         """Raises if the grammar is invalid."""
         if (grammar := params.grammar) is None:
             return None
-        return await asyncio.to_thread(lambda: self._compiler(eos)(grammar, params.reasoning))
+        compiling = self._threads.submit_for(
+            tenant, lambda: self._compile(grammar, params.reasoning)
+        )
+        constraint, usual = await asyncio.wrap_future(compiling), self._info.eos_token_ids
+        return constraint if eos == usual else WithOwnEos(constraint, usual, eos)
 
-    def _compiler(self, eos: frozenset[int]) -> _Compile:
+    @cached_property
+    def _compile(self) -> Callable[[Grammar, Reasoning | None], Constraint]:
         # Imported here so that an engine that meets no grammar does not need llguidance.
         from headrace.engine.decoding.grammar import GrammarCompiler
 
-        if (compiler := self._compilers.get(eos)) is None:
-            compiler = GrammarCompiler(self._tokenizer, self._info.vocab_size, eos).compile
-            usual = self._info.eos_token_ids  # sessions bring their own; keep only the latest
-            self._compilers = {k: v for k, v in self._compilers.items() if k == usual}
-            self._compilers[eos] = compiler
-        return compiler
+        info = self._info
+        return GrammarCompiler(self._tokenizer, info.vocab_size, info.eos_token_ids).compile

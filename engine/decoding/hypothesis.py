@@ -42,11 +42,11 @@ class Hypothesis:
                 self.constraint.advance(token_id)
                 if self.constraint.finished:
                     piece.finish_reason = "stop"
-        if piece.finish_reason:
-            piece.text += self.detokenizer.flush()
-        if self.stops is not None:
-            self._cut_at_stop(piece, self.stops)
-        return piece
+        return self._release_text(piece)
+
+    def cut_short(self) -> Output:
+        """The last piece, when there is no room for another token."""
+        return self._release_text(Output(0, finish_reason="length"))
 
     def fork(self) -> "Hypothesis":
         return replace(
@@ -55,6 +55,13 @@ class Hypothesis:
             stops=copy.copy(self.stops),
             constraint=self.constraint and self.constraint.fork(),
         )
+
+    def _release_text(self, piece: Output) -> Output:
+        if piece.finish_reason:
+            piece.text += self.detokenizer.flush()
+        if self.stops is not None:
+            self._cut_at_stop(piece, self.stops)
+        return piece
 
     def _cut_at_stop(self, piece: Output, stops: StopMatcher) -> None:
         piece.text, stop = stops.push(piece.text, armed=self.length >= self.params.min_tokens)

@@ -29,6 +29,13 @@ class Search(ABC):
         self._emit = emit
 
     @abstractmethod
+    def hypothesis(self, sequence: Sequence) -> Hypothesis: ...
+
+    @abstractmethod
+    def cut_short(self, sequence: Sequence) -> None:
+        """The cache cannot hold another token of it, so it ends as it would at `max_tokens`."""
+
+    @abstractmethod
     def draws(self, sequence: Sequence, drafts: int) -> list[Draw]:
         """What to draw after a chunk. A plain decode draws one token without asking."""
 

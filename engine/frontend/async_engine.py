@@ -49,7 +49,7 @@ class AsyncEngine:
         output = 1 if params.max_tokens is None else params.max_tokens
         fitted = [
             validator.fit_prompt(prompt, params.truncate_prompt_tokens, output)
-            for prompt in await self._tokenize(prompts)
+            for prompt in await self.tokenize(prompts)
         ]
         max_tokens = [validator.max_tokens(params, len(prompt.token_ids)) for prompt in fitted]
         return await self._start(fitted, max_tokens, params, caller)
@@ -66,7 +66,7 @@ class AsyncEngine:
         params = SamplingParams(max_tokens=0, truncate_prompt_tokens=truncate_prompt_tokens)
         fitted = [
             self._validator.fit_prompt(prompt, truncate_prompt_tokens, 0, param)
-            for prompt in await self._tokenize(prompts, param)
+            for prompt in await self.tokenize(prompts, param)
         ]
         return await self._start(fitted, [0] * len(fitted), params, caller, embeds=True)
 
@@ -75,6 +75,10 @@ class AsyncEngine:
         stats = self.stats()
         if stats.waiting or stats.running >= self.limits.max_num_seqs:
             await self.client.call(messages.CheckCapacity(caller))
+
+    async def prepare_grammars(self) -> None:
+        """Do now what would otherwise stall every stream when the first grammar comes."""
+        await self.client.call(messages.PrepareGrammars())
 
     def fault(self) -> str | None:
         """Why the engine is dead or stuck; None while it is well. Safe from any thread."""
@@ -135,7 +139,7 @@ class AsyncEngine:
         await self._router.start(generation, command)
         return generation
 
-    async def _tokenize(
+    async def tokenize(
         self, prompts: str | Sequence[PromptLike], param: str = "prompt"
     ) -> list[Prompt]:
         def as_prompt(prompt: PromptLike) -> Prompt:

@@ -28,7 +28,7 @@ _SMALLEST = Demand(0.0, 1, 1, 1)
 
 @dataclass(frozen=True)
 class _Running:
-    """One tenant's running sequences, in the order in which they should finish."""
+    """Running sequences, in the order in which they should finish."""
 
     load: Load
     steps: NDArray[np.float64]
@@ -52,6 +52,7 @@ class Admission:
         self._scheduler = scheduler
         self._queues = scheduler.queues
         self._max_wait = max_wait
+        self._max_queued = max_queued
         self._capacity = self._queues.places + max_queued
         self._typical_service = 0.0  # seconds of engine time that a request takes
         self._retries_booked_until: dict[str, float] = defaultdict(float)
@@ -61,6 +62,11 @@ class Admission:
 
     def wait_limit(self, caller: Caller) -> float:
         return self._max_wait if caller.max_wait is None else min(caller.max_wait, self._max_wait)
+
+    def time_left(self, caller: Caller) -> float:
+        """Of its wait limit. Parsing, tokenizing and compiling have had their part."""
+        spent = 0.0 if caller.arrived_at is None else time.monotonic() - caller.arrived_at
+        return self.wait_limit(caller) - spent
 
     def check(self, caller: Caller, sequences: list[Sequence]) -> float:
         """Seconds to the first token, or a refusal. With no sequences, for the least request."""
@@ -77,11 +83,17 @@ class Admission:
         idle = not self._queues.tenants
         if not idle and self._is_full(caller, sum(demand.sequences for demand in demands) or 1):
             raise self.refusal(caller, "queue_full", "the queue is full")
-        wait = self._predict(caller, demands[0] if demands else _SMALLEST)
-        limit = self.wait_limit(caller)
-        if not idle and wait * _MARGIN > limit:
-            cause = f"the first token would take about {wait:.2f} s, and the limit is {limit:g} s"
-            raise self.refusal(caller, "predicted_wait", cause, wait * _MARGIN - limit)
+        if sequences:
+            first = sequences[0]
+            demand = demands[0]._replace(places=first.least_places)
+            wait = self._predict(caller, demand, self._steps_past_share(first))
+        else:
+            wait = self._predict(caller, _SMALLEST, 0)
+        limit, left = self.wait_limit(caller), self.time_left(caller)
+        if not idle and wait * _MARGIN > left:
+            total = wait + limit - left
+            cause = f"the first token would take about {total:.2f} s, and the limit is {limit:g} s"
+            raise self.refusal(caller, "predicted_wait", cause, max(0.0, wait * _MARGIN - limit))
         return wait
 
     def refusal(
@@ -113,14 +125,50 @@ class Admission:
         return load
 
     def _is_full(self, caller: Caller, arriving: int) -> bool:
-        """A tenant within its share of the queue gets in even when others have filled it."""
+        """A tenant within its share of the queue gets in even when others have filled it.
+
+        A request counts as no more than that share, or a large one would never get in.
+        """
         tenants = self._queues.tenants
         present = {name: self._load_of(name).sequences for name in tenants}
         if sum(present.values()) + arriving <= self._capacity:
             return False
-        return present.get(caller.tenant, 0) + arriving > self._capacity * tenants.share(caller)
+        share = tenants.share(caller)
+        counted = min(arriving, max(1.0, self._max_queued * share))
+        return present.get(caller.tenant, 0) + counted > self._capacity * share
 
-    def _predict(self, caller: Caller, arriving: Demand) -> float:
+    def _steps_past_share(self, sequence: Sequence) -> int:
+        """Until other tenants leave what it needs to start, where that is more than its share."""
+        queues, context, caller = self._queues, sequence.context, sequence.request.caller
+        if not queues.tenants.keys() - {caller.tenant}:
+            return 0
+        cache, share = queues.cache, queues.tenants.share(caller)
+        blocks = cache.blocks_to_admit(context, cache.prefixes.find(context))
+        blocks += queues.spare_blocks(context)
+        steps = 0
+        for resource, wanted, total in (
+            ("places", sequence.least_places, queues.places),
+            ("blocks", blocks, cache.pool.total),
+        ):
+            if wanted > total * share:
+                # One that needs most of the engine waits for the last stream, which may run long.
+                running = self._all_running(to_the_end=wanted > max(1, total / 2))
+                holdings = getattr(running, resource)
+                steps = max(steps, _steps_until_room(total, running.steps, holdings, 0, 0, wanted))
+        return steps
+
+    def _all_running(self, *, to_the_end: bool) -> _Running:
+        """`to_the_end`: as if none stopped before its `max_tokens`."""
+        demands = []
+        for sequence in self._queues.tenants.running():
+            demand = self._queues.estimator.estimate(sequence)
+            steps = sequence.request.max_tokens - sequence.generated if to_the_end else demand.steps
+            # A cached prefix costs no time, but its blocks are held all the same.
+            held = self._queues.cache.peak_blocks(sequence.context, sequence.context.length)
+            demands.append(demand._replace(steps=steps, blocks=max(held, demand.blocks)))
+        return _Running.of(demands)
+
+    def _predict(self, caller: Caller, arriving: Demand, least_steps: int) -> float:
         """Play the tenant's queue forward, within what other tenants leave it or owe it."""
         queues, share = self._queues, self._queues.tenants.share(caller)
         own, others = queues.tenants.get(caller.tenant), Load()
@@ -133,6 +181,7 @@ class Admission:
         places = max(queues.places * share, queues.places - others.places)
         blocks = max(total_blocks * share, total_blocks - others.blocks)
         steps_to_start = max(
+            least_steps,
             _steps_until_room(
                 places,
                 running.steps,

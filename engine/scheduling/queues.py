@@ -1,21 +1,34 @@
 """Which sequences run and which wait, and who gives way when places or blocks run short."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from functools import cache
 from operator import attrgetter
+from weakref import WeakKeyDictionary, WeakSet
 
 from headrace.engine.cache.context import Context
 from headrace.engine.cache.manager import KVCacheManager
 from headrace.engine.cache.prefix_index import NO_PREFIX, CachedPrefix
 from headrace.engine.scheduling.demand import DemandEstimator
 from headrace.engine.scheduling.fairness import Tenant, Tenants
-from headrace.engine.scheduling.sequence import Sequence
+from headrace.engine.scheduling.sequence import Request, Sequence
 
 Measure = Callable[[Iterable[Sequence]], int]
 
 # Of the places and the blocks, kept from background work while live requests are about. On a
 # GPU, taking them back by preemption stops the overlap of steps.
 _RESERVE = 0.125
+_LOOKAHEAD = 16  # of a tenant's requests that do not fit, so many are looked past in each step
+
+
+@dataclass
+class _Turn:
+    """How far one step has got in a tenant's queue."""
+
+    cursor: int = 0
+    started: float = 0.0  # tokens, divided by the weight
+    kept_places: int = 0  # for those that wait for a prefix
+    blocked: set[Request] = field(default_factory=set)
 
 
 class SequenceQueues:
@@ -33,6 +46,8 @@ class SequenceQueues:
         self.preemptions = 0
         self.version = 0  # changes whenever the running sequences may have
         self.vacated_rows: list[int] = []  # that the runner has not heard of
+        # For a request that did not fit, those that went ahead in the room that it was gathering.
+        self._overtakers: WeakKeyDictionary[Request, WeakSet[Request]] = WeakKeyDictionary()
 
     def add(self, sequence: Sequence) -> None:
         sequence.request.sequences[sequence] = None
@@ -81,31 +96,46 @@ class SequenceQueues:
         self._start_in_turn(self.background, reserve=shared)
 
     def _start_in_turn(self, tenants: Tenants, *, reserve: bool) -> None:
-        """Start all who fit: tenants by how little they were served, each one's queue in order."""
-        cursors = {tenant: 0 for tenant in tenants.values() if tenant.waiting}
-        if not cursors:
+        """Start all who fit: tenants by how little they were served, each one's queue in order.
+
+        One that does not fit holds up nobody. So that smaller ones cannot starve it, it takes
+        back what they went ahead with as soon as that is all that it lacks.
+        """
+        turns = {tenant: _Turn() for tenant in tenants.values() if tenant.waiting}
+        if not turns:
             return
-        started = dict.fromkeys(cursors, 0.0)
         computing = cache(_computing_prefixes)
-        while cursors and not (reserve and self._is_down_to_reserve()):
-            tenant = min(cursors, key=lambda tenant: tenant.served + started[tenant])
-            sequence = tenant.waiting[cursors[tenant]]
-            fits = self._claim_places(sequence, held_for_others=cursors[tenant])
+        heads: list[Sequence] = []  # each tenant's first that did not fit
+        while turns and not (reserve and self._is_down_to_reserve()):
+            tenant = min(turns, key=lambda tenant: tenant.served + turns[tenant].started)
+            turn = turns[tenant]
+            sequence = tenant.waiting[turn.cursor]
+            fits = self._claim_places(sequence, turn)
             prefix = self._cached_prefix(sequence) if fits else NO_PREFIX
             if fits and _prefix_is_coming(sequence.context, prefix, computing(tenant)):
-                cursors[tenant] += 1
-            elif fits and self._claim_blocks(sequence, prefix):
-                started[tenant] += sequence.gap / tenant.weight
+                turn.cursor += 1
+                turn.kept_places += 1
+            elif fits and self._claim_blocks(sequence, prefix, turn):
+                turn.started += sequence.gap / tenant.weight
                 computing(tenant).append(sequence.context)
-            elif tenant.running:
-                cursors[tenant] = len(tenant.waiting)
+                self._note_overtaking(sequence, heads)
+            elif self.must_drain:
+                return
             else:
-                return  # it is next and holds nothing: let room gather, or small requests starve it
-            if cursors[tenant] == len(tenant.waiting):
-                del cursors[tenant]
+                if not turn.blocked:
+                    heads.append(sequence)
+                turn.blocked.add(sequence.request)
+                is_hopeless = self.free_places <= turn.kept_places or len(turn.blocked) > _LOOKAHEAD
+                turn.cursor = len(tenant.waiting) if is_hopeless else turn.cursor + 1
+            if turn.cursor >= len(tenant.waiting):
+                del turns[tenant]
 
     def is_running(self, sequence: Sequence) -> bool:
         return sequence in self._tenant_of(sequence).running
+
+    def spare_blocks(self, context: Context, leaving: int = 0) -> int:
+        """To stay free for the running when this starts, or it would at once cause preemption."""
+        return (self.places - self.free_places - leaving) * len(context.tables)
 
     def grow(self, sequence: Sequence, end: int) -> None:
         """Give a running sequence blocks up to `end`, preempting for them: perhaps itself."""
@@ -163,22 +193,41 @@ class SequenceQueues:
             self.vacated_rows.append(sequence.row)
             sequence.row = None
 
-    def _claim_places(self, sequence: Sequence, held_for_others: int) -> bool:
-        while self.free_places - held_for_others < sequence.places:
-            if not self._make_room(sequence, _places, sequence.places + held_for_others):
+    def _claim_places(self, sequence: Sequence, turn: _Turn) -> bool:
+        """Only the first in a tenant's queue may preempt; those behind it take what is free."""
+        if turn.blocked and not self._may_fit(sequence, turn):
+            return False
+        wanted = self._places_lacking(sequence) + turn.kept_places
+        while self.free_places < wanted:
+            if turn.blocked or not self._make_room(sequence, _places, wanted):
                 return False
         return True
 
-    def _claim_blocks(self, sequence: Sequence, prefix: CachedPrefix) -> bool:
+    def _places_lacking(self, sequence: Sequence) -> int:
+        if sequence.request.lockstep and sequence.generated:
+            return sum(not self.is_running(beam) for beam in sequence.request.sequences)
+        return sequence.least_places
+
+    def _may_fit(self, sequence: Sequence, turn: _Turn) -> bool:
+        """A guess that spares a search of the prefix cache."""
         context = sequence.context
-        # Spare blocks for each running sequence, or starting would at once cause preemption.
-        while not self._admit(
-            sequence, prefix, spare=(self.places - self.free_places) * len(context.tables)
-        ):
+        new = context.length - max(context.computed, sequence.expected_hits)
+        blocks = self.cache.peak_blocks(context, min(new, context.lookahead)) - len(context.tables)
+        fits = blocks <= self.cache.pool.free or bool(self.cache.idle)
+        return fits and sequence.request not in turn.blocked
+
+    def _claim_blocks(self, sequence: Sequence, prefix: CachedPrefix, turn: _Turn) -> bool:
+        context = sequence.context
+        while True:
+            if not sequence.generated:  # it keeps what is free for the choices that it will become
+                sequence.places = min(sequence.request.width, self.free_places - turn.kept_places)
+            if self._admit(sequence, prefix, self.spare_blocks(context)):
+                return True
+            if not sequence.generated:
+                sequence.places = min(sequence.request.width, self.places)
             wanted = self.cache.peak_blocks(context, context.length)
-            if not self._make_room(sequence, self._blocks, wanted):
+            if turn.blocked or not self._make_room(sequence, self._blocks, wanted):
                 return False
-        return True
 
     def _admit(self, sequence: Sequence, prefix: CachedPrefix, spare: int) -> bool:
         if not self.cache.admit(sequence.context, prefix, spare):
@@ -186,6 +235,7 @@ class SequenceQueues:
         if sequence.request.cached_tokens is None:
             sequence.request.cached_tokens = sequence.context.computed
         self._tenant_of(sequence).dequeue(sequence)
+        self._overtakers.pop(sequence.request, None)
         self._start(sequence)
         return True
 
@@ -210,7 +260,7 @@ class SequenceQueues:
     def _make_room(self, sequence: Sequence, held: Measure, wanted: int) -> bool:
         """For one that waits. Background work gives up the whole reserve at once."""
         if sequence.request.caller.background or not self._victim(self.background, held):
-            return self._preempt_richer(sequence, held, wanted)
+            return self._preempt_richer(sequence, held, wanted) or self._recall(sequence)
         while victim := self._victim(self.background, held):
             if not self._preempt(victim):
                 return False
@@ -219,15 +269,72 @@ class SequenceQueues:
         return True
 
     def _preempt_richer(self, newcomer: Sequence, held: Measure, wanted: int) -> bool:
-        """The preempted tenant keeps at least as much, so it cannot preempt this one back."""
+        """The preempted tenant keeps at least as much, or it had more than its share and this one
+        will not. Either way it cannot preempt this one back.
+        """
         tenants, tenant = self._class_of(newcomer), self._tenant_of(newcomer)
         if len(tenants) < 2 or (victim := self._victim(tenants, held)) is None:
             return False
         rich, leaving = self._tenant_of(victim), _with_siblings(victim)
+        has_unused = held is _places and victim.places > victim.least_places
         left = held(sequence for sequence in rich.running if sequence not in leaving)
-        if left / rich.weight < (held(tenant.running) + wanted) / tenant.weight:
+        left += victim.places - 1 if has_unused else 0
+        after = held(tenant.running) + wanted
+        if after <= self._share(newcomer, held):
+            is_fair = held(rich.running) > self._share(victim, held)
+        else:
+            level = after / tenant.weight
+            excess = sum(max(0, int(held(t.running) - level * t.weight)) for t in tenants.values())
+            free = self.free_places if held is _places else self.cache.pool.free
+            # Taking a part of what it needs would only leave that part empty.
+            is_fair = left / rich.weight >= level and free + excess >= wanted
+        if not is_fair:
             return False
-        return self._preempt(victim)
+        if not has_unused:
+            return self._preempt(victim)
+        victim.places -= 1
+        self.free_places += 1
+        self.version += 1
+        return True
+
+    def _share(self, sequence: Sequence, held: Measure) -> float:
+        total = self.places if held is _places else self.cache.pool.total
+        return total * self._class_of(sequence).share(sequence.request.caller)
+
+    def _note_overtaking(self, sequence: Sequence, heads: list[Sequence]) -> None:
+        """Room is gathered from other tenants only for one that holds nothing."""
+        for head in heads:
+            tenant = self._tenant_of(head)
+            if tenant is self._tenant_of(sequence) or not tenant.running:
+                self._overtakers.setdefault(head.request, WeakSet()).add(sequence.request)
+
+    def _lent_by(self, sequence: Sequence) -> list[Sequence]:
+        """Those that overtook it, but for what other tenants hold within their shares."""
+        overtakers, lent = self._overtakers.get(sequence.request, ()), list[Sequence]()
+        for tenant in self._class_of(sequence).values() if overtakers else ():
+            places = blocks = 0
+            for other in sorted(tenant.running, key=attrgetter("rank")):
+                places += other.places
+                blocks += sum(len(table.blocks) - table.released for table in other.context.tables)
+                if (other.request in overtakers and other.context.recomputable) and (
+                    tenant is self._tenant_of(sequence)
+                    or places > self._share(other, _places)
+                    or blocks > self._share(other, self._blocks)
+                ):
+                    lent.append(other)
+        return lent
+
+    def _recall(self, sequence: Sequence) -> bool:
+        """Preempt one of those that overtook it, if it would fit without them."""
+        lent = self._lent_by(sequence)
+        if not lent or self.free_places + _places(lent) < self._places_lacking(sequence):
+            return False
+        context = sequence.context
+        blocks = self.cache.blocks_to_admit(context, NO_PREFIX)
+        blocks += self.spare_blocks(context, leaving=_places(lent))
+        if self.cache.pool.free + self.cache.blocks_freed_by(s.context for s in lent) < blocks:
+            return False
+        return self._preempt(max(lent, key=attrgetter("rank")))
 
     def _preempt(self, victim: Sequence) -> bool:
         if self.steps_in_flight:

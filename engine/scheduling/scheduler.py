@@ -169,6 +169,8 @@ class Scheduler:
         start, context = sequence.scheduled, sequence.context
         drafts = sequence.drafts[: self._token_budget - plan.work.tokens - still_to_add]
         sequence.drafts = []
+        if sequence.awaits_mask:
+            return
         if not sequence.gap:
             return  # it will guess once its token is known, which is worth a step's wait
         if drafts and not self._cache.extend(context, start, start + 1 + len(drafts)):
@@ -191,7 +193,7 @@ class Scheduler:
         """Add what the step can afford of one prompt. False once the step is full."""
         request, context, start = sequence.request, sequence.context, sequence.scheduled
         wanted, unscored = sequence.longest_chunk, request.unscored
-        if sequence.in_flight and wanted <= 0:
+        if sequence.awaits_mask or (sequence.in_flight and wanted <= 0):
             return True
         if unscored and request.scored <= start:
             return self._add_cached_scores(plan, sequence, allowance, least)

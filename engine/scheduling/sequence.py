@@ -47,7 +47,7 @@ class Phase(Enum):
 PREFILL, DECODE, RUN_AHEAD, WAIT = Phase
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Request:
     """One prompt, and the sequences that grow from it."""
 
@@ -62,6 +62,7 @@ class Request:
     lockstep: bool = False  # its sequences advance together, as beams do
     plain: bool = False  # how it draws depends on nothing that the host works out between tokens
     may_speculate: bool = False
+    mask_seconds: float = 0.0  # that its grammar's latest mask took
     cached_tokens: int | None = None  # known once it has started to run
     sequences: dict["Sequence", None] = field(default_factory=dict)  # those not yet retired
 
@@ -86,6 +87,7 @@ class Sequence:
     expected_hits: int = 0  # tokens that admission expects from the cache
     drafts: list[int] = field(default_factory=list)  # guesses to check in the next step
     checking_drafts: bool = False  # in a step in flight, so its next position is not known
+    awaits_mask: bool = False  # it sits out steps until its grammar says what may come next
     last_token_at: float = 0.0
     row: int | None = None  # in the runner's persistent batch
     draw_index: int = 0  # of its latest draw, among its step's
@@ -94,6 +96,11 @@ class Sequence:
     def rank(self) -> tuple[int, int, int]:
         """Among one tenant's sequences, lower goes first."""
         return self.request.caller.priority, self.request.order, self.choice
+
+    @property
+    def least_places(self) -> int:
+        """To start with. Choices can take turns, but beams are of no use apart."""
+        return self.places if self.request.lockstep else 1
 
     @property
     def gap(self) -> int:

@@ -100,8 +100,8 @@ async def test_a_flood_neither_starves_another_tenant_nor_takes_its_place(tiny_l
         await engine.submit([[5]], tokens(30), Caller("flood"))
     await flood[0].started()
     await finish(engine.submit([[5]], tokens(2, n=n), Caller("quiet")))
-    # Within its share it preempts; past it, it waits only for those who are running.
-    assert sum(generation.ended_at is not None for generation in flood) == (0 if n == 1 else 4)
+    # It preempts up to its share, and its choices take turns in that.
+    assert not any(generation.ended_at for generation in flood)
     engine.close()
 
 
