@@ -125,6 +125,9 @@ class StagedBatch:
 Stack = Callable[[Tensor, StagedBatch], Tensor]
 """Float32 residual [T, H], which it may overwrite, to final hidden states [T, H]."""
 
+DrawTokens = Callable[[Tensor, SamplingBatch, Tensor | None], Tensor]
+"""`Backend.sample`, but from final hidden states [R, H] in place of logits."""
+
 
 class Backend(ABC):
     name: str
@@ -227,6 +230,10 @@ class Backend(ABC):
         What the replay returns is good until its next call.
         """
         return stack
+
+    def compile_draw(self, head: Callable[[Tensor], Tensor]) -> DrawTokens:
+        """Join the sampler to `head`, a pure function from hidden states to logits."""
+        return lambda hidden, rows, previous: self.sample(head(hidden), rows, previous)
 
     def upload(self, indices: Ints) -> Tensor:
         """Indices to the device as int64, without waiting for it."""

@@ -30,6 +30,7 @@ class Penalties:
     repetition: float
     history: Ints  # the last may be a `pending_token`
     output_start: int
+    owner: int = -1  # a hint: the batch's row, if its next history is likely to extend this one
 
 
 @dataclass(slots=True)

@@ -57,12 +57,12 @@ def start_runtime(
     # A draft model's cache follows the first group's table, which must then stay whole.
     layout = CacheLayout.plan([w if w < context and not draft else 0 for w in windows])
     limits = size_limits(options, model, draft, layout)
-    warnings = backend.warnings
-    if limits.max_model_len < context:
-        warnings += (f"The cache limits the context to {limits.max_model_len} tokens.",)
     runner = Runner(model, draft, layout, limits)
     cost = CostModel(info, backend.token_bytes(model.cache_shape))
     calibrate(cost, runner, limits)
+    warnings = backend.warnings  # only now: the trial steps may have made it fall back
+    if limits.max_model_len < context:
+        warnings += (f"The cache limits the context to {limits.max_model_len} tokens.",)
 
     precision = options.quantization or str(backend.dtype).removeprefix("torch.")
     facts = BackendInfo(backend.name, backend.instruction_set, str(backend.device), precision)

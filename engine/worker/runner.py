@@ -38,6 +38,7 @@ class Runner:
             shape = replace(model.cache_shape, layers=layout.layers_per_group)
             self._cache = model.allocate_cache(shape, blocks, block_size)
             model.bind(self._cache, layout.cache_layers)
+            self._draw = backend.compile_draw(model.logits)
             # Each cached token's final hidden state, in its slot of the first cache group, so
             # that scoring a cached prompt needs only the head.
             size = (blocks * block_size, model.info.hidden_size)
@@ -121,7 +122,7 @@ class Runner:
             return [], embeddings
         if len(needed) < len(batch.token_ids):
             hidden = hidden.index_select(0, backend.upload(np.array(needed, np.int32)))
-        self._last_drawn = backend.sample(model.logits(hidden), rows, previous)
+        self._last_drawn = self._draw(hidden, rows, previous)
         return [self._last_drawn], embeddings
 
     def _plan_draws(

@@ -123,7 +123,8 @@ class SamplingRows:
         state, generated, penalties = new.sampling, position - new.output_start, None
         if state.penalties:
             history = self._histories[row].before(position)
-            penalties = Penalties(*state.penalties, history, max(0, len(history) - generated))
+            output_start, owner = max(0, len(history) - generated), -1 if new.window else row
+            penalties = Penalties(*state.penalties, history, output_start, owner)
         bias = state.early_bias if generated < state.min_tokens else state.bias
         return Adjustment(bias, penalties)
 
