@@ -95,7 +95,7 @@ _ONLY = {
     "--runner": (("auto", "generate", "pooling"), _FROM_FILES),
     "--convert": (("auto", "none", "embed"), _FROM_FILES),
     "--response-role": (("assistant",), "replies have the role assistant"),
-    "--logprobs-mode": (("raw_logprobs",), "a request's logprobs are the model's own"),
+    "--logprobs-mode": (("raw_logprobs",), "send logprobs_mode with each request"),
 }
 _LACKING = {
     "--enable-lora": _NO_LORA,
@@ -111,7 +111,7 @@ _LACKING = {
     "--logits-processors": "use logit_bias or a grammar in the request",
     "--tool-parser-plugin": "use one of the formats of --tool-call-parser",
     "--default-chat-template-kwargs": "send chat_template_kwargs with each request",
-    "--return-tokens-as-token-ids": "/tokenize gives a text's ids",
+    "--return-tokens-as-token-ids": "send return_token_ids with each request",
     "--mm-processor-kwargs": "use --max-image-tiles",
     "--allowed-local-media-path": "send images as data URLs",
     "--pooler-config": "pooling follows the model's modules.json",

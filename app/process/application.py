@@ -11,6 +11,7 @@ from headrace.app.gateway.gateway import Gateway
 from headrace.app.http import status
 from headrace.app.http.middleware import RequestMiddleware
 from headrace.app.http.replies import JsonReply, error_reply
+from headrace.app.http.root_path import RootPathMiddleware
 from headrace.app.openai import (
     chat,
     completions,
@@ -40,9 +41,11 @@ _ERROR = {"description": "A JSON object whose `error.message` names the cause."}
 
 
 def create_app(gateway: Gateway) -> ASGIApp:
+    root_path = gateway.settings.root_path.rstrip("/")
     api = FastAPI(
         title="Headrace",
         version=version(),
+        servers=[{"url": root_path}] if root_path else None,
         docs_url=None,  # its page loads scripts from another site
         redoc_url=None,
         responses={"4XX": _ERROR, "5XX": _ERROR},  # or FastAPI lists a 422 that we never send
@@ -61,7 +64,7 @@ def create_app(gateway: Gateway) -> ASGIApp:
             allow_headers=everything,
             expose_headers=everything,
         )
-    return api
+    return RootPathMiddleware(api, root_path) if root_path else api
 
 
 async def _routing_error(request: Request, error: HTTPException) -> JsonReply:

@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from headrace.engine.backends.reference import ReferenceBackend
+from headrace.engine.errors import StartupError
 from headrace.engine.frontend.engine import Engine
 from headrace.engine.models.loader import load_model
 from headrace.engine.options import EngineOptions
@@ -53,6 +54,13 @@ def start(folder, backend="cpu", **options):
         model = load_model(EngineOptions(model=str(folder), **options), tuned(torch.float32))
         return Engine(model, **options)
     return Engine(str(folder), device=device, backend=backend, **options)
+
+
+def refusal(model, **options):
+    with pytest.raises(StartupError) as caught:
+        start(model, **options)
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
 
 
 def random_ids(count, seed=0):

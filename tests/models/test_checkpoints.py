@@ -1,13 +1,9 @@
 """Finding, fetching and reading a model's files, and saying in one line what is wrong with them."""
 
-import hashlib
 import json
 import os
-import shutil
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -15,74 +11,11 @@ import torch
 from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
-from headrace.engine.errors import StartupError
 from headrace.engine.models import loader
 from headrace.engine.models.hub import Repository
 from headrace.engine.models.tokenizer import Tokenizer
-from tests.models.checks import edit_config, load, save_model, start
+from tests.models.checks import edit_config, load, refusal, save_model, start
 from tests.tiny import EOS, save_llama, save_tokenizer
-
-COMMIT = "c0ffee" + "0" * 34
-
-
-@pytest.fixture
-def folder(tiny_llama, tmp_path):
-    return Path(shutil.copytree(tiny_llama, tmp_path / "model"))
-
-
-class Hub(BaseHTTPRequestHandler):
-    """Serves the server's `folder` as owner/model: its files by name, and no listing."""
-
-    def do_GET(self):
-        self.wfile.write(self.do_HEAD())
-
-    def do_HEAD(self):
-        repository, _, rest = self.path[1:].partition("/resolve/")
-        name = rest.partition("/")[2]
-        self.server.asked.append(name)
-        path, body = self.server.folder / name, b""
-        if repository == "owner/gated":
-            status, headers = 401, {"X-Error-Code": "GatedRepo"}
-        elif repository != "owner/model":
-            status, headers = 401, {"X-Error-Code": "RepoNotFound"}
-        elif path.is_file():
-            body = path.read_bytes()
-            status, headers = 200, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body).hexdigest()}
-        else:
-            status, headers = 404, self.server.absent
-        self.send_response(status)
-        for header, value in (headers | {"Content-Length": len(body)}).items():
-            self.send_header(header, str(value))
-        self.end_headers()
-        return body
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture
-def hub(folder, tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.folder, server.asked = folder, []
-        server.absent = {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT}
-        url = f"http://127.0.0.1:{server.server_port}"
-        template = url + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "ENDPOINT", url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        yield server
-        server.shutdown()
-
-
-def refusal(model):
-    with pytest.raises(StartupError) as caught:
-        start(model)
-    assert "\n" not in str(caught.value)
-    return str(caught.value)
 
 
 @pytest.mark.parametrize("mirror", [False, True])
@@ -173,7 +106,7 @@ def test_a_damaged_or_missing_file(folder, name, damage, cause):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"intermediate_size": 96}, "has the shape [112, 64], but config.json implies [96, 64]"),
+        ({"intermediate_size": 96}, "has the shape [64, 112], but config.json implies [64, 96]"),
         ({"num_hidden_layers": 3}, "no weight named model.layers.2."),
         ({"num_hidden_layers": 1}, "more layers than the 1 in config.json"),
         ({"num_attention_heads": "four"}, "num_attention_heads must be a whole number"),

@@ -1,0 +1,171 @@
+"""Command lines as vLLM's users write them."""
+
+import re
+import shlex
+from dataclasses import fields
+
+import pytest
+from typer.testing import CliRunner
+
+from headrace.app.cli import cli
+from headrace.app.flags import vllm
+from headrace.app.settings import Settings
+from tests.app.test_settings import ROOT, flag
+
+
+@pytest.fixture
+def run(monkeypatch):
+    """The result has `settings`, if the server would have started."""
+
+    def run(line, **variables):
+        launched = []
+        monkeypatch.setattr("headrace.app.process.launch.launch", launched.append)
+        result = CliRunner().invoke(cli, ["serve", *shlex.split(line)], env=variables)
+        result.settings = launched[0] if launched else None
+        return result
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("--model m", {}),
+        ("--port 1 --model=m", {"port": 1}),
+        ("m --served-model-name a b", {"served_model_name": "a", "model_aliases": ("b",)}),
+        ("--served-model-name a b m", {"served_model_name": "a", "model_aliases": ("b",)}),
+        ("--served-model-name a b --model m", {"served_model_name": "a", "model_aliases": ("b",)}),
+        ("--served-model-name a m", {"served_model_name": "a"}),
+        ("--served-model-name a m --api-key k", {"served_model_name": "a", "api_key": "k"}),
+        ("--served-model-name a,b --port 1 m", {"served_model_name": "a,b", "port": 1}),
+        ("--api-key --not_a_flag m", {"api_key": "--not_a_flag"}),
+        ("--enforce-eager -- m", {"enforce_eager": True}),
+        ("m --max-model-len 32k", {"max_model_len": 32000}),
+        ("m --max_model_len=32K", {"max_model_len": 32768}),
+        ("m --max-num-batched-tokens 4.1k", {"max_num_batched_tokens": 4100}),
+        ("m --max-body-bytes 1M", {"max_body_bytes": 1 << 20}),
+        ("m --max-model-len auto", {}),
+        ("m --max-model-len -1", {}),
+        ("m --dtype half", {"dtype": "half"}),
+        ("-tp 1 --enable-chunked-prefill m --no-enable-lora --load-format=auto", {}),
+        ("m --no-enable_prefix_caching", {"enable_prefix_caching": False}),
+        ("m --allowed-origins '[\"*\"]'", {"allowed_origins": ("*",)}),
+        ("m --allowed-media-domains a b", {"allowed_media_domains": ("a", "b")}),
+        ("m --limit-mm-per-prompt.image 4", {"max_images": 4}),
+        ("m --limit-mm-per-prompt image=4,video=0", {"max_images": 4}),
+        ("m --uvicorn-log-level warning", {"log_level": "warning"}),
+        ("m --speculative-model d", {"draft_model": "d"}),
+        (
+            """m --speculative-config '{"method": "ngram", "num_speculative_tokens": 3}'""",
+            {"speculative": "ngram", "num_speculative_tokens": 3},
+        ),
+        (
+            """m --rope-scaling '{"factor": 4}' --hf-overrides '{"a": 1}' --hf-overrides.b.c_d x""",
+            {"hf_overrides": {"rope_scaling": {"factor": 4}, "a": 1, "b": {"c_d": "x"}}},
+        ),
+    ],
+)
+def test_what_a_line_means(run, line, expected):
+    result = run(line)
+    assert (result.output, result.settings) == ("", Settings(model="m", **expected))
+
+
+def test_remote_code_is_accepted_with_a_note(run):
+    result = run("--trust-remote-code m")
+    assert result.settings == Settings(model="m")
+    assert (
+        result.stderr
+        == "note: --trust-remote-code has no effect: a model's own code is never run\n"
+    )
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "said"),
+    [
+        ("-tp 4", 1, "--tensor-parallel-size 4 is not supported: a model runs on one device"),
+        ("--enable-lora --lora-modules a=b c=d -pp 2", 1, "--lora-modules .* --pipeline-parallel"),
+        ("--quantization awq", 1, "awq is not supported: use unquantized weights"),
+        ("--kv-cache-dtype fp8_e5m2", 1, "use fp8"),
+        ("--api-key sk-one sk-two", 1, "a file for --keys"),
+        ("--hf-token sk-one", 1, "set HF_TOKEN"),
+        ("--speculative-config.method eagle", 1, "the method eagle is not supported"),
+        ("--hf-overrides {a:1}", 1, "--hf-overrides must be a JSON object"),
+        ("--config nowhere.yaml", 1, "nowhere.yaml cannot be read"),
+        ("--root-path llm", 1, "root_path must be a path like /llm"),
+        ("--max-modle-len 5", 2, r"did you mean --max-model-len\?"),
+        ("--trust-anything", 2, "there is no flag --trust-anything$"),
+        ("--port", 2, "--port needs a value"),
+    ],
+)
+def test_what_we_lack_is_said_in_one_line(run, line, status, said):
+    result = run(f"m {line}")
+    (error,) = result.stderr.splitlines()
+    assert (result.exit_code, result.settings) == (status, None)
+    assert re.match(f"error: .*{said}", error)
+    assert "sk-one" not in error
+
+
+@pytest.mark.parametrize("line", ["--max-model-len 1.5K", "--block-size auto", "a b"])
+def test_a_wrong_value_gets_the_usage(run, line):
+    result = run(line)
+    assert (result.exit_code, "Usage:" in result.stderr) == (2, True)
+
+
+CONFIG = """# Für alle
+model: filed
+port: 1
+max_model_len: 4K
+served-model-name: [a, b]
+allowed-media-domains: [x, y]
+enable-prefix-caching: false
+enforce-eager: true
+trust-remote-code: false
+tensor-parallel-size: 1
+revision:
+hf-overrides: {rope_scaling: {factor: 2.0}}
+"""
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_config_file_lies_between_the_variables_and_the_line(run, tmp_path, encoding):
+    (path := tmp_path / "config.yaml").write_text(CONFIG, encoding, newline="\r\n")
+    filed = {"model": "filed", "port": 1, "max_model_len": 4096, "enforce_eager": True}
+    filed |= {"served_model_name": "a", "model_aliases": ("b",), "enable_prefix_caching": False}
+    filed |= {"allowed_media_domains": ("x", "y"), "hf_overrides": {"rope_scaling": {"factor": 2}}}
+    assert run(f"--config {path}", HEADRACE_PORT="2").settings == Settings(**filed)
+    typed = {"model": "m", "port": 3, "enforce_eager": False}
+    typed |= {"served_model_name": "c", "model_aliases": ()}
+    result = run(f"m --port 3 --no-enforce-eager --config {path} --served-model-name c")
+    assert result.settings == Settings(**filed | typed)
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("port: 1\napi-key: sk-one: x", "not valid YAML, at line 2"),
+        ("- port", "must have a line like"),
+        ("prot: 1", "there is no flag --prot"),
+        ("enforce-eager: maybe", "--enforce-eager takes no value"),
+    ],
+)
+def test_a_wrong_config_file(run, tmp_path, text, said):
+    (path := tmp_path / "config.yaml").write_text(text)
+    (error,) = run(f"--config {path}").stderr.splitlines()
+    assert (said in error, "sk-one" in error) == (True, False)
+
+
+def test_help_fits_80_columns_with_every_name_whole(run):
+    text = run("m -tp 8 -h", COLUMNS="80").stdout
+    assert max(map(len, text.splitlines())) <= 80
+    assert {flag(field.name) for field in fields(Settings)} - {"MODEL"} <= set(text.split())
+    for command in ([], ["bench"]):
+        assert CliRunner().invoke(cli, [*command, "-h"]).exit_code == 0
+
+
+def test_the_manual_and_the_advice_name_only_flags_that_exist():
+    page = (ROOT / "docs/switching.md").read_text("utf-8").partition("## From llama-server")[0]
+    source = (ROOT / "app/flags/vllm.py").read_text("utf-8")
+    ours = {flag(field.name) for field in fields(Settings)} | {"--model", "--config"}
+    named = set(re.findall(r"--[a-z][a-z0-9_-]+", page + source))
+    named = {name.replace("_", "-") for name in named} - {"--no-"}
+    assert not {n for n in named if n.replace("--no-", "--") not in ours and not vllm.is_known(n)}

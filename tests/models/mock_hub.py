@@ -1,0 +1,69 @@
+"""A hub on loopback."""
+
+import hashlib
+import threading
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+COMMIT = "c0ffee" + "0" * 34
+TAGGED = "0ddba11" + "0" * 33
+FORBIDDEN = "Your token lacks the permission to read this organisation's models"
+
+
+class Handler(BaseHTTPRequestHandler):
+    """Serves files by name, and no listing. Like some mirrors, it ignores a Range."""
+
+    def do_GET(self):
+        body, name = self.do_HEAD(), self.path.rpartition("/")[2]
+        is_download = "Range" not in self.headers
+        if body and is_download:
+            self.server.downloaded.append(name)
+        with suppress(ConnectionError):
+            self.wfile.write(body[:-1])
+            if is_download and name.endswith(".safetensors"):
+                self.server.flowing.wait()
+            self.wfile.write(body[-1:])
+
+    def do_HEAD(self):
+        repository, _, rest = self.path[1:].partition("/resolve/")
+        revision, _, name = rest.partition("/")
+        self.server.asked.append(name)
+        commit = {"main": COMMIT, "v1": TAGGED}.get(revision, revision)
+        folder, body = self.server.tagged if commit == TAGGED else self.server.folder, b""
+        here = {"X-Repo-Commit": commit}
+        if repository == "owner/gated":
+            status, headers = 401, {"X-Error-Code": "GatedRepo"}
+        elif repository == "owner/forbidden":
+            status, headers = 403, {"X-Error-Message": FORBIDDEN}
+        elif repository != "owner/model":
+            status, headers = 401, {"X-Error-Code": "RepoNotFound"}
+        elif commit not in (COMMIT, TAGGED):
+            status, headers = 404, {"X-Error-Code": "RevisionNotFound"}
+        elif (folder / name).is_file():
+            body = (folder / name).read_bytes()
+            status, headers = 200, here | {"ETag": hashlib.sha1(body).hexdigest()}
+        else:
+            status, headers = 404, self.server.absent and self.server.absent | here
+        self.send_response(status)
+        for header, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(header, str(value))
+        self.end_headers()
+        return body
+
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def mock_hub(folder):
+    """`folder` is owner/model, and `tagged` its tag v1. Weights stall while `flowing` is clear."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.folder = server.tagged = folder
+        server.asked, server.downloaded, server.flowing = [], [], threading.Event()
+        server.absent = {"X-Error-Code": "EntryNotFound"}
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        server.flowing.set()
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.flowing.set()
+        server.shutdown()
