@@ -1,63 +1,23 @@
 """The body of a Messages request, and the conversation that it means."""
 
 import json
+import re
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from headrace.app.chat.conversation import (
-    Conversation,
-    ImagePart,
-    Message,
-    Part,
-    Tool,
-    ToolCall,
-    ToolChoice,
-    effort_kwargs,
-)
+from headrace.app.anthropic.blocks import Block, Cacheable, PlainBlock, to_parts
+from headrace.app.chat.conversation import Conversation, Message, Tool, ToolChoice, effort_kwargs
 from headrace.app.chat.fields import Many
 from headrace.app.http.routing import Schema
 from headrace.engine.errors import InvalidRequestError
 from headrace.engine.params import Grammar, SamplingParams
 
-
-class Cacheable(Schema):
-    cache_control: dict[str, Any] | None = None
-
-
-class Source(Schema):
-    type: Literal["base64", "url"]
-    media_type: str = "image/png"
-    data: str = ""
-    url: str = ""
-
-
-class PlainBlock(Cacheable):
-    type: Literal["text", "image"]
-    text: str | None = None
-    source: Source | None = None
-
-
-class Block(Cacheable):
-    type: Literal["text", "image", "tool_use", "tool_result", "thinking", "redacted_thinking"]
-    text: str | None = None
-    source: Source | None = None
-    thinking: str = ""
-    id: str = ""
-    name: str | None = None
-    input: dict[str, Any] = Field(default_factory=dict)
-    tool_use_id: str = ""
-    content: str | Many[PlainBlock] = ""
-    is_error: bool = False
-
-    def to_call(self) -> ToolCall:
-        if self.name is None:
-            raise InvalidRequestError("a tool_use block needs a name", "messages")
-        return ToolCall(self.id, self.name, json.dumps(self.input, ensure_ascii=False))
-
-    def to_result(self) -> Message:
-        failed: list[Part] = ["Error: "] if self.is_error else []
-        return Message("tool", failed + _parts(self.content), call_id=self.tool_use_id)
+# Claude Code changes it from call to call, so it would spoil the cache of all that follows.
+_BILLING = "x-anthropic-billing-header"
+_BILLING_LINE = re.compile(rf"\A{_BILLING}:.*\n*")
+# Anthropic runs these tools, or only its models know their arguments. Offered, they are left out.
+_HOSTED_TYPE = r"[a-z0-9_]{1,64}_\d{8}|tool_search_tool_(bm25|regex)|mcp_toolset"
 
 
 class InputMessage(Schema):
@@ -72,18 +32,28 @@ class InputMessage(Schema):
         if (calls and self.role != "assistant") or (results and self.role != "user"):
             message = "tool_use belongs in an assistant message, and tool_result in a user message"
             raise InvalidRequestError(message, "messages")
-        parts, thought = _parts(self.content), "".join(block.thinking for block in blocks)
+        parts, thought = to_parts(self.content), "".join(block.thinking for block in blocks)
         if results and not parts:
             return results
         return [*results, Message(self.role, parts, calls, thought)]
 
 
 class InputTool(Cacheable):
-    type: Literal["custom"] = "custom"
-    name: str
+    type: str = Field("custom", pattern=f"^(custom|{_HOSTED_TYPE})$")
+    name: str | None = None
     description: str | None = None
-    input_schema: dict[str, Any]
+    input_schema: dict[str, Any] | None = None
+    input_examples: Many[Any] = Field(default_factory=list)
     strict: bool = False
+
+    def to_tool(self) -> Tool:
+        if self.name is None or self.input_schema is None:
+            raise InvalidRequestError("a tool needs a name and an input_schema", "tools")
+        about = self.description
+        if self.input_examples:
+            examples = json.dumps(self.input_examples, ensure_ascii=False)
+            about = f"{about or ''}\nExamples of its arguments: {examples}".lstrip()
+        return Tool(self.name, about, self.input_schema, self.strict)
 
 
 class ChosenTool(Schema):
@@ -99,7 +69,7 @@ class ChosenTool(Schema):
 
 
 class Thinking(Schema):
-    type: Literal["enabled", "adaptive", "disabled"]
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
 
 
 class OutputFormat(Schema):
@@ -125,7 +95,12 @@ class CountRequest(Cacheable):
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
 
     def conversation(self) -> Conversation:
-        messages = [Message("system", _parts(self.system))] if self.system else []
+        system, omitted = to_parts(self.system), []
+        if system and isinstance(system[0], str) and system[0].startswith(f"{_BILLING}:"):
+            whole = Message("system", system)
+            system, omitted = [_BILLING_LINE.sub("", whole.text), *whole.images], [_BILLING]
+        omitted += [tool.type for tool in self.tools if tool.type != "custom"]
+        messages = [Message("system", system)] if any(system) else []
         messages += [message for given in self.messages for message in given.to_messages()]
         last = messages[-1]
         prefilled = last.role == "assistant" and not last.calls
@@ -136,16 +111,17 @@ class CountRequest(Cacheable):
             kwargs["enable_thinking"] = self.thinking.type != "disabled"
         return Conversation(
             messages=messages,
-            tools=[Tool(t.name, t.description, t.input_schema, t.strict) for t in self.tools],
+            tools=[tool.to_tool() for tool in self.tools if tool.type == "custom"],
             tool_choice=self.tool_choice.to_choice(),
             add_generation_prompt=not prefilled,
             continue_final_message=prefilled,
             template_kwargs=kwargs | self.chat_template_kwargs,
+            omitted=omitted,
         )
 
 
 class MessagesRequest(CountRequest):
-    max_tokens: int = Field(ge=1)
+    max_tokens: int = Field(ge=0)
     stream: bool = False
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = None
@@ -175,20 +151,3 @@ class MessagesRequest(CountRequest):
             stop=tuple(self.stop_sequences),
             grammar=grammar,
         )
-
-
-def _parts(content: str | list[Block] | list[PlainBlock]) -> list[Part]:
-    """Text blocks are separate paragraphs, so a line break stands between two."""
-    if isinstance(content, str):
-        return [content]
-    parts: list[Part] = []
-    for block in content:
-        if block.type == "text" and block.text is not None:
-            parts.append(f"\n{block.text}" if parts and isinstance(parts[-1], str) else block.text)
-        elif block.type == "image" and (source := block.source):
-            inline = f"data:{source.media_type};base64,{source.data}"
-            parts.append(ImagePart(source.url if source.type == "url" else inline, "auto"))
-        elif block.type in ("text", "image"):
-            needed = "text" if block.type == "text" else "source"
-            raise InvalidRequestError(f"a block of type {block.type} needs `{needed}`", "messages")
-    return parts

@@ -27,8 +27,7 @@ class MessageWriter:
 
     def __init__(self, model: str, turn: Turn, *, reports_cache: bool) -> None:
         """Anthropic's `input_tokens` leaves out cached ones, where a request asks for caching."""
-        generation = turn.generation
-        cached = generation.cached_tokens if reports_cache else 0
+        self._reports_cache = reports_cache
         self._turn = turn
         self._text = ""  # of the open block
         self.message: Json = {
@@ -39,16 +38,14 @@ class MessageWriter:
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,
-            "usage": {
-                "input_tokens": generation.prompt_tokens - cached,
-                "cache_creation_input_tokens": 0,
-                "cache_read_input_tokens": cached,
-                "output_tokens": 0,
-            },
+            "usage": self._usage(),
         }
 
     def begin(self) -> Iterator[Json]:
         yield {"type": "message_start", "message": self.message}
+
+    def keep_alive(self) -> Json:
+        return {"type": "ping"}
 
     def add(self, piece: Piece) -> Iterator[Json]:
         blocks = self.message["content"]
@@ -98,9 +95,19 @@ class MessageWriter:
         if reason == "end_turn" and isinstance(matched, str):
             stop = {"stop_reason": "stop_sequence", "stop_sequence": matched}
         self.message |= stop
-        self.message["usage"]["output_tokens"] = self._turn.completion_tokens
+        self.message["usage"] = self._usage()
         yield {"type": "message_delta", "delta": stop, "usage": self.message["usage"]}
         yield {"type": "message_stop"}
+
+    def _usage(self) -> Json:
+        generation = self._turn.generation
+        cached = generation.cached_tokens if self._reports_cache else 0
+        return {
+            "input_tokens": generation.prompt_tokens - cached,
+            "cache_creation_input_tokens": 0,
+            "cache_read_input_tokens": cached,
+            "output_tokens": self._turn.completion_tokens,
+        }
 
 
 def _input(arguments: str) -> object:

@@ -8,7 +8,6 @@ transformers can do much the same, but it passes over dictionary keys, which too
 of, and switches a mode on the tokenizer that other threads are using.
 """
 
-import functools
 import json
 import re
 import secrets
@@ -34,6 +33,7 @@ class ControlTokens:
         any_token = "|".join(map(re.escape, sorted(self._ids, key=len, reverse=True))) or "(?!)"
         self._token = re.compile(any_token)
         self._prefixed_or_not = re.compile(f"({self._secret})?({any_token})|{self._secret}")
+        self._renamed = self._rename()  # now, since it holds the GIL for up to a second
 
     def disarm(self, value: Any, spare: Collection[str] = ()) -> Any:
         """A copy of JSON-like data, in which no token but those in `spare` will act as one."""
@@ -62,8 +62,7 @@ class ControlTokens:
             raise InvalidRequestError("the text is not valid Unicode", "prompt") from error
         return [real_ids.get(token_id, token_id) for token_id in encoding.ids]
 
-    @functools.cached_property
-    def _renamed(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
+    def _rename(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
         """The copy, and the real id of each of its added tokens."""
         config = json.loads(self._tokenizer.backend.to_str())
         for token in config["added_tokens"]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from headrace.engine.errors import InvalidRequestError
+from headrace.engine.params import Grammar
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,7 @@ class ImagePart:
 Role = Literal["system", "user", "assistant", "tool"]
 Part = str | ImagePart
 
-_TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
+TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
 
 
 @dataclass(frozen=True)
@@ -51,9 +52,12 @@ class Tool:
     description: str | None = None
     parameters: Mapping[str, Any] | None = None  # a JSON schema; None: it takes no arguments
     strict: bool = False
+    namespace: str | None = None  # then `name` begins with it and a dot
+    custom: bool = False  # its input is free text
+    grammar: Grammar | None = None  # of that text
 
     def __post_init__(self) -> None:
-        if not _TOOL_NAME.fullmatch(self.name):
+        if not TOOL_NAME.fullmatch(self.name):
             raise InvalidRequestError(
                 f"a tool's name must be 1 to 128 letters, digits or _.:/-, not {self.name!r}",
                 "tools",
@@ -62,6 +66,11 @@ class Tool:
         if "object" not in (kind if isinstance(kind, list) else [kind]):
             message = f"the parameters of the tool {self.name} must be a schema of type object"
             raise InvalidRequestError(message, "tools")
+
+    @property
+    def own_name(self) -> str:
+        """Within its namespace."""
+        return self.name.removeprefix(qualified(self.namespace, ""))
 
 
 @dataclass(frozen=True)
@@ -81,6 +90,7 @@ class Conversation:
     continue_final_message: bool = False
     add_special_tokens: bool = False
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    omitted: Sequence[str] = ()  # what the request held that the model is not shown
     param: str = "messages"  # the request field that holds the messages, for errors
 
     def __post_init__(self) -> None:
@@ -94,7 +104,7 @@ class Conversation:
                 message = f"tool_choice names {name!r}, which is not among the tools"
                 raise InvalidRequestError(message, "tool_choice")
         if self.tool_choice.mode == "required" and not self.callable_tools:
-            message = "tool_choice requires a call, but there are no tools"
+            message = "tool_choice requires a call, but there are no tools that the client runs"
             raise InvalidRequestError(message, "tool_choice")
         if self.continue_final_message and self.add_generation_prompt:
             raise InvalidRequestError(
@@ -108,15 +118,31 @@ class Conversation:
         choice = self.tool_choice
         if choice.mode == "none":
             return []
-        return [tool for tool in self.tools if choice.names is None or tool.name in choice.names]
+        if choice.names is None:
+            return list(self.tools)
+        names = set(choice.names)
+        return [tool for tool in self.tools if tool.name in names]
 
     @property
     def images(self) -> list[ImagePart]:
         return [image for message in self.messages for image in message.images]
 
 
-def effort_kwargs(effort: str | None) -> dict[str, Any]:
-    """A reasoning effort, under the names that chat templates read."""
+def qualified(namespace: str | None, name: str) -> str:
+    """The name by which a model knows a tool."""
+    return f"{namespace}.{name}" if namespace else name
+
+
+def unreadable(what: str, param: str, *, in_result: bool) -> str:
+    """A note in place of a tool's result, which an agent cannot take back. Elsewhere, a refusal."""
+    if not in_result:
+        raise InvalidRequestError(f"this model cannot read {what}; send text instead", param)
+    return f"[Left out: {what}, which this model cannot read.]"
+
+
+def effort_kwargs(effort: str | None, verbosity: str | None = None) -> dict[str, Any]:
+    """A reasoning effort and a verbosity, under the names that chat templates read."""
+    kwargs = {} if verbosity is None else {"verbosity": verbosity}
     if effort is None:
-        return {}
-    return {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        return kwargs
+    return {**kwargs, "reasoning_effort": effort, "enable_thinking": effort != "none"}

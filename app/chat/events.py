@@ -1,10 +1,12 @@
 """The pieces that a reply is parsed into, and the reply that they add up to."""
 
+import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
-from headrace.app.chat.conversation import Message, ToolCall
+from headrace.app.chat.conversation import ToolCall
+from headrace.engine.outputs import FinishReason
 
 Finish = Literal["stop", "length", "tool_calls"]
 
@@ -15,6 +17,18 @@ class Event(NamedTuple):
     kind: Literal["reasoning", "text", "call", "arguments"]
     text: str
     call_id: str = ""
+
+
+def call_event(name: str) -> Event:
+    return Event("call", name, f"call_{secrets.token_hex(12)}")
+
+
+class Parser(Protocol):
+    """Reads one choice's text as it streams."""
+
+    finish_reason: Finish | None
+
+    def push(self, text: str, finish_reason: FinishReason | None) -> list[Event]: ...
 
 
 @dataclass
@@ -34,6 +48,3 @@ class Reply:
             else:
                 self.calls[-1] = replace(self.calls[-1], arguments=self.calls[-1].arguments + text)
         return self
-
-    def as_message(self) -> Message:
-        return Message("assistant", [self.text], self.calls, self.reasoning)

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 from headrace.app.chat.conversation import Message, Part, Tool, ToolCall
@@ -11,15 +12,22 @@ from headrace.app.chat.tool_formats import ToolFormat
 
 Entry = dict[str, Any]  # a message as templates see it; `content` is a list of parts until the end
 
+_ACKNOWLEDGEMENT = "Noted."  # the assistant's turn between a tool's result and the user's words
+
 
 @dataclass(frozen=True, kw_only=True)
 class TemplateTraits:
-    """What a template was seen to do."""
+    """What a template was seen to do, and so what it is given."""
 
     tool_format: ToolFormat
-    renders_tools: bool = True
+    renders_tools: bool = True  # their definitions
+    renders_calls: bool = True  # and their results
     renders_system: bool = True
     takes_strings: bool = True  # as content; otherwise only lists of parts
+    alternates: bool = False  # the user speaks first, and nobody twice in a row
+    one_system: bool = False  # at the start
+    one_call: bool = False  # in a message, with no text beside it
+    one_message: bool = False
 
 
 def as_entry(message: Message, layout: ToolFormat) -> Entry:
@@ -47,14 +55,23 @@ def adapt(
     traits: TemplateTraits,
     *,
     may_call: bool,
+    continued: bool,
 ) -> list[Entry]:
     """The same conversation, in a shape of which this template will leave nothing out."""
-    if not traits.renders_tools:
-        entries = _spell_out_tools(entries, definitions, traits.tool_format, may_call)
-    elif traits.tool_format.bare:
+    layout = traits.tool_format
+    if not (traits.renders_tools and traits.renders_calls):
+        entries = [_spell_out_calls(entry, layout) for entry in entries]
+    elif layout.bare or traits.one_call:
         entries = _one_call_each(entries)
+    if definitions and not traits.renders_tools:
+        entries = _add_to_system(entries, _describe(definitions, layout, may_call))
     if not traits.renders_system:
-        entries = _join_users([_as_user(e) if e["role"] == "system" else e for e in entries])
+        entries = [_as_user(entry) if entry["role"] == "system" else entry for entry in entries]
+    elif traits.one_system:
+        entries = _one_system(entries)
+    entries = _alternate(entries) if traits.alternates else _join_users(entries)
+    if traits.one_message:
+        entries = _transcript(entries, continued=continued)
     return [entry | {"content": _settle(entry["content"], traits)} for entry in entries]
 
 
@@ -64,11 +81,9 @@ def _content(parts: Sequence[Part]) -> list[dict[str, str]]:
 
 def _merge(parts: list[dict[str, str]]) -> list[dict[str, str]]:
     merged: list[dict[str, str]] = []
-    for part in parts:
-        if merged and "text" in part and "text" in merged[-1]:
-            merged[-1] = _text(merged[-1]["text"] + part["text"])
-        else:
-            merged.append(part)
+    for is_text, run in groupby(parts, lambda part: "text" in part):
+        alike = list(run)
+        merged += [_text("".join(part["text"] for part in alike))] if is_text else alike
     return merged
 
 
@@ -85,7 +100,7 @@ def _text(text: str) -> dict[str, str]:
 def _call(call: ToolCall, layout: ToolFormat) -> dict[str, Any]:
     try:
         arguments = json.loads(call.arguments or "{}")
-    except ValueError:  # a call that was cut short comes back as it went out
+    except (ValueError, RecursionError):  # a call that was cut short comes back as it went out
         arguments = call.arguments
     function = {"name": call.name, "arguments": arguments}
     return {"id": _call_id(call.id, layout), "type": "function", "function": function}
@@ -97,36 +112,42 @@ def _call_id(given: str, layout: ToolFormat) -> str:
     return hashlib.sha256(given.encode(errors="replace")).hexdigest()[: layout.id_length]
 
 
-def _spell_out_tools(
-    entries: list[Entry], definitions: list[dict[str, Any]], layout: ToolFormat, may_call: bool
-) -> list[Entry]:
-    """The generic rendering: definitions, calls and results as the text of ordinary messages."""
-    spelled = []
-    for entry in entries:
-        if entry["role"] == "tool":
-            wrapped = [_text("<tool_response>\n"), *entry["content"], _text("\n</tool_response>")]
-            spelled.append(_as_user({"content": wrapped}))
-        elif calls := [call["function"] for call in entry.get("tool_calls", ())]:
-            written = layout.write([(call["name"], _json(call["arguments"])) for call in calls])
-            rest = {key: value for key, value in entry.items() if key != "tool_calls"}
-            spelled.append(_append(rest, [_text(written)]))
-        else:
-            spelled.append(entry)
-    if definitions:
-        if spelled[0]["role"] != "system":
-            spelled.insert(0, {"role": "system", "content": []})
-        spelled[0] = _append(spelled[0], [_text(_describe(definitions, layout, may_call))])
-    return _join_users(spelled)
+def _spell_out_calls(entry: Entry, layout: ToolFormat) -> Entry:
+    """The generic rendering: a call or a result as the text of an ordinary message."""
+    if entry["role"] == "tool":
+        wrapped = [_text("<tool_response>\n"), *entry["content"], _text("\n</tool_response>")]
+        return _as_user({"content": wrapped})
+    if not (calls := [call["function"] for call in entry.get("tool_calls", ())]):
+        return entry
+    written = layout.write([(call["name"], _json(call["arguments"])) for call in calls])
+    rest = {key: value for key, value in entry.items() if key != "tool_calls"}
+    return _join([rest, {"content": [_text(written)]}])
+
+
+def _add_to_system(entries: list[Entry], text: str) -> list[Entry]:
+    added = {"role": "system", "content": [_text(text)]}
+    if entries[0]["role"] == "system":
+        return [_join([entries[0], added]), *entries[1:]]
+    return [added, *entries]
 
 
 def _describe(definitions: list[dict[str, Any]], layout: ToolFormat, may_call: bool) -> str:
     listed = "\n".join(_json(definition["function"]) for definition in definitions)
+    usage = "Do not call any of them now. Answer directly."
     if may_call:
-        example = layout.write([("the function's name", '{"a parameter": "its value"}')])
-        usage = f"To call one, reply in this form:\n{example}\nIf none is needed, answer directly."
-    else:
-        usage = "Do not call any of them now. Answer directly."
+        usage = f"To call one, write {_form(layout)}. If none is needed, answer directly."
     return f"These functions are available:\n<tools>\n{listed}\n</tools>\n\n{usage}"
+
+
+def _form(layout: ToolFormat) -> str:
+    """In words, because a small model copies an example's placeholders as its arguments."""
+    steps = [] if layout.bare else [layout.marker, layout.opening]
+    if layout.around_name is None:
+        steps.append(f'a JSON object with the keys "name" and "{layout.arguments_key}"')
+    else:
+        arguments = "its arguments as a JSON object"
+        steps += [layout.around_name[0], "its name", layout.around_name[1], arguments, layout.tail]
+    return ", then ".join(filter(None, map(str.strip, [*steps, layout.closing])))
 
 
 def _one_call_each(entries: list[Entry]) -> list[Entry]:
@@ -144,21 +165,54 @@ def _as_user(entry: Entry) -> Entry:
     return {"role": "user", "content": entry["content"], "recast": True}
 
 
+def _one_system(entries: list[Entry]) -> list[Entry]:
+    """A later system message stays where it is, as the user's, so the cached prefix holds."""
+    leading = next(
+        (i for i, entry in enumerate(entries) if entry["role"] != "system"), len(entries)
+    )
+    rest = [_as_user(entry) if entry["role"] == "system" else entry for entry in entries[leading:]]
+    return [_join(entries[:leading]), *rest] if leading else rest
+
+
+def _runs(entries: list[Entry]) -> list[tuple[str, list[Entry]]]:
+    return [(role, list(run)) for role, run in groupby(entries, lambda entry: entry["role"])]
+
+
 def _join_users(entries: list[Entry]) -> list[Entry]:
-    """Many templates insist that roles alternate, so a recast message joins its neighbours."""
+    """A message that was recast as the user's joins the user's own beside it."""
     joined: list[Entry] = []
-    for entry in entries:
-        before = joined[-1] if joined else {"role": ""}
-        if before["role"] == entry["role"] == "user" and "recast" in before | entry:
-            joined[-1] = _append(before, entry["content"])
-        else:
-            joined.append(entry)
+    for _, run in _runs(entries):
+        joined += [_join(run)] if any("recast" in entry for entry in run) else run
     return joined
 
 
-def _append(entry: Entry, parts: list[dict[str, str]]) -> Entry:
-    gap = [_text("\n\n")] if any(part.get("text") != "" for part in entry["content"]) else []
-    return entry | {"content": [*entry["content"], *gap, *parts]}
+def _alternate(entries: list[Entry]) -> list[Entry]:
+    turns: list[Entry] = []
+    for role, run in _runs(entries):
+        before = turns[-1]["role"] if turns else "system"
+        if role == "assistant" and before == "system":
+            turns.append({"role": "user", "content": []})
+        elif role == "user" and before == "tool":
+            turns.append({"role": "assistant", "content": [_text(_ACKNOWLEDGEMENT)]})
+        apart = role == "tool" or any("tool_calls" in entry for entry in run)
+        turns += run if apart else [_join(run)]
+    return turns
+
+
+def _transcript(entries: list[Entry], *, continued: bool) -> list[Entry]:
+    """The last resort: all that was said, in one user message."""
+    said = entries[:-1] if continued else entries
+    lines = [{"content": [_text(f"{e['role'].capitalize()}: "), *e["content"]]} for e in said]
+    return [_join([{"role": "user", "content": []}, *lines]), *entries[len(said) :]]
+
+
+def _join(entries: list[Entry]) -> Entry:
+    """The first, with the content of all as its paragraphs."""
+    content: list[dict[str, str]] = []
+    for entry in entries:
+        if any(part.get("text") != "" for part in entry["content"]):
+            content += [_text("\n\n"), *entry["content"]] if content else entry["content"]
+    return entries[0] | {"content": content}
 
 
 def _json(value: object) -> str:

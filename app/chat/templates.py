@@ -12,9 +12,11 @@ import jinja2
 from headrace.app.chat.control_tokens import ControlTokens
 from headrace.app.chat.conversation import Conversation, Message, Tool, ToolCall
 from headrace.app.chat.events import Reply
-from headrace.app.chat.rendering import TemplateTraits, adapt, as_definition, as_entry
+from headrace.app.chat.parser import call_parser
+from headrace.app.chat.rendering import Entry, TemplateTraits, adapt, as_definition, as_entry
+from headrace.app.chat.response_template import ResponseTemplate
 from headrace.app.chat.tool_formats import HERMES, TOOL_FORMATS, ToolFormat
-from headrace.app.chat.tool_parser import ToolParser
+from headrace.app.chat.verification import Loss, Skeleton, adapt_further
 from headrace.engine.errors import InvalidRequestError, StartupError
 from headrace.engine.models.tokenizer import Tokenizer
 from headrace.engine.params import Reasoning
@@ -28,12 +30,14 @@ _THINK_FORMATS = {
     "mistral": Reasoning("[THINK]", "[/THINK]"),
     "none": None,
 }
+_REMEMBERED_SHAPES = 4096
 
 
 @dataclass(frozen=True)
 class Rendered:
     token_ids: list[int]
     reasoning: Reasoning | None  # None if no think block can follow this prompt
+    opening: str | None = None  # the reply so far, if the `response_template` is to parse it
 
 
 class ChatTemplate:
@@ -60,7 +64,7 @@ class ChatTemplate:
         self.thinks = own is not None  # any model may open a think block; this one is meant to
         self._think = None if reasoning_parser == "none" else own or Reasoning()
 
-        markers = " ".join(layout.marker + layout.closing for layout in TOOL_FORMATS.values())
+        markers = " ".join(layout.markup for layout in TOOL_FORMATS.values())
         self._controls = ControlTokens(tokenizer, f"{text} {markers}")
         arguments = inspect.signature(tokenizer.pretrained.apply_chat_template).parameters
         self._reserved = {*arguments, "self", "messages", "conversations"} - {"documents"}
@@ -70,8 +74,22 @@ class ChatTemplate:
             self.end_token_ids = tokenizer.end_token_ids(text)
         self._traits = self._probe(_choose(TOOL_FORMATS, tool_call_parser, "--tool-call-parser"))
         self.tool_format = self._traits.tool_format
+        self._losses: dict[bytes, set[Loss]] = {}  # by a skeleton's digest
 
-    def render(self, conversation: Conversation) -> Rendered:
+        self.response_template = None
+        spec = getattr(tokenizer.pretrained, "response_template", None)
+        if spec and not source and tool_call_parser == reasoning_parser == "auto":
+            reader = ResponseTemplate(spec)
+            # A format that we know is better served by our parser, which streams arguments.
+            if not self._traits.renders_tools or (reader.thinks and not self.thinks):
+                self.response_template = reader
+
+    def markup_tokens(self, markup: str) -> list[str]:
+        """The special tokens in it, which a parser has to be shown."""
+        return [token for token in self._tokenizer.special_tokens.values() if token in markup]
+
+    def render(self, conversation: Conversation, *, constrained: bool = False) -> Rendered:
+        """`constrained`: a grammar will shape the reply, so its calls are in `tool_format`."""
         if not self.source:
             raise InvalidRequestError(
                 "This model has no chat template. Start the server with --chat-template and a "
@@ -82,8 +100,13 @@ class ChatTemplate:
             raise InvalidRequestError(
                 f"chat_template_kwargs cannot set {min(clash)}", "chat_template_kwargs"
             )
+        traits, reader = self._traits, None if constrained else self.response_template
+        if reader and reader.calls:
+            traits = replace(traits, renders_tools=True)
+        elif conversation.callable_tools:
+            reader = None
         try:
-            text = self._write(conversation, self._traits)
+            text = self._write_verified(conversation, traits)
         except Exception as error:  # a template is a program, and may raise anything
             cause = self._controls.reveal(str(error)).partition("\n")[0][:300]
             raise InvalidRequestError(
@@ -92,28 +115,71 @@ class ChatTemplate:
         token_ids = self._controls.encode(text)
         if conversation.add_special_tokens and token_ids[:1] != self._bos:
             token_ids = self._bos + token_ids
-        return Rendered(token_ids, self._reasoning_after(text, conversation))
+        opening = reader.opening(self._controls.reveal(text)) if reader else None
+        return Rendered(token_ids, self._reasoning_after(text, conversation), opening)
+
+    def _write_verified(self, conversation: Conversation, start: TemplateTraits) -> str:
+        """Adapts the conversation a step at a time, until the template takes it and loses none."""
+        entries, definitions = self._as_data(conversation, start.tool_format)
+        skeleton, faults = Skeleton(entries, definitions), []
+        traits: TemplateTraits | None = start
+        while traits is not None:
+            losses: set[Loss] = set()
+            try:
+                losses = self._find_losses(skeleton, conversation, traits)
+                if not losses:
+                    return self._apply(entries, definitions, conversation, traits)
+            except Exception as error:  # refusing is one way of not rendering
+                faults.append(error)
+            traits = adapt_further(traits, losses)
+        raise faults[0] if faults else ValueError("it leaves out the messages' text")
+
+    def _find_losses(
+        self, skeleton: Skeleton, conversation: Conversation, traits: TemplateTraits
+    ) -> set[Loss]:
+        ending = (conversation.add_generation_prompt, conversation.continue_final_message)
+        key = skeleton.digest(traits, ending, conversation.template_kwargs)
+        if (losses := self._losses.get(key)) is None:
+            text = self._apply(skeleton.entries, skeleton.definitions, conversation, traits)
+            if len(self._losses) >= _REMEMBERED_SHAPES:
+                self._losses.clear()
+            losses = self._losses[key] = skeleton.losses(text)
+        return losses
 
     def _write(self, conversation: Conversation, traits: TemplateTraits) -> str:
-        disarm, layout = self._controls.disarm, traits.tool_format
+        return self._apply(*self._as_data(conversation, traits.tool_format), conversation, traits)
+
+    def _as_data(
+        self, conversation: Conversation, layout: ToolFormat
+    ) -> tuple[list[Entry], list[dict[str, Any]]]:
+        """Its messages and its tools' definitions, with control tokens disarmed."""
+        disarm = self._controls.disarm
         # An assistant's own think block is markup, which templates look for and clients prefill.
         thinking = (self._think.start, self._think.end) if self._think else ()
         entries = [
             disarm(as_entry(message, layout), thinking if message.role == "assistant" else ())
             for message in conversation.messages
         ]
-        may_call = bool(conversation.callable_tools)
         # Shown a tool, a model of a bare format answers with a call, and no token can be banned.
         shown = conversation.callable_tools if layout.bare else conversation.tools
-        definitions = disarm([as_definition(tool) for tool in shown])
+        return entries, disarm([as_definition(tool) for tool in shown])
+
+    def _apply(
+        self,
+        entries: list[Entry],
+        definitions: list[dict[str, Any]],
+        conversation: Conversation,
+        traits: TemplateTraits,
+    ) -> str:
+        may_call, continued = bool(conversation.callable_tools), conversation.continue_final_message
         text: str = self._tokenizer.pretrained.apply_chat_template(
-            adapt(entries, definitions, traits, may_call=may_call),
+            adapt(entries, definitions, traits, may_call=may_call, continued=continued),
             tools=definitions if definitions and traits.renders_tools else None,
             chat_template=self.source if isinstance(self.source, str) else None,
             add_generation_prompt=conversation.add_generation_prompt,
-            continue_final_message=conversation.continue_final_message,
+            continue_final_message=continued,
             tokenize=False,
-            **disarm(conversation.template_kwargs),
+            **self._controls.disarm(conversation.template_kwargs),
         )
         return text
 
@@ -145,9 +211,11 @@ class ChatTemplate:
         traits = replace(traits, renders_system=_ORDERED in instructed)
         sample = self._sample(_TOOL_TURNS, traits, tools=[_TOOL])
         if all(str(word) in sample for word in (_TOOL.description, _PASSED, _RETURNED)):
-            for layout in [chosen] if chosen else TOOL_FORMATS.values():
-                if chosen or _writes_call(sample, layout):
-                    return replace(traits, tool_format=layout)
+            fitting = [layout for layout in TOOL_FORMATS.values() if _writes_call(sample, layout)]
+            # Some differ only in white space, which parsers pass over and grammars do not.
+            exact = [layout for layout in fitting if layout.write(_WRITTEN) in sample]
+            if layout := chosen or next(iter(exact + fitting), None):
+                return replace(traits, tool_format=layout)
         return replace(traits, renders_tools=False)
 
     def _sample(self, messages: list[Message], traits: TemplateTraits, **fields: Any) -> str:
@@ -173,6 +241,7 @@ _TOOL = Tool(
     {"type": "object", "properties": {"a": {"type": "string", "description": "a"}}},
 )
 _CALL = ToolCall("sample123", _TOOL.name, f'{{"a": "{_PASSED}"}}')
+_WRITTEN = [(_CALL.name, _CALL.arguments)]
 _TOOL_TURNS = [
     _QUESTION,
     Message("assistant", calls=[_CALL]),
@@ -183,9 +252,9 @@ _TOOL_TURNS = [
 def _writes_call(sample: str, layout: ToolFormat) -> bool:
     """Whether the sample call stands in the text as this format's parser expects it."""
     if layout.bare:
-        return layout.write([(_CALL.name, _CALL.arguments)]) in sample
+        return layout.write(_WRITTEN) in sample
     before = sample[: sample.index(_PASSED)]
-    parser = ToolParser(layout, [_TOOL.name], anchored=True)
+    parser = call_parser(layout, [_TOOL], anchored=True)
     reply = Reply().add(parser.push(sample[max(0, before.rfind(layout.marker)) :], last=True))
     return any(_PASSED in call.arguments for call in reply.calls)
 

@@ -4,6 +4,9 @@ import json
 from typing import Any
 
 from headrace.app.chat.conversation import Conversation, Tool
+from headrace.app.chat.custom_tools import INPUT
+from headrace.app.chat.quoted_grammar import quoted_grammar
+from headrace.app.chat.tagged_grammar import any_arguments, tagged_arguments
 from headrace.app.chat.tool_formats import ToolFormat
 from headrace.engine.errors import InvalidRequestError
 from headrace.engine.params import Grammar
@@ -56,16 +59,27 @@ def tool_grammar(
 
 
 def _call(tool: Tool, layout: ToolFormat, forced: bool, *, beside_json: bool) -> _Node:
-    schema: _Node = {"type": "object"}
-    if tool.strict or forced:
-        schema = {**(tool.parameters or _NO_ARGUMENTS), **schema}
-    arguments = {"type": "json_schema", "json_schema": schema, "strict": tool.strict}
+    arguments = _arguments(tool, layout, forced)
     if not (layout.bare and beside_json):
-        return {"begin": layout.head(tool.name), "content": arguments, "end": "}"}
+        return {"begin": layout.head(tool.name), "content": arguments, "end": layout.tail}
     # The lexer never backs up, so while a call and an answer read alike they must be cut alike.
     name, rest = json.dumps(tool.name, ensure_ascii=False), f'"{layout.arguments_key}"'
     head = map(_text, ['"name"', ":", " ", name, ",", " ", rest, ":", " "])
     return {"begin": "{", "content": _sequence(*head, arguments), "end": "}"}
+
+
+def _arguments(tool: Tool, layout: ToolFormat, forced: bool) -> _Node:
+    def as_node(schema: _Node) -> _Node:
+        return {"type": "json_schema", "json_schema": schema, "strict": tool.strict}
+
+    if tool.grammar is not None:
+        text = {"type": "grammar", "grammar": quoted_grammar(tool.grammar)}
+        return _sequence(_text(f'{{"{INPUT}": "'), text, _text('"}'))
+    if not (tool.strict or forced):
+        return any_arguments(layout.tags) if layout.tags else as_node({"type": "object"})
+    schema = {**(tool.parameters or _NO_ARGUMENTS), "type": "object"}
+    # A parser of tags reads a JSON object in their place too.
+    return (layout.tags and tagged_arguments(schema, layout.tags, as_node)) or as_node(schema)
 
 
 def _opening(layout: ToolFormat) -> _Node:

@@ -2,10 +2,9 @@
 
 import json
 import re
-import secrets
 from collections.abc import Collection
 
-from headrace.app.chat.events import Event
+from headrace.app.chat.events import Event, call_event
 from headrace.app.chat.reasoning import partial_marker_at
 from headrace.app.chat.tool_formats import ToolFormat
 
@@ -177,7 +176,7 @@ class _CallObject:
             return []
         if not self._announced:
             self._announced = True
-            events.append(Event("call", self.name, f"call_{secrets.token_hex(12)}"))
+            events.append(call_event(self.name))
         if self._arguments_start is not None:
             fresh = self._characters[self._arguments_start : self._arguments_end]
             self._arguments_start += len(fresh)

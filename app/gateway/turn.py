@@ -2,16 +2,17 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
-from headrace.app.chat.conversation import Conversation
-from headrace.app.chat.events import Event, Finish
-from headrace.app.chat.parser import ReplyParser
+from headrace.app.chat.conversation import Conversation, ImagePart, Message, unreadable
+from headrace.app.chat.custom_tools import CustomCalls
+from headrace.app.chat.events import Event, Finish, Parser
+from headrace.app.chat.parser import ReplyParser, call_parser
 from headrace.app.chat.reasoning import ThoughtCounter
 from headrace.app.chat.tool_grammar import tool_grammar
-from headrace.app.chat.tool_parser import ToolParser
 from headrace.app.gateway.context import RequestContext
 from headrace.app.gateway.gateway import Gateway
 from headrace.app.gateway.media import attach_images
@@ -30,6 +31,7 @@ _BANNED = -100.0
 class ChatPrompt:
     prompt: Prompt
     reasoning: Reasoning | None
+    opening: str | None  # as in `Rendered`
 
 
 class Piece(NamedTuple):
@@ -51,19 +53,29 @@ class Turn:
         generation: Generation,
         *,
         anchored: bool,
+        opening: str | None,
     ) -> None:
         self.generation = generation
         self.completion_tokens = 0  # so far
         self._token_text = gateway.vocabulary.token_text
-        layout, think = gateway.chat_template.tool_format, params.reasoning
-        names = {tool.name for tool in conversation.callable_tools}
-        forced = conversation.tool_choice.mode == "required"
-        self._parsers: dict[int, ReplyParser] = defaultdict(
-            lambda: ReplyParser(
-                think,
-                ToolParser(layout, names, anchored=anchored, forced=forced) if names else None,
-            )
-        )
+        self.tools = {tool.name: tool for tool in conversation.callable_tools}
+        template, think = gateway.chat_template, params.reasoning
+        tools, choice = list(self.tools.values()), conversation.tool_choice
+        custom = {tool.name for tool in tools if tool.custom}
+
+        def new_parser() -> Parser:
+            parser: Parser
+            if opening is not None and template.response_template:
+                parser = template.response_template.parser(opening, tools, parallel=choice.parallel)
+            elif tools:
+                forced = choice.mode == "required"
+                calls = call_parser(template.tool_format, tools, anchored=anchored, forced=forced)
+                parser = ReplyParser(think, calls)
+            else:
+                parser = ReplyParser(think, None)
+            return CustomCalls(parser, custom) if custom else parser
+
+        self._parsers: dict[int, Parser] = defaultdict(new_parser)
         self._thoughts = [ThoughtCounter(think) for _ in range(params.n)] if think else []
 
     @property
@@ -89,25 +101,47 @@ class Turn:
         return Piece(output, parser.push(output.text, output.finish_reason), parser.finish_reason)
 
 
+def omission_headers(conversation: Conversation) -> dict[str, str]:
+    omitted = ", ".join(dict.fromkeys(conversation.omitted))
+    return {"x-prompt-omitted": omitted} if omitted else {}
+
+
 async def render_prompt(
-    gateway: Gateway, conversation: Conversation, *, must_fit: bool = False
+    gateway: Gateway, conversation: Conversation, *, must_fit: bool = False, answer: bool = False
 ) -> ChatPrompt:
-    """With `must_fit`, a text that is plainly too long for the context is refused unread."""
+    """With `must_fit`, a text that is plainly too long for the context is refused unread.
+
+    `answer` says that a grammar will shape the answer.
+    """
+    if conversation.images and gateway.engine.info.vision is None:
+        conversation = replace(conversation, messages=[*map(_blind, conversation.messages)])
+        if conversation.images:
+            raise InvalidRequestError("this model takes no images", conversation.param)
     messages, images = conversation.messages, conversation.images
-    if images and gateway.engine.info.vision is None:
-        raise InvalidRequestError("this model takes no images", conversation.param)
-    length = sum(len(message.text) for message in messages)
+    length = sum(len(part) for m in messages for part in m.parts if isinstance(part, str))
     gateway.check_text(length, conversation.param, must_fit=must_fit)
-    extras = bool(conversation.tools or conversation.template_kwargs)
-    extras = extras or any(message.calls or message.reasoning for message in messages)
+    # References to stored items can repeat these far beyond the size of the body.
+    aside = sum(len(m.reasoning) + sum(len(c.arguments) for c in m.calls) for m in messages)
+    gateway.check_text(length + aside, conversation.param, must_fit=False)
+    constrained = answer or conversation.tool_choice.mode == "required"
+    constrained = constrained or any(tool.strict for tool in conversation.callable_tools)
+    render = partial(gateway.chat_template.render, conversation, constrained=constrained)
+    extras = aside or conversation.tools or conversation.template_kwargs
     if extras or length > _LONG_TEXT or len(messages) > _MANY_MESSAGES:
-        rendered = await asyncio.to_thread(gateway.chat_template.render, conversation)
+        rendered = await asyncio.to_thread(render)
     else:
-        rendered = gateway.chat_template.render(conversation)
-    if images:
-        prompt = await attach_images(gateway, rendered.token_ids, images)
-        return ChatPrompt(prompt, rendered.reasoning)
-    return ChatPrompt(Prompt(rendered.token_ids), rendered.reasoning)
+        rendered = render()
+    ids = rendered.token_ids
+    prompt = await attach_images(gateway, ids, images) if images else Prompt(ids)
+    return ChatPrompt(prompt, rendered.reasoning, rendered.opening)
+
+
+def _blind(message: Message) -> Message:
+    """A tool's result with a note in place of each image."""
+    if message.role != "tool":
+        return message
+    note = unreadable("an image", "", in_result=True)
+    return replace(message, parts=[note if isinstance(p, ImagePart) else p for p in message.parts])
 
 
 async def begin_turn(
@@ -118,22 +152,27 @@ async def begin_turn(
     streamed: bool,
     priority: int = 0,
     fields: Mapping[str, str],
-    cap_output: bool = False,
+    too_long: Callable[[int, int], Exception] | None = None,
 ) -> Turn:
     """Returns at the first token. `fields` has the protocol's own names for engine parameters.
 
-    With `cap_output`, a `max_tokens` beyond the end of the context is lowered instead of refused.
+    `too_long` words the protocol's own error, from the prompt's length and the context's.
     """
     gateway, anchored = ctx.gateway, params.grammar is not None
     try:
         ctx.check(params)
-        chat = await render_prompt(
-            gateway, conversation, must_fit=params.truncate_prompt_tokens is None
-        )
+        must_fit = params.truncate_prompt_tokens is None and too_long is None
+        chat = await render_prompt(gateway, conversation, must_fit=must_fit, answer=anchored)
+        length, context = len(chat.prompt.token_ids), gateway.engine.limits.max_model_len
+        if too_long and length >= context:
+            raise too_long(length, context)
         if params.grammar and conversation.continue_final_message:
             prefill = conversation.messages[-1].text
             params = replace(params, grammar=replace(params.grammar, prefill=prefill))
-        if conversation.tools:
+        if chat.opening is not None and (reader := gateway.chat_template.response_template):
+            kept = gateway.chat_template.markup_tokens(reader.markup)
+            params = replace(params, kept_special_tokens=kept)
+        elif conversation.tools:
             params = await asyncio.to_thread(_with_tools, gateway, conversation, params)
         # Offered a think block that it was never taught, a model could escape a grammar into it.
         if params.grammar is None or gateway.chat_template.thinks:
@@ -141,14 +180,15 @@ async def begin_turn(
         ends = gateway.chat_template.end_token_ids - gateway.engine.info.eos_token_ids
         if ends and not params.ignore_eos:
             params = replace(params, stop_token_ids=[*params.stop_token_ids, *ends])
-        room = gateway.engine.limits.max_model_len - len(chat.prompt.token_ids)
-        if cap_output and (params.max_tokens or 0) > room:
+        if (kept_length := params.truncate_prompt_tokens) is not None:
+            length = min(length, max(kept_length, 1))  # -1 cuts the prompt to make room
+        if (params.max_tokens or 0) > context - length:  # agents send the largest they know
             params = replace(params, max_tokens=None)
         generation = await ctx.submit([chat.prompt], params, priority=priority, streamed=streamed)
     except InvalidRequestError as error:
         error.param = {"prompt": conversation.param, **fields}.get(error.param or "", error.param)
         raise
-    return Turn(gateway, conversation, params, generation, anchored=anchored)
+    return Turn(gateway, conversation, params, generation, anchored=anchored, opening=chat.opening)
 
 
 def _with_tools(
@@ -164,6 +204,6 @@ def _with_tools(
     return replace(
         params,
         grammar=tool_grammar(conversation, layout, params.grammar),
-        kept_special_tokens=f"{layout.marker} {layout.closing}".split(),
+        kept_special_tokens=gateway.chat_template.markup_tokens(layout.markup),
         stop=() if forced else params.stop,  # they end an answer, and there will be none
     )

@@ -1,13 +1,56 @@
-"""Drops connections that hold memory and make no progress."""
+"""Drops connections that hold memory and make no progress, and declines upgrades."""
 
 import asyncio
 
+import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 _LARGEST_HEAD = 1 << 20  # bytes of request line and headers, which the parser holds whole
 
 
-class _GuardedProtocol(HttpToolsProtocol):
+class _Http11Protocol(HttpToolsProtocol):
+    """Serves a request that offers an upgrade, such as h2c, as if it had not.
+
+    The parser skips such a request's body, so a new parser is given its head without the offer.
+    """
+
+    _plain_head = b""
+
+    def data_received(self, data: bytes) -> None:
+        self._unset_keepalive_if_required()
+        while data:
+            try:
+                self.parser.feed_data(data)
+                return
+            except httptools.HttpParserError:
+                self.send_400_response("Invalid HTTP request received.")
+                return
+            except httptools.HttpParserUpgrade as upgrade:
+                if not self._plain_head:  # CONNECT, which has its 405 coming
+                    return
+                data, self._plain_head = self._plain_head + data[upgrade.args[0] :], b""
+                self.parser = httptools.HttpRequestParser(self)
+                self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn
+
+    def on_headers_complete(self) -> None:
+        parser = self.parser
+        if not parser.should_upgrade() or parser.get_method() == b"CONNECT":
+            super().on_headers_complete()
+            return
+        first = b"%b %b HTTP/%b" % (
+            parser.get_method(),
+            self.url,
+            parser.get_http_version().encode(),
+        )
+        kept = [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
+        self._plain_head = b"\r\n".join([first, *kept, b"", b""])
+
+    def on_message_complete(self) -> None:
+        if not self._plain_head:
+            super().on_message_complete()
+
+
+class _GuardedProtocol(_Http11Protocol):
     """Below ASGI, because only here is it free per chunk, and able to discard unsent bytes."""
 
     client_timeout: float

@@ -13,10 +13,21 @@ from pydantic import BaseModel, model_validator
 
 from headrace.app.gateway.context import RequestContext
 from headrace.app.gateway.limits import check_limit
+from headrace.app.http.compression import decompress
 from headrace.app.settings import Settings
 from headrace.engine.errors import InvalidRequestError
 
 _LARGE_BODY = 1 << 16  # bytes; a larger one is checked off the event loop
+_REASONS = {
+    **dict.fromkeys(("audio", "modalities"), "its models write only text"),
+    **dict.fromkeys(("functions", "function_call"), "use tools and tool_choice"),
+    **dict.fromkeys(("web_search_options", "mcp_servers", "container"), "it runs no hosted tools"),
+    "background": "use stream, or a batch",
+    "context_management": "it does not compact conversations",
+    "conversation": "use previous_response_id",
+    "moderation": "it has no moderation model",
+    "prompt": "it stores no prompts; send instructions and input",
+}
 
 
 class Schema(BaseModel):
@@ -33,7 +44,8 @@ class Schema(BaseModel):
         given = {name: value for name, value in data.items() if value is not None}
         for name in sorted(cls.unhonoured.keys() & given.keys()):
             if given[name] not in cls.unhonoured[name]:
-                raise InvalidRequestError(f"{name} is not supported by this server", name)
+                reason = _REASONS.get(name, "ignoring it would change the answer")
+                raise InvalidRequestError(f"{name} is not supported by this server: {reason}", name)
         return given
 
 
@@ -81,6 +93,9 @@ class JsonRoute(APIRoute):
             scope["headers"] = [*headers, (b"content-type", b"application/json")]
             request = _ParsedRequest(scope, request.receive)
             body, settings = await request.body(), scope["context"].gateway.settings
+            encoding = request.headers.get("content-encoding", "").lower()
+            if body and encoding not in ("", "identity"):
+                body = await asyncio.to_thread(decompress, body, encoding, settings.max_body_bytes)
             if len(body) > _LARGE_BODY:
                 request.parsed = await asyncio.to_thread(_parse, body, settings)
             elif body:

@@ -1,7 +1,7 @@
 """Server-sent events: how they are written, and the one way that a stream of them is sent."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from typing import Any, Protocol
 
 import orjson
@@ -14,7 +14,7 @@ from headrace.app.gateway.turn import Piece, Turn
 
 DONE = b"data: [DONE]\n\n"
 
-_PING_SECONDS = 15  # a comment this often keeps proxies from closing a quiet stream
+_PING_SECONDS = 15  # something this often keeps proxies and clients from closing a quiet stream
 _HEADERS = {"cache-control": "no-store", "x-accel-buffering": "no"}
 
 TypedEvents = Iterable[dict[str, Any]]  # each is named after its `type`
@@ -54,16 +54,20 @@ class EventStream(Response):
         ctx: RequestContext,
         events: AsyncIterator[bytes],
         error_event: Callable[[ApiError], bytes] = _openai_error_event,
+        *,
+        keep_alive: Callable[[], bytes] = lambda: b": ping\n\n",
+        headers: Mapping[str, str] | None = None,
     ) -> None:
         self.status_code, self.background = 200, None
-        self.init_headers(_HEADERS)
+        self.init_headers({**_HEADERS, **(headers or {})})
+        self._keep_alive = keep_alive
         self._ctx = ctx
         self._events = events
         self._error_event = error_event
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        pinging, last = asyncio.create_task(_ping(send)), b""
+        pinging, last = asyncio.create_task(_ping(send, self._keep_alive)), b""
         try:
             async for rendered in self._events:
                 await send({"type": "http.response.body", "body": rendered, "more_body": True})
@@ -75,14 +79,17 @@ class EventStream(Response):
         await send({"type": "http.response.body", "body": last})
 
 
-async def _ping(send: Send) -> None:
+async def _ping(send: Send, keep_alive: Callable[[], bytes]) -> None:
     while True:
         await asyncio.sleep(_PING_SECONDS)
-        await send({"type": "http.response.body", "body": b": ping\n\n", "more_body": True})
+        await send({"type": "http.response.body", "body": keep_alive(), "more_body": True})
 
 
 class TypedEventWriter(Protocol):
     def begin(self) -> TypedEvents: ...
+
+    def keep_alive(self) -> dict[str, Any]:
+        """An event that says nothing new. Agents time the gaps between events, not comments."""
 
     def add(self, piece: Piece) -> TypedEvents: ...
 
@@ -93,6 +100,8 @@ def typed_stream(
     writer: TypedEventWriter,
     error: Callable[[ApiError], dict[str, Any]],
     end: Callable[[], TypedEvents] = list,
+    *,
+    headers: Mapping[str, str],
 ) -> EventStream:
     """A turn in a protocol whose events have names: Anthropic's messages, OpenAI's responses."""
 
@@ -104,7 +113,13 @@ def typed_stream(
         if rendered := _render(end()):
             yield rendered
 
-    return EventStream(ctx, events(), lambda failure: _render([error(failure)]))
+    return EventStream(
+        ctx,
+        events(),
+        lambda failure: _render([error(failure)]),
+        keep_alive=lambda: _render([writer.keep_alive()]),
+        headers=headers,
+    )
 
 
 def _render(events: TypedEvents) -> bytes:

@@ -21,6 +21,8 @@ from headrace.app.openai.usage import usage
 
 _Json = dict[str, Any]
 
+_INPUTS = {"function": "arguments", "custom": "input"}  # by the type of a call
+
 
 class ChatReply:
     def __init__(self, ctx: RequestContext, request: ChatRequest, turn: Turn, echoed: str) -> None:
@@ -37,6 +39,7 @@ class ChatReply:
             "model": ctx.gateway.model_name,
         }
         self._calls: dict[int, int] = {}  # how many each choice has opened, once it has begun
+        self._open_kinds: dict[int, str] = {}  # the type of each choice's latest call
 
     async def response(self) -> Response:
         if self._request.stream:
@@ -107,7 +110,7 @@ class ChatReply:
         if reply.reasoning:
             message["reasoning_content"] = reply.reasoning
         if reply.calls:
-            message["tool_calls"] = [_call(c.id, c.name, c.arguments) for c in reply.calls]
+            message["tool_calls"] = [self._call(c.id, c.name, c.arguments) for c in reply.calls]
         return message
 
     def _delta(self, piece: Piece) -> _Json:
@@ -123,15 +126,22 @@ class ChatReply:
 
     def _add_call(self, calls: list[_Json], event: Event, choice: int) -> None:
         if event.kind == "call":
-            calls.append({"index": self._calls[choice], **_call(event.call_id, event.text, "")})
-            self._calls[choice] += 1
-        elif calls:
-            calls[-1]["function"]["arguments"] += event.text
-        else:
-            function = {"arguments": event.text}
             calls.append(
-                {"index": self._calls[choice] - 1, "type": "function", "function": function}
+                {"index": self._calls[choice], **self._call(event.call_id, event.text, "")}
             )
+            self._calls[choice] += 1
+            self._open_kinds[choice] = calls[-1]["type"]
+            return
+        kind = self._open_kinds[choice]
+        if not calls:
+            calls.append(
+                {"index": self._calls[choice] - 1, "type": kind, kind: {_INPUTS[kind]: ""}}
+            )
+        calls[-1][kind][_INPUTS[kind]] += event.text
+
+    def _call(self, call_id: str, name: str, text: str) -> _Json:
+        kind = "custom" if self._turn.tools[name].custom else "function"
+        return {"id": call_id, "type": kind, kind: {"name": name, _INPUTS[kind]: text}}
 
     async def _prompt_fields(self) -> _Json:
         request, (prompt,) = self._request, self._turn.generation.prompts
@@ -147,7 +157,3 @@ class ChatReply:
     def _usage(self) -> _Json:
         details = {"completion_tokens_details": {"reasoning_tokens": self._turn.reasoning_tokens}}
         return usage(self._turn.generation, self._turn.completion_tokens) | details
-
-
-def _call(call_id: str, name: str, arguments: str) -> _Json:
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}

@@ -2,20 +2,26 @@
 
 import asyncio
 from collections.abc import Sequence
-from typing import Annotated, cast
+from dataclasses import replace
+from typing import Annotated, ClassVar, cast
 
 from fastapi import APIRouter, Response
 from pydantic import Field
 
 from headrace.app.http.routing import Admitted, JsonRoute
 from headrace.app.openai.completion_reply import CompletionOptions, CompletionReply
-from headrace.app.openai.sampling import Texts, TokenIds
+from headrace.app.openai.infill import Infill
+from headrace.app.openai.sampling import SamplingRequest, Texts, TokenIds
+from headrace.engine.errors import InvalidRequestError
 
 router = APIRouter(route_class=JsonRoute)
 
 
 class CompletionRequest(CompletionOptions):
+    unhonoured: ClassVar = SamplingRequest.unhonoured
+
     prompt: str | Texts | TokenIds | Annotated[list[TokenIds], Field(fail_fast=True)]
+    suffix: str = ""
     add_special_tokens: bool = True
 
     def prompts(self) -> Sequence[str | list[int]]:
@@ -29,7 +35,19 @@ async def create_completion(ctx: Admitted, request: CompletionRequest) -> Respon
     ctx.gateway.check_model(request.model)
     params, prompts = request.to_params(), request.prompts()
     texts = [prompt for prompt in prompts if isinstance(prompt, str)]
-    if texts and not request.add_special_tokens:
+    if suffix := request.suffix:
+        if request.echo or params.truncate_prompt_tokens is not None:
+            message = "suffix cannot be used with echo or truncate_prompt_tokens"
+            raise InvalidRequestError(message, "suffix")
+        infill, bos = Infill.of(ctx.gateway.engine.tokenizer), request.add_special_tokens
+        ctx.check(params, prompts)
+        ctx.gateway.check_text(len(suffix) * len(prompts), "suffix", must_fit=False)
+        prompts = await asyncio.to_thread(
+            lambda: [infill.prompt(prefix, suffix, add_bos=bos) for prefix in request.prompts()]
+        )
+        if not params.ignore_eos:
+            params = replace(params, stop_token_ids=[*params.stop_token_ids, *infill.end_token_ids])
+    elif texts and not request.add_special_tokens:
         ctx.check(params, texts)
         encode = ctx.gateway.engine.tokenizer.encode
         prompts = await asyncio.to_thread(

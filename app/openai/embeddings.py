@@ -17,7 +17,7 @@ from headrace.app.http.replies import JsonReply
 from headrace.app.http.routing import Admitted, JsonRoute, Schema
 from headrace.app.openai.sampling import Texts, TokenIds
 from headrace.engine.backends.batch import Floats
-from headrace.engine.errors import GenerationError, InvalidRequestError
+from headrace.engine.errors import ContextLengthError, GenerationError, InvalidRequestError
 from headrace.engine.frontend.async_engine import AsyncEngine
 from headrace.engine.frontend.generation import Generation
 
@@ -41,6 +41,7 @@ class EmbeddingRequest(Schema):
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Annotated[StrictInt, Field(ge=1)] | None = None
     truncate_prompt_tokens: Annotated[StrictInt, Field(ge=-1)] | None = None
+    truncate: bool | str | None = None  # true, or NVIDIA's "END", cuts an input to the context
     add_special_tokens: bool = True
     priority: int = 0
 
@@ -77,13 +78,20 @@ def _check(gateway: Gateway, request: EmbeddingRequest) -> None:
 def _tokenize(engine: AsyncEngine, request: EmbeddingRequest) -> list[list[int]]:
     """Truncation keeps the start, and the marker that closes a text, as models were trained."""
     tokenizer, most = engine.tokenizer, request.truncate_prompt_tokens
-    most = engine.limits.max_model_len if most == -1 else most
+    context = engine.limits.max_model_len
+    if most == -1 or request.truncate in (True, "END"):
+        most = context if most in (None, -1) else min(most or context, context)
     encode, prompts = partial(tokenizer.encode, add_special_tokens=request.add_special_tokens), []
-    for item in request.inputs():
+    for index, item in enumerate(request.inputs()):
         ids = encode(item, param="input") if isinstance(item, str) else item
         if most is not None and len(ids) > most:
             closing = ids[-1:] if ids[-1] in tokenizer.special_tokens else []
             ids = ids[: most - len(closing)] + closing
+        if len(ids) > context:
+            remedy = 'Shorten it, send "truncate": true, or start with --truncate-embeddings'
+            raise ContextLengthError(
+                context, f"but input[{index}] has {len(ids)}. {remedy}", "input"
+            )
         prompts.append(ids)
     return prompts
 

@@ -14,6 +14,12 @@ TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
 Texts = Annotated[list[str], Field(fail_fast=True)]
 
 _EMPTY: tuple[object, ...] = ("", [], {})
+_GUIDED: tuple[tuple[Literal["json", "regex", "choice", "grammar"], str], ...] = (
+    ("json", "guided_json"),
+    ("regex", "guided_regex"),
+    ("choice", "guided_choice"),
+    ("grammar", "guided_grammar"),
+)
 _SAME_NAME = (
     "n",
     "best_of",
@@ -64,6 +70,8 @@ class ResponseFormat(Schema):
         if self.type == "text":
             return None
         if self.type == "json_object":
+            if (schema := (self.model_extra or {}).get("schema")) not in (None, {}):  # llama.cpp's
+                return Grammar("json", _json_text(schema, param), param, strict=False)
             return Grammar("json_object", param=param)
         if self.type == "structural_tag":
             tag = {"type": self.type, **(self.model_extra or {})}
@@ -114,17 +122,16 @@ class SamplingRequest(Schema):
         "cache_salt": _EMPTY,
         "custom_logit_processor": _EMPTY,
         "dry_multiplier": (0,),
+        "dynatemp_range": (0,),
         "early_stopping": (False,),
         "ebnf": _EMPTY,
         "grammar": _EMPTY,
-        "guided_choice": (),
-        "guided_grammar": (),
-        "guided_json": (),
-        "guided_regex": (),
+        "guided_whitespace_pattern": (),
         "json_schema": (),
         "kv_transfer_params": _EMPTY,
         "logits_processors": _EMPTY,
         "logprob_token_ids": _EMPTY,
+        "lora": _EMPTY,
         "lora_path": _EMPTY,
         "mirostat": (0,),
         "no_repeat_ngram_size": (0,),
@@ -135,6 +142,7 @@ class SamplingRequest(Schema):
         "stop_regex": _EMPTY,
         "structural_tag": (),
         "top_a": (0,),
+        "top_n_sigma": (0, -1),
         "truncation_side": ("left",),
         "typical_p": (1,),
         "xtc_probability": (0,),
@@ -162,8 +170,13 @@ class SamplingRequest(Schema):
     seed: int | None = Field(None, ge=-(1 << 63), lt=1 << 64)
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
+    guided_json: dict[str, Any] | str | None = None  # vLLM's older names for its fields
+    guided_regex: str | None = None
+    guided_choice: Texts | None = None
+    guided_grammar: str | None = None
 
     max_tokens: int | None = None
+    n_predict: int | None = None  # llama.cpp's name for it; below 0, the rest of the context
     min_tokens: int = 0
     ignore_eos: bool = False
     stop: str | Texts = Field(default_factory=list)
@@ -179,9 +192,12 @@ class SamplingRequest(Schema):
     def to_grammar(self) -> Grammar | None:
         fields = (self.response_format, self.structured_outputs)
         grammars = [grammar for field in fields if field and (grammar := field.to_grammar())]
+        for kind, param in _GUIDED:
+            if (source := getattr(self, param)) is not None:
+                grammars.append(Grammar(kind, _json_text(source, param), param))
         if len(grammars) > 1:
-            message = "give either response_format or structured_outputs, not both"
-            raise InvalidRequestError(message, "structured_outputs")
+            message = f"give either {grammars[0].param} or {grammars[1].param}, not both"
+            raise InvalidRequestError(message, grammars[1].param)
         return grammars[0] if grammars else None
 
     def to_params(self, **overrides: Any) -> SamplingParams:
@@ -191,6 +207,8 @@ class SamplingRequest(Schema):
         values["stop"] = tuple(filter(None, stops))  # forms send "" for no stop string
         if "grammar" not in overrides:
             values["grammar"] = self.to_grammar()
+        if self.n_predict is not None:
+            overrides["max_tokens"] = self.n_predict if self.n_predict >= 0 else None
         return SamplingParams(**values | overrides)
 
 

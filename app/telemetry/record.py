@@ -4,6 +4,7 @@ import logging
 import re
 import time
 import uuid
+from http import HTTPStatus
 
 from headrace.app.errors import ApiError
 from headrace.engine.frontend.generation import Generation
@@ -12,6 +13,7 @@ from headrace.engine.params import SamplingParams
 logger = logging.getLogger("headrace")
 
 _FIT_REQUEST_ID = re.compile(r"[\w.:=+/@-]{1,128}", re.ASCII)
+_LONGEST_PARAM = 100  # characters; it may end in a key of the request's own
 
 
 class RequestRecord:
@@ -47,7 +49,10 @@ class RequestRecord:
             "seconds": round(time.monotonic() - self.began_at, 4),
         }
         if self.error:
-            fields["error"] = self.error.code  # never its message, which may quote the request
+            # Never its message, which may quote the request.
+            fields["error"] = self.error.code or HTTPStatus(self.error.status).name.lower()
+            if self.error.param:
+                fields["param"] = self.error.param[:_LONGEST_PARAM]
         for generation in self.generations[-1:]:
             fields["prompt_tokens"] = generation.prompt_tokens
             fields["cached_tokens"] = generation.cached_tokens

@@ -253,7 +253,7 @@ BAD_REQUESTS = [
             "seed": [1e30],
             "truncate_prompt_tokens": [0],
             "suffix": ["the end"],
-            "guided_json": [{}],
+            "guided_json": ["{"],
             "typical_p": [0.5],
         }.items()
         for value in values

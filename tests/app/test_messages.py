@@ -126,13 +126,16 @@ def test_max_tokens_past_the_context_means_the_rest_of_it(tiny_server):
     [
         ({"max_tokens": None}, "max_tokens"),
         ({"messages": []}, "messages"),
-        ({"messages": [{"role": "user", "content": "a" * 3000}]}, "context length"),
-        ({"messages": [{"role": "user", "content": [{"type": "document"}]}]}, "content[0].type"),
+        (
+            {"messages": [{"role": "user", "content": "a" * 3000}]},
+            "prompt is too long: 3019 tokens > 2048 maximum",
+        ),
+        ({"messages": [{"role": "user", "content": [{"type": "hologram"}]}]}, "content[0].type"),
         (
             {"messages": [{"role": "user", "content": [{"type": "tool_use", "name": "a"}]}]},
             "belongs",
         ),
-        ({"tools": [{"type": "web_search_20250305", "name": "a"}]}, "tools[0].type"),
+        ({"tools": [{"type": "function", "name": "a"}]}, "tools[0].type"),
         ({"tools": TOOLS, "tool_choice": {"type": "tool", "name": "other"}}, "other"),
     ],
 )

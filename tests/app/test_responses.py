@@ -8,7 +8,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 from headrace.app.chat.conversation import Message
 from headrace.app.chat.tool_formats import HERMES
 from headrace.app.errors import ApiError
-from headrace.app.openai.responses.store import ResponseStore
+from headrace.app.openai.responses.store import History, ResponseStore, Stored
 from tests.app.chatting import (
     ASK,
     CITY,
@@ -158,12 +158,12 @@ def test_a_response_is_private_to_its_key(serve, tmp_path):
 
 def test_a_full_store_drops_the_stalest_of_the_key_that_holds_most():
     store, history = ResponseStore(45_000), [Message("user", ["a" * 9000])]
-    store.put("modest", "m", b"{}", history)
+    store.put("modest", "m", Stored(b"{}", History(None, history)))
     for name in "abcdef":
-        store.put("greedy", name, b"{}", history)
+        store.put("greedy", name, Stored(b"{}", History(None, history)))
         store.get("greedy", "a")
-    store.put("greedy", "huge", b"{}", history * 5)
-    assert store.get("modest", "m").history == history
+    store.put("greedy", "huge", Stored(b"{}", History(None, history * 5)))
+    assert store.get("modest", "m").history.messages() == history
     assert [name for name in [*"abcdef", "huge"] if is_kept(store, name)] == ["a", "e", "f"]
 
 
@@ -180,10 +180,10 @@ def is_kept(store, name):
         ({"input": []}, "input"),
         ({"input": "a" * 3000}, "input"),
         ({"input": [{"role": "user"}]}, "input"),
-        ({"input": [{"type": "item_reference", "id": "a"}]}, "input[0].type"),
-        ({"input": [{"type": "function_call_output", "output": "a"}]}, "input"),
-        ({"max_output_tokens": 3000}, "max_output_tokens"),
-        ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
+        ({"input": [{"type": "hologram", "id": "a"}]}, "input[0].type"),
+        ({"input": [{"type": "function_call_output", "call_id": "a"}]}, "input"),
+        ({"max_output_tokens": 0}, "max_output_tokens"),
+        ({"tools": [{"type": "fnuction"}]}, "tools[0].type"),
         ({"text": {"format": {"type": "json_schema", "schema": {"type": "a"}}}}, "text.format"),
         ({"background": True}, "background"),
         ({"n": 2}, "n"),

@@ -1,18 +1,21 @@
 """POST /v1/responses, and GET and DELETE /v1/responses/{id}"""
 
 import asyncio
+from functools import partial
 from typing import Annotated
 
 import orjson
 from fastapi import APIRouter, Depends, Request, Response
 
-from headrace.app.gateway.turn import begin_turn
+from headrace.app.gateway.turn import begin_turn, omission_headers
 from headrace.app.http.replies import JsonReply
 from headrace.app.http.routing import Admitted, Authenticated, JsonRoute
 from headrace.app.http.streams import typed_stream
 from headrace.app.openai.chat_logprobs import MANY_LOGPROBS
+from headrace.app.openai.responses.items import InputItem, join_replies
 from headrace.app.openai.responses.request import ResponsesRequest
-from headrace.app.openai.responses.store import ResponseStore
+from headrace.app.openai.responses.store import History, ResponseStore, Stored
+from headrace.app.openai.responses.tools import own_tools
 from headrace.app.openai.responses.writer import Json, ResponseWriter
 
 router = APIRouter(route_class=JsonRoute)
@@ -35,12 +38,15 @@ Store = Annotated[ResponseStore, Depends(_store)]
 async def create_response(ctx: Admitted, store: Store, request: ResponsesRequest) -> Response:
     """Answer input items, which may continue a stored response."""
     ctx.gateway.check_model(request.model)
-    history = request.messages()
+    said = request.messages(partial(store.item, ctx.tenant))
+    brought, before = own_tools(request.brought_tools()), None
     if previous := request.previous_response_id:
-        history = [*store.get(ctx.tenant, previous, "previous_response_id").history, *history]
+        before = store.get(ctx.tenant, previous, "previous_response_id").history
+    history = History(before, said, brought)
+    conversation = request.conversation(history.messages(), history.tools())
     turn = await begin_turn(
         ctx,
-        request.conversation(history),
+        conversation,
         request.to_params(),
         streamed=request.stream,
         priority=request.priority,
@@ -51,23 +57,25 @@ async def create_response(ctx: Admitted, store: Store, request: ResponsesRequest
     def keep() -> bytes:
         body = orjson.dumps(writer.response)
         if request.store:
-            store.put(
-                ctx.tenant, writer.response["id"], body, [*history, writer.reply.as_message()]
-            )
+            output = writer.response["output"]
+            items = {item["id"]: InputItem.model_validate(item).to_message() for item in output}
+            after = History(before, [*said, *join_replies(items.values())], brought)
+            store.put(ctx.tenant, writer.response["id"], Stored(body, after, items))
         return body
 
     def end() -> list[Json]:
         keep()
         return [writer.end()]
 
+    headers = omission_headers(conversation)
     if request.stream:
-        return typed_stream(ctx, turn, writer, writer.error, end)
+        return typed_stream(ctx, turn, writer, writer.error, end, headers=headers)
     (piece,) = await turn.whole()
     if len(piece.output.logprobs or ()) > MANY_LOGPROBS:
         await asyncio.to_thread(list, writer.add(piece))
     else:
         list(writer.add(piece))
-    return Response(keep(), media_type=JsonReply.media_type)
+    return Response(keep(), headers=headers, media_type=JsonReply.media_type)
 
 
 @router.get("/v1/responses/{response_id}")

@@ -1,20 +1,51 @@
-"""Finished responses, kept in memory for `previous_response_id` and for retrieval."""
+"""Finished responses, kept in memory for `previous_response_id`, references and retrieval."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
-from headrace.app.chat.conversation import Message
+from headrace.app.chat.conversation import Message, Tool
 from headrace.app.errors import ApiError
 
 _OVERHEAD = 400  # bytes of Python objects around a response, a message, a part or a call
 
 
+class History:
+    """What one response added to the history before it, which it shares and may outlive."""
+
+    def __init__(
+        self, before: "History | None", messages: Sequence[Message], tools: Sequence[Tool] = ()
+    ) -> None:
+        """`tools` are those that input items brought."""
+        self.before = before
+        self._messages = messages
+        self._tools = tools
+        self.own_size = sum(map(_size, messages)) + sum(_OVERHEAD + len(repr(t)) for t in tools)
+        self.whole_size: int = self.own_size + (before.whole_size if before else 0)
+        self.holders = 0  # its stored response, and the held histories that continue it
+
+    def messages(self) -> list[Message]:
+        return [message for link in self._from_start() for message in link._messages]
+
+    def tools(self) -> list[Tool]:
+        return [tool for link in self._from_start() for tool in link._tools]
+
+    def _from_start(self) -> Iterator["History"]:
+        links = [self]
+        while links[-1].before:
+            links.append(links[-1].before)
+        return reversed(links)
+
+
 @dataclass(frozen=True)
 class Stored:
     body: bytes  # the response as JSON
-    history: Sequence[Message]  # every turn up to it, so that it outlives those before it
-    size: int
+    history: History  # every turn up to its end
+    items: Mapping[str, Message] = field(default_factory=dict)  # its output, by id
+
+    @property
+    def own_size(self) -> int:
+        return _OVERHEAD * (1 + len(self.items)) + len(self.body)
 
 
 class ResponseStore:
@@ -23,17 +54,19 @@ class ResponseStore:
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self._shelves: dict[str, OrderedDict[str, Stored]] = {}
+        self._owners: dict[tuple[str, str], str] = {}  # from a key and an item to its response
         self._sizes: Counter[str] = Counter()
 
-    def put(self, tenant: str, response_id: str, body: bytes, history: Sequence[Message]) -> None:
-        size = _OVERHEAD + len(body) + sum(map(_size, history))
-        if size > self._capacity:
+    def put(self, tenant: str, response_id: str, stored: Stored) -> None:
+        if stored.own_size + stored.history.whole_size > self._capacity:
             return
-        while self._sizes.total() + size > self._capacity:
-            ((greediest, _),) = self._sizes.most_common(1)
+        added = stored.own_size + _hold(stored.history)
+        while self._sizes.total() + added > self._capacity:
+            greediest = max(self._shelves, key=self._sizes.__getitem__)
             self.delete(greediest, next(iter(self._shelves[greediest])))
-        self._shelves.setdefault(tenant, OrderedDict())[response_id] = Stored(body, history, size)
-        self._sizes[tenant] += size
+        self._shelves.setdefault(tenant, OrderedDict())[response_id] = stored
+        self._owners.update({(tenant, item_id): response_id for item_id in stored.items})
+        self._sizes[tenant] += added
 
     def get(self, tenant: str, response_id: str, param: str | None = None) -> Stored:
         shelf = self._shelves.get(tenant)
@@ -44,9 +77,45 @@ class ResponseStore:
         shelf.move_to_end(response_id)
         return shelf[response_id]
 
+    def item(self, tenant: str, item_id: str) -> Message:
+        if (response_id := self._owners.get((tenant, item_id))) is None:
+            message = (
+                f"No item {item_id!r} is stored for this key. It may have expired, or `store` was "
+                "false; send the item itself."
+            )
+            raise ApiError(404, message, param="input", code="item_not_found")
+        return self.get(tenant, response_id).items[item_id]
+
     def delete(self, tenant: str, response_id: str) -> None:
-        self._sizes[tenant] -= self.get(tenant, response_id).size
+        stored = self.get(tenant, response_id)
+        self._sizes[tenant] -= stored.own_size + _release(stored.history)
+        for item_id in stored.items:
+            del self._owners[tenant, item_id]
         del self._shelves[tenant][response_id]
+        if not self._shelves[tenant]:
+            del self._shelves[tenant]
+
+
+def _hold(history: History | None) -> int:
+    """The bytes that were not held yet."""
+    size = 0
+    while history is not None:
+        history.holders += 1
+        if history.holders > 1:
+            break
+        size, history = size + history.own_size, history.before
+    return size
+
+
+def _release(history: History | None) -> int:
+    """The bytes that nothing holds any more."""
+    size = 0
+    while history is not None:
+        history.holders -= 1
+        if history.holders:
+            break
+        size, history = size + history.own_size, history.before
+    return size
 
 
 def _size(message: Message) -> int:

@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
-from headrace.app.chat.events import Event, Reply
+from headrace.app.chat.events import Event
 from headrace.app.errors import ApiError
 from headrace.app.gateway.gateway import Gateway
 from headrace.app.gateway.turn import Piece, Turn
@@ -20,7 +20,9 @@ _STREAMS = {
     "reasoning": "reasoning_text",
     "message": "output_text",
     "function_call": "function_call_arguments",
+    "custom_tool_call": "custom_tool_call_input",
 }
+_INPUTS = {"function_call": "arguments", "custom_tool_call": "input"}
 
 
 class ResponseWriter:
@@ -29,7 +31,6 @@ class ResponseWriter:
     def __init__(self, gateway: Gateway, request: ResponsesRequest, turn: Turn) -> None:
         self._gateway = gateway
         self._turn = turn
-        self.reply = Reply()
         self.response = _blank_response(gateway, request)
         self._sequence = 0
         self._item: Json | None = None  # the open one
@@ -40,8 +41,10 @@ class ResponseWriter:
         yield self._event("created", response=self.response)
         yield self._event("in_progress", response=self.response)
 
+    def keep_alive(self) -> Json:
+        return self._event("in_progress", response=self.response | {"output": []})
+
     def add(self, piece: Piece) -> Iterator[Json]:
-        self.reply.add(piece.events)
         if piece.output.logprobs:
             self._hold_scores(piece)
         for event in piece.events:
@@ -75,12 +78,17 @@ class ResponseWriter:
     def _open(self, event: Event) -> Iterator[Json]:
         item: Json
         if event.kind == "call":
+            tool = self._turn.tools[event.text]
+            kind = "custom_tool_call" if tool.custom else "function_call"
             item = {
-                "id": _new_id("fc"),
+                "type": kind,
+                "id": _new_id("ctc" if tool.custom else "fc"),
                 "call_id": event.call_id,
-                "name": event.text,
-                "arguments": "",
+                "name": tool.own_name,
+                _INPUTS[kind]: "",
             }
+            if tool.namespace:
+                item["namespace"] = tool.namespace
             self._part = {}
         elif event.kind == "reasoning":
             item = {"id": _new_id("rs"), "summary": [], "content": []}
@@ -100,7 +108,7 @@ class ResponseWriter:
         if self._part:
             self._part["text"] += text
         else:
-            item["arguments"] += text
+            item[_INPUTS[item["type"]]] += text
         if "logprobs" in self._part:
             fields["logprobs"], self._scores = self._scores, []
             self._part["logprobs"] += fields["logprobs"]
@@ -115,7 +123,8 @@ class ResponseWriter:
             yield self._about_item(done, **whole)
             yield self._about_item("content_part.done", part=self._part)
         else:
-            yield self._about_item(done, name=item["name"], arguments=item["arguments"])
+            field = _INPUTS[item["type"]]
+            yield self._about_item(done, name=item["name"], **{field: item[field]})
         yield self._event("output_item.done", output_index=self._index, item=item)
 
     def _finish(self, status: str) -> Iterator[Json]:
