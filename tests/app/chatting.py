@@ -99,10 +99,8 @@ def saying(server, text):
     tokens, grammars = [*engine.tokenizer.encode(text), EOS], inputs.constraints
 
     class Scripts:
-        async def create(self, params, eos):
-            return Script(
-                tokens, -(-engine.info.vocab_size // 32), await grammars.create(params, eos)
-            )
+        async def create(self, *request):
+            return Script(tokens, -(-engine.info.vocab_size // 32), await grammars.create(*request))
 
     inputs.constraints = Scripts()
     try:
