@@ -116,7 +116,13 @@ def test_a_documents_limit_and_a_separator_in_the_query(reranker):
 
 @pytest.mark.parametrize(
     ("model_type", "settings"),
-    [("xlm-roberta", {"pad_token_id": 1}), ("llama", {}), ("llama", {"pad_token_id": None})],
+    [
+        ("xlm-roberta", {"pad_token_id": 1}),
+        ("modernbert", {"local_attention": 8}),
+        ("deberta-v2", {"relative_attention": True, "pooler_hidden_size": 64}),
+        ("llama", {}),
+        ("llama", {"pad_token_id": None}),
+    ],
 )
 def test_other_rerankers(serve, tmp_path, model_type, settings):
     logits = save_classifier(tmp_path, model_type, **settings)

@@ -123,14 +123,22 @@ def test_bfloat16_weights(tmp_path):
     assert 0 < distances.mean() < 0.04
 
 
-def test_the_text_model_of_a_vision_wrapper(tmp_path):
-    vision = {"depth": 1, "hidden_size": 32, "num_heads": 2, "out_hidden_size": 64}
-    config = transformers.Qwen3_5Config(text_config=SIZES | DELTA, vision_config=vision)
-    model = sharpen(transformers.Qwen3_5ForConditionalGeneration(config))
+@pytest.mark.parametrize(
+    ("model_type", "vision"),
+    [
+        ("qwen3_5", {"depth": 1, "num_heads": 2, "out_hidden_size": 64}),
+        ("llama4", {"num_hidden_layers": 1, "projector_input_dim": 8, "projector_output_dim": 8}),
+    ],
+)
+def test_the_text_model_of_a_vision_wrapper(tmp_path, model_type, vision):
+    text, vision = SIZES | CASES[f"{model_type}_text"], vision | {"hidden_size": 32}
+    config = transformers.AutoConfig.for_model(model_type, text_config=text, vision_config=vision)
+    model = sharpen(transformers.AutoModelForImageTextToText.from_config(config))
     model.save_pretrained(tmp_path)
     save_tokenizer(tmp_path)
     engine = start(tmp_path)
-    assert not list(engine.core.runner.model._model.model.model.visual.modules())[1:]
+    kept = engine.core.runner.model._model.model.modules()
+    assert not [module for module in kept if type(module).__name__.endswith("VisionModel")]
     assert_matches(engine, model)
 
 

@@ -21,9 +21,10 @@ class SplitModel:
     def __init__(self, model: Any, called: set[nn.Module]) -> None:
         """`called` holds the modules that a trial ran."""
         self.model = model
-        table = model.get_input_embeddings()
+        table, head = model.get_input_embeddings(), model.get_output_embeddings()
         inner = (module for module in model.modules() if module in called and module is not model)
-        self._body: Any = next(module for module in inner if table in module.modules())
+        # The outermost with the table and not the head: a wrapper may hold a whole causal model.
+        self._body: Any = next(m for m in inner if {table, head} & set(m.modules()) == {table})
         self._output_type: Any = None
         self._arguments = inspect.signature(model.forward).parameters
         self._cache_name = cache_argument(model)
