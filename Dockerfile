@@ -55,9 +55,9 @@ CMD ["launch", "--help"]
 
 
 FROM base AS server
-RUN install --directory --owner headrace --group headrace /models
-ENV HEADRACE_HOST=0.0.0.0 HEADRACE_PORT=8000 HF_HOME=/models
-VOLUME /models
+RUN install --directory --owner headrace --group headrace /models /data
+ENV HEADRACE_HOST=0.0.0.0 HEADRACE_PORT=8000 HF_HOME=/models XDG_DATA_HOME=/data
+VOLUME /models /data
 EXPOSE 8000
 # The start period covers a first download. http.client, unlike urllib, ignores proxy variables.
 HEALTHCHECK --interval=15s --timeout=5s --start-period=30m \

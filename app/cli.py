@@ -1,5 +1,9 @@
-"""The `headrace` command. Only `serve`, once it runs, imports the web stack and torch."""
+"""The `headrace` command. Only a command that runs a model imports the web stack and torch."""
 
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -42,8 +46,32 @@ def serve(**given: Any) -> None:
     """
     from headrace.app.process.launch import launch
 
-    try:
+    with _one_line_errors():
         launch(flags.to_settings(given))
+
+
+def run_batch(
+    *,
+    input_file: Annotated[
+        Path, typer.Option("--input-file", "-i", help="Requests, in OpenAI's batch format.")
+    ],
+    output_file: Annotated[Path, typer.Option("--output-file", "-o", help="Where the answers go.")],
+    **given: Any,
+) -> None:
+    """Answer a file of requests without a server. Run it again to resume.
+
+    It takes the model and the flags of `serve`.
+    """
+    from headrace.app.process import run_batch
+
+    with _one_line_errors():
+        raise typer.Exit(run_batch.run_batch(input_file, output_file, flags.to_settings(given)))
+
+
+@contextmanager
+def _one_line_errors() -> Iterator[None]:
+    try:
+        yield
     except StartupError as error:
         typer.echo(f"error: {' '.join(str(error).split())}", err=True)
         raise typer.Exit(1) from None
@@ -51,6 +79,11 @@ def serve(**given: Any) -> None:
 
 serve.__signature__ = flags.signature()  # type: ignore[attr-defined]
 cli.command(cls=flags.SettingsCommand)(serve)
+*_files, _ = inspect.signature(run_batch).parameters.values()
+run_batch.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+    [*_files, *flags.signature().parameters.values()]
+)
+cli.command(cls=flags.SettingsCommand)(run_batch)
 cli.command(cls=flags.SectionedCommand)(bench)
 
 

@@ -7,10 +7,9 @@ x-server: &server
   environment:
     HEADRACE_API_KEY: ${HEADRACE_API_KEY:?choose the key that clients will send}
     HEADRACE_MODEL: ${HEADRACE_MODEL:-HuggingFaceTB/SmolLM2-360M-Instruct}
+    HEADRACE_DATA_DIR: /data
     HEADRACE_DRAIN_TIMEOUT: "60"
     HF_TOKEN: ${HF_TOKEN:-}
-  volumes:
-    - models:/models
   networks:
     default:
       aliases: [headrace] # Prometheus scrapes whichever servers answer to this name
@@ -33,6 +32,7 @@ services:
       args:
         TORCH_INDEX_URL: ${TORCH_INDEX_URL:-}
     ports: ["127.0.0.1:8000:8000"]
+    volumes: ["models:/models", "cpu-data:/data"] # a data folder belongs to one server
 
   gpu:
     <<: *server
@@ -43,6 +43,7 @@ services:
       context: ..
       target: cuda
     ports: ["127.0.0.1:8001:8000"]
+    volumes: ["models:/models", "gpu-data:/data"]
     deploy:
       resources:
         reservations:
@@ -82,4 +83,6 @@ secrets:
 
 volumes:
   models:
+  cpu-data:
+  gpu-data:
   prometheus:

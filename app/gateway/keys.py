@@ -51,6 +51,11 @@ class Keyring:
     def names(self) -> list[str]:
         return [key.name for key in self._by_digest.values()] or [_ANONYMOUS]
 
+    def named(self, name: str) -> Key | None:
+        """For work that goes on after its request has ended."""
+        keys = self._by_digest.values() if self.required else [self.anonymous]
+        return next((key for key in keys if key.name == name), None)
+
     def authenticate(self, headers: Mapping[str, str]) -> Key:
         """From HTTP's headers or gRPC's metadata. Raises a 401."""
         if not self.required:

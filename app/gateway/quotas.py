@@ -6,6 +6,7 @@ from collections.abc import Callable
 from headrace.app.errors import ApiError
 
 _CONCURRENCY_RETRY = 1.0  # seconds; when another call of the key will end is not known
+_SPARE_POLL = 0.01  # seconds
 
 
 class Allowance:
@@ -45,6 +46,17 @@ class Quota:
         self._allowances = {unit: Allowance(rate) for unit, rate in rates.items() if rate}
         self._max_concurrent = max_concurrent
         self._concurrent = 0
+
+    @property
+    def is_limited(self) -> bool:
+        return bool(self._allowances or self._max_concurrent)
+
+    def seconds_until_spare(self) -> float:
+        """Background work leaves half of each limit to the key's live requests."""
+        waits = [a.seconds_until(max(1, a.limit / 2)) for a in self._allowances.values()]
+        if self._max_concurrent and self._concurrent >= max(1, self._max_concurrent // 2):
+            waits.append(_SPARE_POLL)
+        return max(waits, default=0.0)
 
     def enter(self) -> None:
         """Count one more call, or raise a 429."""

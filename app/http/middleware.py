@@ -17,6 +17,7 @@ from headrace.app.settings import Settings
 _PUBLIC_PATHS = ("/health", "/ready", "/ping", "/", "/favicon.ico")
 _PUBLIC_PREFIX = "/static/"  # the playground's files
 _POLLED_PATHS = ("/health", "/ready", "/ping", "/load", "/metrics")
+_UPLOAD = ("POST", "/v1/files")  # its route reads the body as it comes, under limits of its own
 _CLOSE = {"connection": "close"}  # the rest of the body will not be read
 
 
@@ -71,6 +72,9 @@ class _Exchange:
         self._body: bytes | None = None
 
     async def run(self, app: ASGIApp, scope: Scope, headers: Headers) -> None:
+        if (scope["method"], scope["path"]) == _UPLOAD:
+            await app(scope, self._receive, self.send)
+            return
         self._body = await self._read_body(int(headers.get("content-length", 0)))
         if self._body is None:
             self._ctx.status = CLIENT_LEFT

@@ -1,11 +1,13 @@
 """The HTTP application: every route, behind the middleware."""
 
 from fastapi import FastAPI, Request
+from starlette.datastructures import State
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from headrace.app import anthropic, web
+from headrace.app.batches import routes as batches
 from headrace.app.errors import ApiError
 from headrace.app.gateway.gateway import Gateway
 from headrace.app.http import status
@@ -32,6 +34,8 @@ _ROUTERS = (
     responses.router,
     anthropic.router,
     sessions.router,
+    batches.router,
+    batches.upload_router,
     models.router,
     tokenize.router,
     status.router,
@@ -40,7 +44,8 @@ _ROUTERS = (
 _ERROR = {"description": "A JSON object whose `error.message` names the cause."}
 
 
-def create_app(gateway: Gateway) -> ASGIApp:
+def create_app(gateway: Gateway, state: State) -> ASGIApp:
+    """`state` is where routes find their stores."""
     root_path = gateway.settings.root_path.rstrip("/")
     api = FastAPI(
         title="Headrace",
@@ -52,6 +57,7 @@ def create_app(gateway: Gateway) -> ASGIApp:
         exception_handlers={HTTPException: _routing_error},
         telemetry={"tracing": False, "metrics": False, "logs": False},  # ours covers gRPC too
     )
+    api.state = state
     for router in _ROUTERS:
         api.include_router(router)
     api.add_middleware(RequestMiddleware, gateway=gateway)

@@ -34,7 +34,7 @@ def launch(settings: Settings, load_model: Callable[[EngineOptions], Any] | None
     check_certificate(settings)
     gc.disable()  # importing makes millions of objects, and next to no garbage
     engine = Launch(EngineOptions(**settings.engine_options()), set_up_logging, load_model)
-    with bind(settings) as listener, _engine_starting(engine, settings.engine_process) as loaded:
+    with bind(settings) as listener, engine_starting(engine, settings.engine_process) as loaded:
         # Imported only now, while a child process imports torch on another core.
         import uvloop
 
@@ -53,7 +53,7 @@ def launch(settings: Settings, load_model: Callable[[EngineOptions], Any] | None
 
 
 @contextmanager
-def _engine_starting(launch: Launch, own_process: bool) -> Iterator[Callable[[], EngineClient]]:
+def engine_starting(launch: Launch, own_process: bool) -> Iterator[Callable[[], EngineClient]]:
     """Yields the function that waits until the engine has loaded."""
     if not own_process:
         yield partial(_load_here, launch)

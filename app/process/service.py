@@ -8,11 +8,13 @@ import time
 from collections.abc import Callable, Iterator
 
 import uvicorn
+from starlette.datastructures import State
 
 from headrace.app.gateway.gateway import Gateway
 from headrace.app.http.connection import guarded_protocol
 from headrace.app.http.listener import BACKLOG
 from headrace.app.process.application import create_app
+from headrace.app.process.stored_state import stored_state
 from headrace.engine.scheduling.executor import FairExecutor
 
 logger = logging.getLogger("headrace")
@@ -70,8 +72,9 @@ class Service:
         await gateway.engine.client.connect(on_stop_signal=self._begin_drain)
         await gateway.engine.prepare_grammars()
         _ = gateway.vocabulary.longest_token  # holds the GIL, so not among streams
+        state = State()
         config = uvicorn.Config(
-            create_app(gateway),
+            create_app(gateway, state),
             http=guarded_protocol(settings.client_timeout),
             ws="none",
             lifespan="off",
@@ -94,6 +97,7 @@ class Service:
 
         async def drain() -> None:
             await self._stopping.wait()
+            await batches.stop()
             deadline = time.monotonic() + settings.drain_timeout
             await gateway.drain(settings.drain_timeout)
             while http.unsent_replies() and time.monotonic() < deadline and not self._hurried:
@@ -102,7 +106,10 @@ class Service:
             if grpc is not None:
                 await grpc.stop(_FINAL_GRACE)
 
-        async with asyncio.TaskGroup() as tasks:
+        async with (
+            stored_state(gateway, state, self.port) as batches,
+            asyncio.TaskGroup() as tasks,
+        ):
             tasks.create_task(drain())
             tasks.create_task(http.serve([self._listener]))
         if cut := http.unsent_replies():

@@ -25,6 +25,7 @@ VALUES = {
     "log_level": "error",
     "gpu_memory_utilization": 0.5,
     "early_exit_threshold": 0.5,
+    "data_dir": Path("data"),
     "download_dir": Path("models"),
     "ssl_certfile": Path("cert.pem"),
     "ssl_keyfile": Path("key.pem"),

@@ -61,6 +61,15 @@ def test_compose_names_files_and_targets_that_exist():
             assert source in COMPOSE["volumes"] or (DEPLOY / source).is_file()
 
 
+def test_each_server_has_a_data_volume_of_its_own():
+    folder = COMPOSE["x-server"]["environment"]["HEADRACE_DATA_DIR"]
+    mounts = [v.split(":") for name in ("cpu", "gpu") for v in COMPOSE["services"][name]["volumes"]]
+    assert len({source for source, target in mounts if target == folder}) == 2
+    (worker,) = files.pod("base/workers.yaml")["spec"]["containers"]
+    assert {"name": "HEADRACE_DATA_DIR", "value": folder} in worker["env"]
+    assert {"name": "data", "mountPath": folder} in worker["volumeMounts"]
+
+
 def test_hadolint():
     run("hadolint", ROOT / "Dockerfile")
 
@@ -75,6 +84,7 @@ def test_compose_config():
     ("folder", "image"),
     [
         ("base", "headrace:cpu"),
+        ("overlays/batches", "headrace:cpu"),
         ("overlays/gpu", "headrace:cuda"),
         ("overlays/router", "headrace-router:0.1.0"),
     ],

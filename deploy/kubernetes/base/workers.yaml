@@ -35,6 +35,7 @@ spec:
           envFrom:
             - configMapRef: {name: headrace}
           env:
+            - {name: HEADRACE_DATA_DIR, value: /data}
             - name: HEADRACE_API_KEY
               valueFrom:
                 secretKeyRef: {name: headrace, key: api-key}
@@ -68,9 +69,11 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: models, mountPath: /models}
+            - {name: data, mountPath: /data}
             - {name: tmp, mountPath: /tmp}
       volumes:
         - {name: models, emptyDir: {}}
+        - {name: data, emptyDir: {}} # outlasts a crash, but not the pod: see overlays/batches
         - {name: tmp, emptyDir: {}}
 ---
 apiVersion: policy/v1

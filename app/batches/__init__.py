@@ -1,0 +1,1 @@
+"""OpenAI's files and batches, and `headrace run-batch`."""

@@ -1,0 +1,88 @@
+"""A batch from one file to another, with no server. Its progress is kept beside the output."""
+
+import asyncio
+import hashlib
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from headrace.app.batches.endpoints import URLS, Endpoints
+from headrace.app.batches.ledger import Ledger, Tally
+from headrace.app.batches.lines import Answer, Json, scan
+from headrace.app.batches.runner import LineRunner
+from headrace.app.batches.schema import batch_database
+from headrace.app.gateway.gateway import Gateway
+from headrace.app.settings import Settings
+from headrace.app.storage.data_dir import DataDir, storage_errors, sync_folder
+from headrace.engine.errors import StartupError
+
+
+class OfflineBatch:
+    def __init__(self, source: Path, target: Path, settings: Settings) -> None:
+        self._source = source
+        self._target = target.resolve()
+        self._settings = settings
+        self.folder = DataDir(self._target.with_name(f"{self._target.name}.progress"))
+        self._database = batch_database(self.folder)
+        self._ledger = Ledger(self._database, self._identify())
+
+    async def prepare(self) -> list[Json]:
+        """Read the input, unless an earlier run has. Returns the first of its bad lines."""
+        if await self._ledger.has_company():
+            raise StartupError(
+                f"{self.folder.path} holds the progress of another input or model: "
+                "delete it to start again, or choose another output file"
+            )
+        if (await self.tally()).scanned:
+            return []
+        with storage_errors(), self._source.open("rb") as file:
+            return await self._ledger.fill(scan(file, URLS, self._settings))
+
+    async def tally(self) -> Tally:
+        return await self._ledger.tally()
+
+    async def run(self, gateway: Gateway, on_stored: Callable[[int], object]) -> None:
+        async def store(answers: list[Answer]) -> None:
+            await self._ledger.record(answers)
+            on_stored(len(answers))
+
+        runner = LineRunner(Endpoints(gateway), gateway.keys.anonymous, store)
+        await runner.run(self._ledger, self._source)
+
+    async def finish(self) -> None:
+        """The output appears whole, and only then does the progress go."""
+        draft = self.folder.path / "output"
+        with storage_errors():
+            with draft.open("wb") as file:
+                await self._ledger.export(file, file)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(self._target)
+            sync_folder(self._target.parent)
+        await self.discard()
+
+    async def close(self) -> None:
+        await self._database.close()
+        self.folder.release()
+
+    async def discard(self) -> None:
+        await self.close()
+        await asyncio.to_thread(shutil.rmtree, self.folder.path, ignore_errors=True)
+
+    def _identify(self) -> str:
+        """Answers carry over only to the same input and the same model."""
+        source, target = self._source, self._target
+        try:
+            if source.exists() and not source.is_file():
+                raise StartupError(f"{source} is not a plain file, which is needed to resume")
+            if target.exists() and not target.is_file():
+                raise StartupError(f"the output {target} is not a plain file")
+            if target.exists() and target.samefile(source):
+                raise StartupError("the output would overwrite the input")
+            with source.open("rb") as file:
+                digest = hashlib.file_digest(file, "sha256")
+        except OSError as error:
+            raise StartupError(f"cannot read {error.filename}: {error.strerror}") from None
+        digest.update(os.fsencode(self._settings.model))
+        return digest.hexdigest()[:32]

@@ -1,0 +1,65 @@
+"""The stored format of files and batches. A change to it needs a new version and a migration."""
+
+from headrace.app.storage.data_dir import DataDir
+from headrace.app.storage.database import Database
+
+VERSION = 1
+
+_SCHEMA = """
+CREATE TABLE files (  -- the content is in files/ID
+    id TEXT PRIMARY KEY,
+    tenant TEXT NOT NULL,
+    filename TEXT NOT NULL,
+    purpose TEXT NOT NULL,
+    bytes INTEGER NOT NULL,
+    created_at INTEGER NOT NULL,
+    expires_at INTEGER NOT NULL
+);
+CREATE INDEX files_by_tenant ON files (tenant, id);
+
+CREATE TABLE batches (
+    id TEXT PRIMARY KEY,
+    tenant TEXT NOT NULL,
+    input_file_id TEXT NOT NULL,
+    output_lifetime INTEGER NOT NULL,
+    ended_at INTEGER,
+    document TEXT NOT NULL  -- OpenAI's batch object, less what is in tallies
+);
+CREATE INDEX batches_by_tenant ON batches (tenant, id);
+
+CREATE TABLE tallies (
+    batch TEXT PRIMARY KEY,
+    scanned INTEGER NOT NULL DEFAULT 0,  -- whether all of its lines are in
+    total INTEGER NOT NULL DEFAULT 0,
+    completed INTEGER NOT NULL DEFAULT 0,
+    failed INTEGER NOT NULL DEFAULT 0,
+    bytes INTEGER NOT NULL DEFAULT 0,  -- of its lines and answers
+    input_tokens INTEGER NOT NULL DEFAULT 0,
+    cached_tokens INTEGER NOT NULL DEFAULT 0,
+    output_tokens INTEGER NOT NULL DEFAULT 0,
+    reasoning_tokens INTEGER NOT NULL DEFAULT 0
+);
+
+CREATE TABLE lines (
+    batch TEXT NOT NULL,
+    number INTEGER NOT NULL,
+    offset INTEGER NOT NULL,
+    length INTEGER NOT NULL,
+    custom_id TEXT,
+    prefix BLOB NOT NULL,
+    PRIMARY KEY (batch, number)
+) WITHOUT ROWID;
+CREATE INDEX lines_by_prefix ON lines (batch, prefix, number);
+
+CREATE TABLE answers (
+    batch TEXT NOT NULL,
+    number INTEGER NOT NULL,
+    ok INTEGER NOT NULL,
+    record BLOB NOT NULL,
+    PRIMARY KEY (batch, number)
+)
+"""
+
+
+def batch_database(folder: DataDir) -> Database:
+    return Database(folder, "batches.sqlite3", _SCHEMA, VERSION)
