@@ -96,10 +96,6 @@ class Checkpoint:
                 folder, trust_remote_code=False, **options
             )
 
-    @property
-    def parameters(self) -> int:
-        return sum(math.prod(stored.shape) for stored in self._stored.values())
-
     def loaded_bytes(self, itemsize: int) -> int:
         """With floats of this size. Bytes, as of MXFP4, stay as they are."""
         return sum(

@@ -34,7 +34,8 @@ _LLAMA_DEFAULTS = {
 # Checkpoints that keep a decoder under `text_config`, and its type if they do not name one.
 _WRAPPERS = {"idefics3": "llama", "gemma3": "gemma3_text", "mistral3": "mistral"}
 _WRAPPERS |= {
-    name: f"{name}_text" for name in ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")
+    name: f"{name}_text"
+    for name in ("gemma4", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")
 }
 
 
@@ -168,9 +169,10 @@ def find_model_config(config: Config) -> ModelConfig | None:
     if config["model_type"] in _WRAPPERS:
         config = _text_config(config)
     family = FAMILIES.get(config["model_type"])
-    if family is None or config.get("final_logit_softcapping"):
+    if family is None or (config.get("final_logit_softcapping") and not family.caps_logits):
         return None
-    if config.get("use_bidirectional_attention") or config.get("is_causal") is False:
+    both_ways = config.get("use_bidirectional_attention")
+    if (both_ways and both_ways != "vision") or config.get("is_causal") is False:
         return None
     if family is FAMILIES["mistral"] and config.get("layer_types"):  # a Ministral by another name
         return None

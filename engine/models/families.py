@@ -27,6 +27,10 @@ def _all_but_every_nth(config: Config, layer: int) -> bool:
     return _listed(config, layer, otherwise=(layer + 1) % config["sliding_window_pattern"] > 0)
 
 
+def _never_the_last(config: Config, layer: int) -> bool:
+    return layer + 1 < config["num_hidden_layers"] and _all_but_every_nth(config, layer)
+
+
 def _if_enabled(config: Config, layer: int) -> bool:
     return bool(config.get("use_sliding_window"))
 
@@ -69,6 +73,7 @@ class Family:
     norm_offset: float = 0.0  # added to every norm's stored weight
     scales_embedding: bool = False  # by the root of the hidden size
     multipliers: bool = False  # config.json scales the embedding, scores, branches and logits
+    caps_logits: bool = False  # honours `final_logit_softcapping`
     learned_sinks: bool = False
     activation: Activation | None = None  # whatever config.json says
     interleaves_gate: bool = False  # an expert's gate and up are stored row by row in turn
@@ -100,6 +105,17 @@ _QWEN2_VL_DEFAULTS = _QWEN_DEFAULTS | {
 }
 _QWEN3_VL_DEFAULTS = _QWEN_DEFAULTS | {"max_position_embeddings": 128000, "rope_theta": 5e5}
 _QWEN_MOE_DEFAULTS = {"hidden_size": 2048, "num_hidden_layers": 24}
+_GEMMA_DEFAULTS = {
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "max_position_embeddings": 131072,
+    "tie_word_embeddings": True,
+    "sliding_window_pattern": 6,
+}
 _EIGHT_EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2}
 
 FAMILIES = {
@@ -228,19 +244,11 @@ FAMILIES = {
     "gemma3_text": Family(
         architecture="Gemma3ForCausalLM",
         defaults={
+            **_GEMMA_DEFAULTS,
             "vocab_size": 262208,
-            "hidden_size": 2304,
-            "intermediate_size": 9216,
             "num_hidden_layers": 26,
-            "num_attention_heads": 8,
-            "num_key_value_heads": 4,
-            "head_dim": 256,
-            "hidden_activation": "gelu_pytorch_tanh",
-            "max_position_embeddings": 131072,
-            "tie_word_embeddings": True,
             "query_pre_attn_scalar": 256,
             "sliding_window": 4096,
-            "sliding_window_pattern": 6,
             "rope_theta": 1e6,
             "rope_local_base_freq": 1e4,
         },
@@ -250,6 +258,28 @@ FAMILIES = {
         branch_norms=("post_attention_layernorm", "post_feedforward_layernorm"),
         norm_offset=1.0,
         scales_embedding=True,
+    ),
+    "gemma4_text": Family(  # gemma4.py has the rest
+        architecture="Gemma4ForCausalLM",
+        defaults={
+            **_GEMMA_DEFAULTS,
+            "vocab_size": 262144,
+            "num_hidden_layers": 30,
+            "global_head_dim": 512,
+            "hidden_size_per_layer_input": 256,
+            "sliding_window": 512,
+            "rope_parameters": {
+                "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+                "full_attention": {
+                    "rope_type": "proportional",
+                    "rope_theta": 1e6,
+                    "partial_rotary_factor": 0.25,
+                },
+            },
+        },
+        slides=_never_the_last,
+        scales_embedding=True,
+        caps_logits=True,
     ),
     "phi3": Family(
         architecture="Phi3ForCausalLM",

@@ -9,6 +9,8 @@ from headrace.engine.models.base import Model
 from headrace.engine.models.checkpoint import Checkpoint
 from headrace.engine.models.config import find_model_config
 from headrace.engine.models.decoder import Decoder
+from headrace.engine.models.families import FAMILIES
+from headrace.engine.models.gemma4_weights import Gemma4Weights
 from headrace.engine.models.hub import one_line
 from headrace.engine.models.looped import load_looped
 from headrace.engine.models.pooling import Pooling
@@ -43,6 +45,8 @@ def _build(checkpoint: Checkpoint, options: EngineOptions, backend: Backend) -> 
         find_model_config(config) if all(name.endswith(_WITH_A_HEAD) for name in names) else None
     )
     if tuned and (pooling is None or pooling.is_a_decoders):
+        if tuned.family is FAMILIES["gemma4_text"]:
+            return Gemma4Weights(checkpoint, tuned, backend, options.max_model_len).load()
         weights = DecoderWeights(checkpoint, tuned, backend, options.max_model_len)
         if config["model_type"] == "ouro":
             return load_looped(weights, options)

@@ -23,6 +23,10 @@ def build_rope(parameters: Parameters, head_dim: int, context: int, device: torc
             pass
         case "linear":
             frequencies /= parameters["factor"]
+        case "proportional":  # a whole head's frequencies, of which the slowest stand still
+            frequencies = frequencies[: width // 2] ** (width / head_dim)
+            frequencies = torch.nn.functional.pad(frequencies, (0, head_dim // 2 - width // 2))
+            frequencies /= parameters["factor"]
         case "llama3":
             frequencies = _llama3(frequencies, parameters)
         case "yarn":

@@ -124,8 +124,9 @@ class DecoderWeights:
         if config.has_experts(index):
             experts = load_experts(self.checkpoint, config, self.backend, self._body + at)
             return replace(layer, experts=experts)
+        gate_up = self._gate_up(f"{at}.mlp", config.mlp_size)
         down = self.linear(config.mlp_size, {f"{at}.mlp.down_proj": hidden})
-        return replace(layer, gate_up=self._gate_up(f"{at}.mlp"), down=down)
+        return replace(layer, gate_up=gate_up, down=down)
 
     def _sinks(self, at: str) -> Tensor | None:
         if not self.config.family.learned_sinks:
@@ -133,14 +134,14 @@ class DecoderWeights:
         sinks = self.checkpoint.weight(f"{self._body}{at}.self_attn.sinks", self.config.heads)
         return sinks.to(self.backend.device, torch.float32, copy=True)
 
-    def _gate_up(self, at: str) -> Linear:
+    def _gate_up(self, at: str, inner: int) -> Linear:
         config = self.config
         parts = {"gate_up": 2} if config.family.fused else {"gate": 1, "up": 1}
-        outputs = {f"{at}.{part}_proj": count * config.mlp_size for part, count in parts.items()}
+        outputs = {f"{at}.{part}_proj": count * inner for part, count in parts.items()}
         gate, up = (
             half
             for name, size in outputs.items()
-            for half in self._weight(name, size, config.hidden_size).split(config.mlp_size)
+            for half in self._weight(name, size, config.hidden_size).split(inner)
         )
         assert config.activation is not None
         return self.backend.pack_gated(gate, up, config.activation, self._bias(outputs))

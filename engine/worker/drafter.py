@@ -15,7 +15,7 @@ class Drafter:
     """Sees every token that the target does, so shared and cached blocks are valid for both."""
 
     def __init__(self, model: Model, batch: PersistentBatch, blocks: int, block_size: int) -> None:
-        self.cache = model.backend.allocate_cache(model.cache_shape, blocks, block_size)
+        self.cache = model.allocate_cache(model.cache_shape, blocks, block_size)
         model.bind(self.cache)
         self._model = model
         self._batch = batch

@@ -68,7 +68,6 @@ CASES = {
     "qwen3_next": DELTA | EXPERTS | {"num_experts": 4},
 }
 MORE_CASES = {
-    "gemma4_text": {"sliding_window": 11, "vocab_size_per_layer_input": VOCAB, "head_dim": 16},
     "qwen3_5_moe_text": DELTA | EXPERTS | {"num_experts": 4},
     "qwen2_moe": {"use_sliding_window": True, "sliding_window": 8, "num_experts": 4},
     "rwkv": PLAIN | {"max_position_embeddings": ..., "context_length": 128},  # a cache of lists
