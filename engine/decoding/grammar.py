@@ -3,7 +3,8 @@
 import functools
 import re
 from collections.abc import Mapping
-from typing import Self
+from dataclasses import replace
+from typing import Any, Self
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -13,7 +14,8 @@ from headrace.engine.decoding.constraint import Constraint
 from headrace.engine.decoding.grammar_lark import LarkWriter
 from headrace.engine.decoding.grammar_tags import write_grammar
 from headrace.engine.decoding.grammar_trial import try_grammar
-from headrace.engine.errors import GenerationError, InvalidRequestError
+from headrace.engine.decoding.schemas.fitting import Fitted, fit, may_fail_late
+from headrace.engine.errors import InvalidRequestError
 from headrace.engine.models.tokenizer import Tokenizer
 from headrace.engine.params import Grammar, Reasoning
 
@@ -22,7 +24,22 @@ _HARMLESS_CHARACTERS = 6000  # too few to overflow a stack or to take seconds
 _MOST_DICTATED_BYTES = 32_768  # llguidance tokenizes all that are left again at every step
 _CACHED_GRAMMARS = 64
 _LIMITS = LLParserLimits(verbose_errors=False)
+# A schema is never ambiguous, so it can be allowed wide objects and patterns with length limits.
+_SCHEMA_LIMITS = LLParserLimits(
+    max_items_in_row=20_000, step_max_items=500_000, step_lexer_fuel=2_000_000, verbose_errors=False
+)
 _LONGEST_CAUSE = 400
+_REHEARSED_TOKENS = 6
+_NOT_JSON = ("regex", "choice", "grammar")
+_JSON_NESTING = re.compile(r'"(?:\\.|[^"\\])*+"?|[][{}]')
+
+
+class GrammarError(InvalidRequestError):
+    """The request's own fault even in mid-reply, so that clients do not send it again."""
+
+    def __init__(self, cause: str, param: str) -> None:
+        super().__init__(f"{param} is invalid or unsupported: {cause}", param)
+        self.cause = cause
 
 
 class GrammarCompiler:
@@ -57,26 +74,86 @@ class GrammarCompiler:
         try:
             if len(grammar.source) > MAX_GRAMMAR_CHARACTERS:
                 raise ValueError(f"it is longer than {MAX_GRAMMAR_CHARACTERS} characters")
-            return self._start_of(grammar, reasoning).fork()
-        except (ValueError, GenerationError, RecursionError) as error:
-            cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
-            raise InvalidRequestError(
-                f"{grammar.param} is invalid or unsupported: {cause}", grammar.param
-            ) from error
+            start = self._start_of(replace(grammar, prefill=""), reasoning).fork()
+            start.param = grammar.param
+            if grammar.prefill and not (reasoning and reasoning.opened):
+                return self._after_prefill(start, grammar)
+            return start
+        except GrammarError as error:
+            raise GrammarError(error.cause, grammar.param) from error
+        except (ValueError, RecursionError) as error:
+            cause = "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
+            raise GrammarError(cause, grammar.param) from error
+
+    def _after_prefill(self, start: "_Matcher", grammar: Grammar) -> "_Matcher":
+        """A prefill that does not begin an answer leads up to one, as `Here it is:` does."""
+        text = grammar.prefill
+        opening = None if grammar.kind in _NOT_JSON else _open_bracket(text)
+        for begun in (text, text.lstrip(), "" if opening is None else text[opening:]):
+            if begun and (later := start.after(self._vocabulary.greedy_tokenize(begun))):
+                return later
+        if opening is not None:
+            raise ValueError("no answer that fits it begins with the assistant's prefill")
+        return start
 
     def _build(self, grammar: Grammar, reasoning: Reasoning | None) -> "_Matcher":
-        writer = LarkWriter(self._special_ids)
-        source = writer.finish(write_grammar(writer, grammar, reasoning))
-        if len(grammar.source) > _HARMLESS_CHARACTERS:
+        """Most schemas compile as they are. If not, each one is fitted on its own."""
+        if not may_fail_late(grammar.source):
+            writer = LarkWriter(self._special_ids)
+            try:
+                return self._start(
+                    writer, write_grammar(writer, grammar, reasoning), grammar.source
+                )
+            except ValueError:
+                if not writer.has_schemas:
+                    raise
+        writer = LarkWriter(self._special_ids, self._fit)
+        return self._start(writer, write_grammar(writer, grammar, reasoning))
+
+    def _start(self, writer: LarkWriter, rule: str, given: str | None = None) -> "_Matcher":
+        source = writer.finish(rule)
+        limits = _LIMITS if writer.has_rules or not writer.has_schemas else _SCHEMA_LIMITS
+        if len(given or source) > _HARMLESS_CHARACTERS:
             try_grammar(source, self._special_ids, self._vocabulary.vocab_size)
-        matcher = LLMatcher(self._vocabulary, source, log_level=0, limits=_LIMITS)
+        matcher = LLMatcher(self._vocabulary, source, log_level=0, limits=limits)
         start = _Matcher(matcher, self._words, self._spelled_starts)
+        start.passed_over = tuple(sorted(writer.passed_over))
         start.mask()  # some faults show only now; and every request gets its first mask free
         return start
 
+    def _fit(self, schema: dict[str, Any], strict: bool) -> Fitted:
+        runs = functools.partial(self._fault, steps=_REHEARSED_TOKENS)
+        return fit(schema, strict=strict, compiles=self._fault, runs=runs)
+
+    def _fault(self, schema: dict[str, Any], steps: int = 0) -> ValueError | None:
+        """Why the schema does not compile, or fails in its first `steps` tokens."""
+        writer = LarkWriter(self._special_ids)
+        try:
+            matcher = self._start(writer, writer.json_schema(schema))
+            for _ in range(steps):
+                if matcher.finished:
+                    break
+                # Late tokens are long words, which go on with a string instead of closing it.
+                word = int(np.flatnonzero(mask := matcher.mask())[-1])
+                matcher.advance(32 * word + int(mask[word]).bit_length() - 1)
+        except ValueError as error:
+            return ValueError(error.cause) if isinstance(error, GrammarError) else error
+        return None
+
+
+def _open_bracket(text: str) -> int | None:
+    """Where the JSON value starts that the text ends inside of."""
+    opened: list[int] = []
+    for found in _JSON_NESTING.finditer(text):
+        if found[0] in "{[":
+            opened.append(found.start())
+        elif found[0] in "}]" and opened:
+            opened.pop()
+    return opened[0] if opened else None
+
 
 class _Matcher:
-    __slots__ = ("_mask", "_matcher", "_spelled_starts", "_words", "passed_over")
+    __slots__ = ("_mask", "_matcher", "_spelled_starts", "_words", "param", "passed_over")
 
     def __init__(
         self,
@@ -89,6 +166,7 @@ class _Matcher:
         self._spelled_starts = spelled_starts
         self._matcher = matcher
         self._words = words
+        self.param = "grammar"  # the request field that a fault is blamed on
         self.passed_over: tuple[str, ...] = ()
         self._mask = mask  # never written to, so forks and steps in flight can share it
 
@@ -110,7 +188,15 @@ class _Matcher:
         self._raise_fault()
 
     def fork(self) -> Self:
-        return type(self)(self._matcher.deep_copy(), self._words, self._spelled_starts, self._mask)
+        copy = type(self)(self._matcher.deep_copy(), self._words, self._spelled_starts, self._mask)
+        copy.param, copy.passed_over = self.param, self.passed_over
+        return copy
+
+    def after(self, token_ids: list[int]) -> Self | None:
+        """A fork that has taken these tokens, if the grammar allows them."""
+        later = self.fork()
+        later._mask = None
+        return later if later._matcher.try_consume_tokens(token_ids) == len(token_ids) else None
 
     def _check_dictated(self, mask: NDArray[np.uint32]) -> NDArray[np.uint32]:
         """Where the grammar leaves no choice, llguidance allows what the tokenizer would write."""
@@ -118,9 +204,8 @@ class _Matcher:
         if (bits := int(mask[word])).bit_count() > 1:
             return mask
         if len(self._matcher.compute_ff_bytes()) > _MOST_DICTATED_BYTES:
-            raise GenerationError(
-                f"the grammar dictates over {_MOST_DICTATED_BYTES} bytes in a row"
-            )
+            cause = f"the grammar dictates over {_MOST_DICTATED_BYTES} bytes in a row"
+            raise GrammarError(cause, self.param)
         # For text such as "</s>", that is a special token, which the grammar would then refuse.
         token_id = 32 * word + bits.bit_length() - 1
         first = self._spelled_starts.get(token_id)
@@ -136,4 +221,4 @@ class _Matcher:
             cause = re.split(r"\n\s+\d+ \| |\n<non-verbose/>", self._matcher.get_error())[0]
             if cause.startswith("NoExtension"):
                 cause = "the grammar allows no text here"
-            raise GenerationError(" ".join(cause.split())[:_LONGEST_CAUSE])
+            raise GrammarError(" ".join(cause.split())[:_LONGEST_CAUSE], self.param)

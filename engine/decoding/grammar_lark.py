@@ -2,11 +2,13 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
+
+from headrace.engine.decoding.schemas.fitting import Fitted
 
 ANY_TEXT = "ANY_TEXT"
 
@@ -17,7 +19,15 @@ _JSON_WHITESPACE = r" |\n[ \t]{0,20}"
 class LarkWriter:
     """Raises ValueError for what it cannot write."""
 
-    def __init__(self, special_ids: Mapping[str, int]) -> None:
+    def __init__(
+        self,
+        special_ids: Mapping[str, int],
+        fit: Callable[[dict[str, Any], bool], Fitted] = lambda schema, strict: Fitted(schema),
+    ) -> None:
+        """`fit` is given each JSON schema and whether it is strict, and says what to enforce."""
+        self.has_schemas = self.has_rules = False  # rules of the user's own, that is
+        self.passed_over: set[str] = set()
+        self._fit = fit
         self._special_ids = special_ids
         self._lines = [f"{ANY_TEXT}: /(?s:.*)/"]
         self._parts: list[dict[str, Any]] = []
@@ -68,20 +78,20 @@ class LarkWriter:
             raise ValueError("the pattern is empty")
         return self._terminal(f"/{regex_to_lark(pattern, 'd')}/")
 
-    def json_schema(self, schema: object, *, lenient: bool = False) -> str:
-        """With `lenient`, keywords that cannot be enforced are passed over instead of refused."""
+    def json_schema(self, schema: object, *, strict: bool = True) -> str:
+        """Unless `strict`, keywords that cannot be enforced are passed over instead of refused."""
         if schema is True:
             schema = {}
         if not isinstance(schema, dict):
             raise ValueError("a JSON schema must be an object")
-        options = {
-            "whitespace_pattern": _JSON_WHITESPACE,
-            "lenient": lenient,
-            "coerce_one_of": lenient,
-        }
-        return self._part(json_schema=schema | {"x-guidance": options})
+        self.has_schemas = True
+        fitted = self._fit(schema, strict)
+        self.passed_over |= fitted.passed_over
+        options = {"whitespace_pattern": _JSON_WHITESPACE}
+        return self._part(json_schema=fitted.schema | {"x-guidance": options})
 
     def grammar(self, lark_or_gbnf: str) -> str:
+        self.has_rules = True
         try:
             return self._part(lark_grammar=any_to_lark(lark_or_gbnf))
         except RecursionError:

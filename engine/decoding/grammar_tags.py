@@ -24,7 +24,7 @@ def write_grammar(writer: LarkWriter, grammar: Grammar, reasoning: Reasoning | N
 def _answer(writer: LarkWriter, grammar: Grammar) -> str:
     match grammar.kind:
         case "json":
-            return writer.json_schema(json.loads(grammar.source))
+            return writer.json_schema(json.loads(grammar.source), strict=grammar.strict)
         case "json_object":
             return writer.json_schema({"type": "object"})
         case "regex":
@@ -63,8 +63,8 @@ class _Formats:
             case "const_string":
                 return writer.literal(_field(node, "value", str))
             case "json_schema" if node.get("style") in (None, "json"):
-                lenient = not _field(node, "strict", bool, True)
-                return writer.json_schema(node.get("json_schema"), lenient=lenient)
+                strict = _field(node, "strict", bool, True)
+                return writer.json_schema(node.get("json_schema"), strict=strict)
             case "regex":
                 return writer.regex(_field(node, "pattern", str))
             case "grammar":

@@ -19,8 +19,12 @@ _WALL_SECONDS = 60
 _STACK_BYTES = 4 << 20  # half the usual size of the thread that will compile it again
 
 
+class TooComplexError(ValueError):
+    """The child crashed, or ran out of time."""
+
+
 def try_grammar(source: str, special_tokens: Collection[str], vocab_size: int) -> None:
-    """Raises ValueError if the child does not survive. Ordinary faults are left to the caller."""
+    """Raises if the child does not survive. Ordinary faults are left to the caller."""
     with suppress(subprocess.TimeoutExpired):
         child = subprocess.run(
             [sys.executable, "-P", __file__],
@@ -30,7 +34,7 @@ def try_grammar(source: str, special_tokens: Collection[str], vocab_size: int) -
         )
         if child.returncode == 0:
             return
-    raise ValueError(
+    raise TooComplexError(
         f"it is too complex: its rules chain too deeply, or take over {_CPU_SECONDS} s to compile"
     )
 
