@@ -259,6 +259,14 @@ def _writes_call(sample: str, layout: ToolFormat) -> bool:
     return any(_PASSED in call.arguments for call in reply.calls)
 
 
+def check_template_flags(source: str | None, tool_call_parser: str, reasoning_parser: str) -> None:
+    """What `ChatTemplate` would refuse whatever the model, so that it need not be loaded first."""
+    _choose(TOOL_FORMATS, tool_call_parser, "--tool-call-parser")
+    _choose(_THINK_FORMATS, reasoning_parser, "--reasoning-parser")
+    if source:
+        _read(source)
+
+
 def _choose(options: Mapping[str, _T], name: str, flag: str) -> _T | None:
     if name != "auto" and name not in options:
         raise StartupError(f"{flag} must be auto or one of {', '.join(options)}, not {name!r}")

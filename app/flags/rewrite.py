@@ -31,12 +31,13 @@ def rewrite(words: list[str], own: Mapping[str, bool]) -> tuple[list[str], list[
     given, models = _split(words, own)
     if any(flag in ("-h", "--help") for flag, _ in given):
         return ["--help"], []
+    lists = [values for flag, values in given if flag in _LISTS and len(values) > 1]
+    if "--model" not in own:
+        models += [model for flag, values in given if flag == "--model" for model in values]
     given = _with_config_file(given, own)
     if "--model" not in own:
-        named = [values for flag, values in given if flag == "--model"]
+        models = models or next((values for flag, values in given if flag == "--model"), [])
         given = [each for each in given if each.flag != "--model"]
-        models = models or (named[-1] if named else [])
-        lists = [values for flag, values in given if flag in _LISTS and len(values) > 1]
         if lists and not models:  # as in `--served-model-name a MODEL`
             models = [lists[-1].pop()]
     given, notes = _translate(_join_objects(given), own)

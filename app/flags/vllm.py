@@ -51,6 +51,7 @@ _ALWAYS = (
 _NOTED_SWITCHES = {
     "--trust-remote-code": "a model's own code is never run",
     "--enable-log-requests": "every request is logged, and never its text",
+    "--enable-per-request-metrics": "each request's times are in its log line and its trace",
     "--enable-expert-parallel": "a model runs on one device",
     "--disable-frontend-multiprocessing": "--no-engine-process gives one process",
     "--no-enable-chunked-prefill": _CHUNKED,

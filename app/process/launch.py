@@ -38,9 +38,13 @@ def launch(settings: Settings, load_model: Callable[[EngineOptions], Any] | None
         # Imported only now, while a child process imports torch on another core.
         import uvloop
 
+        from headrace.app.chat.templates import check_template_flags
         from headrace.app.gateway.keys import Keyring
         from headrace.app.telemetry.tracing import Tracing
 
+        check_template_flags(
+            settings.chat_template, settings.tool_call_parser, settings.reasoning_parser
+        )
         keys = Keyring(settings.api_key, settings.keys)
         tracing = Tracing(settings.otlp_traces_endpoint) if settings.otlp_traces_endpoint else None
 

@@ -12,6 +12,7 @@ from headrace.engine.core.trial_steps import calibrate
 from headrace.engine.errors import StartupError
 from headrace.engine.info import BackendInfo, EngineDescription, ModelInfo
 from headrace.engine.models.base import Model
+from headrace.engine.models.hub import Repository
 from headrace.engine.models.loader import load_model
 from headrace.engine.models.overrides import chosen_generation_config
 from headrace.engine.models.tokenizer import Tokenizer, locate_tokenizer
@@ -34,8 +35,13 @@ def start_runtime(
     options: EngineOptions, model: Model | None, on_loaded: Callable[[Path], None] | None
 ) -> Runtime:
     chosen, tokenizer_folder = chosen_generation_config(options), locate_tokenizer(options)
-    model = model or load_model(options, select_backend(options))
-    backend, info = model.backend, model.info
+    backend = model.backend if model else select_backend(options)
+    if options.block_size % backend.block_multiple:
+        raise StartupError(f"block_size must be a multiple of {backend.block_multiple} here")
+    if options.draft_model:  # a wrong name must not wait for the target's download
+        Repository(options.draft_model, cache=options.download_dir).locate(vet=lambda _: None)
+    model = model or load_model(options, backend)
+    info = model.info
     _check_options(options, model)
     if on_loaded:
         on_loaded(tokenizer_folder or info.folder)
@@ -72,14 +78,12 @@ def start_runtime(
 
 
 def _check_options(options: EngineOptions, model: Model) -> None:
-    backend, info = model.backend, model.info
-    if options.block_size % backend.block_multiple:
-        raise StartupError(f"block_size must be a multiple of {backend.block_multiple} here")
+    info = model.info
     if (options.max_model_len or 0) > info.context_length:
         raise StartupError(f"max_model_len is past the model's context of {info.context_length}")
     speculates = options.speculative or options.draft_model
     if speculates and not (info.generates and info.output_cacheable):
-        raise StartupError("speculation needs a decoder that runs at full depth")
+        raise StartupError("speculation needs a decoder that runs at full depth on paged attention")
 
 
 def _parameters(info: ModelInfo) -> int:

@@ -96,6 +96,11 @@ def test_a_busy_port_gets_one_line_before_the_model_is_looked_for():
     assert line == f"error: cannot listen on 127.0.0.1:{port}: Address already in use"
 
 
+def test_an_unknown_parser_gets_one_line_before_the_model_is_waited_for():
+    line = refusal_to_start("nobody/no-such-model", "--tool-call-parser", "novel")
+    assert "--tool-call-parser must be auto or one of" in line
+
+
 def test_too_little_memory_gets_one_line(tiny_llama):
     assert "not enough memory" in refusal_to_start(tiny_llama, "--kv-cache-tokens", 10**12)
 

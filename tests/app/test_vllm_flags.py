@@ -105,7 +105,9 @@ def test_what_we_lack_is_said_in_one_line(run, line, status, said):
     assert "sk-one" not in error
 
 
-@pytest.mark.parametrize("line", ["--max-model-len 1.5K", "--block-size auto", "a b"])
+@pytest.mark.parametrize(
+    "line", ["--max-model-len 1.5K", "--block-size auto", "a b", "a --model b"]
+)
 def test_a_wrong_value_gets_the_usage(run, line):
     result = run(line)
     assert (result.exit_code, "Usage:" in result.stderr) == (2, True)
@@ -137,6 +139,12 @@ def test_a_config_file_lies_between_the_variables_and_the_line(run, tmp_path, en
     typed |= {"served_model_name": "c", "model_aliases": ()}
     result = run(f"m --port 3 --no-enforce-eager --config {path} --served-model-name c")
     assert result.settings == Settings(**filed | typed)
+
+
+def test_a_list_in_a_config_file_never_ends_in_the_model(run, tmp_path):
+    (path := tmp_path / "config.yaml").write_text("served-model-name: [a, b]")
+    settings = run(f"--config {path}", HEADRACE_MODEL="m").settings
+    assert settings == Settings(model="m", served_model_name="a", model_aliases=("b",))
 
 
 @pytest.mark.parametrize(

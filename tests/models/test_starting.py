@@ -39,6 +39,8 @@ YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768
         ({"vocab_size": 300}, {}, "config.json implies [300, 64]"),
         ({}, {"max_model_len": 2049}, "past the model's context of 2048"),
         ({}, {"loop_kv": "shared"}, "for looped models"),
+        ({}, {"block_size": 7}, "block_size must be a multiple"),
+        ({}, {"draft_model": "owner/typo"}, "owner/typo is neither"),
         ({}, {"tokenizer": "owner/typo"}, "owner/typo is neither"),
         ({}, {"override_generation_config": {"top_p": 2}}, "top_p"),
     ],
