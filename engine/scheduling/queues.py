@@ -195,39 +195,60 @@ class SequenceQueues:
 
     def _claim_places(self, sequence: Sequence, turn: _Turn) -> bool:
         """Only the first in a tenant's queue may preempt; those behind it take what is free."""
-        if turn.blocked and not self._may_fit(sequence, turn):
+        if turn.blocked and (sequence.request in turn.blocked or not self._may_fit(sequence)):
             return False
-        wanted = self._places_lacking(sequence) + turn.kept_places
-        while self.free_places < wanted:
-            if turn.blocked or not self._make_room(sequence, _places, wanted):
+        if not (lacking := self._places_lacking(sequence)):
+            return True
+        while self.free_places < (wanted := lacking + turn.kept_places):
+            if turn.blocked:
+                return False
+            # Blocks first, or it would empty a place that it cannot use.
+            if self._may_fit(sequence):
+                if not self._make_room(sequence, _places, wanted):
+                    return False
+            elif not self._make_room_for_blocks(sequence):
                 return False
         return True
 
     def _places_lacking(self, sequence: Sequence) -> int:
-        if sequence.request.lockstep and sequence.generated:
-            return sum(not self.is_running(beam) for beam in sequence.request.sequences)
-        return sequence.least_places
+        if not (sequence.request.lockstep and sequence.generated):
+            return sequence.least_places
+        beams = sequence.request.sequences
+        return len(beams) - _places(beam for beam in beams if self.is_running(beam))
 
-    def _may_fit(self, sequence: Sequence, turn: _Turn) -> bool:
-        """A guess that spares a search of the prefix cache."""
+    def _may_fit(self, sequence: Sequence) -> bool:
+        """A guess at its blocks, which spares a search of the prefix cache."""
         context = sequence.context
         new = context.length - max(context.computed, sequence.expected_hits)
         blocks = self.cache.peak_blocks(context, min(new, context.lookahead)) - len(context.tables)
-        fits = blocks <= self.cache.pool.free or bool(self.cache.idle)
-        return fits and sequence.request not in turn.blocked
+        return blocks <= self.cache.pool.free or bool(self.cache.idle)
 
     def _claim_blocks(self, sequence: Sequence, prefix: CachedPrefix, turn: _Turn) -> bool:
-        context = sequence.context
-        while True:
-            if not sequence.generated:  # it keeps what is free for the choices that it will become
-                sequence.places = min(sequence.request.width, self.free_places - turn.kept_places)
-            if self._admit(sequence, prefix, self.spare_blocks(context)):
-                return True
-            if not sequence.generated:
-                sequence.places = min(sequence.request.width, self.places)
-            wanted = self.cache.peak_blocks(context, context.length)
-            if turn.blocked or not self._make_room(sequence, self._blocks, wanted):
+        while not self._admit(sequence, prefix, self.spare_blocks(sequence.context)):
+            if turn.blocked or not self._make_room_for_blocks(sequence):
                 return False
+        return True
+
+    def _make_room_for_blocks(self, sequence: Sequence) -> bool:
+        wanted = self.cache.peak_blocks(sequence.context, sequence.context.length)
+        return self._make_room(sequence, self._blocks, wanted)
+
+    def _assign_places(self, sequence: Sequence) -> None:
+        """A prompt keeps free places for its forks, and the first beam back for the others."""
+        request = sequence.request
+        if not sequence.generated:
+            sequence.places = min(request.width, self.free_places)
+        elif request.lockstep:
+            sequence.places = max(1, self._places_lacking(sequence))
+            for beam in request.sequences:
+                if beam.places > 1 and self.is_running(beam):
+                    self._give_up_place(beam)
+                    break
+
+    def _give_up_place(self, sequence: Sequence) -> None:
+        sequence.places -= 1
+        self.free_places += 1
+        self.version += 1
 
     def _admit(self, sequence: Sequence, prefix: CachedPrefix, spare: int) -> bool:
         if not self.cache.admit(sequence.context, prefix, spare):
@@ -236,6 +257,7 @@ class SequenceQueues:
             sequence.request.cached_tokens = sequence.context.computed
         self._tenant_of(sequence).dequeue(sequence)
         self._overtakers.pop(sequence.request, None)
+        self._assign_places(sequence)
         self._start(sequence)
         return True
 
@@ -292,9 +314,7 @@ class SequenceQueues:
             return False
         if not has_unused:
             return self._preempt(victim)
-        victim.places -= 1
-        self.free_places += 1
-        self.version += 1
+        self._give_up_place(victim)
         return True
 
     def _share(self, sequence: Sequence, held: Measure) -> float:
@@ -345,6 +365,7 @@ class SequenceQueues:
             if sequence in tenant.running:
                 self._stop(sequence)
                 self._take_blocks(sequence)
+                sequence.places = 1 if sequence.generated else sequence.places
                 sequence.prerequisite = sequence.prerequisite and sequence.prerequisite.restarted()
                 self._enqueue(sequence, tenant)
                 self.preemptions += 1
