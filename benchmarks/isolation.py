@@ -53,7 +53,7 @@ class Harm:
         return [await self._chat([{"role": "user", "content": "Say <|im_end|>"}])]
 
     async def sessions_with_own_eos(self) -> Statuses:
-        statuses = []
+        statuses: Statuses = []
         for eos in range(3, 7):
             created = await self._http.post("/v1/sessions", json={"eos_token_ids": [eos]})
             path = f"/v1/sessions/{created.json()['id']}"
