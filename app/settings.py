@@ -47,9 +47,16 @@ class Settings(EngineOptions):
     chat_template: str | None = setting(
         None, "Decoding", "A Jinja file or text, in place of the model's template."
     )
-    tool_call_parser: str = setting("auto", "Decoding", "auto, hermes, llama3_json or mistral.")
+    tool_call_parser: str = setting(
+        "auto",
+        "Decoding",
+        "auto, hermes, llama3_json, mistral, qwen3_coder, glm45, glm47 or devstral.",
+    )
     reasoning_parser: str = setting(
         "auto", "Decoding", "auto, none, qwen3, deepseek_r1 or mistral."
+    )
+    truncate_embeddings: bool = setting(
+        False, "Decoding", "Cut an embedding input to the context, unless its request says not to."
     )
 
     api_key: str | None = setting(None, "Access", "Require this key.", secret=True)

@@ -30,6 +30,7 @@ class Output:
     logprobs: list[TokenLogprobs] | None = None
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None  # the stop token or string; None for EOS
+    lags: bool = False  # it has logprobs, and a possible stop string holds back some of its text
 
     def extend(self, later: "Output") -> None:
         self.text += later.text
@@ -40,6 +41,7 @@ class Output:
             self.logprobs += later.logprobs
         self.finish_reason = later.finish_reason
         self.stop_reason = later.stop_reason
+        self.lags = later.lags
 
 
 @dataclass(slots=True)

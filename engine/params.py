@@ -76,6 +76,9 @@ class SamplingParams:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int | None = None
     grammar: Grammar | None = None
+    allowed_token_ids: Sequence[int] | None = None
+    bad_words: Sequence[str] = ()
+    cache_salt: str = ""  # only requests with the same salt share cached prefixes
 
     max_tokens: int | None = None  # None: the rest of the context
     min_tokens: int = 0
@@ -123,6 +126,10 @@ class SamplingParams:
             raise InvalidRequestError("logit_bias values must be within -100 and 100", "logit_bias")
         if "" in self.stop_strings:
             raise InvalidRequestError("a stop string must not be empty", "stop")
+        if isinstance(self.bad_words, str) or "" in self.bad_words:
+            raise InvalidRequestError("bad_words must be a list of words, none empty", "bad_words")
+        if self.allowed_token_ids is not None and not self.allowed_token_ids:
+            raise InvalidRequestError("allowed_token_ids must not be empty", "allowed_token_ids")
         if self.logprobs_mode not in ("raw", "processed"):
             raise InvalidRequestError("logprobs_mode must be raw or processed", "logprobs_mode")
 

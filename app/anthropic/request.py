@@ -127,6 +127,7 @@ class MessagesRequest(CountRequest):
     top_p: float | None = None
     top_k: int | None = Field(None, lt=1 << 63)
     stop_sequences: Many[str] = Field(default_factory=list)
+    cache_salt: str = Field("", max_length=1024)
     output_format: OutputFormat | None = None  # the older place of output_config.format
 
     @property
@@ -150,4 +151,5 @@ class MessagesRequest(CountRequest):
             top_k=self.top_k,
             stop=tuple(self.stop_sequences),
             grammar=grammar,
+            cache_salt=self.cache_salt,
         )

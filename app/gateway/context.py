@@ -1,7 +1,9 @@
 """One request of any protocol: the one way to read its key, admit it and submit it."""
 
+import asyncio
 import math
 import random
+import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -21,6 +23,8 @@ from headrace.engine.scheduling.executor import current_tenant
 CLIENT_LEFT = 499  # nginx's status for it; only logs and metrics see it
 
 _TIMEOUT_SHARE = 0.9  # a late refusal must reach the client before it gives up
+_LONGEST_SILENCE = 5.0  # seconds before a stream's headers go out without a first token
+_BEGUN_POLL = 0.25  # seconds
 
 
 class RequestContext(RequestRecord):
@@ -107,8 +111,9 @@ class RequestContext(RequestRecord):
     ) -> Generation:
         """Every way into the engine goes through here. `params` is None if nothing is sampled.
 
-        Returns at the first token, so that every refusal is raised before a reply begins. The
-        most that the generation may use is held against the key's quota until it ends.
+        Returns at the first token, so that every refusal is raised before a reply begins; a
+        slow HTTP stream returns earlier, once it is past refusing. The most that the generation
+        may use is held against the key's quota until it ends.
         """
         await self.admit(priority)
         quota = self.key.quota
@@ -123,8 +128,21 @@ class RequestContext(RequestRecord):
             held += (params.max_tokens or 0) * params.width * len(generation.prompts)
         quota.spend("tokens", held)
         generation.add_done_callback(lambda _: quota.spend("tokens", _used(generation) - held))
-        await generation.started()
+        if streamed and params and self.protocol == "http":
+            await self._started_or_slow(generation)
+        else:
+            await generation.started()
         return generation
+
+    async def _started_or_slow(self, generation: Generation) -> None:
+        """Clients and proxies give up on a stream that is silent through a long prefill."""
+        while True:
+            wait = self.began_at + _LONGEST_SILENCE - time.monotonic()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(max(wait, _BEGUN_POLL)):
+                    return await generation.started()
+            if generation.begun_at is not None:  # so it can no longer be refused
+                return None
 
     def fail(self, error: Exception) -> ApiError:
         """Note how the request ended, and return what to tell the client."""

@@ -13,6 +13,7 @@ _LOGPROB_BYTES = 64
 
 def check_request_size(settings: Settings, params: SamplingParams, prompts: int = 1) -> None:
     stops: Sequence[str] = params.stop_strings
+    words = params.bad_words
     for param, what, size, limit in (
         ("n", "choices", params.n, "max_n"),
         ("best_of", "candidates", params.width, "max_n"),
@@ -21,6 +22,13 @@ def check_request_size(settings: Settings, params: SamplingParams, prompts: int 
         ("stop", "characters in a stop string", max(map(len, stops), default=0), "max_stop_chars"),
         ("stop_token_ids", "stop tokens", len(params.stop_token_ids), "max_logit_bias"),
         ("logit_bias", "logit_bias entries", len(params.logit_bias), "max_logit_bias"),
+        ("bad_words", "bad words", len(words), "max_logit_bias"),
+        (
+            "bad_words",
+            "characters in a bad word",
+            max(map(len, words), default=0),
+            "max_stop_chars",
+        ),
     ):
         check_limit(settings, limit, size, what, param)
     if prompts > 1:

@@ -32,6 +32,7 @@ class RequestMiddleware:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
+        scope["path"] = scope["path"].rstrip("/") or "/"  # a redirect would lose a proxy's address
         gateway, headers = self._gateway, Headers(scope=scope)
         request_id = headers.get("x-request-id")
         with RequestContext(gateway, "http", "other", request_id) as ctx:

@@ -54,6 +54,6 @@ async def create_completion(ctx: Admitted, request: CompletionRequest) -> Respon
             lambda: [encode(text, add_special_tokens=False) for text in texts]
         )
     generation = await ctx.submit(
-        prompts, params, priority=request.priority, streamed=request.stream
+        prompts, params, priority=request.priority, streamed=request.stream, echo=request.echo
     )
     return await CompletionReply(ctx, request, generation, texts=texts).response()

@@ -56,6 +56,8 @@ async def create_embeddings(ctx: Admitted, request: EmbeddingRequest) -> Respons
     gateway, engine = ctx.gateway, ctx.gateway.engine
     gateway.check_model(request.model)
     _check(gateway, request)
+    if request.truncate is None:
+        request.truncate = gateway.settings.truncate_embeddings
     prompts = await asyncio.to_thread(_tokenize, engine, request)
     start = partial(engine.submit_embedding, prompts, param="input")
     generation = await ctx.run(start, priority=request.priority)

@@ -33,6 +33,8 @@ _SAME_NAME = (
     "frequency_penalty",
     "repetition_penalty",
     "logit_bias",
+    "allowed_token_ids",
+    "cache_salt",
     "seed",
     "max_tokens",
     "min_tokens",
@@ -117,9 +119,6 @@ class SamplingRequest(Schema):
     """The engine checks the ranges, so that every protocol has the same."""
 
     unhonoured: ClassVar = {
-        "allowed_token_ids": (),
-        "bad_words": _EMPTY,
-        "cache_salt": _EMPTY,
         "custom_logit_processor": _EMPTY,
         "dry_multiplier": (0,),
         "dynatemp_range": (0,),
@@ -167,6 +166,9 @@ class SamplingRequest(Schema):
     frequency_penalty: float = 0.0
     repetition_penalty: float | None = None
     logit_bias: Annotated[dict[int, float], Field(fail_fast=True)] = Field(default_factory=dict)
+    allowed_token_ids: TokenIds | None = None
+    bad_words: Texts | Literal[""] = Field(default_factory=list)
+    cache_salt: str = Field("", max_length=1024)
     seed: int | None = Field(None, ge=-(1 << 63), lt=1 << 64)
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
@@ -205,6 +207,7 @@ class SamplingRequest(Schema):
         values = {name: getattr(self, name) for name in _SAME_NAME}
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         values["stop"] = tuple(filter(None, stops))  # forms send "" for no stop string
+        values["bad_words"] = tuple(self.bad_words)
         if "grammar" not in overrides:
             values["grammar"] = self.to_grammar()
         if self.n_predict is not None:

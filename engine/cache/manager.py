@@ -29,11 +29,17 @@ class KVCacheManager:
         self._copies: list[tuple[int, int]] = []
 
     def new_context(
-        self, tenant: str, images: Sequence[ImageTile] = (), policy: CachePolicy | None = None
+        self,
+        tenant: str,
+        images: Sequence[ImageTile] = (),
+        policy: CachePolicy | None = None,
+        salt: str = "",
     ) -> Context:
         """`policy` takes the place of every group's own."""
         policies = [policy] * len(self._policies) if policy else self._policies
-        hashes = BlockHashes(tenant.encode(), images, self._block_size)
+        # No text has the byte 0xFF, so no salt can lead into another tenant's blocks.
+        root = b"\xff".join(part.encode() for part in ([tenant, salt] if salt else [tenant]))
+        hashes = BlockHashes(root, images, self._block_size)
         return Context(tenant, policies, hashes, self._info)
 
     def peak_blocks(self, context: Context, length: int) -> int:

@@ -101,7 +101,8 @@ class InputProcessor:
         loop.outputs.flush()
 
     def _prompt_input(self, prompt: Prompt, max_tokens: int, command: Submit) -> PromptInput:
-        context = self._queues.cache.new_context(command.caller.tenant, prompt.images)
+        tenant, salt = command.caller.tenant, command.params.cache_salt
+        context = self._queues.cache.new_context(tenant, prompt.images, salt=salt)
         context.append_prompt(prompt.token_ids)
         images, vision = None, self._info.vision
         if prompt.images and vision:

@@ -123,7 +123,14 @@ class Prefilled(NamedTuple):
 
 # A generation's id, then the fields of an `Output`. A bare tuple pickles several times faster.
 Piece = tuple[
-    int, int, str, list[int], list[TokenLogprobs] | None, FinishReason | None, int | str | None
+    int,
+    int,
+    str,
+    list[int],
+    list[TokenLogprobs] | None,
+    FinishReason | None,
+    int | str | None,
+    bool,
 ]
 
 

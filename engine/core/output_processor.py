@@ -218,6 +218,7 @@ class OutputProcessor:
                 output.logprobs,
                 output.finish_reason,
                 output.stop_reason,
+                output.lags,
             )
         )
 

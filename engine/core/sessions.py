@@ -120,6 +120,9 @@ class SessionManager:
         session, params = self._find(command.session_id, command.caller.tenant), command.params
         context, token_ids = session.context, command.token_ids
         self._validator.check_params(params)
+        if params.cache_salt:
+            message = "cache_salt cannot change a session, whose blocks are already named"
+            raise InvalidRequestError(message, "cache_salt")
         self._validator.check_token_ids(token_ids, "token_ids")
         with self._claim(session):
             constraint = await self._inputs.constraints.create(params, session.eos, context.tenant)

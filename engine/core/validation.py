@@ -25,6 +25,7 @@ class Validator:
                 raise InvalidRequestError(f"{name} must be at most {self._max_logprobs}", name)
         self.check_token_ids(params.logit_bias.keys(), "logit_bias")
         self.check_token_ids(params.stop_token_ids, "stop_token_ids")
+        self.check_token_ids(params.allowed_token_ids or (), "allowed_token_ids")
         if params.use_beam_search and params.width > self._limits.max_num_seqs:
             raise InvalidRequestError(
                 f"a beam search can be at most {self._limits.max_num_seqs} wide (max_num_seqs)",

@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import cached_property
 
 from headrace.engine.decoding.constraint import Constraint, WithOwnEos
+from headrace.engine.decoding.token_filter import TokenFilter
 from headrace.engine.errors import InvalidRequestError
 from headrace.engine.info import ModelInfo
 from headrace.engine.models.tokenizer import Tokenizer
@@ -28,6 +29,17 @@ class ConstraintFactory:
         self, params: SamplingParams, eos: frozenset[int], tenant: str
     ) -> Constraint | None:
         """Raises if the grammar is invalid."""
+        constraint = await self._from_grammar(params, eos, tenant)
+        if not params.bad_words and params.allowed_token_ids is None:
+            return constraint
+        building = self._threads.submit_for(
+            tenant, lambda: TokenFilter(params, self._tokenizer, self._info.vocab_size, constraint)
+        )
+        return await asyncio.wrap_future(building)
+
+    async def _from_grammar(
+        self, params: SamplingParams, eos: frozenset[int], tenant: str
+    ) -> Constraint | None:
         if (grammar := params.grammar) is None:
             return None
         compiling = self._threads.submit_for(

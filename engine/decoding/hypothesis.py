@@ -69,3 +69,5 @@ class Hypothesis:
             piece.finish_reason, piece.stop_reason = "stop", stop
         elif piece.finish_reason:
             piece.text += stops.flush()
+        else:
+            piece.lags = stops.holding and self.params.logprobs is not None

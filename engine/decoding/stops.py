@@ -26,6 +26,10 @@ class StopMatcher:
         if params.reasoning:
             self._phase = _Phase.THINKING if params.reasoning.opened else _Phase.UNDECIDED
 
+    @property
+    def holding(self) -> bool:
+        return bool(self._held)
+
     def push(self, text: str, *, armed: bool = True) -> tuple[str, str | None]:
         """The text that is now safe to send, and the stop string that ends it, if any."""
         if not self._stops:

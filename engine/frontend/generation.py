@@ -118,14 +118,14 @@ class Generation:
         return self
 
     async def __anext__(self) -> Output:
-        while not self._mailbox:
+        while True:
+            for index, output in self._mailbox.items():
+                # One that lags waits for its text, so that a chunk's tokens spell it.
+                if not output.lags or self.ended_at is not None:
+                    return self._mailbox.pop(index)
             if self.ended_at is not None:
                 raise self.error or StopAsyncIteration
             await self._change()
-        output = self._mailbox.pop(next(iter(self._mailbox)))
-        if self._read is not None:
-            self._read[output.index] += len(output.token_ids)
-        return output
 
     # The router's side.
 
