@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import jinja2
 
+from headrace.app.chat import harmony
 from headrace.app.chat.control_tokens import ControlTokens
 from headrace.app.chat.conversation import Conversation, Message, Tool, ToolCall
 from headrace.app.chat.events import Reply
@@ -64,6 +65,8 @@ class ChatTemplate:
         self.thinks = own is not None  # any model may open a think block; this one is meant to
         self._think = None if reasoning_parser == "none" else own or Reasoning()
 
+        self.is_harmony = harmony.is_harmony(text) and reasoning_parser != "none"
+
         markers = " ".join(layout.markup for layout in TOOL_FORMATS.values())
         self._controls = ControlTokens(tokenizer, f"{text} {markers}")
         arguments = inspect.signature(tokenizer.pretrained.apply_chat_template).parameters
@@ -73,12 +76,23 @@ class ChatTemplate:
             self._check_syntax()
             self.end_token_ids = tokenizer.end_token_ids(text)
         self._traits = self._probe(_choose(TOOL_FORMATS, tool_call_parser, "--tool-call-parser"))
+        if self.is_harmony:
+            self._traits = replace(self._traits, renders_tools=True)
+            self.end_token_ids |= {
+                token_id
+                for token_id, t in tokenizer.special_tokens.items()
+                if t == harmony.CALL_END
+            }
         self.tool_format = self._traits.tool_format
         self._losses: dict[bytes, set[Loss]] = {}  # by a skeleton's digest
 
         self.response_template = None
         spec = getattr(tokenizer.pretrained, "response_template", None)
-        if spec and not source and tool_call_parser == reasoning_parser == "auto":
+        if (
+            spec
+            and not (source or self.is_harmony)
+            and tool_call_parser == reasoning_parser == "auto"
+        ):
             reader = ResponseTemplate(spec)
             # A format that we know is better served by our parser, which streams arguments.
             if not self._traits.renders_tools or (reader.thinks and not self.thinks):
@@ -172,8 +186,9 @@ class ChatTemplate:
         traits: TemplateTraits,
     ) -> str:
         may_call, continued = bool(conversation.callable_tools), conversation.continue_final_message
+        entries = adapt(entries, definitions, traits, may_call=may_call, continued=continued)
         text: str = self._tokenizer.pretrained.apply_chat_template(
-            adapt(entries, definitions, traits, may_call=may_call, continued=continued),
+            harmony.arrange(entries) if self.is_harmony else entries,
             tools=definitions if definitions and traits.renders_tools else None,
             chat_template=self.source if isinstance(self.source, str) else None,
             add_generation_prompt=conversation.add_generation_prompt,
@@ -184,7 +199,7 @@ class ChatTemplate:
         return text
 
     def _reasoning_after(self, prompt: str, conversation: Conversation) -> Reasoning | None:
-        if self._think is None:
+        if self._think is None or self.is_harmony:
             return None
         start, end = self._think.start, self._think.end
         if conversation.continue_final_message:

@@ -46,7 +46,7 @@ def tool_grammar(
     }
     options: list[_Node] = [marked, calls] if layout.bare else [marked]
     if not forced and answer is not None:
-        options.append(_answer(answer))
+        options.append(answer_node(answer))
     elif not forced and layout.bare:
         options.append({"type": "grammar", "grammar": _NOT_A_BARE_CALL})
     elif not forced:
@@ -96,7 +96,7 @@ def _closing(layout: ToolFormat, parallel: bool) -> _Node:
     return {"type": "or", "elements": [_text(layout.closing + "\n" * n) for n in range(3)]}
 
 
-def _answer(answer: Grammar) -> _Node:
+def answer_node(answer: Grammar) -> _Node:
     if answer.kind == "json_object":
         return {"type": "json_schema", "json_schema": {"type": "object"}}
     if answer.kind == "regex":

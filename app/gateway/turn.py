@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
+from headrace.app.chat import harmony
 from headrace.app.chat.conversation import Conversation, ImagePart, Message, unreadable
 from headrace.app.chat.custom_tools import CustomCalls
 from headrace.app.chat.events import Event, Finish, Parser
@@ -65,7 +66,10 @@ class Turn:
 
         def new_parser() -> Parser:
             parser: Parser
-            if opening is not None and template.response_template:
+            if template.is_harmony:
+                continued = conversation.continue_final_message
+                parser = harmony.HarmonyParser(self.tools, continued=continued)
+            elif opening is not None and template.response_template:
                 parser = template.response_template.parser(opening, tools, parallel=choice.parallel)
             elif tools:
                 forced = choice.mode == "required"
@@ -76,6 +80,8 @@ class Turn:
             return CustomCalls(parser, custom) if custom else parser
 
         self._parsers: dict[int, Parser] = defaultdict(new_parser)
+        if think and template.is_harmony:  # the engine's markers take in the calls too
+            think = harmony.THOUGHT
         self._thoughts = [ThoughtCounter(think) for _ in range(params.n)] if think else []
 
     @property
@@ -169,13 +175,15 @@ async def begin_turn(
         if params.grammar and conversation.continue_final_message:
             prefill = conversation.messages[-1].text
             params = replace(params, grammar=replace(params.grammar, prefill=prefill))
-        if chat.opening is not None and (reader := gateway.chat_template.response_template):
+        if gateway.chat_template.is_harmony:
+            params = await asyncio.to_thread(harmony.decoding, conversation, params)
+        elif chat.opening is not None and (reader := gateway.chat_template.response_template):
             kept = gateway.chat_template.markup_tokens(reader.markup)
             params = replace(params, kept_special_tokens=kept)
         elif conversation.tools:
             params = await asyncio.to_thread(_with_tools, gateway, conversation, params)
         # Offered a think block that it was never taught, a model could escape a grammar into it.
-        if params.grammar is None or gateway.chat_template.thinks:
+        if not params.reasoning and (params.grammar is None or gateway.chat_template.thinks):
             params = replace(params, reasoning=chat.reasoning)
         ends = gateway.chat_template.end_token_ids - gateway.engine.info.eos_token_ids
         if ends and not params.ignore_eos:
