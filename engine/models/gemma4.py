@@ -143,7 +143,7 @@ class Gemma4(Decoder):
             return ()
         projected = self.backend.linear(main, inputs.projection) * main.shape[1] ** -0.5
         mixed = (self._norm_each(projected, inputs.norm) + looked_up) * 0.5**0.5
-        return mixed.chunk(len(self.layers), dim=1)
+        return torch.chunk(mixed, len(self.layers), dim=1)
 
     def _keys_and_values(self, projected: Tensor, layer: Layer, added: Additions) -> Tensor:
         width = math.prod(_head_shape(layer))

@@ -61,7 +61,7 @@ class Gemma4Weights(DecoderWeights):
         config, values = self.config, self.config.values
         kv_heads, size = config.kv_heads, config.head_dim
         if (listed := values.get("per_layer_config")) is not None:
-            own = next((each for key, each in listed.items() if int(key) == index), {})
+            own = {int(key): each for key, each in listed.items()}.get(index, {})
             return own.get("num_key_value_heads", kv_heads), own.get("head_dim", size)
         if config.window(index):
             return kv_heads, size
@@ -129,8 +129,13 @@ class Gemma4Weights(DecoderWeights):
         routing = stored("router.scale", hidden).float() * hidden**-0.5
         router = Router(stored("router.proj.weight", count, hidden) * routing, None, chosen, True)
         inputs = stored("pre_feedforward_layernorm_2.weight", hidden).float()
+
+        def expert(gate_up: torch.Tensor, down: torch.Tensor, scale: torch.Tensor) -> Expert:
+            gate, up = (gate_up * inputs).to(dtype).chunk(2)
+            return Expert(gate, up, (down.float() * scale).to(dtype))
+
         experts = [
-            Expert(*(gate_up * inputs).to(dtype).chunk(2), (down.float() * scale).to(dtype))
+            expert(gate_up, down, scale)
             for gate_up, down, scale in zip(
                 stored("experts.gate_up_proj", count, 2 * inner, hidden),
                 stored("experts.down_proj", count, hidden, inner),
