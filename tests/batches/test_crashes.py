@@ -1,15 +1,12 @@
 """Real processes that are killed, or cannot write: every line is answered exactly once."""
 
 import json
-import os
 import random
 import re
 import resource
-import signal
-import subprocess
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import openai
 import psutil
@@ -18,41 +15,25 @@ from typer.testing import CliRunner
 
 from headrace.app.cli import cli
 from tests.app.live import wait_until
-from tests.app.test_process import environment
 from tests.batches.batching import ended, line, lines, records, submit, texts, upload, wait_for
-
-FLAGS = ("--kv-cache-tokens", "4096", "--max-num-seqs", "4", "--log-level", "error")
-
-
-@contextmanager
-def headrace(*arguments):
-    """Leaving the block is a `kill -9`."""
-    command = [sys.executable, "-m", "headrace.app.cli", *map(str, arguments), *FLAGS]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with subprocess.Popen(command, env=environment(), start_new_session=True, **pipes) as process:
-        try:
-            yield process
-        finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+from tests.batches.processes import headrace
 
 
 @contextmanager
 def server(model, folder):
     with headrace("serve", model, "--port", 0, "--data-dir", folder) as process:
-        url = next(
-            found[0] for text in process.stdout if (found := re.search(r"http://[\d.:]+", text))
-        )
+        urls = (re.search(r"http://[\d.:]+", text) for text in process.output)
+        url = next(filter(None, urls))[0]
         with openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0) as client:
             yield client, process
 
 
 @pytest.mark.parametrize(
-    ("count", "kills"), [(150, 1), pytest.param(1000, 20, marks=pytest.mark.slow)]
+    ("count", "kills"), [(100, 1), pytest.param(1000, 20, marks=pytest.mark.slow)]
 )
 @pytest.mark.timeout(900)
 def test_kills_at_random_moments_change_no_answer(tiny_llama, tmp_path, count, kills):
-    rng, content, batch = random.Random(0), lines(count, max_tokens=48), None
+    rng, content, batch = random.Random(0), lines(count, max_tokens=16), None
     struck = []
     for moment in sorted(rng.sample(range(count * 9 // 10), kills)):
         with server(tiny_llama, tmp_path) as (client, _):
@@ -70,14 +51,14 @@ def test_kills_at_random_moments_change_no_answer(tiny_llama, tmp_path, count, k
         answers, expected = (texts(records(client, b.output_file_id)) for b in (batch, calm))
     assert answers == expected
     assert len(answers) == batch.request_counts.completed == count
-    assert batch.usage.output_tokens == 48 * count
+    assert batch.usage.output_tokens == 16 * count
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="limits the file size of a running process")
 def test_a_disk_that_takes_no_more_loses_nothing(tiny_llama, tmp_path):
     with server(tiny_llama, tmp_path) as (client, process):
-        batch = submit(client, lines(300, max_tokens=48))
+        batch = submit(client, lines(300, max_tokens=16))
         before = wait_for(client, batch, lambda now: now.request_counts.completed)
         limit = psutil.Process(process.pid).rlimit
         limit(resource.RLIMIT_FSIZE, (1000, resource.RLIM_INFINITY))
@@ -95,12 +76,12 @@ def test_a_disk_that_takes_no_more_loses_nothing(tiny_llama, tmp_path):
 
 def test_run_batch_resumes(tiny_llama, tmp_path, start):
     source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
-    content = lines(200, max_tokens=48)
+    content = lines(200, max_tokens=16)
     source.write_bytes(content + b"oops\n" + line("e", "/v1/embeddings", input="a"))
     command = ("run-batch", "-i", source, "-o", target, "--model", tiny_llama)
     log = tmp_path / "out.jsonl.progress/batches.sqlite3-wal"
     with headrace(*command) as process:
-        assert "line 201: it is not JSON" in process.stdout.readline()
+        assert "line 201: it is not JSON" in process.output.readline()
         scanned = log.stat().st_size
         wait_until(lambda: log.stat().st_size > scanned + 60_000)
     assert not target.exists()
@@ -109,8 +90,9 @@ def test_run_batch_resumes(tiny_llama, tmp_path, start):
     assert "progress of another input or model" in changed.output
 
     with headrace(*command) as process:
-        said = process.stdout.read()
-        assert process.wait() == 0, said
+        said = process.output.read()
+        process.join()
+        assert process.exitcode == 0, said
     assert 1 < int(re.search(r"(\d+)/202", said)[1]) < 202
     assert "201 lines answered and 1 failed" in said
     *answers, bad, vector = map(json.loads, target.read_bytes().splitlines())

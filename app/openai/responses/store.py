@@ -18,17 +18,17 @@ class History:
     ) -> None:
         """`tools` are those that input items brought."""
         self.before = before
-        self._messages = messages
-        self._tools = tools
+        self.own_messages = messages
+        self.own_tools = tools
         self.own_size = sum(map(_size, messages)) + sum(_OVERHEAD + len(repr(t)) for t in tools)
         self.whole_size: int = self.own_size + (before.whole_size if before else 0)
         self.holders = 0  # its stored response, and the held histories that continue it
 
     def messages(self) -> list[Message]:
-        return [message for link in self._from_start() for message in link._messages]
+        return [message for link in self._from_start() for message in link.own_messages]
 
     def tools(self) -> list[Tool]:
-        return [tool for link in self._from_start() for tool in link._tools]
+        return [tool for link in self._from_start() for tool in link.own_tools]
 
     def _from_start(self) -> Iterator["History"]:
         links = [self]
