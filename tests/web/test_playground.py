@@ -42,6 +42,7 @@ def test_files_need_no_key_and_carry_the_policy(server):
 
 def test_controls_reach_the_server_and_choices_stand_side_by_side(visit, server):
     visitor = visit()
+    visitor.page.get_by_label("Format Markdown").uncheck()
     visitor.set({"Choices": 3, "Temperature slider": 1.5, "Top-p": "", "Top-k": 50, "Min-p": 0.01})
     visitor.set({"Repetition penalty": 1.1, "Stop strings": "END\n\n##", "System prompt": "Be."})
     shown = visitor.ask("Hello")
@@ -227,6 +228,7 @@ def test_a_stream_cut_short_by_a_proxy_is_not_a_success(visit):
 @pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
 def test_the_copied_command_gets_the_same_reply(visit):
     visitor = visit(permissions=["clipboard-read", "clipboard-write"])
+    visitor.page.get_by_label("Format Markdown").uncheck()
     shown = visitor.ask('It\'s "$HOME", `pwd` and \\n\n🦩')
     visitor.button("Copy as curl").click()
     expect(visitor.page.get_by_role("status")).to_have_text("Copied")

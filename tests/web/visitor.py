@@ -28,7 +28,7 @@ class Visitor:
 
     def _note_console(self, line):
         # The browser logs every refusal by the server; a broken policy reads differently.
-        if line.type == "error" and "responded with a status of" not in line.text:
+        if line.type == "error" and "Failed to load resource" not in line.text:
             self.faults.append(line.text)
 
     def button(self, name):

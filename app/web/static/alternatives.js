@@ -1,9 +1,10 @@
 // The card that lists what else a token could have been, and the keys that walk through tokens.
 
 import { byId, element } from "./dom.js";
-import { tokensOf } from "./tokens.js";
+import { tokensOf } from "./passage.js";
 
 const MARGIN = 8;
+const SCROLL_KEYS = { ArrowUp: -40, ArrowDown: 40, PageUp: -240, PageDown: 240 }; // pixels
 const card = byId("alternatives");
 let anchor = null;
 
@@ -23,6 +24,7 @@ function show(span) {
   span.setAttribute("aria-describedby", card.id);
   card.replaceChildren(...tokensOf.get(span).map(ranking));
   card.hidden = false;
+  card.scrollTop = 0;
   place();
 }
 
@@ -31,11 +33,14 @@ function place() {
   const token = anchor.getBoundingClientRect();
   const view = byId("scroller").getBoundingClientRect();
   card.hidden = token.bottom < view.top || token.top > view.bottom;
-  const { offsetWidth: width, offsetHeight: height } = card;
-  const fitsBelow = token.bottom + height + 2 * MARGIN < innerHeight;
-  const top = fitsBelow ? token.bottom + MARGIN : token.top - height - MARGIN;
-  card.style.top = `${Math.max(MARGIN, top)}px`;
-  card.style.left = `${Math.max(MARGIN, Math.min(token.left, innerWidth - width - MARGIN))}px`;
+  const [above, below] = [token.top - MARGIN, innerHeight - token.bottom - MARGIN];
+  const fitsBelow = card.scrollHeight + 2 * MARGIN < below || below > above;
+  const room = fitsBelow ? below : above;
+  // A card that scrolls takes the pointer, and touches its token so that the pointer can reach it.
+  const gap = card.classList.toggle("long", card.scrollHeight + 2 * MARGIN > room) ? -1 : MARGIN;
+  card.style.maxHeight = `${room - gap}px`;
+  card.style.top = `${fitsBelow ? token.bottom + gap : token.top - card.offsetHeight - gap}px`;
+  card.style.left = `${Math.max(MARGIN, Math.min(token.left, innerWidth - card.offsetWidth - MARGIN))}px`;
 }
 
 function ranking(chosen) {
@@ -62,9 +67,18 @@ function spelling({ token, bytes }) {
   return token.replaceAll(" ", "·").replaceAll("\n", "↵").replaceAll("\t", "⇥");
 }
 
+/** Scrolls a long card from its token, and returns whether it did. */
+function scrollCard(event, pixels) {
+  if (event.target !== anchor || card.hidden || !card.classList.contains("long")) return false;
+  event.preventDefault();
+  card.scrollTop += pixels;
+  return true;
+}
+
 /** A reply is one tab stop; the arrow keys move it. */
 function walk(event) {
   const from = event.target;
+  if (event.key in SCROLL_KEYS && scrollCard(event, SCROLL_KEYS[event.key])) return;
   if (!tokensOf.has(from) || event.altKey || event.metaKey) return;
   const spans = [...from.closest(".choice").querySelectorAll(".token")];
   const at = spans.indexOf(from);
@@ -77,6 +91,7 @@ function walk(event) {
 
 const transcript = byId("transcript");
 const showUnder = ({ target }) => {
+  if (card.contains(target)) return;
   const span = tokensOf.has(target) ? target : document.activeElement;
   if (span !== anchor) show(span);
 };
@@ -85,5 +100,7 @@ document.addEventListener("mousemove", showUnder);
 transcript.addEventListener("focusin", ({ target }) => show(target));
 transcript.addEventListener("focusout", hideAlternatives);
 transcript.addEventListener("keydown", walk);
+transcript.addEventListener("wheel", (event) => scrollCard(event, event.deltaY), { passive: false });
+card.addEventListener("mousedown", (event) => event.preventDefault()); // the token keeps the focus
 byId("scroller").addEventListener("scroll", place);
 addEventListener("resize", place);

@@ -1,6 +1,9 @@
 // The server's public routes. Paths are relative, so the page also works under a proxy's prefix.
 
 const CHAT = "v1/chat/completions";
+const WRONG_KEY = "The API key was not accepted";
+
+export const TIMEOUT_MS = 5000; // for the routes that answer at once
 
 export class ApiError extends Error {
   constructor(message, status = 0) {
@@ -9,13 +12,17 @@ export class ApiError extends Error {
   }
 }
 
+/** No answer came at all. */
+export class Unreachable extends ApiError {}
+
 export async function call(path, key, options = {}) {
-  if (/[^\x20-\x7e]/.test(key)) throw new ApiError("An API key holds only ASCII characters.", 401);
+  if (/[^\x20-\x7e]/.test(key)) throw new ApiError(WRONG_KEY, 401); // no header can carry it
   const headers = { ...options.headers, ...(key && { Authorization: `Bearer ${key}` }) };
-  const response = await fetch(path, { ...options, headers, cache: "no-store" }).catch(() => {
-    throw new ApiError("The server cannot be reached.");
+  const response = await fetch(path, { ...options, headers, cache: "no-store" }).catch(({ name }) => {
+    throw new Unreachable(name === "TimeoutError" ? "The server is not answering." : "The server cannot be reached.");
   });
   if (response.ok) return response;
+  if (response.status === 401) throw new ApiError(key ? WRONG_KEY : "Enter an API key in the settings", 401);
   const body = await response.json().catch(() => null);
   const reason = body?.error?.message ?? `The server answered ${response.status}.`;
   const wait = response.headers.get("Retry-After");

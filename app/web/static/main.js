@@ -1,9 +1,12 @@
 // The conversation, and the buttons and keys that drive it.
 
 import { hideAlternatives } from "./alternatives.js";
-import { call, curlCommand, streamChat } from "./api.js";
+import { call, curlCommand, streamChat, TIMEOUT_MS, Unreachable } from "./api.js";
+import { Chat } from "./chat.js";
+import { copy } from "./clipboard.js";
 import { byId } from "./dom.js";
 import { buildRequest, showSettings, validateSettings } from "./settings.js";
+import { keep, recall, withStorage } from "./storage.js";
 import { Strip } from "./strip.js";
 import { Turn } from "./turn.js";
 
@@ -11,25 +14,28 @@ const KEY_PAUSE_MS = 400;
 const message = byId("message");
 const scroller = byId("scroller");
 const touchOnly = matchMedia("(pointer: coarse)");
-const strip = new Strip();
-const turns = [];
+const strip = new Strip((error) => (error ? noteOutage(error) : connect()));
+const chat = new Chat();
+let problem = null; // the error that the banner shows
 let inFlight = null; // the AbortController of the reply being streamed
 let following = true; // whether the view keeps to the end of the transcript
 
 const key = () => byId("key").value.trim();
 
-/** A browser that blocks storage throws on any use of it; the page then remembers nothing. */
-function withStorage(action) {
-  try {
-    return action();
-  } catch {
-    return null;
-  }
+function report(error) {
+  problem = error;
+  byId("problem").textContent = error?.message ?? "";
+  byId("problem").hidden = !error;
 }
 
-function report(problem) {
-  byId("problem").textContent = problem;
-  byId("problem").hidden = !problem;
+function setDraft(text) {
+  message.value = text;
+  keep("draft", text);
+}
+
+/** A message that got no answer goes back to the composer, ahead of what was typed since. */
+function giveBack(question) {
+  setDraft([question, message.value].filter(Boolean).join("\n\n"));
 }
 
 /** Not on a phone, where the keyboard would cover the reply. */
@@ -37,54 +43,50 @@ function focusMessage() {
   if (!touchOnly.matches) message.focus();
 }
 
+/** Stop does not take Send's place, where the second click of a double click would hit it. */
 function setInFlight(controller) {
   inFlight = controller;
   if (document.activeElement === byId("stop")) focusMessage();
   byId("stop").hidden = !controller;
-  byId("send").hidden = Boolean(controller);
+  byId("send").disabled = Boolean(controller);
 }
 
-function requestFor(question, earlier = turns) {
+function requestFor(question, earlier = chat.turns) {
   return buildRequest([...earlier.flatMap((turn) => turn.messages), { role: "user", content: question }]);
 }
 
-async function send() {
-  if (inFlight || !message.value.trim() || !validateSettings()) return;
-  const request = requestFor(message.value);
-  const turn = new Turn(message.value, request.n ?? 1);
+/** Sends the draft, or an example, which leaves the draft as it is. */
+async function send(example = null) {
+  const question = example ?? message.value;
+  if (inFlight || !question.trim() || !validateSettings()) return;
+  const request = requestFor(question);
+  const turn = new Turn(question, request.n ?? 1);
   const controller = new AbortController();
-  const previous = turns.at(-1);
-  turns.push(turn);
-  byId("transcript").append(turn.node);
-  message.value = "";
+  chat.add(turn);
+  if (!example) setDraft("");
   focusMessage();
   following = true;
-  report("");
+  report(null);
   byId("status").textContent = "";
   setInFlight(controller);
   try {
-    for await (const chunk of streamChat(request, key(), controller.signal)) turn.add(chunk);
+    for await (const chunk of streamChat(request, key(), controller.signal)) {
+      if (!turn.started && chunk.model !== byId("model").textContent) connect();
+      turn.add(chunk);
+    }
     byId("status").textContent = "Done";
   } catch (error) {
     turn.end(controller.signal.aborted ? "Stopped" : "Failed");
-    if (!turn.started) withdraw(turn);
+    if (!turn.started && chat.withdraw(turn)) giveBack(question);
     if (!controller.signal.aborted) explain(error);
   } finally {
-    if (turn.started) previous?.lock();
+    chat.save();
     setInFlight(null);
   }
 }
 
-/** A message that got no answer goes back to the composer, ready to be sent again. */
-function withdraw(turn) {
-  if (turns.at(-1) !== turn) return;
-  turns.pop();
-  turn.node.remove();
-  message.value ||= turn.question;
-}
-
 function explain(error) {
-  report(error.message);
+  report(error);
   if (error.status !== 401) return;
   showSettings(true);
   byId("key").focus();
@@ -92,45 +94,46 @@ function explain(error) {
 
 function newChat() {
   inFlight?.abort();
-  turns.length = 0;
-  byId("transcript").replaceChildren();
+  const last = chat.turns.at(-1);
+  if (last && !last.started && chat.withdraw(last)) giveBack(last.question);
+  chat.clear();
   byId("status").textContent = "";
   hideAlternatives();
-  report("");
+  report(null);
   focusMessage();
 }
 
 /** Copies the request for the message being written, or else for the last one sent. */
-async function copyCurl() {
+function copyCurl() {
   if (!validateSettings()) return;
+  const { turns } = chat;
   const request =
     message.value.trim() || !turns.length
       ? requestFor(message.value || "Hello")
       : requestFor(turns.at(-1).question, turns.slice(0, -1));
-  const command = curlCommand(request, Boolean(key()));
-  try {
-    await navigator.clipboard.writeText(command);
-    byId("status").textContent = "Copied";
-  } catch {
-    // Over plain HTTP, only a page from loopback may use the clipboard.
-    byId("curl-text").value = command;
-    byId("curl-dialog").showModal();
-    byId("curl-text").select();
-  }
+  copy(curlCommand(request, Boolean(key())));
 }
 
+/** Asks for the model's name, which changes if the server restarts with another. */
 async function connect() {
   const tried = key();
   withStorage(() => sessionStorage.setItem("headrace.key", tried));
   strip.useKey(tried);
-  let label;
   try {
-    label = (await (await call("v1/models", tried)).json()).data[0].id;
+    const response = await call("v1/models", tried, { signal: AbortSignal.timeout(TIMEOUT_MS) });
+    const { data } = await response.json();
+    if (tried !== key()) return;
+    byId("model").textContent = data[0].id;
+    if (problem instanceof Unreachable || problem?.status === 401) report(null);
   } catch (error) {
-    const refusal = tried ? "The API key was not accepted" : "Enter an API key in the settings";
-    label = error.status === 401 ? refusal : error.message;
+    if (tried === key()) byId("model").textContent = error.message;
   }
-  if (tried === key()) byId("model").textContent = label;
+}
+
+function noteOutage(error) {
+  const silent = error instanceof Unreachable;
+  if (silent || error.status === 401) byId("model").textContent = error.message;
+  if (silent && (!problem || problem instanceof Unreachable)) report(error);
 }
 
 function switchTheme() {
@@ -151,12 +154,14 @@ message.addEventListener("keydown", (event) => {
   send();
 });
 byId("examples").addEventListener("click", ({ target }) => {
-  if (!target.matches("button")) return;
-  message.value = target.textContent;
-  send();
+  if (target.matches("button")) send(target.textContent);
 });
+message.addEventListener("input", () => keep("draft", message.value));
+byId("transcript").addEventListener("change", () => chat.save());
+addEventListener("pagehide", () => chat.save());
+byId("markdown").addEventListener("change", () => chat.draw());
 document.addEventListener("keydown", (event) => {
-  if (event.key !== "Escape" || byId("curl-dialog").open || hideAlternatives()) return;
+  if (event.key !== "Escape" || byId("copy-dialog").open || hideAlternatives()) return;
   showSettings(false);
   inFlight?.abort();
 });
@@ -168,7 +173,10 @@ byId("key").addEventListener("input", () => {
 byId("stop").addEventListener("click", () => inFlight?.abort());
 byId("new-chat").addEventListener("click", newChat);
 byId("copy-curl").addEventListener("click", copyCurl);
-byId("curl-close").addEventListener("click", () => byId("curl-dialog").close());
+byId("undo").addEventListener("click", () => {
+  chat.undoClear();
+  focusMessage();
+});
 byId("theme").addEventListener("click", switchTheme);
 
 // Scrolling up leaves the end of the transcript, and reaching the end again rejoins it.
@@ -184,6 +192,8 @@ new ResizeObserver(() => {
 
 document.documentElement.dataset.theme = withStorage(() => localStorage.getItem("headrace.theme")) ?? "";
 byId("key").value = withStorage(() => sessionStorage.getItem("headrace.key")) ?? "";
+message.value = recall("draft") ?? "";
+giveBack(chat.restore());
 connect();
 strip.run();
 focusMessage();

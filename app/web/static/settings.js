@@ -1,9 +1,14 @@
 // The settings panel. A field's name is its name in the request; an empty one is left out.
 
 import { byId } from "./dom.js";
+import { keep, recall } from "./storage.js";
 
 const form = byId("settings");
 const toggle = byId("settings-toggle");
+const fields = [...form.querySelectorAll("[name]")]; // not the key, which has no name
+const property = (field) => (field.type === "checkbox" ? "checked" : "value");
+
+export const showsMarkdown = () => form.elements.markdown.checked;
 
 export function showSettings(open) {
   toggle.ariaExpanded = String(open);
@@ -12,6 +17,7 @@ export function showSettings(open) {
 
 /** Points at the first field that is out of range, if there is one. */
 export function validateSettings() {
+  reconcile();
   if (form.checkValidity()) return true;
   showSettings(true);
   return form.reportValidity();
@@ -30,23 +36,25 @@ export function buildRequest(conversation) {
   return { ...request, stream: true, stream_options: { include_usage: true } };
 }
 
-function pairSlider(row) {
-  const [number, slider] = row.querySelectorAll("input");
-  const follow = () => {
+/** Brings in line the controls that follow others. A browser may refill a form without an event. */
+function reconcile() {
+  form.elements.top_logprobs.disabled = !form.elements.logprobs.checked;
+  for (const row of form.querySelectorAll(".slider")) {
+    const [number, slider] = row.querySelectorAll("input");
     row.classList.toggle("unset", number.value === "");
     if (number.value !== "") slider.value = number.value;
-  };
-  number.addEventListener("input", follow);
-  slider.addEventListener("input", () => {
-    number.value = slider.value;
-    follow();
-  });
-  follow();
+  }
 }
 
-form.querySelectorAll(".slider").forEach(pairSlider);
-form.addEventListener("submit", (event) => event.preventDefault());
-form.elements.logprobs.addEventListener("change", ({ target }) => {
-  form.elements.top_logprobs.disabled = !target.checked;
+const kept = recall("settings") ?? {};
+for (const field of fields) field[property(field)] = kept[field.name] ?? field[property(field)];
+reconcile();
+
+addEventListener("pageshow", reconcile);
+form.addEventListener("input", ({ target }) => {
+  if (target.type === "range") target.closest(".slider").querySelector("[type=number]").value = target.value;
+  reconcile();
+  keep("settings", Object.fromEntries(fields.map((field) => [field.name, field[property(field)]])));
 });
+form.addEventListener("submit", (event) => event.preventDefault());
 toggle.addEventListener("click", () => showSettings(toggle.ariaExpanded !== "true"));

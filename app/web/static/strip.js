@@ -1,10 +1,9 @@
 // The live strip: the whole server's load, read from /metrics with the user's key.
 
-import { call } from "./api.js";
+import { call, TIMEOUT_MS } from "./api.js";
 import { byId } from "./dom.js";
 
 const PERIOD_MS = 1000;
-const TIMEOUT_MS = 5000;
 const TREND_POINTS = 30;
 const METRICS = {
   generated: "headrace_generated_tokens_total",
@@ -27,6 +26,12 @@ export class Strip {
   #refused = false; // a wrong key is tried once, not once a second
   #previous = null;
   #trend = new Array(TREND_POINTS).fill(0);
+  #onChange;
+
+  /** `onChange` gets the error when a reading fails, and null when they begin or resume. */
+  constructor(onChange) {
+    this.#onChange = onChange;
+  }
 
   useKey(key) {
     this.#key = key;
@@ -48,6 +53,7 @@ export class Strip {
     } catch (error) {
       this.#refused = error.status === 401 && key === this.#key;
       this.#blank();
+      if (key === this.#key) this.#onChange(error);
     }
   }
 
@@ -58,6 +64,7 @@ export class Strip {
     byId("cache-bar").style.width = `${100 * now.cache}%`;
     const before = this.#previous;
     this.#previous = now;
+    if (!before || now.generated < before.generated) this.#onChange(null);
     if (!before) return;
     // A restarted server counts from zero again.
     const rate = (1000 * Math.max(0, now.generated - before.generated)) / (now.at - before.at);
