@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 
 from headrace.app.loadtest import wording
 from headrace.app.loadtest.results import Results, Stage
@@ -11,6 +12,7 @@ WIDTH, HEIGHT = 360, 280
 LEFT, RIGHT, TOP, BOTTOM = 54, 346, 22, 236
 
 _TICKS = 5
+_LETTER_WIDTH, _LINE_HEIGHT, _DOT = 6.5, 11, 9  # pixels
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,8 @@ class Point:
     y: float
     stage: Stage
     caption: str
+    label: str
+    label_at: tuple[float, float] | None  # its centre; None where there is no room
 
 
 @dataclass(frozen=True)
@@ -76,14 +80,38 @@ def plot(runs: Sequence[Results], time: str, percentile: str) -> Plot | None:
     x_axis = Axis.covering(max(map(throughput, stages)), LEFT, RIGHT)
     y_axis = Axis.covering(slowest * scale, BOTTOM, TOP)
 
+    def place(stage: Stage) -> tuple[float, float]:
+        return x_axis.place(throughput(stage)), y_axis.place(seconds(stage) * scale)
+
+    taken = [(*place(stage), float(_DOT)) for stage in stages]
+
     def point(stage: Stage) -> Point:
         x, y = throughput(stage), seconds(stage)
         caption = f"{stage.load}: {wording.duration(y)} at {wording.number(x)} {x_unit}"
-        return Point(x_axis.place(x), y_axis.place(y * scale), stage, caption)
+        label = f"{stage.load.level:g}{'/s' if stage.load.kind == 'rate' else ''}"
+        label_at = _take_room(*place(stage), len(label) * _LETTER_WIDTH, taken)
+        return Point(*place(stage), stage, caption, label, label_at)
 
     lines = [list(map(point, curve)) for curve in curves]
     targets = [(y_axis.place(limit * scale), f"{limit * scale:g} {y_unit}") for limit in limits]
     return Plot(wording.TIMES[time], x_unit, y_unit, x_axis, y_axis, lines, targets)
+
+
+def _take_room(
+    x: float, y: float, width: float, taken: list[tuple[float, float, float]]
+) -> tuple[float, float] | None:
+    """A free place beside a point. `taken` has the centre and width of each dot and label."""
+    aside = (width + _DOT) / 2 + 2
+    for dx, dy in product((0, -aside, aside), (-_LINE_HEIGHT - 1, 0, _LINE_HEIGHT + 1)):
+        at_x, at_y = round(x + dx, 1), round(y + dy, 1)
+        inside = LEFT <= at_x - width / 2 and at_x + width / 2 <= WIDTH and at_y < BOTTOM
+        if inside and not any(
+            abs(at_x - other_x) < (width + other) / 2 and abs(at_y - other_y) < _LINE_HEIGHT
+            for other_x, other_y, other in taken
+        ):
+            taken.append((at_x, at_y, width))
+            return at_x, at_y
+    return None
 
 
 def _by_load(results: Results) -> list[Stage]:

@@ -17,6 +17,7 @@ def render_html(runs: Sequence[Results]) -> str:
     return environment.from_string(source).render(
         runs=runs,
         headlines=list(map(_headline, runs)),
+        unbounded=list(map(_limit_not_reached, runs)),
         views={
             percentile: [
                 plot for time in wording.TIMES if (plot := plots.plot(runs, time, percentile))
@@ -42,3 +43,13 @@ def _headline(results: Results) -> tuple[str, Stage | None]:
     served = [stage for stage in results.stages if stage.succeeded]
     best = max(served, key=lambda stage: stage.requests_per_second, default=None)
     return "Load with the highest throughput" if best else "No request succeeded", best
+
+
+def _limit_not_reached(results: Results) -> bool:
+    """The best load is the highest that was tried, and the server took all of it."""
+    if results.finding:
+        return results.finding.at_ceiling
+    _, best = _headline(results)
+    if best is None or any(stage.load.level > best.load.level for stage in results.stages):
+        return False
+    return best.succeeded == best.sent

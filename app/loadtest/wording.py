@@ -1,5 +1,7 @@
 """Figures and findings in words, the same for the terminal and the report."""
 
+from collections.abc import Sequence
+
 from headrace.app.loadtest.results import Results, Spread, Stage
 
 TIMES = {"ttft": "First token", "tpot": "Per token", "latency": "Total"}
@@ -39,6 +41,16 @@ def verdict(stage: Stage) -> str:
     if stage.passed is None:
         return ""
     return f"{'pass' if stage.passed else 'fail'} {int(stage.attainment * 100 + 1e-9)}%"
+
+
+def losses(stages: Sequence[Stage]) -> str | None:
+    """Such as "16 of 26 requests were refused, and 2 failed". None if all were served."""
+    sent = sum(stage.sent for stage in stages)
+    refused, errors = sum(stage.refused for stage in stages), sum(stage.errors for stage in stages)
+    if not refused:
+        return f"{errors:,} of {sent:,} requests failed" if errors else None
+    said = f"{refused:,} of {sent:,} requests {'was' if refused == 1 else 'were'} refused"
+    return f"{said}, and {errors:,} failed" if errors else said
 
 
 def conclusion(results: Results) -> str | None:
