@@ -104,7 +104,7 @@ def _take_room(
     aside = (width + _DOT) / 2 + 2
     for dx, dy in product((0, -aside, aside), (-_LINE_HEIGHT - 1, 0, _LINE_HEIGHT + 1)):
         at_x, at_y = round(x + dx, 1), round(y + dy, 1)
-        inside = LEFT <= at_x - width / 2 and at_x + width / 2 <= WIDTH and at_y < BOTTOM
+        inside = at_x - width / 2 >= LEFT and at_x + width / 2 <= WIDTH and at_y < BOTTOM
         if inside and not any(
             abs(at_x - other_x) < (width + other) / 2 and abs(at_y - other_y) < _LINE_HEIGHT
             for other_x, other_y, other in taken
