@@ -30,7 +30,7 @@ from benchmarks.serving import own_server
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 KEYS = "".join(f'[[key]]\nname = "{name}"\nkey = "sk-{name}"\n' for name in ("calm", "harmful"))
 LONGEST_GAP, LONGEST_START = 0.3, 1.0  # seconds
-PATIENCE = 6.0  # seconds after which the harmful key hangs up
+PATIENCE = 10.0  # seconds after which the harmful key hangs up
 
 Statuses = list[int | str]
 
@@ -70,8 +70,18 @@ class Harm:
     async def beams_as_wide_as_the_batch(self) -> Statuses:
         return [await self._complete(n=32, max_tokens=16, use_beam_search=True)]
 
+    async def beams_in_every_free_place(self) -> Statuses:
+        return [await self._complete(n=30, max_tokens=16, use_beam_search=True)]
+
     async def prompt_near_the_size_of_the_cache(self) -> Statuses:
         return [await self._complete(prompt=tokens(8100), max_tokens=1)]
+
+    async def prompt_in_most_of_the_cache(self) -> Statuses:
+        return [await self._complete(prompt=tokens(5000), max_tokens=1)]
+
+    async def largest_reply_allowed(self) -> Statuses:
+        body = {"prompt": tokens(770), "echo": True, "logprobs": 20, "n": 128, "max_tokens": 1}
+        return [await self._complete(**body)]
 
     async def echo_with_logprobs(self) -> Statuses:
         return [await self._complete(prompt=tokens(8000), echo=True, logprobs=20, n=128)]
