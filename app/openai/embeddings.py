@@ -55,6 +55,9 @@ async def create_embeddings(ctx: Admitted, request: EmbeddingRequest) -> Respons
     """A vector for each input, which is a text or a list of token ids."""
     gateway, engine = ctx.gateway, ctx.gateway.engine
     gateway.check_model(request.model)
+    if engine.info.classifier:
+        message = f"{engine.info.architecture} is a classifier: use /v1/rerank, /score or /classify"
+        raise InvalidRequestError(message, "model")
     _check(gateway, request)
     if request.truncate is None:
         request.truncate = gateway.settings.truncate_embeddings

@@ -162,6 +162,7 @@ def test_an_embedding_model_scores_by_cosine(serve, tmp_path):
         ("/score", {"text_1": ["a", "b"], "text_2": ["c"]}, "queries", "one for each"),
         ("/score", {"text_1": [], "text_2": ["c"]}, "queries", "one for each"),
         ("/score", {"text_1": "a", "text_2": "b" * 125}, "documents", "context length is 128"),
+        ("/v1/embeddings", {"input": "a"}, "model", "is a classifier"),
         ("/classify", {"input": []}, "input", "is empty"),
         ("/classify", {"input": [[5], [999]]}, "input", "outside the vocabulary"),
         ("/v1/completions", {"prompt": "a"}, "model", "not generate"),
@@ -193,3 +194,11 @@ def test_ms_marco_has_transformers_logits(serve):
     ours = scores(server, text_1=query, text_2=texts, activation=False, truncate_prompt_tokens=-1)
     print(f"{MS_MARCO}: logits {theirs}, at most {np.abs(ours - theirs).max():.2g} apart")
     assert np.abs(ours - theirs).max() < 0.01
+
+
+@pytest.mark.slow
+def test_sst2_tells_praise_from_blame(serve):
+    server = serve("distilbert/distilbert-base-uncased-finetuned-sst-2-english")
+    data = post(server, "/classify", input=["A lovely film.", "A dull film."])["data"]
+    assert [item["label"] for item in data] == ["POSITIVE", "NEGATIVE"]
+    assert min(max(item["probs"]) for item in data) > 0.99

@@ -1,16 +1,22 @@
 """Decoders that paged attention would get wrong, on their own modules and their own cache."""
 
 from dataclasses import replace
+from pydoc_data.topics import topics
 
 import pytest
 import torch
 import transformers
 
 from headrace.app.process.announce import ready_message
+from headrace.engine.backends.select import select_backend
 from headrace.engine.errors import StartupError
+from headrace.engine.frontend.engine import Engine
+from headrace.engine.inputs import Caller
+from headrace.engine.models.checkpoint import Checkpoint
 from headrace.engine.models.modules.feeding import Feeder
 from headrace.engine.models.modules.own_cache import OwnCacheDecoder
 from headrace.engine.models.modules.states import StateCache
+from headrace.engine.options import EngineOptions
 from headrace.engine.params import SamplingParams
 from tests.app.live import LiveServer
 from tests.models.checks import (
@@ -24,7 +30,7 @@ from tests.models.checks import (
     save_model,
     start,
 )
-from tests.tiny import SIZES, VOCAB, save_tokenizer, sharpen
+from tests.tiny import SIZES, SMOL, VOCAB, save_tokenizer, sharpen
 
 PLAIN = {"num_key_value_heads": ...}
 UNLIMITED = PLAIN | {"max_position_embeddings": ...}
@@ -70,6 +76,8 @@ CASES = {
 MORE_CASES = {
     "qwen3_5_moe_text": DELTA | EXPERTS | {"num_experts": 4},
     "qwen2_moe": {"use_sliding_window": True, "sliding_window": 8, "num_experts": 4},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 4},
+    "bamba": {"attn_layer_indices": [1], "mamba_n_heads": 8, "mamba_chunk_size": 16},
     "rwkv": PLAIN | {"max_position_embeddings": ..., "context_length": 128},  # a cache of lists
     "openai-gpt": PLAIN,  # no cache at all
 }
@@ -185,6 +193,24 @@ def test_preemption(hybrid):
         assert engine.stats().preemptions
 
 
+async def test_a_session_keeps_its_state_between_turns(hybrid, fed):
+    history, params = [], replace(GREEDY, prompt_logprobs=None)
+    with start(hybrid[0]) as engine:
+        fed.clear()
+        session = await engine.sessions.create()
+        for turn in random_ids(20), random_ids(5, seed=1):
+            await (await engine.sessions.append(session.id, turn, Caller())).results()
+            (result,) = await (
+                await engine.sessions.generate(session.id, params, Caller())
+            ).results()
+            history += turn + result.outputs[0].token_ids
+    wanted = logprobs_of(hybrid[1])(history[:-1], 0)[-8:].max(-1).values.tolist()
+    assert [token.logprob for token in result.outputs[0].logprobs] == pytest.approx(
+        wanted, abs=1e-3
+    )
+    assert sum(fed) <= len(history) + 2
+
+
 def test_a_lost_state_is_computed_again(hybrid, monkeypatch):
     monkeypatch.setattr(StateCache, "evict", lambda self, spared: self._states.popitem())
     assert_matches(start(hybrid[0]), hybrid[1])
@@ -213,3 +239,20 @@ def test_a_model_that_reads_ahead_is_refused(tmp_path):
     save_model(tmp_path, "bert", **PLAIN)
     with pytest.raises(StartupError, match="cannot be served: its attention is not causal"):
         load(tmp_path)
+
+
+@pytest.mark.slow
+def test_trained_weights_in_bfloat16_pass_the_trials():
+    """SmolLM2 has a faster path, but its activations have the outliers that random ones lack."""
+    options = EngineOptions(model=SMOL)
+    checkpoint, backend = Checkpoint(options), select_backend(options)
+    kind, config = transformers.LlamaForCausalLM, checkpoint.pretrained_config()
+    with torch.no_grad():
+        model = OwnCacheDecoder(kind, config, checkpoint, backend, None, "this is a test")
+    assert model.info.path.endswith("bit-for-bit answers")
+    with Engine(model, kv_cache_tokens=1024, max_num_batched_tokens=64) as engine:
+        (result,) = engine.generate([" ".join(topics["objects"].split()[:100])], GREEDY)
+    stock = kind.from_pretrained(checkpoint.folder, dtype=torch.float32)
+    distances, _ = errors(result, logprobs_of(stock))
+    print(f"{SMOL} on its own cache: {distances.mean():.4f} mean, {distances.max():.4f} most")
+    assert distances.mean() < 0.04

@@ -75,7 +75,8 @@ class PackedExperts(nn.Module):
         for expert in top_k_index.unique().tolist():
             tokens, places = torch.where(top_k_index == expert)
             inner = self._apply_gate(self._gate_up[expert](hidden_states[tokens]))
-            result[tokens] += self._down[expert](inner) * top_k_weights[tokens, places, None]
+            weighted = self._down[expert](inner) * top_k_weights[tokens, places, None]
+            result.index_add_(0, tokens, weighted)  # hashed routing can name an expert twice
         return result
 
     @staticmethod
