@@ -93,13 +93,14 @@ class Script:
 
 
 @contextlib.contextmanager
-def saying(server, text):
-    """The model says `text` and ends. If a grammar forbids that, the request fails."""
+def saying(server, *texts):
+    """The model says each text in turn, then the last again. One that a grammar forbids fails."""
     engine, inputs = server.engine, server.engine.core.inputs
-    tokens, grammars = [*engine.tokenizer.encode(text), EOS], inputs.constraints
+    scripts, grammars = [[*engine.tokenizer.encode(t), EOS] for t in texts], inputs.constraints
 
     class Scripts:
         async def create(self, *request):
+            tokens = scripts.pop(0) if len(scripts) > 1 else scripts[0]
             return Script(tokens, -(-engine.info.vocab_size // 32), await grammars.create(*request))
 
     inputs.constraints = Scripts()
