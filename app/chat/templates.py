@@ -231,6 +231,8 @@ class ChatTemplate:
             exact = [layout for layout in fitting if layout.write(_WRITTEN) in sample]
             if layout := chosen or next(iter(exact + fitting), None):
                 return replace(traits, tool_format=layout)
+        elif str(_TOOL.description) in sample and traits.tool_format.marker in sample:
+            return replace(traits, renders_calls=False)  # as SmolLM3's: calls are the content's
         return replace(traits, renders_tools=False)
 
     def _sample(self, messages: list[Message], traits: TemplateTraits, **fields: Any) -> str:
