@@ -43,9 +43,21 @@ compare: install
 
 # Does not install, so that it runs on a bare GPU image with torch, triton and transformers.
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
+GPU_PYTEST := $(GPU_PYTHON) -m pytest -c tests/gpu/pytest.ini -q
+PRINT_DEPENDENCIES := import tomllib; \
+	print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")
 gpu-check:
-	$(GPU_PYTHON) -m pytest -c tests/gpu/pytest.ini -q tests/gpu
-	$(GPU_PYTHON) -m benchmarks.gpu
+	$(GPU_PYTEST) tests/gpu
+	$(GPU_PYTEST) -m gpu tests/models/test_families.py tests/models/test_experts.py
+	$(GPU_PYTHON) -m benchmarks.gpu --shapes llama-3.1-8b
+	@# The server needs its web stack too. What the image lacks goes into .venv-gpu, on top of it.
+	if $(GPU_PYTHON) -c 'import headrace.app.process.service' 2>/dev/null; then \
+		$(GPU_PYTHON) -m benchmarks.gpu_http; \
+	else \
+		$(GPU_PYTHON) -m venv --system-site-packages .venv-gpu && \
+		$(GPU_PYTHON) -c '$(PRINT_DEPENDENCIES)' | .venv-gpu/bin/pip install -qr /dev/stdin && \
+		.venv-gpu/bin/python -m benchmarks.gpu_http; \
+	fi
 
 .venv-clients/.installed: tests/clients/requirements.txt
 	test -x .venv-clients/bin/pip || $(PYTHON) -m venv .venv-clients

@@ -68,6 +68,17 @@ def run_batch(
         raise typer.Exit(run_batch.run_batch(input_file, output_file, flags.to_settings(given)))
 
 
+def tune(**given: Any) -> None:
+    """Time the GPU's kernels on a model's shapes, and save the fastest for later starts.
+
+    It takes the model and the flags of `serve`. The answers stay the same, bit for bit.
+    """
+    from headrace.engine.core import tuning
+
+    with _one_line_errors():
+        tuning.tune(flags.to_settings(given), typer.echo)
+
+
 @contextmanager
 def _one_line_errors() -> Iterator[None]:
     try:
@@ -84,6 +95,8 @@ run_batch.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
     [*_files, *flags.signature().parameters.values()]
 )
 cli.command(cls=flags.SettingsCommand)(run_batch)
+tune.__signature__ = flags.signature()  # type: ignore[attr-defined]
+cli.command(cls=flags.SettingsCommand)(tune)
 cli.command(cls=flags.SectionedCommand)(bench)
 
 

@@ -1,6 +1,6 @@
 """Decode and prefill rates on a GPU, as shares of its limits and beside transformers.
 
-python -m benchmarks.gpu [--shapes llama-3.1-8b] [--batch-invariant] [--enforce-eager]
+python -m benchmarks.gpu [--shapes llama-3.1-8b] [--no-batch-invariant] [--quantization fp8]
 """
 
 import argparse
@@ -67,7 +67,7 @@ class Workload:
 
 _FULL = (*(Workload(batch, 64, 96) for batch in (1, 32, 256)), Workload(8, 2048, 1))
 _BRIEF = (*(Workload(batch, 8, 24) for batch in (1, 2, 4)), Workload(2, 64, 1))
-_SHAPES = {
+SHAPES = {
     "llama-3.2-1b": (Shape(16, 2048, 8192, 32, 8, 128_256, tied=True), _FULL),
     "llama-3.1-8b": (Shape(32, 4096, 14336, 32, 8, 128_256, tied=False), _FULL),
     "tiny": (Shape(2, 64, 128, 4, 2, 512, tied=True), _BRIEF),  # to try this script on a CPU
@@ -95,8 +95,8 @@ def measure_limits(device: torch.device) -> tuple[float, float]:
     return source.nbytes / min(copying / 2, reading), 2 * side**3 / seconds(lambda: a @ b.T)
 
 
-def compare(name: str, backend: Backend, limits: tuple[float, float], **options: bool) -> None:
-    shape, workloads = _SHAPES[name]
+def compare(name: str, backend: Backend, limits: tuple[float, float], **options: object) -> None:
+    shape, workloads = SHAPES[name]
     room = 2 * max(work.batch * (work.prompt + work.new_tokens + 16) for work in workloads)
     with headrace(shape, backend, kv_cache_tokens=room, **options) as generate:
         rates = [work.measure(generate, shape.vocab) for work in workloads]
@@ -140,11 +140,14 @@ def _release_memory() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda")
-    parser.add_argument("--shapes", nargs="+", choices=_SHAPES, default=list(_SHAPES)[:2])
-    parser.add_argument("--batch-invariant", action="store_true")
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES)[:2])
+    parser.add_argument("--batch-invariant", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--quantization", choices=["fp8"])
+    parser.add_argument("--kv-cache-dtype", choices=["auto", "fp8"], default="auto")
     parser.add_argument("--enforce-eager", action="store_true")
     arguments = parser.parse_args()
-    options = {name: getattr(arguments, name) for name in ("batch_invariant", "enforce_eager")}
+    names = ("batch_invariant", "enforce_eager", "quantization", "kv_cache_dtype")
+    options = {name: getattr(arguments, name) for name in names}
     try:
         backend = select_backend(
             EngineOptions(device=arguments.device, dtype="bfloat16", **options)
@@ -161,6 +164,8 @@ def main() -> None:
     print(f"{hardware}: {limits[0] / 1e9:.0f} GB/s, {limits[1] / 1e12:.1f} TFLOP/s in bfloat16")
     for name in arguments.shapes:
         compare(name, backend, limits, **options)
+    for warning in backend.warnings:
+        print(f"warning: {warning}")
 
 
 if __name__ == "__main__":

@@ -51,7 +51,7 @@ class Shape:
 def headrace(shape: Shape, backend: Backend, **options: Any) -> Iterator[Generate]:
     with tempfile.TemporaryDirectory() as folder:
         _save_tokenizer(shape, Path(folder))
-        engine = Engine(_random_decoder(shape, backend, Path(folder)), max_wait=600, **options)
+        engine = Engine(random_decoder(shape, backend, Path(folder)), max_wait=600, **options)
 
     async def generate(prompts: list[list[int]], new_tokens: int) -> list[list[float]]:
         params = SamplingParams(max_tokens=new_tokens, temperature=0, ignore_eos=True)
@@ -114,7 +114,7 @@ def _save_tokenizer(shape: Shape, folder: Path) -> None:
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
 
 
-def _random_decoder(shape: Shape, ops: Backend, folder: Path) -> Decoder:
+def random_decoder(shape: Shape, ops: Backend, folder: Path) -> Decoder:
     hidden, size = shape.hidden, shape.hidden // shape.heads
 
     def weight(outputs: int, inputs: int = hidden) -> Tensor:

@@ -17,8 +17,10 @@ from benchmarks.simulated_gpu import STEP_SECONDS, TOKEN_SECONDS, VOCABULARY
 from headrace.engine.backends.base import CacheShape, KVCache, StagedBatch
 from headrace.engine.backends.batch import Batch, Floats, Ints
 from headrace.engine.backends.cuda.backend import CudaBackend, DeviceCache
-from headrace.engine.backends.cuda.sampler_tables import stage_rows
-from headrace.engine.backends.sampling import SamplerOutput, SamplingBatch
+from headrace.engine.backends.cuda.paths import Paths
+from headrace.engine.backends.cuda.sampler import Sampler
+from headrace.engine.backends.cuda.sampler_tables import RowGroup
+from headrace.engine.backends.sampling import SamplerOutput
 from headrace.engine.info import ModelInfo
 from headrace.engine.models.base import Model
 from headrace.engine.options import EngineOptions
@@ -26,11 +28,32 @@ from headrace.engine.options import EngineOptions
 _CACHE_BYTES = 54 << 30  # what an 80 GB card has left beside such a model
 
 
+class SimulatedSampler(Sampler):
+    _random = np.random.default_rng(0)
+
+    def launch(
+        self, logits: Tensor, group: RowGroup, previous: Tensor | None, table: Tensor
+    ) -> None:
+        (first, alternatives), rows, top = (
+            group.header.tolist(),
+            len(group.records),
+            SamplerOutput.TOP,
+        )
+        columns = top + 3 * alternatives
+        own = table.view(-1).numpy()[first * columns :][: rows * columns].reshape(rows, columns)
+        own[:] = -self._random.random(own.shape, np.float32)
+        ids = self._random.integers(VOCABULARY, size=(rows, 1 + alternatives))
+        own[:, SamplerOutput.TOKEN], own[:, top : top + alternatives] = ids[:, 0], ids[:, 1:]
+        own[:, SamplerOutput.RANK] = 1
+
+
 class SimulatedBackend(CudaBackend):
     def __init__(self, options: EngineOptions) -> None:
-        super().__init__(torch.device("cpu"), torch.bfloat16, options)
+        super().__init__(torch.device("cpu"), torch.bfloat16, options, Paths.asked_for(options))
         self.is_gpu, self.instruction_set = True, "simulated"
-        self._random = np.random.default_rng(0)
+        self._samplers[VOCABULARY] = SimulatedSampler(
+            VOCABULARY, self._sequences, self.device, shared=True
+        )
         self._tokens = 0  # of the step being launched
         self._busy_until = 0.0
 
@@ -46,16 +69,6 @@ class SimulatedBackend(CudaBackend):
 
     def store_rows(self, table: Tensor, indices: Ints, rows: Tensor) -> None:
         self.upload(indices)
-
-    def sample(self, logits: Tensor, rows: SamplingBatch, previous: Tensor | None = None) -> Tensor:
-        stage_rows(rows, logits)
-        table = -self._random.random((len(rows), rows.columns), np.float32)
-        top = SamplerOutput.TOP
-        alternatives = (rows.columns - top) // 3
-        ids = self._random.integers(VOCABULARY, size=(len(rows), 1 + alternatives))
-        table[:, SamplerOutput.TOKEN], table[:, top : top + alternatives] = ids[:, 0], ids[:, 1:]
-        table[:, SamplerOutput.RANK] = 1
-        return torch.from_numpy(table)
 
     def download(self, tensors: list[Tensor]) -> Callable[[], list[Floats]]:
         copied, seconds = super().download(tensors), STEP_SECONDS + TOKEN_SECONDS * self._tokens

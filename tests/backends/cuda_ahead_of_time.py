@@ -1,4 +1,4 @@
-"""Compiles the kernels for a GPU that is not there: `python -m ... CAPABILITY` prints JSON.
+"""Compiles the kernels for a GPU that is not there: `python -m ... CAPABILITY [all]` prints JSON.
 
 The backend's own operations are called on CPU tensors, with every launch stopped after its
 compile, so what is compiled is what a device would be given, specializations included.
@@ -14,6 +14,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from headrace.engine.backends.base import CacheShape, Norm
+from headrace.engine.backends.cuda import tiles
+from headrace.engine.backends.cuda.kernels.matmul import fixed_order_linear
+from headrace.engine.backends.cuda.paths import Paths
 from headrace.engine.backends.sampling import Penalties, SampleRow, SamplingBatch
 from tests.experts import random_experts
 from tests.gpu.support import CPU, Span, make_batch, tuned
@@ -42,29 +45,55 @@ def compile_instead_of_launching(capability):
     return compiled
 
 
-def compile_all(capability):
+def compile_all(capability, every_tile):
     compiled = compile_instead_of_launching(capability)
-    for invariant in (False, True):
-        ops = tuned(torch.bfloat16, CPU, batch_invariant=invariant)
-        launch_attention(ops)
+
+    def backend(paths=None, **options):
+        ops = tuned(torch.bfloat16, CPU, paths, **options)
+        ops.instruction_set = f"sm_{capability}"
+        return ops
+
+    shapes = [make_attention(CPU, 32, 8, 128)]
+    if every_tile:
+        shapes.append(make_attention(CPU, 14, 2, 64, sinks=True))
+        shapes.append(make_attention(CPU, 8, 2, 256, pairs=32, window=512, normed=True))
+        shapes.append(make_attention(CPU, 8, 1, 512))
+    for ops in (backend(), backend(Paths("cublas", "by row"))):
+        launch_attention(ops, shapes)
         launch_the_rest(ops)
     launch_experts(ops)
+    if every_tile:
+        launch_attention(backend(Paths("one tile")), shapes[:1])
+        launch_tiles(backend())
+    if capability >= 89:
+        ops = backend(quantization="fp8", kv_cache_dtype="fp8")
+        launch_the_rest(ops)
+        if every_tile:
+            launch_attention(ops, shapes[:1])
+            launch_tiles(ops)
     return list(compiled.values())
 
 
-def launch_attention(ops):
-    shapes = [
-        make_attention(CPU, 32, 8, 64),
-        make_attention(CPU, 32, 8, 128),
-        make_attention(CPU, 8, 2, 256, pairs=32, window=512, normed=True),
-    ]
+def launch_attention(ops, shapes):
     for attention in shapes:
         heads, kv_heads, size = attention.heads, attention.kv_heads, attention.head_dim
         cache = ops.allocate_cache(CacheShape(1, kv_heads, size), 1, 16)
-        for first, count in ((0, 1), (0, 16), (900, 1), (900, 3)):
+        for first, count in ((0, 1), (0, 32), (900, 1), (900, 3), (900, 17)):
             batch = ops.stage(make_batch([Span([0] * 64, first, count)]))
             qkv = torch.zeros(count, (heads + 2 * kv_heads) * size, dtype=ops.dtype)
             ops.attend(qkv, attention, cache, 0, batch)
+
+
+def launch_tiles(ops):
+    """Every tile shipped for this card, with the largest result and the longest epilogue."""
+    weight = torch.zeros(16, 4096)
+    head, gated = ops.pack(weight), ops.pack_gated(weight, weight, "silu", torch.zeros(32))
+    itemsize, shapes = head.weight.itemsize, [*tiles._H100_HALF, *tiles._H100_FP8]
+    ladders = [tiles.shipped_ladder(ops.instruction_set, *shape, itemsize) for shape in shapes]
+    x, scales = head.weight, head.scales
+    for tile in {tiles.plain_tile(itemsize)}.union(*ladders):
+        fixed_order_linear(x, scales, head, tile, torch.float32)
+        fixed_order_linear(x, scales, gated, tile, ops.dtype)
 
 
 def launch_experts(ops):
@@ -84,9 +113,10 @@ def launch_the_rest(ops):
         for activation, branch_norm in (("silu", None), ("gelu_tanh", norm)):
             gated = ops.gated_linear(x, ops.pack_gated(weight, weight, activation, bias))
             ops.project_residual(gated, down, residual, norm, branch_norm)
-        logits = ops.logits(x, head)
+        ops.logits(x, head)
+        logits = torch.zeros(rows, 128_256)
         penalties = Penalties(1, 1, 1, np.zeros(rows, np.int32), 0)
-        ops.sample(logits, SamplingBatch.of([SampleRow()] * rows))
+        ops.sample(logits, SamplingBatch.of([SampleRow(temperature=1, top_k=2)] * rows))
         ops.sample(
             logits,
             SamplingBatch.of([SampleRow(penalties=penalties, top_logprobs=rows)]),
@@ -95,5 +125,5 @@ def launch_the_rest(ops):
 
 
 if __name__ == "__main__":
-    binaries = compile_all(int(sys.argv[1]))
+    binaries = compile_all(int(sys.argv[1]), every_tile="all" in sys.argv)
     print(json.dumps([(binary.name, binary.metadata.shared) for binary in binaries]))

@@ -8,6 +8,7 @@ import os
 import re
 import subprocess
 import sys
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
@@ -17,15 +18,15 @@ import pytest
 pytestmark = pytest.mark.skipif(find_spec("triton") is None, reason="Triton is for Linux only")
 
 ROOT = Path(__file__).parents[2]
-# sm_86 and sm_89 run sm_80's code with less shared memory than its 163 KiB.
-SHARED_MEMORY = {80: 99 << 10, 90: 227 << 10}
+SHARED_MEMORY = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10}
+QUICK_TARGETS = (89, 90)
 # `make gpu-check` must work where none of these is installed.
 ABSENT = ("headrace.app", "fastapi", "grpc", "hypothesis", "llguidance", "pydantic", "starlette")
 ABSENT += ("headrace.engine.backends.cpu._native", "orjson", "PIL", "psutil", "uvloop")
 BARE_PYTEST = f"""
 import sys, pytest
 sys.modules.update(dict.fromkeys({ABSENT}))
-sys.exit(pytest.main(["-c", "tests/gpu/pytest.ini", "--disable-plugin-autoload", "tests/gpu"]))
+sys.exit(pytest.main(["-c", "tests/gpu/pytest.ini", "--disable-plugin-autoload", *sys.argv[1:]]))
 """
 
 
@@ -39,15 +40,28 @@ def run(*arguments, interpret=False):
     return done.stdout
 
 
+def interpret(marks):
+    return run("-c", BARE_PYTEST, "tests/gpu", "-m", marks, interpret=True)
+
+
+def compile_for(target, *more):
+    return json.loads(run("-m", "tests.backends.cuda_ahead_of_time", str(target), *more))
+
+
+def check_binaries(binaries, target):
+    sources = "".join(p.read_text() for p in (ROOT / "engine/backends/cuda").rglob("*.py"))
+    kernels = set(re.findall(r"def (_\w+_kernel)\(", sources))
+    assert kernels - {name for name, _ in binaries} == (
+        {"_quantize_kernel"} if target < 89 else set()
+    )
+    assert [binary for binary in binaries if binary[1] > SHARED_MEMORY[target]] == []
+
+
 @pytest.fixture(scope="module")
 def outputs():
     with ThreadPoolExecutor(2) as pool:
-        started = {"interpreter": pool.submit(run, "-c", BARE_PYTEST, interpret=True)}
-        for target in SHARED_MEMORY:
-            started[target] = pool.submit(
-                run, "-m", "tests.backends.cuda_ahead_of_time", str(target)
-            )
-        yield started
+        started = {"interpreter": pool.submit(interpret, "not slow")}
+        yield started | {target: pool.submit(compile_for, target) for target in QUICK_TARGETS}
 
 
 @pytest.mark.timeout(900)
@@ -55,15 +69,31 @@ def test_the_gpu_tests_pass_under_the_interpreter(outputs):
     assert re.search(r"\d+ passed, 3 skipped", outputs["interpreter"].result())
 
 
+@pytest.mark.slow
+def test_the_longer_gpu_tests_pass_under_the_interpreter():
+    assert re.search(r"\d+ passed, \d+ deselected", interpret("slow"))
+
+
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("target", SHARED_MEMORY)
+@pytest.mark.parametrize("target", QUICK_TARGETS)
 def test_every_kernel_compiles_in_bfloat16_and_fits(outputs, target):
-    binaries = json.loads(outputs[target].result())
-    sources = "".join(p.read_text() for p in (ROOT / "engine/backends/cuda").rglob("*.py"))
-    assert {name for name, _ in binaries} == set(re.findall(r"def (_\w+_kernel)\(", sources))
-    assert [binary for binary in binaries if binary[1] > SHARED_MEMORY[target]] == []
-    # One for each head size and tile, whatever the batch: none is left to compile under load.
-    assert sum(name == "_attention_kernel" for name, _ in binaries) == 9
+    binaries = outputs[target].result()
+    check_binaries(binaries, target)
+    # One for each tile, whatever the batch: none is left to compile under load.
+    counts = Counter(name for name, _ in binaries)
+    assert [counts[f"_{name}_kernel"] for name in ("segments", "attention", "cut")] == [3, 2, 2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", SHARED_MEMORY)
+def test_every_shipped_tile_compiles_and_fits(target):
+    check_binaries(compile_for(target, "all"), target)
+
+
+@pytest.mark.slow
+def test_the_benchmark_over_http_runs():
+    small = ("--device", "cpu", "--shape", "tiny", "--clients", "4", "--tokens", "8")
+    assert "answers that changed under load: 0" in run("-m", "benchmarks.gpu_http", *small)
 
 
 @pytest.mark.slow

@@ -9,6 +9,10 @@ def _device_present():
     # Not a skip: a check that passes with no GPU would say that the backend works on one.
     if not (INTERPRETED or torch.cuda.is_available()):
         pytest.exit("torch sees no CUDA device (TRITON_INTERPRET=1 runs these tests on the CPU)", 1)
+    if INTERPRETED:
+        from tests.gpu import interpreter
+
+        interpreter.act_like_a_gpu()
 
 
 @pytest.fixture(autouse=True)

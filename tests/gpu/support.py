@@ -8,7 +8,9 @@ import pytest
 import torch
 
 from headrace.engine.backends.batch import Batch
-from headrace.engine.backends.reference import ReferenceBackend
+from headrace.engine.backends.cuda.paths import Paths
+from headrace.engine.backends.cuda.startup import build_backend
+from headrace.engine.backends.reference_fp8 import Fp8ReferenceBackend
 from headrace.engine.options import EngineOptions
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -20,17 +22,26 @@ HALF = torch.float16 if INTERPRETED else torch.bfloat16
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 both_dtypes = pytest.mark.parametrize("dtype", [HALF, torch.float32], ids=str)
+needs_fp8 = pytest.mark.skipif(
+    torch.cuda.is_available()
+    and not INTERPRETED
+    and torch.cuda.get_device_capability(DEVICE) < (8, 9),
+    reason="needs sm_89 or later",
+)
 hardware_only = pytest.mark.skipif(INTERPRETED, reason="needs a real device")
 
 
-def tuned(dtype=HALF, device=DEVICE, **options):
-    from headrace.engine.backends.cuda.backend import CudaBackend  # Triton is not on every platform
+def tuned(dtype=HALF, device=DEVICE, paths=None, **options):
+    if INTERPRETED:
+        from tests.gpu import interpreter  # Triton is not on every platform
 
-    return CudaBackend(device, dtype, EngineOptions(**options))
+        interpreter.act_like_a_gpu()
+    options = EngineOptions(**options)
+    return build_backend(device, dtype, options, paths or Paths.asked_for(options))
 
 
-def reference(dtype=HALF):
-    return ReferenceBackend(CPU, dtype)
+def reference(dtype=HALF, **options):
+    return Fp8ReferenceBackend(CPU, dtype, EngineOptions(**options))
 
 
 def randn(*shape, seed=0):

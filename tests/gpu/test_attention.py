@@ -14,6 +14,7 @@ from tests.gpu.support import (
     both_dtypes,
     hardware_only,
     make_batch,
+    needs_fp8,
     randn,
     reference,
     tuned,
@@ -22,12 +23,13 @@ from tests.gpu.support import (
 pytestmark = pytest.mark.gpu
 
 
-def make_attention(device, heads, kv_heads, size, pairs=None, window=0, normed=False):
+def make_attention(device, heads, kv_heads, size, pairs=None, window=0, normed=False, sinks=False):
     pairs = size // 2 if pairs is None else pairs
     frequencies = 1e4 ** -torch.linspace(0, 1, pairs, dtype=torch.float64)
     rope = Rope(frequencies.to(device), 1.1) if pairs else None
     norms = [Norm((1 + randn(size, seed=n) / 4).to(device), 1e-6) for n in (1, 2) if normed]
-    return Attention(heads, kv_heads, size, size**-0.5, rope, window, *norms)
+    attention = Attention(heads, kv_heads, size, size**-0.5, rope, window, *norms)
+    return replace(attention, sinks=2 * randn(heads, seed=3).to(device) if sinks else None)
 
 
 def with_blocks(spans, block_size):
@@ -49,13 +51,14 @@ def fill_history(cache, spans, layer_window):
         by_slot[:, slots] = randn(2, len(slots), *by_slot.shape[2:], seed=seed).to(by_slot)
 
 
-def check(spans, dtype, shape, block_size=16, invariant=False, **features):
+def check(spans, dtype, shape, block_size=16, invariant=True, fp8=False, **features):
     heads, kv_heads, size = shape
     spans = with_blocks(spans, block_size)
     batch = make_batch(spans, block_size)
     qkv = randn(len(batch.positions), (heads + 2 * kv_heads) * size).to(dtype)
     blocks, results = 1 + sum(len(span.blocks) for span in spans), []
-    for ops in (tuned(dtype, batch_invariant=invariant), reference(dtype)):
+    options = {"batch_invariant": invariant, "kv_cache_dtype": "fp8" if fp8 else "auto"}
+    for ops in (tuned(dtype, **options), reference(dtype, **options)):
         attention = make_attention(ops.device, *shape, **features)
         cache = ops.allocate_cache(CacheShape(2, kv_heads, size), blocks, block_size)
         fill_history(cache, spans, attention.window)
@@ -65,7 +68,10 @@ def check(spans, dtype, shape, block_size=16, invariant=False, **features):
         assert_close(actual, expected, dtype)
 
 
-MIXED = [Span([], 0), Span([], 61, 5), Span([], 130), Span([], 0, 3)]
+both_kernels = pytest.mark.parametrize("invariant", [True, False], ids=["segmented", "split"])
+
+
+MIXED = [Span([], 0), Span([], 61, 15), Span([], 130), Span([], 0, 3)]
 WINDOWED = [
     Span([], 0, 11, sinks=3, window=4),  # the window leaves the sinks within the chunk
     Span([], 5_000_000, sinks=4, window=70, dropped=4_999_904),  # float32 angles would be wrong
@@ -81,12 +87,41 @@ def test_chunks_and_decodes_in_one_batch(dtype, shape):
     check(MIXED, dtype, shape)
 
 
-def test_a_chunk_of_several_tiles():
-    check([Span([], 10, 131)], HALF, (2, 1, 64))
+@both_kernels
+@pytest.mark.parametrize("size", [64, 512])
+def test_a_chunk_of_several_tiles(invariant, size):
+    check([Span([], 10, 131 if size == 64 else 37), Span([], 3)], HALF, (2, 1, size), 16, invariant)
+
+
+@both_kernels
+def test_learned_sinks(invariant):
+    check([Span([], 600), Span([], 0, 17)], HALF, (3, 1, 64), 16, invariant, sinks=True, window=550)
+
+
+@needs_fp8
+def test_an_fp8_cache():
+    check(MIXED, HALF, (2, 1, 64), fp8=True, pairs=0)  # a rotation's last bit could move a rounding
+
+
+@pytest.mark.parametrize("features", [{}, {"window": 530, "sinks": True}], ids=["plain", "window"])
+def test_the_bits_are_the_same_in_a_chunk_split_and_among_many(features):
+    ops, attention = tuned(), make_attention(DEVICE, 3, 1, 64, **features)
+    cache = ops.allocate_cache(CacheShape(1, 1, 64), 70, 16)
+    cache.data.copy_(randn(*cache.data.shape))
+    qkv, blocks = randn(24, 5 * 64).to(DEVICE), list(range(66))
+
+    def attend(rows, *spans):
+        return ops.attend(qkv[rows], attention, cache, 0, ops.stage(make_batch(spans)))
+
+    chunk = attend(range(24), Span(blocks, 1010, 24, sinks=2, window=900))
+    last = Span(blocks, 1033, sinks=2, window=900)
+    assert torch.equal(attend([23], last)[0], chunk[23])
+    assert torch.equal(attend([0] * 31 + [23], *[Span([69], 0)] * 31, last)[-1], chunk[23])
+    assert torch.equal(attend(range(5, 22), replace(last, first=1015, count=17)), chunk[5:22])
 
 
 @both_dtypes
-@pytest.mark.parametrize("invariant", [False, True])
+@both_kernels
 def test_sinks_and_windows(dtype, invariant):
     check(WINDOWED, dtype, (2, 1, 64), invariant=invariant)
 
@@ -96,10 +131,10 @@ def test_a_layer_window_hides_sinks_too(window):
     check(WINDOWED, torch.float32, (2, 1, 64), window=window)
 
 
-@both_dtypes
-def test_long_contexts_are_split_and_merged(dtype):
+@both_kernels
+def test_long_contexts_are_split_and_merged(invariant):
     spans = [Span([], 700), Span([], 2), Span([], 520, 3), Span([], 400, sinks=2, window=99)]
-    check(spans, dtype, (2, 1, 64))
+    check(spans, torch.float32, (2, 1, 64), invariant=invariant)
 
 
 @pytest.mark.parametrize(

@@ -1,79 +1,17 @@
-"""The start-up check, its fallback, and the whole engine on this backend."""
-
-import sys
-from dataclasses import replace
+"""The whole engine on this backend."""
 
 import pytest
 import torch
 
-from headrace.engine.backends.cuda.startup import create_backend
-from headrace.engine.backends.sampling import SamplingBatch
-from headrace.engine.errors import StartupError
 from headrace.engine.frontend.engine import Engine
 from headrace.engine.models.loader import load_model
 from headrace.engine.options import EngineOptions
 from headrace.engine.params import SamplingParams
-from tests.gpu.support import DEVICE, HALF, hardware_only, reference, tuned
+from tests.gpu.support import DEVICE, hardware_only, reference, tuned
 
 pytestmark = pytest.mark.gpu
 
-BACKEND = "headrace.engine.backends.cuda.backend"
 SMALL = {"max_model_len": 16, "max_num_batched_tokens": 8, "kv_cache_tokens": 256}
-
-
-def test_the_start_up_check_passes():
-    backend = create_backend(DEVICE, HALF, EngineOptions())
-    assert (backend.name, backend.warnings) == ("cuda", ())
-
-
-def lose_triton(monkeypatch):
-    monkeypatch.setitem(sys.modules, BACKEND, None)
-
-
-def ignore_top_p(monkeypatch):
-    sample = type(tuned()).sample
-    monkeypatch.setattr(
-        f"{BACKEND}.CudaBackend.sample",
-        lambda self, logits, rows: sample(
-            self,
-            logits,
-            SamplingBatch.of([replace(rows.row(i), top_p=1) for i in range(len(rows))]),
-        ),
-    )
-
-
-def replay_stale_tables(monkeypatch):
-    stage = type(tuned()).stage
-    first = {}
-
-    def stale(self, batch, previous):
-        staged = stage(self, batch, previous)
-        staged.whole = first.setdefault(staged.padded, staged.whole)
-        return staged
-
-    monkeypatch.setattr(f"{BACKEND}.CudaBackend.stage", stale)
-
-
-@pytest.mark.parametrize(
-    ("fault", "cause"),
-    [
-        (lose_triton, "ModuleNotFoundError"),
-        (ignore_top_p, "the sampler's draws"),
-        (replay_stale_tables, "the logits of step 3"),
-    ],
-)
-def test_a_fault_falls_back_loudly(monkeypatch, fault, cause):
-    fault(monkeypatch)
-    backend = create_backend(DEVICE, HALF, EngineOptions())
-    assert (backend.name, backend.device) == ("reference", DEVICE)
-    (warning,) = backend.warnings
-    assert "FAILED ITS START-UP CHECK" in warning
-    assert cause in warning
-
-
-def test_quantization_is_refused():
-    with pytest.raises(StartupError, match="no int8 quantization"):
-        create_backend(DEVICE, HALF, EngineOptions(quantization="int8"))
 
 
 def test_the_engine_generates_the_references_tokens(tiny_model):

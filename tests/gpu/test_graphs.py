@@ -15,6 +15,8 @@ from tests.gpu.support import Span, assert_close, hardware_only, make_batch, ref
 
 pytestmark = pytest.mark.gpu
 
+SMALL = {"max_num_seqs": 8, "max_num_batched_tokens": 128}  # so that few graphs are recorded
+
 
 class Bound:
     """The tiny model with a cache of zeros."""
@@ -42,32 +44,69 @@ STEPS = [
     # The same graph with a row fewer, in another order, and with wider block tables.
     [Span([3, 5, 6], 2), Span([1], 4), Span([2], 5, sinks=1, window=2)],
     [Span([1], 5)],
+    # Two mixed steps of one graph.
+    [Span([7, 8], 0, 20), Span([1], 6), Span([2], 6, 3, sinks=1, window=2)],
+    [Span([4, 9], 2, 17)],
 ]
 
 
 @pytest.mark.parametrize("enforce_eager", [False, True])
 def test_steps_match_the_reference_and_padding_stores_nothing(tiny_model, enforce_eager):
-    actual = Bound(tiny_model, tuned(torch.float32, enforce_eager=enforce_eager))
+    actual = Bound(tiny_model, tuned(torch.float32, enforce_eager=enforce_eager, **SMALL))
     expected = Bound(tiny_model, reference(torch.float32))
     for spans in STEPS:
         assert_close(actual.logits(spans), expected.logits(spans), torch.float32)
         assert_close(actual.cache.data, expected.cache.data, torch.float32)
 
 
-def test_only_decodes_that_fit_run_from_the_persistent_buffers(monkeypatch):
-    monkeypatch.setattr(graphs, "_TABLE_CAPACITY", 100)
-    ops = tuned(max_num_seqs=3)
+def rows_run(ops):
+    """From spans to the number of rows, padding included, that a stack sees."""
     stack = ops.compile(lambda residual, batch: torch.add(residual, len(residual)))
 
-    def rows_run(spans):
+    def run(spans):
         staged = ops.stage(make_batch(spans))
         hidden = stack(torch.zeros(len(staged.token_ids), 1, device=ops.device), staged)
         assert len(hidden) == len(staged.token_ids)
         return hidden[0].item()
 
-    assert [rows_run([Span([0], 0)] * count) for count in (1, 2, 3, 4, 5)] == [1, 2, 4, 4, 5]
-    assert rows_run([Span([0], 0, 3)]) == 3
-    assert rows_run([Span([0] * 30, 0)] * 3) == 3
+    return run
+
+
+def test_steps_that_fit_run_from_the_persistent_buffers(monkeypatch):
+    monkeypatch.setattr(graphs, "_TABLE_CAPACITY", 2000)
+    run, decode = rows_run(tuned(max_num_seqs=24, max_num_batched_tokens=128)), Span([0], 0)
+    assert [run([decode] * count) for count in (1, 3, 5, 17, 25)] == [1, 4, 8, 24, 25]
+    assert [run([Span([0] * 9, 0, count)]) for count in (3, 17, 100, 129)] == [4, 32, 128, 129]
+    assert run([*[decode] * 20, Span([0] * 3, 0, 40)]) == 64
+    assert run([Span([0], 0, 5)] * 24) == 128  # every sequence has drafts
+    assert run([Span([0] * 700, 0)] * 3) == 3
+
+
+@pytest.mark.parametrize(("most", "expected"), [(16, [4, 20]), (0, [3, 20])])
+def test_a_graph_that_cannot_be_recorded_is_named_and_done_without(monkeypatch, most, expected):
+    recorder = graphs.recorder
+
+    def fragile(device):
+        def record(step):
+            if step.args[0].rows > most:
+                raise RuntimeError("capture failed")
+            return recorder(device)(step)
+
+        return record
+
+    monkeypatch.setattr(graphs, "recorder", fragile)
+    ops = tuned(max_num_seqs=4, max_num_batched_tokens=32)
+    run = rows_run(ops)
+    assert [run([Span([0], 0)] * 3), run([Span([0, 0], 0, 20)])] == expected
+    assert ("with a prompt run without" if most else "no step replays") in ops.warnings[-1]
+
+
+def test_a_sampler_that_cannot_be_recorded_runs_eagerly(monkeypatch):
+    monkeypatch.delattr("headrace.engine.backends.cuda.sampler.recorder")
+    ops = tuned()
+    draw, hidden = ops.compile_draw(torch.neg), torch.tensor([[2.0, 1, 3]], device=ops.device)
+    assert draw(hidden, SamplingBatch.of([SampleRow()]), None)[0, 0] == 1
+    assert "the sampler run without graphs" in ops.warnings[0]
 
 
 def test_after_a_second_bind_only_the_new_cache_is_written(tiny_model):
@@ -81,10 +120,8 @@ def test_after_a_second_bind_only_the_new_cache_is_written(tiny_model):
     assert not old.data.any()
 
 
-def test_batch_invariant_logits_are_the_same_however_tokens_are_batched(tiny_model, monkeypatch):
-    # The interpreter's dot is numpy's, whose rounding depends on the row; a tensor core's does not.
-    monkeypatch.setattr(np, "matmul", lambda a, b, dtype: np.einsum("ik,kj", a, b, dtype=dtype))
-    bound = Bound(tiny_model, tuned(batch_invariant=True))
+def test_batch_invariant_logits_are_the_same_however_tokens_are_batched(tiny_model):
+    bound = Bound(tiny_model, tuned(**SMALL))
 
     def own(first, count):
         return Span([1, 2, 3, 4, 5], first, count, sinks=2, window=60)

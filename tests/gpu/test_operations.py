@@ -10,10 +10,12 @@ from headrace.engine.errors import StartupError
 from tests.gpu.support import (
     DEVICE,
     HALF,
+    INTERPRETED,
     Span,
     assert_close,
     both_dtypes,
     make_batch,
+    needs_fp8,
     randn,
     reference,
     tuned,
@@ -26,7 +28,7 @@ def on_both(compute, dtype, **options):
     """`compute(backend, put)` on the tuned backend and on the reference."""
     return [
         compute(ops, lambda tensor, ops=ops: tensor.to(ops.device, copy=True))
-        for ops in (tuned(dtype, **options), reference(dtype))
+        for ops in (tuned(dtype, **options), reference(dtype, **options))
     ]
 
 
@@ -69,14 +71,57 @@ def test_linear_and_logits(dtype, invariant, rows, inputs, outputs):
 
 @both_dtypes
 @pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
-def test_gated_linear(dtype, activation):
+@pytest.mark.parametrize("invariant", [False, True])
+def test_gated_linear(dtype, activation, invariant):
     def compute(ops, put):
         gate, up, bias = randn(1100, 24) / 4, randn(1100, 24, seed=1) / 16, randn(2200, seed=2) / 4
         return ops.gated_linear(
             put(randn(3, 24, seed=3)), ops.pack_gated(gate, up, activation, bias)
         )
 
-    assert_close(*on_both(compute, dtype), dtype)
+    assert_close(*on_both(compute, dtype, batch_invariant=invariant), dtype)
+
+
+@needs_fp8
+@pytest.mark.parametrize("rows", [1, 70])
+def test_fp8_matmuls(rows):
+    x = (randn(rows, 208) * torch.logspace(0, -3, rows)[:, None]).to(HALF)
+    gate, up = (
+        randn(70, 208, seed=1) / 16,
+        randn(70, 208, seed=2) * torch.logspace(-1, -3, 70)[:, None],
+    )
+
+    def compute(ops, put):
+        gated = ops.gated_linear(put(x), ops.pack_gated(gate, up, "silu", randn(140) / 4))
+        return torch.cat([gated.float(), ops.logits(put(x), ops.pack(gate))])
+
+    actual, expected = on_both(compute, HALF, quantization="fp8")
+    assert_close(actual, expected, HALF)
+    assert (expected - on_both(compute, HALF)[1]).abs().max() > 0.03  # FP8 is what was compared
+
+
+@needs_fp8
+def test_a_norm_quantizes_for_the_next_matmul(monkeypatch):
+    ops = tuned(quantization="fp8")
+    weight, norm = ops.pack(randn(20, 48)), Norm(randn(48).to(DEVICE), 1e-5)
+    x = ops.norm(randn(3, 48).to(DEVICE), norm)
+    separately = ops.linear(x.clone(), weight)
+    monkeypatch.delattr("headrace.engine.backends.cuda.fp8.quantize")
+    assert torch.equal(ops.linear(ops.norm(randn(3, 48).to(DEVICE), norm), weight), separately)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("quantization", [None, pytest.param("fp8", marks=needs_fp8)])
+def test_every_shipped_tile_gives_the_same_bits(quantization):
+    from headrace.engine.backends.cuda import agreement, tiles
+
+    ops = tuned(quantization=quantization)
+    linear = ops.pack_gated(randn(75, 528) / 20, randn(75, 528, seed=1), "silu", randn(150))
+    card = "sm_90" if INTERPRETED else ops.instruction_set
+    trial, itemsize = agreement.MatmulTrial(linear, HALF), linear.weight.itemsize
+    expected = trial.run(tiles.plain_tile(itemsize))
+    ladders = [tiles.shipped_ladder(card, *shape, itemsize) for shape in tiles._H100_HALF]
+    assert [t for t in set().union(*ladders) if not torch.equal(trial.run(t), expected)] == []
 
 
 def test_pending_tokens_are_resolved_before_embedding():
@@ -117,5 +162,5 @@ def test_download_holds_the_values_of_the_time_it_was_asked_for():
 
 
 def test_a_head_too_large_is_refused_at_load():
-    with pytest.raises(StartupError, match=r"up to 256 .* have 512"):
-        tuned().allocate_cache(CacheShape(1, 1, 512), 4, 16)
+    with pytest.raises(StartupError, match=r"up to 512 .* have 1024"):
+        tuned().allocate_cache(CacheShape(1, 1, 1024), 4, 16)

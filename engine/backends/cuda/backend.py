@@ -1,5 +1,9 @@
-"""The backend's operations, as Triton kernels and cuBLAS calls on the device's default stream."""
+"""The backend's operations, as Triton kernels and cuBLAS calls on the device's default stream.
 
+This is the whole of `--no-batch-invariant`. `invariant.py` replaces its matmuls and attention.
+"""
+
+import logging
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -12,6 +16,7 @@ from headrace.engine.backends.base import (
     Attention,
     Backend,
     CacheShape,
+    DrawTokens,
     Expert,
     Experts,
     KVCache,
@@ -24,21 +29,26 @@ from headrace.engine.backends.base import (
 from headrace.engine.backends.batch import Batch, Floats
 from headrace.engine.backends.cuda import transfer
 from headrace.engine.backends.cuda.experts import StackedExperts, stack_experts
-from headrace.engine.backends.cuda.graphs import GraphedStack, graph_sizes
-from headrace.engine.backends.cuda.kernels import sampling
+from headrace.engine.backends.cuda.graphs import GraphedStack, decode_buckets, mixed_buckets
 from headrace.engine.backends.cuda.kernels.activation import gated_activation
 from headrace.engine.backends.cuda.kernels.attention import LARGEST_HEAD, paged_attention
 from headrace.engine.backends.cuda.kernels.experts import mix
-from headrace.engine.backends.cuda.kernels.matmul import fixed_order_linear
 from headrace.engine.backends.cuda.kernels.norm import rms_norm
 from headrace.engine.backends.cuda.kernels.rotary import rotate_and_store
 from headrace.engine.backends.cuda.memory import profile_memory
-from headrace.engine.backends.cuda.staging import DeviceBatch, stage_batch
+from headrace.engine.backends.cuda.paths import Paths, describe
+from headrace.engine.backends.cuda.sampler import GraphedDraw, Sampler
+from headrace.engine.backends.cuda.self_check import check_sampling
+from headrace.engine.backends.cuda.staging import DeviceBatch, Tiles, stage_batch
 from headrace.engine.backends.reference import DenseCache, DenseLinear
+from headrace.engine.backends.reference_fp8 import cache_dtype
 from headrace.engine.backends.sampling import SamplingBatch
 from headrace.engine.errors import StartupError
 from headrace.engine.options import EngineOptions
 
+logger = logging.getLogger("headrace")
+
+_SEQUENCES, _TOKENS = 256, 8192  # the engine's default limits on a GPU
 _PROGRAMS_PER_PROCESSOR = 4  # attention splits its keys until it has about this many
 _INTERPRETER_PROCESSORS = 16
 
@@ -47,7 +57,8 @@ class DeviceCache(DenseCache):
     def copy_layers(self, slots: Sequence[int], sources: range, targets: range) -> None:
         # Indexing with a list would make the host wait for the device.
         (index,) = transfer.upload([np.array(slots, np.int32)], self.data.device).parts
-        by_slot, index = self.data.flatten(2, 3), index.long()
+        # As bytes, since torch cannot index_copy_ FP8.
+        by_slot, index = self.data.view(torch.uint8).flatten(2, 3), index.long()
         for source, target in zip(sources, targets, strict=True):
             by_slot[target].index_copy_(1, index, by_slot[source].index_select(1, index))
 
@@ -57,22 +68,39 @@ class CudaBackend(Backend):
 
     name = "cuda"
     overlaps = True
+    checks_shapes = False  # prove the kernels again on each of a model's own shapes
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, options: EngineOptions) -> None:
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, options: EngineOptions, paths: Paths
+    ) -> None:
+        self.paths = paths
         self.device = device
         self.is_gpu = device.type == "cuda"
         self.dtype = self.activation_dtype = dtype
         self._utilization = options.gpu_memory_utilization
-        self._invariant = options.batch_invariant
+        self._cache_dtype = cache_dtype(dtype, options)
         self._fp8 = options.quantization == "fp8"
-        self._graph_sizes = () if options.enforce_eager else graph_sizes(options.max_num_seqs)
+        self._samplers: dict[int, Sampler] = {}  # by the width of the logits
+        self._sequences = sequences = options.max_num_seqs or _SEQUENCES
+        self._buckets = [] if paths.graphs == "none" else decode_buckets(sequences)
+        if paths.graphs == "mixed":
+            mixed = mixed_buckets(sequences, options.max_num_batched_tokens or _TOKENS)
+            self._buckets = sorted(
+                self._buckets + mixed, key=lambda b: (b.tokens, b.chunks, b.decodes)
+            )
+        drafts = options.num_speculative_tokens if options.speculative or options.draft_model else 0
+        self._most_draws = sequences * (1 + drafts)
         self.instruction_set, processors = "interpreter", _INTERPRETER_PROCESSORS
         if device.type == "cuda":
             properties = torch.cuda.get_device_properties(device)
             self.instruction_set = f"sm_{properties.major}{properties.minor}"
             processors = properties.multi_processor_count
         # How far the keys are split depends on the batch, and changes the order of a sum.
-        self._wanted_programs = 0 if self._invariant else _PROGRAMS_PER_PROCESSOR * processors
+        self._wanted_programs = _PROGRAMS_PER_PROCESSOR * processors
+
+    def warn(self, warning: str) -> None:
+        if warning not in self.warnings:
+            self.warnings += (warning,)
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, *, lookup: bool = False) -> Linear:
         outputs, inputs = weight.shape
@@ -96,13 +124,13 @@ class CudaBackend(Backend):
                 f" have {shape.head_dim}: choose the reference backend"
             )
         size = (shape.layers, 2, blocks, block_size, shape.kv_heads, shape.head_dim)
-        return DeviceCache(torch.empty(size, dtype=self.dtype, device=self.device))
+        return DeviceCache(torch.empty(size, dtype=self._cache_dtype, device=self.device))
+
+    def token_bytes(self, shape: CacheShape) -> int:
+        return super().token_bytes(shape) // self.dtype.itemsize * self._cache_dtype.itemsize
 
     def stage(self, batch: Batch, previous: Tensor | None = None) -> StagedBatch:
-        tokens, pad_to = len(batch.token_ids), 0
-        if tokens == len(batch.sinks):
-            pad_to = next((size for size in self._graph_sizes if size >= tokens), 0)
-        return stage_batch(batch, previous, self.device, invariant=self._invariant, pad_to=pad_to)
+        return stage_batch(batch, previous, self.device, self._buckets)
 
     def embed(self, table: Linear, token_ids: Tensor, scale: float = 1.0) -> Tensor:
         assert isinstance(table, DenseLinear)
@@ -110,12 +138,10 @@ class CudaBackend(Backend):
         return rows if scale == 1 else rows.mul_(scale)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        return rms_norm(x, norm, self.dtype)
+        return self._norm(x, norm)
 
     def linear(self, x: Tensor, weight: Linear) -> Tensor:
         assert isinstance(weight, DenseLinear)
-        if self._invariant:
-            return fixed_order_linear(x.to(self.dtype), weight.weight, weight.bias, self.dtype)
         return F.linear(x.to(self.dtype), weight.weight, weight.bias)
 
     def gated_linear(self, x: Tensor, weight: Linear) -> Tensor:
@@ -125,13 +151,13 @@ class CudaBackend(Backend):
     def project_residual(
         self, x: Tensor, weight: Linear, residual: Tensor, norm: Norm, branch_norm: Norm | None
     ) -> Tensor:
-        return rms_norm(self.linear(x, weight), norm, self.dtype, residual, branch_norm)
+        return self._norm(self.linear(x, weight), norm, residual, branch_norm)
 
     def mix_experts(self, x: Tensor, experts: Experts, residual: Tensor, norm: Norm) -> Tensor:
         assert isinstance(experts, StackedExperts)
         x = x.to(self.dtype)
         mixed = mix(x, self.logits(x, experts.router), experts.gate_up, experts.down, experts)
-        return rms_norm(mixed, norm, self.dtype, residual, None)
+        return self._norm(mixed, norm, residual)
 
     def attend(
         self,
@@ -145,18 +171,15 @@ class CudaBackend(Backend):
         number, layer = divmod(cache_layer, cache.layers)
         group, (keys, values) = batch.groups[number], cache.data[layer]
         _check_shapes(qkv, attention, keys, batch)
-        queries = rotate_and_store(qkv, attention, keys, values, group.tokens)
-        out: Tensor = keys.new_empty(len(qkv), attention.heads * attention.head_dim)
-        tables, wanted = batch.block_tables, self._wanted_programs
+        queries = rotate_and_store(qkv, attention, keys, values, group.tokens, self.dtype)
+        out = torch.empty_like(queries[0]).flatten(1)
         for tiles in group.tiles:
-            paged_attention(queries, keys, values, out, tiles, tables, attention, wanted)
+            self._attend_tiles(queries, keys, values, out, tiles, batch.block_tables, attention)
         return out
 
     def logits(self, hidden: Tensor, head: Linear) -> Tensor:
         assert isinstance(head, DenseLinear)
         hidden = hidden.to(self.dtype)
-        if self._invariant:
-            return fixed_order_linear(hidden, head.weight, head.bias, torch.float32)
         if hidden.is_cuda and self.dtype != torch.float32:
             logits = torch.mm(hidden, head.weight.T, out_dtype=torch.float32)
         else:  # only CUDA has a matmul that widens its result
@@ -164,12 +187,15 @@ class CudaBackend(Backend):
         return logits if head.bias is None else logits.add_(head.bias)
 
     def sample(self, logits: Tensor, rows: SamplingBatch, previous: Tensor | None = None) -> Tensor:
-        return sampling.sample(logits, rows, previous)
+        return self._sampler(logits.shape[1])(logits, rows, previous)
 
     def compile(self, stack: Stack) -> Stack:
-        if not self._graph_sizes:
-            return stack
-        return GraphedStack(stack, self._graph_sizes, invariant=self._invariant)
+        return GraphedStack(stack, self._buckets, self.warn) if self._buckets else stack
+
+    def compile_draw(self, head: Callable[[Tensor], Tensor]) -> DrawTokens:
+        if self.paths.graphs != "mixed":
+            return super().compile_draw(head)
+        return GraphedDraw(head, self._sampler, self._most_draws, self.warn)
 
     def download(self, tensors: list[Tensor]) -> Callable[[], list[Floats]]:
         return transfer.download(tensors)
@@ -179,8 +205,46 @@ class CudaBackend(Backend):
             return super().cache_budget(largest_step)
         return profile_memory(self.device, largest_step).cache_budget(self._utilization)
 
-    def _load(self, *parts: Tensor) -> Tensor:
-        """Stack `parts` on the device, with no copy of the whole on the host."""
+    def _norm(
+        self, x: Tensor, norm: Norm, residual: Tensor | None = None, branch_norm: Norm | None = None
+    ) -> Tensor:
+        return rms_norm(x, norm, self.dtype, residual, branch_norm)
+
+    def _attend_tiles(
+        self,
+        queries: tuple[Tensor, Tensor],
+        keys: Tensor,
+        values: Tensor,
+        out: Tensor,
+        tiles: Tiles,
+        block_tables: Tensor,
+        attention: Attention,
+    ) -> None:
+        wanted = self._wanted_programs
+        paged_attention(queries, keys, values, out, tiles, block_tables, attention, wanted)
+
+    def _sampler(self, vocab: int) -> Sampler:
+        if vocab not in self._samplers:
+            shared = self.paths.sampler == "shared"
+            sampler = self._samplers[vocab] = Sampler(
+                vocab, self._sequences, self.device, shared=shared
+            )
+            try:
+                if self.checks_shapes:  # which also compiles every kernel for this width
+                    check_sampling(sampler, self.device, vocab)
+            except Exception as error:
+                if not shared:
+                    raise
+                logger.warning("The sampler failed its check", exc_info=error)
+                self.warn(
+                    f"each row is sampled by one program, which is slower ({describe(error)})"
+                )
+                sampler.shared = False
+                check_sampling(sampler, self.device, vocab)
+        return self._samplers[vocab]
+
+    def _load(self, *parts: Tensor, alternate: bool = False) -> Tensor:
+        """Stack `parts` on the device, or `alternate` their rows, with no copy on the host."""
         rows = [len(part) for part in parts]
         try:
             whole = torch.empty(
@@ -188,7 +252,8 @@ class CudaBackend(Backend):
             )
         except torch.OutOfMemoryError as error:
             raise StartupError(f"the weights do not fit in the memory of {self.device}") from error
-        for target, part in zip(whole.split(rows), parts, strict=True):
+        targets = whole.unflatten(0, (-1, len(parts))).unbind(1) if alternate else whole.split(rows)
+        for target, part in zip(targets, parts, strict=True):
             target.copy_(part.detach())
         return whole
 
@@ -207,6 +272,7 @@ def _check_shapes(qkv: Tensor, attention: Attention, keys: Tensor, batch: Device
         or keys.shape[2:] != (kv_heads, size)
         or heads % kv_heads
         or 2 * pairs > size
+        or (attention.sinks is not None and attention.sinks.shape != (heads,))
         or any(norm.weight.shape != (size,) for norm in norms if norm)
     ):
         raise ValueError(

@@ -1,6 +1,7 @@
-"""Replays decode steps as CUDA graphs, one for each of a few padded batch sizes."""
+"""Replays a model's layers as CUDA graphs, one for each of a few padded shapes of a step."""
 
 import gc
+import logging
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -11,76 +12,119 @@ from torch import Tensor
 
 from headrace.engine.backends.base import Stack, StagedBatch
 from headrace.engine.backends.batch import build_batch
-from headrace.engine.backends.cuda.staging import DeviceBatch, GroupTables, stage_batch
+from headrace.engine.backends.cuda.paths import describe
+from headrace.engine.backends.cuda.staging import (
+    CHUNK_TILE,
+    FEW_TOKENS,
+    GRAPH_CONTEXT,
+    Bucket,
+    DeviceBatch,
+    group_tables,
+    stage_batch,
+)
 
-_SIZES = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 513, 32))
+logger = logging.getLogger("headrace")
+
+_DECODES = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 513, 32))
+# A larger step keeps the device busy for longer than its launches take.
+_MIXED = (32, *range(64, 512, 64), *range(512, 1024, 128), *range(1024, 2049, 256))
+_FEW_PROMPTS = 4
 _TABLE_CAPACITY = 1 << 22  # int32s; a step with wider block tables than fit here runs eagerly
-_ANY_CONTEXT = 2**31 - 1
 
 Step = Callable[[], Tensor]
 
 
-def graph_sizes(most_sequences: int | None) -> tuple[int, ...]:
-    """The batch sizes to record: enough to hold `most_sequences`, if the largest can."""
-    needed = sum(size < (most_sequences or _SIZES[-1]) for size in _SIZES) + 1
-    return _SIZES[:needed]
+def decode_buckets(sequences: int) -> list[Bucket]:
+    return [Bucket(size, size, 0) for size in _enough(_DECODES, max(sequences, FEW_TOKENS))]
+
+
+def mixed_buckets(sequences: int, most_tokens: int) -> list[Bucket]:
+    """Three of each size, since a tile of padding still costs its programs' launch."""
+    buckets = set()
+    for tokens in _enough(_MIXED, most_tokens):
+        few_decodes, decodes = min(sequences, FEW_TOKENS), min(sequences, tokens)
+        few_chunks = tokens // CHUNK_TILE + min(sequences, _FEW_PROMPTS)
+        chunks = tokens // CHUNK_TILE + min(sequences, tokens // 2)
+        buckets |= {
+            Bucket(tokens, few_decodes, few_chunks),
+            Bucket(tokens, decodes, few_chunks),
+            Bucket(tokens, decodes, chunks),  # as when every sequence has drafts
+        }
+    return sorted(buckets)
+
+
+def _enough(sizes: tuple[int, ...], needed: int) -> tuple[int, ...]:
+    return sizes[: sum(size < needed for size in sizes) + 1]
 
 
 class GraphedStack:
     """A `Stack` that replays padded batches from persistent buffers and runs the rest eagerly."""
 
-    def __init__(self, stack: Stack, sizes: tuple[int, ...], *, invariant: bool) -> None:
+    def __init__(self, stack: Stack, buckets: list[Bucket], warn: Callable[[str], None]) -> None:
         self._stack = stack
-        self._sizes = sizes
-        self._invariant = invariant
-        self._replays: dict[int, Step] = {}
+        self._buckets = buckets
+        self._warn = warn
+        self._replays: dict[Bucket | None, Step] | None = None
 
     # A capture writes to torch's generator state, and fails outside this mode after one within.
     @torch.inference_mode()
     def __call__(self, residual: Tensor, batch: StagedBatch) -> Tensor:
         assert isinstance(batch, DeviceBatch)
-        if not self._replays:  # only now is the residual's width known
-            self._record_all(residual.shape[1], len(batch.groups), residual.device)
-        if not batch.padded or len(batch.whole) > len(self._tables):
+        if self._replays is None:  # only now is the residual's width known
+            self._replays = self._record_most(residual.shape[1], len(batch.groups), residual.device)
+        replay, tables = self._replays.get(batch.bucket), batch.packed.whole
+        if replay is None or len(tables) > len(self._tables):
             return self._stack(residual, batch)
-        self._tables[: len(batch.whole)].copy_(batch.whole)
+        self._tables[: len(tables)].copy_(tables)
         self._residual[: len(residual)].copy_(residual)
-        return self._replays[batch.rows]()[: len(residual)]
+        return replay()[: len(residual)]
 
-    def _record_all(self, width: int, groups: int, device: torch.device) -> None:
+    def _record_most(
+        self, width: int, groups: int, device: torch.device
+    ) -> dict[Bucket | None, Step]:
+        """Every graph; failing that, those of decodes; failing that, none."""
+        rows = self._buckets[-1].tokens
         self._tables = torch.zeros(_TABLE_CAPACITY, dtype=torch.int32, device=device)
-        self._residual = torch.zeros(self._sizes[-1], width, dtype=torch.float32, device=device)
-        # Under Triton's interpreter, a replay is a second run from the same buffers.
-        record = _Recorder(device).record if device.type == "cuda" else lambda step: step
-        replays = {}
-        for size in reversed(self._sizes):  # smaller graphs then fit in the pool of the larger
-            blank = self._blank(size, groups)
-            replays[size] = record(partial(self._stack, self._residual[:size], blank))
-        self._replays = replays
+        self._residual = torch.zeros(rows, width, dtype=torch.float32, device=device)
+        self._hidden: Tensor | None = None
+        decodes = [bucket for bucket in self._buckets if not bucket.chunks]
+        attempts = [(decodes, "no step replays a graph")]
+        if decodes != self._buckets:
+            attempts.insert(0, (self._buckets, "steps with a prompt run without graphs"))
+        for buckets, loss in attempts:
+            try:
+                record = recorder(device)
+                # Smaller graphs then fit in the pool of the larger.
+                return {
+                    bucket: record(partial(self._run, self._blank(bucket, groups)))
+                    for bucket in reversed(buckets)
+                }
+            except Exception as error:
+                logger.warning("Graphs could not be recorded", exc_info=error)
+                self._warn(f"{loss} ({describe(error)})")
+        return {}
 
-    def _blank(self, size: int, groups: int) -> DeviceBatch:
-        """Fill the persistent tables with `size` rows of padding, which store nothing."""
+    def _run(self, batch: DeviceBatch) -> Tensor:
+        """All graphs leave their result in one buffer, so that none holds on to memory."""
+        hidden = self._stack(self._residual[: batch.rows], batch)
+        if self._hidden is None:  # in the first run, which is not captured
+            self._hidden = hidden.new_empty(len(self._residual), *hidden.shape[1:])
+        return self._hidden[: batch.rows].copy_(hidden)
+
+    def _blank(self, bucket: Bucket, groups: int) -> DeviceBatch:
+        """Fill the persistent tables with padding, which stores nothing."""
         none = np.empty(0, np.int32)
         no_tables, no_windows = np.empty((groups, 0, 1), np.int32), np.empty((3, 0), np.int32)
         empty = build_batch([], none, none, no_tables, no_windows, block_size=1)
-        tables = self._tables
-        blank = stage_batch(empty, None, tables.device, invariant=self._invariant, pad_to=size)
-        tables[: len(blank.whole)].copy_(blank.whole)
+        blank = stage_batch(empty, None, self._tables.device, [bucket])
+        packed = blank.packed.moved_to(self._tables)
+        tables = group_tables(packed, (GRAPH_CONTEXT, GRAPH_CONTEXT))
+        return replace(blank, groups=tables, block_tables=packed.parts[-1], packed=packed)
 
-        def persistent(part: Tensor) -> Tensor:
-            return tables[part.storage_offset() :][: part.numel()].view(part.shape)
 
-        def in_place(group: GroupTables) -> GroupTables:
-            (tiles,) = group.tiles
-            tiles = replace(tiles, records=persistent(tiles.records), longest=_ANY_CONTEXT)
-            return GroupTables(persistent(group.tokens), [tiles])
-
-        return replace(
-            blank,
-            groups=[in_place(group) for group in blank.groups],
-            block_tables=tables[len(blank.whole) :],
-            whole=tables,
-        )
+def recorder(device: torch.device) -> Callable[[Step], Step]:
+    """Under Triton's interpreter, a replay is a second run from the same buffers."""
+    return _Recorder(device).record if device.type == "cuda" else lambda step: step
 
 
 class _Recorder:

@@ -1,6 +1,8 @@
 """Turns a batch into the tables that the kernels read."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -8,11 +10,21 @@ from torch import Tensor
 
 from headrace.engine.backends.base import StagedBatch
 from headrace.engine.backends.batch import Batch, Ints, pending_token
-from headrace.engine.backends.cuda.transfer import upload
+from headrace.engine.backends.cuda.transfer import Packed, pad, upload
 from headrace.engine.backends.reference_sampling import resolve_pending
 
-_CHUNK_TILE = 64
-_INVARIANT_TILE = 16  # one size for chunks and decodes alike, so that one kernel computes both
+CHUNK_TILE = 64
+GRAPH_CONTEXT = 1 << 17  # a graph has room for the shares of this many keys; more run eagerly
+# In so small a batch each token is a tile, so that drafts share out a long context as decodes do.
+FEW_TOKENS = 16
+
+
+class Bucket(NamedTuple):
+    """What a graph has room for. A batch is padded to exactly this."""
+
+    tokens: int
+    decodes: int  # tiles of one token
+    chunks: int  # tiles of up to `CHUNK_TILE`
 
 
 @dataclass(frozen=True)
@@ -38,8 +50,8 @@ class GroupTables:
 class DeviceBatch(StagedBatch):
     groups: list[GroupTables]
     block_tables: Tensor  # flat, so that its width is no part of any kernel's arguments
-    whole: Tensor  # holds all of them, the block tables last
-    padded: bool  # then all but the block tables lie where `rows` alone puts them
+    packed: Packed  # holds all of them, the block tables last
+    bucket: Bucket | None  # if padded: then all the tables start where the bucket alone puts them
 
     @property
     def rows(self) -> int:
@@ -47,48 +59,66 @@ class DeviceBatch(StagedBatch):
 
 
 def stage_batch(
-    batch: Batch,
-    previous: Tensor | None,
-    device: torch.device,
-    *,
-    invariant: bool,
-    pad_to: int = 0,
+    batch: Batch, previous: Tensor | None, device: torch.device, buckets: Sequence[Bucket] = ()
 ) -> DeviceBatch:
-    """`pad_to` is for a batch with one token to each sequence."""
+    """Padded to the first of `buckets` that has room, if any has."""
     sinks = np.where(batch.windows > 0, batch.sinks, 0)
-    counts = np.diff(batch.starts)
+    counts, tokens = np.diff(batch.starts), len(batch.token_ids)
     # In int64: a window may be as large as int32 allows.
     near = np.repeat(np.where(sinks > 0, sinks.astype(np.int64) + batch.windows - 1, -1), counts)
     near = np.minimum(batch.positions, near)
 
-    sizes = np.where(counts == 1, 1, _CHUNK_TILE)
-    if invariant:
-        sizes[:] = _INVARIANT_TILE
-    kinds = [_INVARIANT_TILE if invariant else 1] if pad_to else np.unique(sizes).tolist()
-    records = [_cut_tiles(batch, sinks, np.flatnonzero(sizes == size), size) for size in kinds]
-    longest = [int((r[:, 2] + r[:, 1] - r[:, 6]).max(initial=1)) for r in records]
+    singly = (counts == 1) | (tokens <= FEW_TOKENS)
+    decodes, chunks = (
+        _cut_tiles(batch, sinks, singly, 1),
+        _cut_tiles(batch, sinks, ~singly, CHUNK_TILE),
+    )
+    longest = [int((r[:, 2] + r[:, 1] - r[:, 6]).max(initial=1)) for r in (decodes, chunks)]
+    bucket = None
+    if longest[0] <= GRAPH_CONTEXT:
+        bucket = _first_with_room(buckets, tokens, len(decodes), len(chunks))
+    room = bucket or Bucket(tokens, len(decodes), len(chunks))
 
-    arrays = [_pad(batch.token_ids, pad_to, 0)]
+    arrays = [pad(batch.token_ids, room.tokens, 0)]
     for group, slots in enumerate(batch.slots):
-        arrays.append(_pad(np.stack([slots, batch.positions, near], axis=1), pad_to, -1))
+        arrays.append(pad(np.stack([slots, batch.positions, near], axis=1), room.tokens, -1))
         table_start = np.array([0, 0, 0, group * batch.block_tables[0].size, 0, 0, 0], np.int32)
-        arrays += [_pad(tiles + table_start, pad_to, 0) for tiles in records]
+        arrays += [
+            pad(decodes + table_start, room.decodes, 0),
+            pad(chunks + table_start, room.chunks, 0),
+        ]
     packed = upload([*arrays, batch.block_tables.ravel()], device)
-    ids, *parts, block_tables = packed.parts
-    ids = ids[: len(batch.token_ids)]
+    ids = packed.parts[0][:tokens]
     if (lowest := int(batch.token_ids.min(initial=0))) < 0:
         # On the device, a bad index would end the CUDA context and with it every request.
         if previous is None or pending_token(lowest) >= len(previous):
             raise IndexError("a pending token names a row that the previous step did not draw")
         ids = resolve_pending(ids, previous)
-    groups = []
-    for first in range(0, len(parts), 1 + len(kinds)):
-        tiles = map(Tiles, kinds, parts[first + 1 :], longest)
-        groups.append(GroupTables(parts[first], list(tiles)))
-    return DeviceBatch(batch, ids, groups, block_tables, packed.whole, bool(pad_to))
+    return DeviceBatch(batch, ids, group_tables(packed, longest), packed.parts[-1], packed, bucket)
 
 
-def _cut_tiles(batch: Batch, sinks: Ints, sequences: np.ndarray, size: int) -> Ints:
+def group_tables(packed: Packed, longest: Sequence[int]) -> list[GroupTables]:
+    """`longest` is for the decodes, then the chunks."""
+    parts, groups = packed.parts[1:-1], []
+    for first in range(0, len(parts), 3):
+        kinds = map(Tiles, (1, CHUNK_TILE), parts[first + 1 :], longest)
+        groups.append(GroupTables(parts[first], [tiles for tiles in kinds if len(tiles.records)]))
+    return groups
+
+
+def _first_with_room(
+    buckets: Sequence[Bucket], tokens: int, decodes: int, chunks: int
+) -> Bucket | None:
+    fitting = (
+        b for b in buckets if b.tokens >= tokens and b.decodes >= decodes and b.chunks >= chunks
+    )
+    return next(fitting, None)
+
+
+def _cut_tiles(batch: Batch, sinks: Ints, chosen: np.ndarray, size: int) -> Ints:
+    sequences = np.flatnonzero(chosen)
+    if not len(sequences):
+        return np.empty((0, 7), np.int32)
     starts, ends = batch.starts[:-1], batch.starts[1:]
     each = -((starts - ends)[sequences] // size)
     owners = np.repeat(sequences, each)
@@ -105,11 +135,3 @@ def _cut_tiles(batch: Batch, sinks: Ints, sequences: np.ndarray, size: int) -> I
     ]
     # Backwards: a chunk's last tile has the most keys, and should not be the last to start.
     return np.stack(columns, axis=1, dtype=np.int32)[::-1]
-
-
-def _pad(array: Ints, rows: int, value: int) -> Ints:
-    if len(array) >= rows:
-        return array
-    padded = np.full((rows, *array.shape[1:]), value, np.int32)
-    padded[: len(array)] = array
-    return padded

@@ -25,6 +25,21 @@ class Packed:
     whole: Tensor
     parts: list[Tensor]  # views of `whole`
 
+    def moved_to(self, buffer: Tensor) -> "Packed":
+        """A copy at the start of `buffer`, in which the last part runs on to the end."""
+        buffer[: len(self.whole)].copy_(self.whole)
+        *fixed, last = self.parts
+        parts = [buffer[part.storage_offset() :][: part.numel()].view(part.shape) for part in fixed]
+        return Packed(buffer, [*parts, buffer[last.storage_offset() :]])
+
+
+def pad(array: Ints, rows: int, value: int) -> Ints:
+    if len(array) >= rows:
+        return array
+    padded = np.full((rows, *array.shape[1:]), value, np.int32)
+    padded[: len(array)] = array
+    return padded
+
 
 def upload(arrays: Sequence[Ints], device: torch.device) -> Packed:
     """Send `arrays` in one copy."""

@@ -1,5 +1,5 @@
 # mypy: disable-error-code="untyped-decorator"
-"""Paged attention for tiles of queries, with sinks and windows.
+"""Paged attention for the cuBLAS path, with sinks and windows.
 
 A program takes one tile of a sequence's tokens and some query heads of one KV head. It walks the
 keys in tiles that start at fixed positions, and a key tile that a query cannot see leaves that
@@ -19,12 +19,26 @@ from headrace.engine.backends.base import Attention
 from headrace.engine.backends.cuda.kernels.launch import launch
 from headrace.engine.backends.cuda.staging import Tiles
 
-LARGEST_HEAD = 256
+LARGEST_HEAD = 512
 
 _MOST_SPLITS = 32
 _KEYS_PER_SPLIT = 256  # a shorter share would not pay for the merge
 _KEY_TILE_BYTES = 16 << 10  # keeps 16-bit kernels within the 99 KiB of shared memory on sm_86
 _UNLIMITED = tl.constexpr(2**31 - 1)
+_LOG2_E = tl.constexpr(math.log2(math.e))
+
+
+def padded_head(size: int) -> int:
+    return max(16, 1 << (size - 1).bit_length())
+
+
+def keys_per_tile(size: int, itemsize: int) -> int:
+    return max(16, min(64, _KEY_TILE_BYTES // (padded_head(size) * itemsize)))
+
+
+def chunk_tokens(size: int, itemsize: int) -> int:
+    """Of a chunk's tile, as many as one program has room for."""
+    return 64 if padded_head(size) * itemsize <= 512 else 16
 
 
 def paged_attention(
@@ -39,10 +53,12 @@ def paged_attention(
 ) -> None:
     """Fill the rows of `out` that `tiles` covers. `wanted_programs` of 0 never splits the keys."""
     size, group = attention.head_dim, attention.heads // attention.kv_heads
-    padded_size = max(16, triton.next_power_of_2(size))
+    padded_size = padded_head(size)
     head_bytes = padded_size * keys.itemsize
-    heads = _heads_per_program(tiles.tokens, group, head_bytes)
-    grid = (attention.kv_heads * triton.cdiv(group, heads), len(tiles.records))
+    tokens = min(tiles.tokens, chunk_tokens(size, keys.itemsize))
+    heads = _heads_per_program(tokens, group, head_bytes)
+    parts = triton.cdiv(group, heads) * (tiles.tokens // tokens)
+    grid = (attention.kv_heads * parts, len(tiles.records))
     useful_splits = min(_MOST_SPLITS, triton.cdiv(tiles.longest, _KEYS_PER_SPLIT))
     splits = max(1, min(useful_splits, wanted_programs // math.prod(grid)))
     rows = len(tiles.records) * tiles.tokens
@@ -61,15 +77,17 @@ def paged_attention(
         log_sums,
         tiles.records,
         block_tables,
-        attention.scale * math.log2(math.e),
+        attention.sinks,
+        attention.scale * _LOG2_E.value,
         attention.window or _UNLIMITED.value,
         GROUP=group,
         BLOCK_SIZE=keys.shape[1],
-        TOKENS=tiles.tokens,
+        TILE=tiles.tokens,
+        TOKENS=tokens,
         HEADS=heads,
-        KEYS=min(64, _KEY_TILE_BYTES // head_bytes),
+        KEYS=keys_per_tile(size, keys.itemsize),
         **sizes,
-        num_warps=8 if tiles.tokens * heads * padded_size >= 128 * 128 else 4,
+        num_warps=8 if tokens * heads * padded_size >= 128 * 128 else 4,
         num_stages=2,
     )
     if splits > 1:
@@ -90,7 +108,7 @@ def paged_attention(
 def _heads_per_program(tokens: int, group: int, head_bytes: int) -> int:
     """As many as evenly share a KV head and fit; tensor cores need 16 rows at the least."""
     most_rows = 128 if head_bytes <= 256 and tokens >= 64 else 64
-    return 16 if tokens == 1 else math.gcd(group, most_rows // tokens)
+    return 16 if tokens == 1 else math.gcd(group, most_rows // 64)
 
 
 @triton.jit(do_not_specialize=["layer_window"])
@@ -104,11 +122,13 @@ def _attention_kernel(
     log_sums: tl.tensor,
     records: tl.tensor,
     block_tables: tl.tensor,
+    learned_sinks: tl.tensor,
     scale: tl.tensor,  # for exp2
     layer_window: tl.tensor,
     GROUP: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
-    TOKENS: tl.constexpr,
+    TILE: tl.constexpr,
+    TOKENS: tl.constexpr,  # of the tile, in one program
     HEADS: tl.constexpr,
     KEYS: tl.constexpr,
     ALL_HEADS: tl.constexpr,
@@ -120,15 +140,19 @@ def _attention_kernel(
     first_token, count, first_position = tl.load(record), tl.load(record + 1), tl.load(record + 2)
     table = block_tables + tl.load(record + 3)
     sinks, window, dropped = tl.load(record + 4), tl.load(record + 5), tl.load(record + 6)
-    if count == 0:
+    index, skipped = (
+        tl.program_id(0) // (TILE // TOKENS),
+        tl.program_id(0) % (TILE // TOKENS) * TOKENS,
+    )
+    if count <= skipped:
         return
 
     PARTS: tl.constexpr = (GROUP + HEADS - 1) // HEADS
-    kv_head, part = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS
+    kv_head, part = index // PARTS, index % PARTS
     rows, dims = tl.arange(0, TOKENS * HEADS), tl.arange(0, PADDED_SIZE)[None, :]
-    real = (rows // HEADS < count) & (part * HEADS + rows % HEADS < GROUP)
+    real = (skipped + rows // HEADS < count) & (part * HEADS + rows % HEADS < GROUP)
     # Spare rows repeat a real one, so they need no mask until the store.
-    token = tl.minimum(rows // HEADS, count - 1)
+    token = tl.minimum(skipped + rows // HEADS, count - 1)
     head = kv_head * GROUP + tl.minimum(part * HEADS + rows % HEADS, GROUP - 1)
     at = (((first_token + token).to(tl.int64) * ALL_HEADS + head) * SIZE)[:, None] + dims
     position = first_position + token
@@ -136,6 +160,9 @@ def _attention_kernel(
     row_max = tl.full([TOKENS * HEADS], float("-inf"), tl.float32)
     total = tl.zeros([TOKENS * HEADS], tl.float32)
     accumulator = tl.zeros([TOKENS * HEADS, PADDED_SIZE], tl.float32)
+    if learned_sinks is not None:  # a score with no value, which only the first split counts
+        row_max = tl.where(split == 0, tl.load(learned_sinks + head) * _LOG2_E, row_max)
+        total += (split == 0).to(tl.float32)
     paged = (keys + kv_head * SIZE, values + kv_head * SIZE, table)
     STRIDE: tl.constexpr = ALL_HEADS // GROUP * SIZE
     if sinks > 0:
@@ -167,7 +194,7 @@ def _attention_kernel(
     if splits == 1:
         tl.store(out + at, accumulator.to(out.dtype.element_ty), mask=keep)
     else:
-        share = ((tile * TOKENS + token) * ALL_HEADS + head) * splits + split
+        share = ((tile * TILE + token) * ALL_HEADS + head) * splits + split
         tl.store(partials + share[:, None] * SIZE + dims, accumulator, mask=keep)
         tl.store(log_sums + share, row_max + tl.log2(total), mask=real)
 

@@ -1,74 +1,129 @@
 # mypy: disable-error-code="untyped-decorator"
 """A matmul whose every output is summed in one order, whatever the number of rows.
 
-cuBLAS picks its tiles, and may split K, by the shape of the batch. Here one compiled kernel
-serves a weight at every batch size.
+cuBLAS may split K by the shape of the batch. Here each output has one accumulator, which takes K
+in order, and then the tile does not change a bit: so it is free to follow the number of rows.
 """
+
+from dataclasses import dataclass
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
+from headrace.engine.backends.cuda.kernels.activation import apply_gate
 from headrace.engine.backends.cuda.kernels.launch import launch
+from headrace.engine.backends.cuda.tiles import Tile
+from headrace.engine.backends.reference import DenseLinear
 
-_TILE = 64
-_BAND = 8  # row tiles that run side by side, and so share each weight tile in L2
+_BAND = tl.constexpr(8)  # row tiles that run side by side, and so share each weight tile in L2
+
+
+@dataclass(eq=False)
+class TiledLinear(DenseLinear):
+    """If gated, the rows of weight, bias and scales alternate gate and up."""
+
+    scales: Tensor | None = None  # float32, one for each row of an FP8 weight
 
 
 def fixed_order_linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
+    x: Tensor, x_scales: Tensor | None, linear: TiledLinear, tile: Tile, dtype: torch.dtype
 ) -> Tensor:
-    """x [..., K] @ weight [N, K].T + bias, as `dtype`."""
-    outputs, inputs = weight.shape
-    if x.shape[-1] != inputs:
-        raise ValueError(f"the weight takes {inputs} inputs, not {x.shape[-1]}")
-    out = torch.empty(*x.shape[:-1], outputs, dtype=dtype, device=x.device)
-    rows = x.numel() // inputs
-    row_tiles = triton.cdiv(rows, _TILE)
+    """x [M, K] in the weight's type to [M, N] as `dtype`, with scales, bias and gate applied."""
+    x, weight = x.contiguous(), linear.weight
+    (rows, inputs), outputs = x.shape, len(weight)
+    if inputs != linear.inputs:
+        raise ValueError(f"the weight takes {linear.inputs} inputs, not {inputs}")
+    out = torch.empty(rows, linear.outputs, dtype=dtype, device=x.device)
+    if not rows:
+        return out
+    operands: tuple[object, object] = (x, weight)
+    if tma := tile.tma and not (inputs * x.itemsize % 16 or x.data_ptr() % 16):
+        operands = (
+            TensorDescriptor.from_tensor(x, [tile.m, tile.k]),
+            TensorDescriptor.from_tensor(weight, [tile.n, tile.k]),
+        )
     launch(
         _matmul_kernel,
-        (min(row_tiles, _BAND), triton.cdiv(outputs, _TILE), triton.cdiv(row_tiles, _BAND)),
-        x.contiguous(),
-        weight,
-        bias,
+        (triton.cdiv(rows, tile.m) * triton.cdiv(outputs, tile.n),),
         out,
+        *operands,
+        x_scales,
+        linear.scales,
+        linear.bias,
         rows,
         outputs,
         inputs,
-        TILE=_TILE,
-        BAND=_BAND,
-        DEPTH=128 if weight.itemsize == 2 else 32,
-        num_stages=3,
+        linear.outputs,
+        M=tile.m,
+        N=tile.n,
+        K=tile.k,
+        SWAP=tile.swap,
+        TMA=tma,
+        RAGGED=not tma and inputs % tile.k != 0,
+        ACTIVATION=linear.activation,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+        enable_fp_fusion=False,  # what the compiler would fuse may differ from tile to tile
     )
     return out
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _matmul_kernel(
+    out: tl.tensor,
     x: tl.tensor,
     weight: tl.tensor,
+    x_scales: tl.tensor,
+    weight_scales: tl.tensor,
     bias: tl.tensor,
-    out: tl.tensor,
     rows: tl.tensor,
-    outputs: tl.tensor,
+    outputs: tl.tensor,  # rows of the weight
     inputs: tl.tensor,
-    TILE: tl.constexpr,
-    BAND: tl.constexpr,
-    DEPTH: tl.constexpr,
+    width: tl.tensor,  # of `out`: half the outputs, if gated
+    M: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    SWAP: tl.constexpr,
+    TMA: tl.constexpr,
+    RAGGED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
 ) -> None:
-    first_row = (tl.program_id(2) * BAND + tl.program_id(0)) * TILE
-    if first_row >= rows:
-        return
-    m = (first_row + tl.arange(0, TILE)).to(tl.int64)[:, None]
-    n = (tl.program_id(1) * TILE + tl.arange(0, TILE)).to(tl.int64)[None, :]
-    total = tl.zeros([TILE, TILE], tl.float32)
-    for start in range(0, inputs, DEPTH):
-        k = start + tl.arange(0, DEPTH)
-        across, down = k[None, :], k[:, None]
-        a = tl.load(x + m * inputs + across, mask=(m < rows) & (across < inputs), other=0.0)
-        b = tl.load(weight + n * inputs + down, mask=(n < outputs) & (down < inputs), other=0.0)
-        total = tl.dot(a, b, total, input_precision="ieee")
+    in_band = tl.cdiv(outputs, N) * _BAND
+    band, place = tl.program_id(0) // in_band, tl.program_id(0) % in_band
+    height = tl.minimum(tl.cdiv(rows, M) - band * _BAND, _BAND)
+    first_row, first_output = (band * _BAND + place % height) * M, place // height * N
+    m, n, k = first_row + tl.arange(0, M), first_output + tl.arange(0, N), tl.arange(0, K)[None, :]
+    real = (m < rows)[:, None]
+    x_rows = m.to(tl.int64)[:, None] * inputs + k
+    weight_rows = tl.minimum(n, outputs - 1).to(tl.int64)[:, None] * inputs + k
+
+    total = tl.zeros([N, M] if SWAP else [M, N], tl.float32)
+    for start in range(0, inputs, K):
+        if TMA:  # reads zeros past the edges
+            a, b = x.load([first_row, start]), weight.load([first_output, start])
+        elif RAGGED:
+            a = tl.load(x + x_rows + start, mask=real & (start + k < inputs), other=0.0)
+            b = tl.load(weight + weight_rows + start, mask=start + k < inputs, other=0.0)
+        else:
+            a = tl.load(x + x_rows + start, mask=real, other=0.0)
+            b = tl.load(weight + weight_rows + start)
+        if SWAP:
+            total = tl.dot(b, tl.trans(a), total, input_precision="ieee")
+        else:
+            total = tl.dot(a, tl.trans(b), total, input_precision="ieee")
+    if SWAP:
+        total = tl.trans(total)
+
+    if weight_scales is not None:
+        of_rows = tl.load(x_scales + m, mask=m < rows, other=0.0)
+        total *= of_rows[:, None] * tl.load(weight_scales + n, mask=n < outputs, other=0.0)[None, :]
     if bias is not None:
-        total += tl.load(bias + n, mask=n < outputs, other=0.0).to(tl.float32)
-    tl.store(out + m * outputs + n, total.to(out.dtype.element_ty), mask=(m < rows) & (n < outputs))
+        total += tl.load(bias + n, mask=n < outputs, other=0.0).to(tl.float32)[None, :]
+    if ACTIVATION is not None:
+        gate, up = tl.split(tl.reshape(total, [M, N // 2, 2]))
+        total, n = apply_gate(gate, up, ACTIVATION), first_output // 2 + tl.arange(0, N // 2)
+    at = m.to(tl.int64)[:, None] * width + n[None, :]
+    tl.store(out + at, total.to(out.dtype.element_ty), mask=real & (n < width)[None, :])

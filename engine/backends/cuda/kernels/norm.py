@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from headrace.engine.backends.base import Norm
+from headrace.engine.backends.cuda.kernels.fp8 import Quantized, store_quantized
 from headrace.engine.backends.cuda.kernels.launch import launch
 
 
@@ -16,8 +17,12 @@ def rms_norm(
     dtype: torch.dtype,
     residual: Tensor | None = None,
     branch_norm: Norm | None = None,
+    quantized: Quantized | None = None,
 ) -> Tensor:
-    """norm(x); or, given a `residual`, add branch_norm(x) to it and return norm(residual)."""
+    """norm(x); or, given a `residual`, add branch_norm(x) to it and return norm(residual).
+
+    `quantized` is filled with the result as well.
+    """
     width = x.shape[-1]
     if residual is not None and (residual.shape != x.shape or not residual.is_contiguous()):
         raise ValueError("the residual must be contiguous and have the shape of its branch")
@@ -33,6 +38,7 @@ def rms_norm(
         norm.eps,
         branch_norm.weight.contiguous() if branch_norm else None,
         branch_norm.eps if branch_norm else 0.0,
+        *(quantized or (None, None)),
         WIDTH=width,
         PADDED=padded,
         num_warps=min(16, max(1, padded // 512)),
@@ -49,6 +55,8 @@ def _norm_kernel(
     eps: tl.tensor,
     branch_weight: tl.tensor,
     branch_eps: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
@@ -66,4 +74,7 @@ def _norm_kernel(
         # After the sum, which every warp joins, so no warp can still be reading the old value.
         tl.store(residual + at, x, mask=inside)
     x *= factor * tl.load(weight + columns, mask=inside, other=0.0)
-    tl.store(out + at, x.to(out.dtype.element_ty), mask=inside)
+    rounded = x.to(out.dtype.element_ty)
+    tl.store(out + at, rounded, mask=inside)
+    if values is not None:  # from the rounded row, for the bits that `quantize` would give
+        store_quantized(rounded.to(tl.float32), values, scales, WIDTH)

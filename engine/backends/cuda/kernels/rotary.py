@@ -1,21 +1,30 @@
 # mypy: disable-error-code="untyped-decorator"
 """Norms and rotates queries and keys, and stores keys and values in the paged cache."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from headrace.engine.backends.base import Attention
 from headrace.engine.backends.cuda.kernels.launch import launch
+from headrace.engine.backends.reference_fp8 import FP8_MAX
+
+_FP8_MAX = tl.constexpr(FP8_MAX)
 
 
 def rotate_and_store(
-    qkv: Tensor, attention: Attention, keys: Tensor, values: Tensor, tokens: Tensor
+    qkv: Tensor,
+    attention: Attention,
+    keys: Tensor,
+    values: Tensor,
+    tokens: Tensor,
+    dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
     """The queries [T, heads, head_dim], and those that see sinks (set only where there are any)."""
     rope, query_norm, key_norm = attention.rope, attention.query_norm, attention.key_norm
     group = attention.heads // attention.kv_heads
-    queries = keys.new_empty(len(qkv), attention.heads, attention.head_dim)
+    queries = keys.new_empty(len(qkv), attention.heads, attention.head_dim, dtype=dtype)
     sink_queries = queries.new_empty(queries.shape)
     launch(
         _rotary_kernel,
@@ -78,19 +87,26 @@ def _rotary_kernel(
     key_head = row + (GROUP * KV_HEADS + kv_head) * SIZE
     k, k_partner = _load_heads(key_head, inside, key_weight, key_eps, dims, SIZE, PAIRS)
     cached = (slot.to(tl.int64) * KV_HEADS + kv_head) * SIZE + dims
-    tl.store(keys + cached, (k * cos + k_partner * sin).to(keys.dtype.element_ty), mask=inside)
+    _store_cached(keys + cached, k * cos + k_partner * sin, inside)
     v = tl.load(key_head + KV_HEADS * SIZE + dims, mask=inside)
-    tl.store(values + cached, v.to(values.dtype.element_ty), mask=inside)
+    _store_cached(values + cached, v.to(tl.float32), inside)
 
     members = tl.arange(0, PADDED_GROUP)[:, None]
     heads, real = (kv_head * GROUP + members) * SIZE, inside & (members < GROUP)
     q, q_partner = _load_heads(row + heads, real, query_weight, query_eps, dims, SIZE, PAIRS)
     at = token * GROUP * KV_HEADS * SIZE + heads + dims
-    tl.store(queries + at, (q * cos + q_partner * sin).to(keys.dtype.element_ty), mask=real)
+    tl.store(queries + at, (q * cos + q_partner * sin).to(queries.dtype.element_ty), mask=real)
     if sink_position >= 0:
         near_cos, near_sin = _turn(sink_position, frequencies, scale, dims, PAIRS)
         near = q * near_cos + q_partner * near_sin
-        tl.store(sink_queries + at, near.to(keys.dtype.element_ty), mask=real)
+        tl.store(sink_queries + at, near.to(queries.dtype.element_ty), mask=real)
+
+
+@triton.jit
+def _store_cached(at: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
+    if at.dtype.element_ty.primitive_bitwidth == 8:
+        x = tl.clamp(x, -_FP8_MAX, _FP8_MAX, propagate_nan=tl.PropagateNan.ALL)
+    tl.store(at, x.to(at.dtype.element_ty), mask=mask)
 
 
 @triton.jit

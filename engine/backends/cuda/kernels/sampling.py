@@ -1,5 +1,5 @@
 # mypy: disable-error-code="untyped-decorator"
-"""Cuts, draws and scores: one program a row, so a row's result never depends on the others.
+"""Cuts, draws and scores: one program a row. The fallback for `shared_sampling.py`.
 
 Nothing is sorted. top_k and top_p each come down to one value to cut at, which is found exactly,
 four bits to a pass over the row.
@@ -9,10 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.engine.backends.cuda.kernels.adjustment import adjust_logits
 from headrace.engine.backends.cuda.kernels.launch import launch
-from headrace.engine.backends.cuda.sampler_tables import stage_rows
-from headrace.engine.backends.sampling import SamplerOutput, SamplingBatch
+from headrace.engine.backends.cuda.sampler_tables import RowGroup
+from headrace.engine.backends.sampling import SamplerOutput
 
 _COLUMNS = tl.constexpr(4096)
 _FIRST = tl.constexpr(2**63 - 1)  # above every sort_key
@@ -21,29 +20,25 @@ _TOKEN, _LOGPROB = tl.constexpr(SamplerOutput.TOKEN), tl.constexpr(SamplerOutput
 _RANK, _TOP = tl.constexpr(SamplerOutput.RANK), tl.constexpr(SamplerOutput.TOP)
 
 
-def sample(logits: Tensor, rows: SamplingBatch, previous: Tensor | None) -> Tensor:
-    """See `Backend.sample`."""
-    logits = logits.float().contiguous()
-    groups, table = stage_rows(rows, logits), logits.new_zeros(len(rows), rows.columns)
+def sample_by_row(logits: Tensor, shaped: Tensor, group: RowGroup, table: Tensor) -> None:
+    """Fill the group's rows of `table`. `shaped` is `logits` itself if no row is adjusted."""
     alternatives = (table.shape[1] - SamplerOutput.TOP) // 3
-    table[:, SamplerOutput.TOP : SamplerOutput.TOP + alternatives].fill_(-1)
-    for group in groups:
-        tables = group.adjustments
-        launch(
-            _sample_kernel,
-            (len(group.records),),
-            logits,
-            adjust_logits(logits, tables, previous) if tables else logits,
-            group.records,
-            group.factors,
-            table,
-            group.first,
-            alternatives,
-            logits.shape[1],
-            int(tables is not None),
-            num_warps=16,
-        )
-    return table
+    own = table[group.first :][: len(group.records)].zero_()
+    own[:, SamplerOutput.TOP : SamplerOutput.TOP + alternatives].fill_(-1)
+    launch(
+        _sample_kernel,
+        (len(group.records),),
+        logits,
+        shaped,
+        group.records,
+        group.factors,
+        table,
+        group.first,
+        alternatives,
+        logits.shape[1],
+        int(shaped is not logits),
+        num_warps=16,
+    )
 
 
 @triton.jit(do_not_specialize=["first", "alternatives", "adjusts"])
@@ -149,21 +144,21 @@ def _load(row: tl.tensor, start: tl.tensor, vocab: tl.tensor) -> tuple[tl.tensor
 
 
 @triton.jit
-def _weigh(
+def weigh(
     x: tl.tensor, row_max: tl.tensor, inverse_temperature: tl.tensor, floor: tl.tensor
 ) -> tl.tensor:
     return tl.where(x >= floor, tl.exp((x - row_max) * inverse_temperature), 0.0)
 
 
 @triton.jit
-def _to_key(x: tl.tensor) -> tl.tensor:
+def to_key(x: tl.tensor) -> tl.tensor:
     """An int32 that sorts as the float does, with both zeros equal."""
     bits = tl.where(x == 0, 0.0, x).to(tl.int32, bitcast=True)
     return tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits)
 
 
 @triton.jit
-def _from_key(key: tl.tensor) -> tl.tensor:
+def from_key(key: tl.tensor) -> tl.tensor:
     return tl.where(key < 0, key ^ 0x7FFFFFFF, key).to(tl.float32, bitcast=True)
 
 
@@ -173,7 +168,7 @@ def _best(row: tl.tensor, vocab: tl.tensor, below: tl.tensor) -> tl.tensor:
     best = tl.full([_COLUMNS], _LAST, tl.int64)
     for start in range(0, vocab, _COLUMNS):
         x, ids = _load(row, start, vocab)
-        key = _to_key(tl.where(x == x, x, float("inf")))  # NaN fails a row, as +inf does
+        key = to_key(tl.where(x == x, x, float("inf")))  # NaN fails a row, as +inf does
         sort_key = (key.to(tl.int64) << 32) | (0x7FFFFFFF - ids).to(tl.int64)
         best = tl.where((sort_key < below) & (sort_key > best), sort_key, best)
     return tl.max(best, 0)
@@ -182,7 +177,7 @@ def _best(row: tl.tensor, vocab: tl.tensor, below: tl.tensor) -> tl.tensor:
 @triton.jit
 def _unpack(sort_key: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The value and the id; the value is NaN if no token was left."""
-    return _from_key((sort_key >> 32).to(tl.int32)), 0x7FFFFFFF - sort_key.to(tl.int32)
+    return from_key((sort_key >> 32).to(tl.int32)), 0x7FFFFFFF - sort_key.to(tl.int32)
 
 
 @triton.jit
@@ -196,7 +191,7 @@ def _mass(
     total = tl.zeros([_COLUMNS], tl.float32)
     for start in range(0, vocab, _COLUMNS):
         x, _ = _load(row, start, vocab)
-        total += _weigh(x, row_max, inverse_temperature, floor)
+        total += weigh(x, row_max, inverse_temperature, floor)
     return tl.sum(total, 0)
 
 
@@ -219,11 +214,11 @@ def _cut(
             x, _ = _load(row, start, vocab)
             weights = tl.full([_COLUMNS], 1.0, tl.float32)
             if BY_MASS:
-                weights = _weigh(x, row_max, inverse_temperature, floor)
-            above = _to_key(x)[None, :] >= candidates[:, None]
+                weights = weigh(x, row_max, inverse_temperature, floor)
+            above = to_key(x)[None, :] >= candidates[:, None]
             reached += tl.sum(tl.where(above, weights[None, :], 0.0), 1)
         found = tl.max(tl.where((reached >= goal) & (reached > 0), candidates, found), 0)
-    value = _from_key(found)  # NaN if rounding put the goal out of reach
+    value = from_key(found)  # NaN if rounding put the goal out of reach
     return tl.where(value > floor, value, floor)
 
 
@@ -241,7 +236,7 @@ def _draw(
     passed, last = tl.full([], 2**31 - 1, tl.int32), tl.full([], 0, tl.int32)
     for start in range(0, vocab, _COLUMNS):
         x, ids = _load(row, start, vocab)
-        weights = _weigh(x, row_max, inverse_temperature, floor)
+        weights = weigh(x, row_max, inverse_temperature, floor)
         beyond = (tl.cumsum(weights, 0) > left) & (weights > 0)
         passed = tl.minimum(passed, tl.min(tl.where(beyond, ids, 2**31 - 1), 0))
         last = tl.maximum(last, tl.max(tl.where(weights > 0, ids, 0), 0))

@@ -1,0 +1,108 @@
+"""Runs the fixed-order kernels with different tiles on made-up data, to compare their bits."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from headrace.engine.backends.base import Attention
+from headrace.engine.backends.batch import simple_batch
+from headrace.engine.backends.cuda.kernels.matmul import TiledLinear, fixed_order_linear
+from headrace.engine.backends.cuda.kernels.segmented_attention import SEGMENT, segmented_attention
+from headrace.engine.backends.cuda.staging import Tiles, stage_batch
+from headrace.engine.backends.cuda.tiles import (
+    PLAIN_ATTENTION,
+    AttentionTile,
+    AttentionTiles,
+    Tile,
+    plain_tile,
+)
+from headrace.engine.backends.reference_fp8 import quantize_rows
+
+FEW_DECODES = 32  # from here on, there are enough programs without sharing out the keys
+_ROWS = 67  # more than one plain tile
+_QUERIES = 19  # more than `FEW_TOKENS`, so that they are staged as a chunk
+
+
+class DisagreementError(Exception):
+    """Two tiles gave different bits, so a result would depend on its batch."""
+
+
+def splits_for(tiles: Tiles) -> int:
+    """Among how many programs to share each context."""
+    count = len(tiles.records)
+    if tiles.tokens > 1 or count >= FEW_DECODES:
+        return 1
+    return min(32, 128 // count, -(-tiles.longest // SEGMENT.value))
+
+
+def same_bits(a: Tensor, b: Tensor) -> bool:
+    return torch.equal(a.view(torch.uint8), b.view(torch.uint8))
+
+
+def _random(*shape: int, device: torch.device, seed: int = 0) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator(device).manual_seed(seed), device=device)
+
+
+class MatmulTrial:
+    """Random rows for a real weight."""
+
+    def __init__(self, linear: TiledLinear, dtype: torch.dtype, rows: int = _ROWS) -> None:
+        self.linear, self._dtype = linear, dtype
+        x = _random(rows, linear.inputs, device=linear.weight.device)
+        self._x, self._scales = (
+            (x.to(linear.weight.dtype), None) if linear.scales is None else quantize_rows(x)
+        )
+
+    def run(self, tile: Tile, weight: Tensor | None = None) -> Tensor:
+        linear = self.linear if weight is None else replace(self.linear, weight=weight)
+        return fixed_order_linear(self._x, self._scales, linear, tile, self._dtype)
+
+    def check(self, tiles: Iterable[Tile]) -> None:
+        plain = plain_tile(self.linear.weight.itemsize)
+        expected = self.run(plain)
+        for tile in dict.fromkeys(tiles):
+            if not same_bits(self.run(tile), expected):
+                raise DisagreementError(f"the matmul's tile {tile} changes its bits")
+
+
+class AttentionTrial:
+    """Random queries at the end of random contexts, by default of a little over one segment."""
+
+    def __init__(
+        self,
+        attention: Attention,
+        like: Tensor,  # a layer's keys, for their type and the shape of a block
+        dtype: torch.dtype,
+        queries: int = _QUERIES,
+        context: int = SEGMENT.value + 77,
+    ) -> None:
+        self._attention, device, block_size = attention, like.device, like.shape[1]
+        blocks = list(range(-(-context // block_size)))
+        self._keys, self._values = (
+            _random(len(blocks), *like.shape[1:], device=device, seed=seed).to(like.dtype)
+            for seed in (1, 2)
+        )
+        self._q = _random(queries, attention.heads, attention.head_dim, device=device).to(dtype)
+        first = context - queries
+        decodes = [([0], first + index, blocks) for index in range(queries)]
+        self._decodes, self._chunk = (
+            stage_batch(simple_batch(sequences, block_size), None, device)
+            for sequences in (decodes, [([0] * queries, first, blocks)])
+        )
+
+    def run(self, role: str, tile: AttentionTile) -> Tensor:
+        """`role` is a field of `AttentionTiles`."""
+        batch = self._chunk if role == "chunk" else self._decodes
+        (tiles,), out = batch.groups[0].tiles, torch.empty_like(self._q).flatten(1)
+        splits = max(2, splits_for(tiles)) if role == "few" else 1
+        paged = (self._keys, self._values, out, tiles, batch.block_tables)
+        segmented_attention((self._q, self._q), *paged, self._attention, tile, splits)
+        return out
+
+    def check(self, tiles: AttentionTiles) -> None:
+        expected = self.run("chunk", PLAIN_ATTENTION.chunk)
+        for role, tile in tiles._asdict().items():
+            if tile and not same_bits(self.run(role, tile), expected):
+                raise DisagreementError(f"attention's tile of {tile} changes its bits")

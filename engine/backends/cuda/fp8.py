@@ -1,0 +1,58 @@
+"""`--quantization fp8`: matmuls on FP8 weights and activations. See `reference_fp8.py`."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from headrace.engine.backends.base import Activation, Linear, Norm
+from headrace.engine.backends.cuda.invariant import InvariantBackend
+from headrace.engine.backends.cuda.kernels.fp8 import Quantized, quantize
+from headrace.engine.backends.cuda.kernels.matmul import TiledLinear
+from headrace.engine.backends.cuda.kernels.norm import rms_norm
+from headrace.engine.backends.reference_fp8 import FP8, quantize_rows
+
+_ROWS_AT_ONCE = 4096  # of a weight, which is widened to float32 to be quantized
+
+
+class Fp8Backend(InvariantBackend):
+    """A norm leaves its result in FP8 too, for the matmul that follows.
+
+    Attention and the gate cannot: a token's scale needs its whole row, of which each of their
+    programs sees a part. One more kernel quantizes after those.
+    """
+
+    _normed: tuple[Tensor, Quantized] | None = None  # the latest norm's result, in both forms
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None, *, lookup: bool = False) -> Linear:
+        packed = super().pack(weight, bias)
+        return packed if lookup else _quantized(packed)
+
+    def pack_gated(
+        self, gate: Tensor, up: Tensor, activation: Activation, bias: Tensor | None = None
+    ) -> Linear:
+        return _quantized(super().pack_gated(gate, up, activation, bias))
+
+    def _norm(
+        self, x: Tensor, norm: Norm, residual: Tensor | None = None, branch_norm: Norm | None = None
+    ) -> Tensor:
+        quantized = Quantized.empty_like(x)
+        out = rms_norm(x, norm, self.dtype, residual, branch_norm, quantized)
+        self._normed = out, quantized
+        return out
+
+    def _operand(self, x: Tensor, linear: TiledLinear) -> tuple[Tensor, Tensor | None]:
+        if linear.scales is None:
+            return super()._operand(x, linear)
+        normed, self._normed = self._normed, None
+        return normed[1] if normed and normed[0] is x else quantize(x)
+
+
+def _quantized(linear: Linear) -> TiledLinear:
+    assert isinstance(linear, TiledLinear)
+    values = torch.empty_like(linear.weight, dtype=FP8)
+    scales = values.new_empty(len(values), dtype=torch.float32)
+    for first in range(0, len(values), _ROWS_AT_ONCE):
+        rows = slice(first, first + _ROWS_AT_ONCE)
+        values[rows], scales[rows] = quantize_rows(linear.weight[rows])
+    return replace(linear, weight=values, scales=scales)

@@ -1,0 +1,337 @@
+# mypy: disable-error-code="untyped-decorator"
+"""Paged attention whose bits do not depend on the batch, though long contexts are shared out.
+
+Keys come in tiles, and tiles in segments, both at fixed positions. Each segment's softmax starts
+afresh, and segments are folded together in order: by the program that walks them all, or by a
+second kernel. Keys that a query cannot see leave its sums exactly as they were.
+
+The key tile and the segment are part of the answer, and must never be tuned. Rows, warps and
+stages are free, as long as each multiply-add is written out and no sum is left to `tl.sum`,
+whose order follows the layout of the warps.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from headrace.engine.backends.base import Attention
+from headrace.engine.backends.cuda.kernels.attention import keys_per_tile, padded_head
+from headrace.engine.backends.cuda.kernels.launch import launch
+from headrace.engine.backends.cuda.staging import Tiles
+from headrace.engine.backends.cuda.tiles import AttentionTile
+
+SEGMENT = tl.constexpr(512)
+_UNLIMITED = tl.constexpr(2**31 - 1)
+_NO_PEAK = tl.constexpr(-1e30)  # finite, so that the difference of two is not NaN
+_LOG2_E = tl.constexpr(math.log2(math.e))
+
+
+def segmented_attention(
+    queries: tuple[Tensor, Tensor],  # [T, heads, head_dim] each: for the window, for the sinks
+    keys: Tensor,  # [blocks, block_size, kv_heads, head_dim]
+    values: Tensor,
+    out: Tensor,  # [T, heads * head_dim]
+    tiles: Tiles,
+    block_tables: Tensor,
+    attention: Attention,
+    tile: AttentionTile,
+    splits: int = 1,  # programs that share a context; only for tiles of one token
+) -> None:
+    """Fill the rows of `out` that `tiles` covers."""
+    size, group = attention.head_dim, attention.heads // attention.kv_heads
+    parts, records = triton.cdiv(tiles.tokens * group, tile.rows), len(tiles.records)
+    # A query's shares: one for the sinks, and one for each segment that its window touches.
+    most = triton.cdiv(tiles.longest, SEGMENT.value) + 2
+    shares = None
+    if splits > 1:
+        count = records * attention.heads * most
+        shares = tuple(out.new_empty(count, width, dtype=torch.float32) for width in (2, size))
+    shared = (*(shares or (None, None)), tiles.records, attention.sinks)
+    shared_sizes = (attention.window or _UNLIMITED.value, most)
+    constants = {"HEADS": attention.heads, "SIZE": size, "PADDED_SIZE": padded_head(size)}
+    launch(
+        _segments_kernel,
+        (attention.kv_heads * parts, records, splits),
+        out,
+        *shared,
+        *shared_sizes,
+        *queries,
+        keys,
+        values,
+        block_tables,
+        attention.scale * _LOG2_E.value,
+        GROUP=group,
+        BLOCK_SIZE=keys.shape[1],
+        ROWS=tile.rows,
+        KEYS=keys_per_tile(size, out.itemsize),
+        **constants,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+        enable_fp_fusion=False,
+    )
+    if shares:
+        grid = (attention.heads, records)
+        launch(
+            _fold_kernel,
+            grid,
+            out,
+            *shared,
+            *shared_sizes,
+            **constants,
+            num_warps=1,
+            enable_fp_fusion=False,
+        )
+
+
+@triton.jit(do_not_specialize=["layer_window", "most"])
+def _segments_kernel(
+    out: tl.tensor,
+    share_sums: tl.tensor,  # [shares, 2] peak and total; None: each program walks every segment
+    share_mixes: tl.tensor,  # [shares, size]
+    records: tl.tensor,
+    learned_sinks: tl.tensor,
+    layer_window: tl.tensor,
+    most: tl.tensor,
+    queries: tl.tensor,
+    sink_queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    block_tables: tl.tensor,
+    scale: tl.tensor,  # for exp2
+    GROUP: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    PADDED_SIZE: tl.constexpr,
+) -> None:
+    """A program takes `ROWS` of the tile's pairs of a token and a query head of one KV head."""
+    KV_HEADS: tl.constexpr = HEADS // GROUP
+    kv_head, first_row = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS * ROWS
+    record, split = records + 7 * tl.program_id(1), tl.program_id(2)  # see `Tiles.records`
+    last_row = tl.minimum(tl.load(record + 1) * GROUP, first_row + ROWS) - 1
+    if last_row < first_row:
+        return
+    first_token, first_position = tl.load(record), tl.load(record + 2)
+    sinks, window, dropped = tl.load(record + 4), tl.load(record + 5), tl.load(record + 6)
+    rows, dims = first_row + tl.arange(0, ROWS), tl.arange(0, PADDED_SIZE)[None, :]
+    real = rows <= last_row
+    rows = tl.minimum(rows, last_row)  # spare rows repeat a real one, and need no mask until stored
+    head, position = kv_head * GROUP + rows % GROUP, first_position + rows // GROUP
+    at = (((first_token + rows // GROUP).to(tl.int64) * HEADS + head) * SIZE)[:, None] + dims
+    paged = (keys + kv_head * SIZE, values + kv_head * SIZE, block_tables + tl.load(record + 3))
+    STRIDE: tl.constexpr = KV_HEADS * SIZE
+    shares = (tl.program_id(1) * HEADS + head).to(tl.int64) * most
+    sums = _opening(learned_sinks, head, PADDED_SIZE)
+
+    if (sinks > 0) & (split == 0):
+        q = tl.load(sink_queries + at, mask=dims < SIZE, other=0.0)
+        near = tl.minimum(position - sinks, window - 1) + sinks
+        seen = (tl.maximum(near - layer_window + 1, 0), tl.minimum(position, sinks - 1))
+        span, own = (tl.min(seen[0], 0), tl.max(seen[1], 0) + 1), _opening(None, head, PADDED_SIZE)
+        if span[0] < span[1]:
+            own = _walk(q, own, paged, seen, span, 0, scale, True, BLOCK_SIZE, KEYS, SIZE, STRIDE)
+        sums = _hand_in(sums, own, share_sums, share_mixes, shares, real, SIZE)
+
+    q = tl.load(queries + at, mask=dims < SIZE, other=0.0)
+    seen = (_oldest(record, position, layer_window), position)
+    earliest, end = first_position + first_row // GROUP, first_position + last_row // GROUP + 1
+    begin, latest_begin = (
+        _oldest(record, earliest, layer_window),
+        _oldest(record, end - 1, layer_window),
+    )
+    # A chunk that lies within the sinks has no other keys.
+    for segment in range(
+        begin // SEGMENT + split,
+        tl.where(begin < end, tl.cdiv(end, SEGMENT), 0),
+        tl.num_programs(2),
+    ):
+        low, high = tl.maximum(segment * SEGMENT, begin), tl.minimum((segment + 1) * SEGMENT, end)
+        own = _opening(None, head, PADDED_SIZE)
+        if ROWS > 16:  # a decode is bound by memory, and does better with one loop
+            open_to_all = tl.maximum(low, tl.minimum(high, (earliest + 1) // KEYS * KEYS))
+            whole = (
+                low,
+                tl.where(latest_begin <= segment * SEGMENT, open_to_all, segment * SEGMENT),
+            )
+            if whole[0] < whole[1]:
+                own = _walk(
+                    q,
+                    own,
+                    paged,
+                    seen,
+                    whole,
+                    dropped,
+                    scale,
+                    False,
+                    BLOCK_SIZE,
+                    KEYS,
+                    SIZE,
+                    STRIDE,
+                )
+                low = whole[1]
+        if low < high:
+            own = _walk(
+                q,
+                own,
+                paged,
+                seen,
+                (low, high),
+                dropped,
+                scale,
+                True,
+                BLOCK_SIZE,
+                KEYS,
+                SIZE,
+                STRIDE,
+            )
+        share = shares + 1 + segment - begin // SEGMENT
+        sums = _hand_in(sums, own, share_sums, share_mixes, share, real, SIZE)
+
+    if share_sums is None:
+        tl.store(
+            out + at, _finish(sums).to(out.dtype.element_ty), mask=real[:, None] & (dims < SIZE)
+        )
+
+
+@triton.jit(do_not_specialize=["layer_window", "most"])
+def _fold_kernel(
+    out: tl.tensor,
+    share_sums: tl.tensor,
+    share_mixes: tl.tensor,
+    records: tl.tensor,
+    learned_sinks: tl.tensor,
+    layer_window: tl.tensor,
+    most: tl.tensor,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    PADDED_SIZE: tl.constexpr,
+) -> None:
+    record = records + 7 * tl.program_id(1)
+    if tl.load(record + 1) == 0:
+        return
+    head, dims = tl.program_id(0) + tl.arange(0, 1), tl.arange(0, PADDED_SIZE)[None, :]
+    position = tl.load(record + 2)
+    begin = _oldest(record, position, layer_window)
+    segments = tl.where(begin <= position, position // SEGMENT - begin // SEGMENT + 1, 0)
+    sums = _opening(learned_sinks, head, PADDED_SIZE)
+    for place in tl.range(
+        tl.where(tl.load(record + 4) > 0, 0, 1), segments + 1, loop_unroll_factor=8
+    ):
+        share = (tl.program_id(1) * HEADS + head).to(tl.int64) * most + place
+        mix = tl.load(share_mixes + share[:, None] * SIZE + dims, mask=dims < SIZE, other=0.0)
+        sums = _fold(
+            sums, (tl.load(share_sums + 2 * share), tl.load(share_sums + 2 * share + 1), mix)
+        )
+    at = ((tl.load(record).to(tl.int64) * HEADS + head) * SIZE)[:, None] + dims
+    tl.store(out + at, _finish(sums).to(out.dtype.element_ty), mask=dims < SIZE)
+
+
+@triton.jit
+def _oldest(record: tl.tensor, position: tl.tensor, layer_window: tl.tensor) -> tl.tensor:
+    """The first key after the sinks that a query at `position` sees."""
+    sinks, window, dropped = tl.load(record + 4), tl.load(record + 5), tl.load(record + 6)
+    reach = tl.minimum(tl.where(window > 0, window, _UNLIMITED), layer_window)
+    return tl.maximum(position - reach + 1, sinks + dropped)
+
+
+@triton.jit
+def _opening(learned_sinks: tl.tensor, head: tl.tensor, PADDED_SIZE: tl.constexpr) -> tl.tuple:
+    """A softmax before any key: peak [rows], total [rows], and the mix of values [rows, size]."""
+    peak, total = tl.full(head.shape, _NO_PEAK, tl.float32), tl.zeros(head.shape, tl.float32)
+    if learned_sinks is not None:  # a score with no value
+        peak, total = tl.load(learned_sinks + head) * _LOG2_E, total + 1
+    return peak, total, tl.zeros([head.shape[0], PADDED_SIZE], tl.float32)
+
+
+@triton.jit
+def _walk(
+    q: tl.tensor,  # [rows, size]
+    sums: tl.tuple,
+    paged: tl.tuple,  # this head's keys and values, and the sequence's block table
+    seen: tl.tuple,  # [rows] each: the oldest and the newest position that a row sees
+    span: tl.tuple,  # the positions to walk; without `MASKED`, whole tiles that every row sees
+    dropped: tl.tensor,
+    scale: tl.tensor,
+    MASKED: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    KEYS: tl.constexpr,
+    SIZE: tl.constexpr,
+    STRIDE: tl.constexpr,
+) -> tl.tuple:
+    peak, total, mix = sums
+    keys, values, table = paged
+    low, high = span
+    dims = tl.arange(0, q.shape[1])[None, :]
+    for start in range(low // KEYS * KEYS, high, KEYS):
+        positions = start + tl.arange(0, KEYS)
+        stored = positions - dropped
+        if MASKED:  # what no row sees may be NaN, which a weight of 0 would not hide
+            stored = tl.minimum(tl.maximum(positions, low), high - 1) - dropped
+        block = tl.load(table + stored // BLOCK_SIZE).to(tl.int64)
+        at = ((block * BLOCK_SIZE + stored % BLOCK_SIZE) * STRIDE)[:, None] + dims
+        k = _load_heads(keys + at, dims, SIZE).to(q.dtype)
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if MASKED:
+            after, before = (
+                positions[None, :] >= seen[0][:, None],
+                positions[None, :] <= seen[1][:, None],
+            )
+            scores = tl.where(after & before, scores, float("-inf"))
+        higher = tl.maximum(peak, tl.max(scores, 1) * scale)
+        weights = tl.exp2(tl.fma(scores, scale, -higher[:, None])).to(q.dtype)
+        fade = tl.exp2(peak - higher)
+        added = tl.dot(weights, tl.full([KEYS, 16], 1, q.dtype), input_precision="ieee")
+        total = tl.fma(total, fade, tl.max(added, 1))
+        v = _load_heads(values + at, dims, SIZE).to(q.dtype)
+        mix = tl.dot(weights, v, mix * fade[:, None], input_precision="ieee")
+        peak = higher
+    return peak, total, mix
+
+
+@triton.jit
+def _load_heads(at: tl.tensor, dims: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    return tl.load(at) if dims.shape[1] == SIZE else tl.load(at, mask=dims < SIZE, other=0.0)
+
+
+@triton.jit
+def _hand_in(
+    sums: tl.tuple,
+    own: tl.tuple,
+    share_sums: tl.tensor,
+    share_mixes: tl.tensor,
+    share: tl.tensor,
+    real: tl.tensor,
+    SIZE: tl.constexpr,
+) -> tl.tuple:
+    """Fold a segment into `sums`, or leave it for `_fold_kernel`."""
+    if share_sums is None:
+        sums = _fold(sums, own)
+    else:
+        peak, total, mix = own
+        dims = tl.arange(0, mix.shape[1])[None, :]
+        tl.store(share_sums + 2 * share, peak, mask=real)
+        tl.store(share_sums + 2 * share + 1, total, mask=real)
+        tl.store(
+            share_mixes + share[:, None] * SIZE + dims, mix, mask=real[:, None] & (dims < SIZE)
+        )
+    return sums
+
+
+@triton.jit
+def _fold(sums: tl.tuple, other: tl.tuple) -> tl.tuple:
+    peak, total, mix = sums
+    other_peak, other_total, other_mix = other
+    higher = tl.maximum(peak, other_peak)
+    fade, other_fade = tl.exp2(peak - higher), tl.exp2(other_peak - higher)
+    total = tl.fma(other_total, other_fade, total * fade)
+    return higher, total, tl.fma(other_mix, other_fade[:, None], mix * fade[:, None])
+
+
+@triton.jit
+def _finish(sums: tl.tuple) -> tl.tensor:
+    return sums[2] / sums[1][:, None]

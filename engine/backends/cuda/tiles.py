@@ -1,0 +1,152 @@
+"""The tiles that the fixed-order kernels start with on each card. None of them changes a bit."""
+
+import math
+from bisect import bisect_left
+from typing import NamedTuple
+
+
+class Tile(NamedTuple):
+    """What one program of the matmul takes: m rows and n outputs, k inputs at a time."""
+
+    m: int
+    n: int
+    k: int
+    warps: int
+    stages: int
+    swap: bool = False  # the weights are the left operand, so that few rows still get wgmma
+    tma: bool = False
+
+    def __str__(self) -> str:
+        features = " swapped" * self.swap + " TMA" * self.tma
+        return f"{self.m}x{self.n}x{self.k}, {self.warps} warps, {self.stages} stages{features}"
+
+
+class AttentionTile(NamedTuple):
+    rows: int  # of a program: tokens times the query heads of one KV head
+    warps: int
+    stages: int
+
+    def __str__(self) -> str:
+        return f"{self.rows} rows, {self.warps} warps, {self.stages} stages"
+
+
+class AttentionTiles(NamedTuple):
+    few: AttentionTile | None  # for a few decodes, which share out their keys; None: they do not
+    many: AttentionTile  # for more decodes
+    chunk: AttentionTile
+
+
+Ladder = tuple[Tile, ...]  # a tile for each of `ROWS`
+ROWS = (16, 32, 64, 128, 256, 512, 2048, 8192)  # the most rows of each rung; the last has no limit
+PLAIN_ATTENTION = AttentionTiles(None, AttentionTile(16, 4, 2), AttentionTile(16, 4, 2))
+
+# The fastest on an H100 for weights of (outputs, inputs), as places in the list above each.
+_H100_HALF_TILES = (
+    Tile(16, 64, 128, 4, 5, swap=True),
+    Tile(16, 64, 256, 4, 5, swap=True, tma=True),
+    Tile(32, 64, 128, 4, 5, swap=True),
+    Tile(32, 64, 256, 4, 4, swap=True, tma=True),
+    Tile(64, 64, 128, 4, 3),
+    Tile(64, 64, 128, 4, 6, tma=True),
+    Tile(64, 128, 64, 4, 4),
+    Tile(64, 128, 128, 4, 4, tma=True),
+    Tile(128, 128, 64, 4, 3, tma=True),
+    Tile(128, 128, 64, 4, 6, tma=True),
+    Tile(256, 128, 64, 8, 4, tma=True),
+)
+_H100_HALF = {
+    (6144, 4096): (0, 2, 5, 7, 9, 10, 10, 10),
+    (4096, 4096): (1, 1, 3, 5, 7, 9, 10, 10),
+    (28672, 4096): (1, 4, 4, 8, 10, 10, 10, 10),
+    (4096, 14336): (1, 1, 3, 5, 7, 9, 10, 10),
+    (3072, 2048): (1, 1, 3, 5, 7, 9, 9, 10),
+    (2048, 2048): (1, 1, 1, 3, 5, 7, 8, 10),
+    (16384, 2048): (0, 7, 7, 6, 8, 10, 10, 10),
+    (2048, 8192): (1, 1, 1, 3, 5, 7, 10, 10),
+}
+# Measured at 1, 32, 256 and 2048 rows; the other rungs repeat a neighbour.
+_H100_FP8_TILES = (
+    Tile(16, 64, 256, 4, 4, swap=True),
+    Tile(16, 64, 512, 4, 5, swap=True, tma=True),
+    Tile(32, 64, 256, 4, 5, swap=True),
+    Tile(64, 128, 256, 4, 4, tma=True),
+    Tile(128, 256, 128, 8, 4, tma=True),
+)
+_H100_FP8 = {
+    (6144, 4096): (0, 2, 3, 3, 3, 4, 4, 4),
+    (4096, 4096): (1, 1, 3, 3, 3, 4, 4, 4),
+    (28672, 4096): (0, 3, 3, 3, 4, 4, 4, 4),
+    (4096, 14336): (1, 1, 3, 3, 3, 4, 4, 4),
+}
+
+# Not measured: chosen to fit the 99 KiB of shared memory on sm_86 and sm_89.
+_SAFE_TILES = (
+    Tile(16, 64, 128, 4, 4),
+    Tile(32, 64, 128, 4, 3),
+    Tile(64, 64, 64, 4, 4),
+    Tile(128, 128, 64, 8, 3),
+)
+_SAFE = (0, 1, 2, 2, 2, 3, 3, 3)
+_MORE_CANDIDATES = (
+    Tile(16, 32, 256, 4, 4),
+    Tile(16, 64, 256, 4, 3),
+    Tile(32, 32, 256, 4, 3),
+    Tile(64, 32, 128, 4, 4),
+    Tile(64, 128, 64, 4, 4),
+    Tile(128, 64, 64, 4, 4),
+    Tile(128, 128, 32, 4, 4),
+    Tile(128, 256, 64, 8, 3),
+    Tile(256, 128, 64, 8, 3),
+)
+
+
+def rung(rows: int) -> int:
+    return min(bisect_left(ROWS, rows), len(ROWS) - 1)
+
+
+def plain_tile(itemsize: int) -> Tile:
+    """What every other tile must agree with, and what serves alone if one does not."""
+    return Tile(64, 64, 128 // itemsize, 4, 3)
+
+
+def shipped_ladder(instruction_set: str, outputs: int, inputs: int, itemsize: int) -> Ladder:
+    if itemsize == 4:  # no tensor cores, and so little to gain
+        return (plain_tile(itemsize),) * len(ROWS)
+    if instruction_set != "sm_90":
+        return tuple(_deepened(_SAFE_TILES[place], itemsize) for place in _SAFE)
+    tiles, shapes = (
+        (_H100_FP8_TILES, _H100_FP8) if itemsize == 1 else (_H100_HALF_TILES, _H100_HALF)
+    )
+    # The outputs count most, since they decide how many programs there are.
+    nearest = min(
+        shapes, key=lambda s: 4 * abs(math.log(s[0] / outputs)) + abs(math.log(s[1] / inputs))
+    )
+    return tuple(tiles[place] for place in shapes[nearest])
+
+
+def candidate_tiles(instruction_set: str, itemsize: int) -> list[Tile]:
+    """What the tuner tries. Some need more shared memory than a card has."""
+    tiles = [_deepened(tile, itemsize) for tile in _SAFE_TILES + _MORE_CANDIDATES]
+    if instruction_set == "sm_90" and itemsize < 4:
+        tiles += _H100_FP8_TILES if itemsize == 1 else _H100_HALF_TILES
+    return list(dict.fromkeys(tiles))
+
+
+def shipped_attention(instruction_set: str, head_bytes: int) -> AttentionTiles:
+    if head_bytes > 256:
+        decode = AttentionTile(16, 4, 2)
+        return AttentionTiles(decode, decode, AttentionTile(32 if head_bytes <= 512 else 16, 8, 2))
+    stages = 5 if instruction_set == "sm_90" else 3
+    return AttentionTiles(
+        AttentionTile(16, 4, stages), AttentionTile(16, 4, 3), AttentionTile(64, 4, 2)
+    )
+
+
+def candidate_attention(chunk: bool) -> list[AttentionTile]:
+    shapes = ((32, 4), (64, 4), (64, 8), (128, 8)) if chunk else ((16, 2), (16, 4))
+    return [AttentionTile(*shape, stages) for shape in shapes for stages in (2, 3, 5)]
+
+
+def _deepened(tile: Tile, itemsize: int) -> Tile:
+    """A tile for 16 bits, at the same number of bytes."""
+    return tile._replace(k=2 * tile.k // itemsize)
