@@ -51,6 +51,7 @@ class MatmulTrial:
     def __init__(self, linear: TiledLinear, dtype: torch.dtype, rows: int = _ROWS) -> None:
         self.linear, self._dtype = linear, dtype
         x = _random(rows, linear.inputs, device=linear.weight.device)
+        self._scales: Tensor | None
         self._x, self._scales = (
             (x.to(linear.weight.dtype), None) if linear.scales is None else quantize_rows(x)
         )
