@@ -20,6 +20,7 @@ from headrace.engine.backends.batch import Floats
 from headrace.engine.errors import ContextLengthError, GenerationError, InvalidRequestError
 from headrace.engine.frontend.async_engine import AsyncEngine
 from headrace.engine.frontend.generation import Generation
+from headrace.engine.frontend.truncation import keep_start
 
 router = APIRouter(route_class=JsonRoute)
 
@@ -89,9 +90,7 @@ def _tokenize(engine: AsyncEngine, request: EmbeddingRequest) -> list[list[int]]
     encode, prompts = partial(tokenizer.encode, add_special_tokens=request.add_special_tokens), []
     for index, item in enumerate(request.inputs()):
         ids = encode(item, param="input") if isinstance(item, str) else item
-        if most is not None and len(ids) > most:
-            closing = ids[-1:] if ids[-1] in tokenizer.special_tokens else []
-            ids = ids[: most - len(closing)] + closing
+        ids = keep_start(engine, ids, most)
         if len(ids) > context:
             remedy = 'Shorten it, send "truncate": true, or start with --truncate-embeddings'
             raise ContextLengthError(

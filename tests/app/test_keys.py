@@ -94,7 +94,7 @@ def test_every_route_but_the_stated_ones_needs_a_key(serve, public_metrics):
     routes += [("get", path) for path in ("/", "/static/main.js", "/openapi.json", "/nothing")]
     assert len(routes) > 20
     unguarded = {p for method, p in routes if server.http.request(method, p).status_code != 401}
-    public = {"/health", "/ready", "/", "/static/main.js"}
+    public = {"/health", "/ping", "/ready", "/", "/static/main.js"}
     assert unguarded == public | ({"/metrics"} if public_metrics else set())
 
 

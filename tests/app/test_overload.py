@@ -34,9 +34,9 @@ def test_a_full_queue_is_a_real_503_before_any_tokenizing(serve, ledger, monkeyp
 
 
 def test_a_request_counts_as_its_sequences(serve, ledger):
-    server = serve(ledger, max_num_seqs=2, max_queued_requests=2, max_wait=1e6)
+    server = serve(ledger, max_num_seqs=2, max_queued_requests=4, max_wait=1e6)
     with held(ledger):
-        first = accepted(server)
+        first = accepted(server, n=3)
         for body in ({"n": 4}, {"prompt": ["a", "b"], "best_of": 2}):
             assert error_of(post(server, **body), 503)["code"] == "queue_full"
         second = accepted(server, n=3)
