@@ -64,5 +64,9 @@ gpu-check:
 	.venv-clients/bin/pip install --requirement $<
 	touch $@
 
-test-clients: install .venv-clients/.installed
+tests/clients/node_modules/.installed: tests/clients/package.json
+	npm install --prefix tests/clients --no-package-lock --no-audit --no-fund --ignore-scripts
+	touch $@
+
+test-clients: install .venv-clients/.installed tests/clients/node_modules/.installed
 	.venv-clients/bin/pytest -m clients tests/clients
