@@ -12,6 +12,8 @@ class DecodeTimeEstimator(Observer):
         self._reply_tokens = 0.0
 
     def ended(self, generation: Generation) -> None:
+        if generation.caller.background:  # it sits out steps, so it says nothing of live replies
+            return
         first, last = generation.first_token_at, generation.ended_at
         tokens = generation.generated_tokens / (generation.n * len(generation.prompts))
         if generation.error or first is None or last is None or tokens < 2:

@@ -64,6 +64,8 @@ class Metrics(Observer):
         registry.register(ProcessesCollector(engine.client.process_ids))
 
     def first_token(self, generation: Generation) -> None:
+        if generation.caller.background:  # it waits by design, and must not page or scale anyone
+            return
         assert generation.first_token_at is not None
         assert generation.begun_at is not None
         wait = generation.first_token_at - generation.arrived_at
@@ -83,6 +85,8 @@ class Metrics(Observer):
         self._tokens.labels(name, "prompt").inc(generation.prompt_tokens)
         self._tokens.labels(name, "cached").inc(generation.cached_tokens)
         self._tokens.labels(name, "generated").inc(generation.generated_tokens)
+        if generation.caller.background:
+            return
         if generation.error is None:
             self._duration.observe(generation.ended_at - generation.arrived_at)
         self._vllm.ended(generation)

@@ -106,12 +106,16 @@ def test_a_file_with_nothing_to_run_fails(start):
 
 def test_lines_are_never_refused_and_are_ordered_to_share_prefixes(start, ledger):
     flags = {"max_num_seqs": 1, "max_queued_requests": 0, "max_wait": 1e-6, "kv_cache_tokens": 512}
-    client = start(ledger, **flags).client
+    server = start(ledger, **flags)
+    client = server.client
     content = b"".join(line(i, prompt="abcdefgh"[i % 8] * 200 + str(i)) for i in range(40))
     batch = ended(client, submit(client, content))
     assert [r["custom_id"] for r in records(client, batch.output_file_id)] == [*map(str, range(40))]
     # The cache holds two prefixes of the eight, so in the file's order no line would hit.
     assert batch.usage.input_tokens_details.cached_tokens >= 32 * 192
+    assert server.metric("headrace_requests_total", protocol="batch", status="200") == 40
+    complete(server)
+    assert server.metric("headrace_queue_time_seconds_count") == 1
 
 
 def test_cancelling_keeps_the_answers_so_far(start, ledger):

@@ -67,7 +67,7 @@ def test_a_disk_that_takes_no_more_loses_nothing(tiny_llama, tmp_path):
         with pytest.raises(openai.InternalServerError) as refusal:
             upload(client, lines(100))
         assert refusal.value.code == "disk_full"
-        assert client.completions.create(model="", prompt="a", max_tokens=1).choices
+        assert client.responses.create(input="a", max_output_tokens=1).output
         limit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
         batch = ended(client, batch)
         assert [r["line"] for r in records(client, batch.output_file_id)] == list(range(1, 301))
