@@ -127,15 +127,17 @@ class Admission:
     def _is_full(self, caller: Caller, arriving: int) -> bool:
         """A tenant within its share of the queue gets in even when others have filled it.
 
-        A request counts as no more than that share, or a large one would never get in.
+        A request that is larger than all that its tenant may have counts as the tenant's share
+        of the queue, or it would never get in.
         """
         tenants = self._queues.tenants
         present = {name: self._load_of(name).sequences for name in tenants}
         if sum(present.values()) + arriving <= self._capacity:
             return False
         share = tenants.share(caller)
-        counted = min(arriving, max(1.0, self._max_queued * share))
-        return present.get(caller.tenant, 0) + counted > self._capacity * share
+        if arriving > self._capacity * share:
+            arriving = max(1, int(self._max_queued * share))
+        return present.get(caller.tenant, 0) + arriving > self._capacity * share
 
     def _steps_past_share(self, sequence: Sequence) -> int:
         """Until other tenants leave what it needs to start, where that is more than its share."""
