@@ -43,31 +43,22 @@ def is_harmony(template: str) -> bool:
 
 def arrange(entries: list[Entry]) -> list[Entry]:
     """The template shows one call a message, and credits a result to the last call before it."""
-    arranged: list[Entry] = []
+    groups: list[list[Entry]] = []  # a message, and the results that follow it
+    by_call: dict[str, list[Entry]] = {}
     for entry in entries:
-        if entry["role"] == "tool":
-            arranged.insert(_place_of(entry, arranged), entry)
+        if entry["role"] == "tool" and entry.get("tool_call_id") in by_call:
+            by_call.pop(entry["tool_call_id"]).append(entry)
             continue
         if not (calls := entry.get("tool_calls")):
-            arranged.append(entry)
+            groups.append([entry])
             continue
-        first = entry | {"tool_calls": calls[:1]}
         if "reasoning_content" in entry and not entry["content"]:  # it takes one or the other
-            first["thinking"] = entry["reasoning_content"]
-        arranged.append(first)
-        arranged += [{"role": "assistant", "content": "", "tool_calls": [c]} for c in calls[1:]]
-    return arranged
-
-
-def _place_of(result: Entry, arranged: list[Entry]) -> int:
-    """Right after its call, if that is among the latest."""
-    for place in range(len(arranged), 0, -1):
-        calls = arranged[place - 1].get("tool_calls")
-        if calls and calls[0]["id"] == result.get("tool_call_id"):
-            return place
-        if not calls and arranged[place - 1]["role"] != "tool":
-            break
-    return len(arranged)
+            entry = entry | {"thinking": entry["reasoning_content"]}
+        for number, call in enumerate(calls):
+            message = {"role": "assistant", "content": ""} if number else entry
+            groups.append([message | {"tool_calls": [call]}])
+            by_call[call["id"]] = groups[-1]
+    return [entry for group in groups for entry in group]
 
 
 def decoding(conversation: Conversation, params: SamplingParams) -> SamplingParams:
