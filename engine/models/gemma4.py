@@ -95,7 +95,7 @@ class Gemma4(Decoder):
     def bind(self, cache: KVCache, cache_layers: Sequence[int] = ()) -> None:
         assert isinstance(cache, SplitCache)
         stack = partial(self._run, cache)
-        self._stack = self.backend.compile(stack) if self.backend.is_gpu else stack
+        self._stack = stack if self.backend.name == "cpu" else self.backend.compile(stack)
 
     def embed(self, batch: StagedBatch) -> Tensor:
         """[T, H + layers * P]: the rows of both tables, side by side."""
