@@ -106,7 +106,7 @@ def test_a_damaged_or_missing_file(folder, name, damage, cause):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"intermediate_size": 96}, "has the shape [64, 112], but config.json implies [64, 96]"),
+        ({"intermediate_size": 96}, "has the shape [112, 64], but config.json implies [96, 64]"),
         ({"num_hidden_layers": 3}, "no weight named model.layers.2."),
         ({"num_hidden_layers": 1}, "more layers than the 1 in config.json"),
         ({"num_attention_heads": "four"}, "num_attention_heads must be a whole number"),
