@@ -1,8 +1,9 @@
 """A conversation is adapted to its template's habits, and nothing of it is lost."""
 
+import cProfile
 import json
+import pstats
 import random
-import time
 
 import pytest
 
@@ -93,15 +94,16 @@ def test_the_generic_tool_prompt_has_no_example_values(write):
 
 
 @pytest.mark.parametrize("source", [CHAT_TEMPLATE, HERMES_TEMPLATE], ids=["generic", "native"])
-def test_ten_thousand_results_take_linear_time(tiny_server, source):
+def test_ten_thousand_results_take_linear_work(tiny_server, source):
     template = ChatTemplate(tiny_server.engine.tokenizer, source)
     call = {"type": "function_call", "call_id": "a", "name": "f", "arguments": "{}"}
     result = {"type": "function_call_output", "call_id": "a", "output": "fine"}
 
-    def seconds(count):  # of this thread's processor time, which other work does not stretch
+    def function_calls(count):  # counted, not timed; benchmarks/isolation.py times such a request
         request = ResponsesRequest(input=[call] * count + [result] * count)
-        began = time.thread_time()
-        template.render(request.conversation(request.messages(None), []))
-        return time.thread_time() - began
+        with cProfile.Profile() as profile:
+            rendered = template.render(request.conversation(request.messages(None), []))
+        assert tiny_server.engine.tokenizer.decode(rendered.token_ids).count("fine") == count
+        return pstats.Stats(profile).total_calls
 
-    assert seconds(10_000) < 20 * seconds(1000)
+    assert function_calls(10_000) < 11 * function_calls(1000)
