@@ -2,8 +2,9 @@
 
 import pytest
 
-from headrace.engine.backends.cuda.graphs import graph_sizes
+from headrace.engine.backends.cuda.graphs import decode_buckets
 from headrace.engine.backends.cuda.memory import MemoryProfile
+from headrace.engine.backends.cuda.staging import FEW_TOKENS
 from headrace.engine.errors import StartupError
 
 GIB = 1 << 30
@@ -25,6 +26,8 @@ def test_no_room_names_the_options_that_help():
         profile.cache_budget(0.7)
 
 
-@pytest.mark.parametrize(("sequences", "largest"), [(1, 1), (5, 8), (256, 256), (9999, 512)])
+@pytest.mark.parametrize(
+    ("sequences", "largest"), [(1, FEW_TOKENS), (33, 40), (256, 256), (9999, 512)]
+)
 def test_the_largest_graph_holds_a_full_batch(sequences, largest):
-    assert graph_sizes(sequences)[-1] == largest
+    assert decode_buckets(sequences)[-1].tokens == largest
