@@ -122,6 +122,8 @@ class Generation:
             for index, output in self._mailbox.items():
                 # One that lags waits for its text, so that a chunk's tokens spell it.
                 if not output.lags or self.ended_at is not None:
+                    if self._read is not None:
+                        self._read[index] += len(output.token_ids)
                     return self._mailbox.pop(index)
             if self.ended_at is not None:
                 raise self.error or StopAsyncIteration
