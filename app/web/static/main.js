@@ -117,7 +117,6 @@ function copyCurl() {
 /** Asks for the model's name, which changes if the server restarts with another. */
 async function connect() {
   const tried = key();
-  withStorage(() => sessionStorage.setItem("headrace.key", tried));
   strip.useKey(tried);
   try {
     const response = await call("v1/models", tried, { signal: AbortSignal.timeout(TIMEOUT_MS) });
@@ -167,6 +166,7 @@ document.addEventListener("keydown", (event) => {
 });
 let keyTimer;
 byId("key").addEventListener("input", () => {
+  withStorage(() => sessionStorage.setItem("headrace.key", key()));
   clearTimeout(keyTimer);
   keyTimer = setTimeout(connect, KEY_PAUSE_MS);
 });
