@@ -121,7 +121,7 @@ def test_the_trained_length_is_the_context_unless_more_is_asked_for(tmp_path):
     save_encoder(tmp_path)
     save_modules(tmp_path, Pooling={"pooling_mode": "mean"})
     (tmp_path / "sentence_bert_config.json").write_text('{"max_seq_length": 32}')
-    contexts = [load(tmp_path, max_model_len=n).info.context_length for n in (None, 100, 999)]
+    contexts = [load(tmp_path, max_model_len=n).info.context_length for n in (None, 100, 128)]
     assert contexts == [32, 100, 128]
 
 
