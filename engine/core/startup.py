@@ -13,7 +13,7 @@ from headrace.engine.errors import StartupError
 from headrace.engine.info import BackendInfo, EngineDescription, ModelInfo
 from headrace.engine.models.base import Model
 from headrace.engine.models.hub import Repository
-from headrace.engine.models.loader import load_model
+from headrace.engine.models.loader import check_context, load_model
 from headrace.engine.models.overrides import chosen_generation_config
 from headrace.engine.models.tokenizer import Tokenizer, locate_tokenizer
 from headrace.engine.options import EngineOptions
@@ -79,8 +79,7 @@ def start_runtime(
 
 def _check_options(options: EngineOptions, model: Model) -> None:
     info = model.info
-    if (options.max_model_len or 0) > info.context_length:
-        raise StartupError(f"max_model_len is past the model's context of {info.context_length}")
+    check_context(options, info.context_length)
     speculates = options.speculative or options.draft_model
     if speculates and not (info.generates and info.output_cacheable):
         raise StartupError("speculation needs a decoder that runs at full depth on paged attention")

@@ -63,11 +63,16 @@ def _build(checkpoint: Checkpoint, options: EngineOptions, backend: Backend) -> 
     return load_from_modules(checkpoint, backend, pooling, options.max_model_len)
 
 
+def check_context(options: EngineOptions, context: int) -> None:
+    if (options.max_model_len or 0) > context:
+        raise StartupError(f"max_model_len is past the model's context of {context}")
+
+
 def _check_options(checkpoint: Checkpoint, options: EngineOptions) -> None:
     is_draft = options.model == options.draft_model  # and the options are its target's
     context = checkpoint.text_config.get("max_position_embeddings")
-    if isinstance(context, int) and (options.max_model_len or 0) > context and not is_draft:
-        raise StartupError(f"max_model_len is past the model's context of {context}")
+    if isinstance(context, int) and not is_draft:
+        check_context(options, context)
     if checkpoint.config["model_type"] == "ouro" or is_draft:
         return
     if (options.early_exit_threshold or 1) < 1 or options.loop_kv == "shared":
