@@ -24,9 +24,7 @@ class OutputRouter:
         self._client = client
         self._ids = itertools.count()
         self._open: dict[int, Generation] = {}
-        self._unwoken: dict[
-            int, Generation
-        ] = {}  # with output that their readers have not heard of
+        self._unwoken: dict[int, Generation] = {}  # their readers have not heard of new output
         self._rest_until = 0.0
         client.subscribe(self._on_update)
 
