@@ -1,6 +1,6 @@
 """The structural tag for arguments that stand between tags, where tags can express their schema."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from headrace.app.chat.argument_types import argument_types
@@ -10,6 +10,7 @@ Node = dict[str, Any]
 
 _NOTES = {"title", "description", "default", "examples", "$schema", "$comment", "deprecated"}
 _DEFINITIONS = {"$defs", "definitions"}
+_DEFINED = tuple(f"#/{key}/" for key in _DEFINITIONS)
 _PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties"} | _NOTES | _DEFINITIONS
 _OPTIONAL_STRING = {"anyOf": [{"type": "string"}, {"type": "null"}]}
 _ANY_TEXT = {"type": "any_text"}
@@ -63,10 +64,12 @@ def _value(schema: Mapping[str, Any], name: str, as_node: Callable[[Node], Node]
         return None
     types = argument_types(schema, name)
     if "string" not in types:
-        refers = "$ref" in str(own)
-        if refers and "'$ref': '#'" in str(schema):  # the root would no longer be the same
-            return None
-        return as_node(own | {key: schema[key] for key in _DEFINITIONS & schema.keys() if refers})
+        if not any(_references(own)):
+            return as_node(own)
+        # The value becomes a root of its own, where only the definitions keep their addresses.
+        alone = own | {key: schema[key] for key in _DEFINITIONS & schema.keys()}
+        movable = all(pointer.startswith(_DEFINED) for pointer in _references(alone))
+        return as_node(alone) if movable else None
     rules = {key: value for key, value in own.items() if key not in _NOTES}
     if rules in ({"type": "string"}, {"type": ["string", "null"]}, _OPTIONAL_STRING):
         return _ANY_TEXT
@@ -74,6 +77,18 @@ def _value(schema: Mapping[str, Any], name: str, as_node: Callable[[Node], Node]
     if types == {"string"} and rules.keys() <= {"type", "enum"} and isinstance(options, list):
         return {"type": "or", "elements": [_text(option) for option in options]}
     return None
+
+
+def _references(schema: Node) -> Iterator[str]:
+    pending: list[Any] = [schema]
+    while pending:
+        match pending.pop():
+            case dict(node):
+                if isinstance(pointer := node.get("$ref"), str):
+                    yield pointer
+                pending += node.values()
+            case list(nodes):
+                pending += nodes
 
 
 def _text(value: str) -> Node:

@@ -146,7 +146,14 @@ def test_free_text_is_allowed_in_a_strict_call(server):
     assert json.loads(choice["calls"][0][1]) == json.loads(F[1])
 
 
-@pytest.mark.parametrize("schema", [CITY, record(code={"type": "string", "pattern": "^[a-c]{3}$"})])
+@pytest.mark.parametrize(
+    "schema",
+    [
+        CITY,
+        record(code={"type": "string", "pattern": "^[a-c]{3}$"}),
+        record(low={"enum": [1, 2]}, high={"$ref": "#/properties/low"}),  # as zod writes it
+    ],
+)
 def test_a_random_model_makes_valid_forced_calls(server, schema):
     (tool,) = tools({"name": "f", "parameters": schema})
     for choice in both_ways(server, tools=[tool], tool_choice=tool, n=3, temperature=1.5):
