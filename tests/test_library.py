@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 import runpy
 import signal
 import threading
@@ -173,13 +172,13 @@ def test_a_progress_bar_counts_the_prompts(engine, capsys):
     assert "3/3" in capsys.readouterr().err
 
 
-def test_ctrl_c_stops_a_call_and_leaves_the_engine_usable(tiny_llama):
+def test_ctrl_c_stops_a_call_and_leaves_the_engine_usable(tiny_llama, caplog):
     model = Ledger(tiny_llama)
     engine = Engine(model, kv_cache_tokens=4096)
 
     def interrupt():
         wait_until(lambda: engine.core.outputs.generations)
-        os.kill(os.getpid(), signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)  # in this thread, so it wakes no wait of the caller's
 
     model.gate.clear()
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -191,6 +190,7 @@ def test_ctrl_c_stops_a_call_and_leaves_the_engine_usable(tiny_llama):
     model.gate.set()
     assert len(engine.generate([[5]], GREEDY)[0].outputs[0].token_ids) == 6
     assert engine.stats().generated_tokens == 6
+    assert not caplog.records  # of a step that failed because its gate never opened
 
 
 async def test_closing_a_stream_or_the_engine_ends_the_work(tiny_llama):

@@ -4,9 +4,13 @@ import asyncio
 import threading
 import weakref
 from collections.abc import AsyncGenerator, Coroutine
+from concurrent.futures import wait
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+# Seconds. A signal that comes just before a wait, or to another thread, does not end that wait.
+_SIGNAL_CHECK = 0.1
 
 
 class LoopThread:
@@ -21,6 +25,8 @@ class LoopThread:
         """Block until `work` is done. An interrupt, such as Ctrl-C, cancels it."""
         future = asyncio.run_coroutine_threadsafe(work, self._loop)
         try:
+            while not wait([future], _SIGNAL_CHECK).done:
+                pass
             return future.result()
         finally:
             future.cancel()
