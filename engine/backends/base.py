@@ -15,6 +15,7 @@ from torch import Tensor
 
 from headrace.engine.backends.batch import Batch, Floats, Ints
 from headrace.engine.backends.memory import available_memory
+from headrace.engine.backends.quantized import Weight
 from headrace.engine.backends.sampling import SamplingBatch
 
 Activation = Literal["silu", "gelu_tanh", "clamped_swiglu"]
@@ -43,11 +44,11 @@ class Router:
 
 @dataclass(frozen=True, eq=False)
 class Expert:
-    """One MLP's weights: of any float type, or packed as `mxfp4` describes, which they stay."""
+    """One MLP's weights: as `pack` takes them, or packed as `mxfp4` describes, which they stay."""
 
-    gate: Tensor  # [N, H]
-    up: Tensor  # [N, H]
-    down: Tensor  # [H, N]
+    gate: Weight  # [N, H]
+    up: Weight  # [N, H]
+    down: Weight  # [H, N]
     gate_up_bias: Tensor | None = None  # [2N]: gate's, then up's
     down_bias: Tensor | None = None
 
@@ -141,12 +142,12 @@ class Backend(ABC):
     warnings: tuple[str, ...] = ()  # why a faster path was passed over; shown when ready
 
     @abstractmethod
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, lookup: bool = False) -> Linear:
-        """Take over a weight [N, K] of any float type. With `lookup`, `embed` may read it too."""
+    def pack(self, weight: Weight, bias: Tensor | None = None, *, lookup: bool = False) -> Linear:
+        """Take over a weight [N, K], float or quantized. With `lookup`, `embed` may read it."""
 
     @abstractmethod
     def pack_gated(
-        self, gate: Tensor, up: Tensor, activation: Activation, bias: Tensor | None = None
+        self, gate: Weight, up: Weight, activation: Activation, bias: Tensor | None = None
     ) -> Linear:
         """Pack two weights [N, K] for `gated_linear`; `bias` [2N] is gate's, then up's."""
 

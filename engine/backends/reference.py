@@ -23,6 +23,7 @@ from headrace.engine.backends.base import (
     StagedBatch,
 )
 from headrace.engine.backends.batch import Batch
+from headrace.engine.backends.quantized import QuantizedWeight, Weight, concat
 from headrace.engine.backends.reference_sampling import resolve_pending, sample_row
 from headrace.engine.backends.sampling import SamplingBatch
 
@@ -30,6 +31,13 @@ from headrace.engine.backends.sampling import SamplingBatch
 @dataclass(eq=False)
 class DenseLinear(Linear):
     weight: Tensor  # [N, K]; gate above up if gated
+    bias: Tensor | None
+    activation: Activation | None = None
+
+
+@dataclass(eq=False)
+class QuantizedLinear(Linear):
+    weight: QuantizedWeight  # [N, K]; gate above up if gated
     bias: Tensor | None
     activation: Activation | None = None
 
@@ -72,30 +80,35 @@ class ReferenceBackend(Backend):
         self.dtype = self.cache_dtype = dtype
         self.activation_dtype = torch.float32
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, lookup: bool = False) -> Linear:
+    def pack(self, weight: Weight, bias: Tensor | None = None, *, lookup: bool = False) -> Linear:
         outputs, inputs = weight.shape
         bias = None if bias is None else bias.to(self.device, torch.float32, copy=True)
+        if isinstance(weight, QuantizedWeight):
+            return QuantizedLinear(inputs, outputs, weight.to(self.device), bias)
         return DenseLinear(inputs, outputs, weight.to(self.device, self.dtype, copy=True), bias)
 
     def pack_gated(
-        self, gate: Tensor, up: Tensor, activation: Activation, bias: Tensor | None = None
+        self, gate: Weight, up: Weight, activation: Activation, bias: Tensor | None = None
     ) -> Linear:
-        packed = self.pack(torch.cat([gate, up]), bias)
-        assert isinstance(packed, DenseLinear)
+        packed = self.pack(concat([gate, up]), bias)
+        assert isinstance(packed, DenseLinear | QuantizedLinear)
         packed.outputs, packed.activation = len(gate), activation
         return packed
 
     def pack_experts(
         self, router: Router, experts: Sequence[Expert], activation: Activation
     ) -> Experts:
-        def pack(parts: list[Tensor], bias: Tensor | None) -> Linear:
+        def pack(parts: list[Weight], bias: Tensor | None) -> Linear:
             if not mxfp4.is_packed(parts[0]):
                 if len(parts) == 1:
                     return self.pack(parts[0], bias)
                 return self.pack_gated(parts[0], parts[1], activation, bias)
             outputs, inputs = mxfp4.shape_of(parts[0])
             bias = None if bias is None else bias.to(self.device, torch.float32, copy=True)
-            return DenseLinear(inputs, outputs, torch.cat(parts).to(self.device), bias, activation)
+            blocks = concat(parts)
+            assert isinstance(blocks, Tensor)
+            blocks = blocks.to(self.device, copy=True)
+            return DenseLinear(inputs, outputs, blocks, bias, activation)
 
         return DenseExperts(
             router.chosen,
@@ -117,19 +130,19 @@ class ReferenceBackend(Backend):
         return StagedBatch(batch, resolve_pending(token_ids, previous))
 
     def embed(self, table: Linear, token_ids: Tensor, scale: float = 1.0) -> Tensor:
-        assert isinstance(table, DenseLinear)
-        return table.weight[token_ids].float() * scale
+        assert isinstance(table, DenseLinear | QuantizedLinear)
+        return mxfp4.widen(table.weight[token_ids]) * scale
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return F.rms_norm(x.float(), x.shape[-1:], norm.weight, norm.eps)
 
     def linear(self, x: Tensor, weight: Linear) -> Tensor:
-        assert isinstance(weight, DenseLinear)
+        assert isinstance(weight, DenseLinear | QuantizedLinear)
         y = _matmul(x, weight.weight)
         return y if weight.bias is None else y + weight.bias
 
     def gated_linear(self, x: Tensor, weight: Linear) -> Tensor:
-        assert isinstance(weight, DenseLinear)
+        assert isinstance(weight, DenseLinear | QuantizedLinear)
         gate, up = self.linear(x, weight).chunk(2, dim=-1)
         if weight.activation == "silu":
             return F.silu(gate) * up
@@ -203,7 +216,7 @@ class ReferenceBackend(Backend):
         return torch.stack([sample_row(logits[r.source], r, columns, previous) for r in listed])
 
 
-def _matmul(x: Tensor, weight: Tensor) -> Tensor:
+def _matmul(x: Tensor, weight: Weight) -> Tensor:
     """x @ weight.T in float32, widening a slice of a narrower weight at a time."""
     slices = weight.split(max(1, (1 << 20) // mxfp4.shape_of(weight)[1]))
     return torch.cat([F.linear(x.float(), mxfp4.widen(rows)) for rows in slices], dim=-1)

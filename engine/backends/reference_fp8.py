@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from headrace.engine.backends.base import Linear
+from headrace.engine.backends.quantized import Weight
 from headrace.engine.backends.reference import DenseLinear, ReferenceBackend
 from headrace.engine.options import EngineOptions
 
@@ -39,11 +40,10 @@ class Fp8ReferenceBackend(ReferenceBackend):
         self.cache_dtype = cache_dtype(dtype, options)
         self._quantizes = options.quantization == "fp8"
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, lookup: bool = False) -> Linear:
+    def pack(self, weight: Weight, bias: Tensor | None = None, *, lookup: bool = False) -> Linear:
         dense = super().pack(weight, bias)
-        if lookup or not self._quantizes:
+        if lookup or not self._quantizes or not isinstance(dense, DenseLinear):
             return dense
-        assert isinstance(dense, DenseLinear)
         values, scales = quantize_rows(dense.weight)
         return Fp8Linear(dense.inputs, dense.outputs, values, dense.bias, scales=scales)
 

@@ -12,6 +12,7 @@ import transformers
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from headrace.engine.backends.quantized import Weight
 from headrace.engine.errors import StartupError
 from headrace.engine.models.config import find_model_config
 from headrace.engine.models.hub import Repository, one_line, read_json, weight_files
@@ -87,6 +88,10 @@ class Checkpoint:
                 f"{name} has the shape {list(stored.shape)}, but config.json implies {list(shape)}"
             )
         return self[name]
+
+    def matrix(self, name: str, outputs: int, inputs: int) -> Weight:
+        """As `weight`, for what a backend packs: a quantized one comes in one of our layouts."""
+        return self.weight(name, outputs, inputs)
 
     def pretrained_config(self, **options: Any) -> Any:
         """`config` as transformers' class. Only reading a file does all of its conversions."""

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from headrace.engine.backends import mxfp4
 from headrace.engine.backends.base import Backend, Expert, Experts, Router
+from headrace.engine.backends.quantized import Weight
 from headrace.engine.errors import StartupError
 from headrace.engine.models.checkpoint import Checkpoint
 from headrace.engine.models.config import ModelConfig
@@ -19,7 +20,7 @@ _STACKED = (
     ("input_linear.weight", "output_linear.weight"),
 )
 
-Reader = Callable[[int], tuple[Tensor, Tensor, Tensor]]
+Reader = Callable[[int], tuple[Weight, Weight, Weight]]
 """An expert's gate [I, H], up [I, H] and down [H, I], by its number."""
 
 
@@ -62,9 +63,9 @@ def _reader(checkpoint: Checkpoint, config: ModelConfig, at: str) -> Reader:
     gate, up, down = next(stored, _SEPARATE[0])
     hidden, inner = config.hidden_size, config.expert_size
     return lambda number: (
-        checkpoint.weight(f"{at}.experts.{number}.{gate}.weight", inner, hidden),
-        checkpoint.weight(f"{at}.experts.{number}.{up}.weight", inner, hidden),
-        checkpoint.weight(f"{at}.experts.{number}.{down}.weight", hidden, inner),
+        checkpoint.matrix(f"{at}.experts.{number}.{gate}.weight", inner, hidden),
+        checkpoint.matrix(f"{at}.experts.{number}.{up}.weight", inner, hidden),
+        checkpoint.matrix(f"{at}.experts.{number}.{down}.weight", hidden, inner),
     )
 
 

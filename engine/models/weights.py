@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from headrace.engine.backends.base import Attention, Backend, Linear, Norm
+from headrace.engine.backends.quantized import Weight, concat, dequantize
 from headrace.engine.errors import StartupError
 from headrace.engine.info import ModelInfo
 from headrace.engine.models.checkpoint import Checkpoint
@@ -17,6 +18,8 @@ from headrace.engine.models.expert_weights import load_experts
 from headrace.engine.models.rope import build_rope
 
 D = TypeVar("D", bound=Decoder)
+
+_COMPARED_ROWS = 1024  # at a time, so that a quantized table is never widened whole
 
 # Where checkpoints keep the decoder's body, and its head.
 _LAYOUTS = {
@@ -93,9 +96,8 @@ class DecoderWeights:
 
     def linear(self, inputs: int, outputs: dict[str, int]) -> Linear:
         """One linear from those named, which share their input."""
-        weights = [self._weight(name, size, inputs) for name, size in outputs.items()]
-        weight = torch.cat(weights) if len(weights) > 1 else weights[0]
-        return self.backend.pack(weight, self._bias(outputs))
+        weights = [self._matrix(name, size, inputs) for name, size in outputs.items()]
+        return self.backend.pack(concat(weights), self._bias(outputs))
 
     def _layer(self, index: int) -> Layer:
         config, family, at = self.config, self.config.family, f"layers.{index}"
@@ -141,7 +143,7 @@ class DecoderWeights:
         gate, up = (
             half
             for name, size in outputs.items()
-            for half in self._weight(name, size, config.hidden_size).split(inner)
+            for half in self._matrix(name, size, config.hidden_size).split(inner)
         )
         assert config.activation is not None
         return self.backend.pack_gated(gate, up, config.activation, self._bias(outputs))
@@ -154,14 +156,17 @@ class DecoderWeights:
     def _weight(self, name: str, *shape: int) -> Tensor:
         return self.checkpoint.weight(f"{self._body}{name}.weight", *shape)
 
+    def _matrix(self, name: str, outputs: int, inputs: int) -> Weight:
+        return self.checkpoint.matrix(f"{self._body}{name}.weight", outputs, inputs)
+
     def _bias(self, outputs: dict[str, int]) -> Tensor | None:
         sizes = {f"{self._body}{name}.bias": size for name, size in outputs.items()}
         if not any(name in self.checkpoint for name in sizes):
             return None
         return torch.cat([self.checkpoint.weight(name, size) for name, size in sizes.items()])
 
-    def _table(self, name: str) -> Tensor:
-        return self.checkpoint.weight(
+    def _table(self, name: str) -> Weight:
+        return self.checkpoint.matrix(
             f"{name}.weight", self.config.vocab_size, self.config.hidden_size
         )
 
@@ -171,4 +176,6 @@ class DecoderWeights:
             return False
         if f"{self._head}.weight" not in self.checkpoint:
             return True
-        return torch.equal(self._table(self._head), self._table(f"{self._body}embed_tokens"))
+        head, table = self._table(self._head), self._table(f"{self._body}embed_tokens")
+        slices = zip(head.split(_COMPARED_ROWS), table.split(_COMPARED_ROWS), strict=True)
+        return all(torch.equal(dequantize(a), dequantize(b)) for a, b in slices)

@@ -30,6 +30,7 @@ from headrace.engine.backends.base import (
 )
 from headrace.engine.backends.batch import Batch, Floats, Ints
 from headrace.engine.backends.cpu import _native
+from headrace.engine.backends.quantized import Weight, dequantize
 from headrace.engine.backends.sampling import SamplingBatch
 
 _FORMATS = {torch.float32: _native.Format.float32, torch.bfloat16: _native.Format.bfloat16}
@@ -106,11 +107,11 @@ class CpuBackend(Backend):
         self.machine = _native.Machine(instruction_set, threads)
         self._weight_format = _native.Format.int8 if quantization else _FORMATS[dtype]
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, lookup: bool = False) -> Linear:
+    def pack(self, weight: Weight, bias: Tensor | None = None, *, lookup: bool = False) -> Linear:
         return self._pack([weight], bias, _native.Epilogue.none)
 
     def pack_gated(
-        self, gate: Tensor, up: Tensor, activation: Activation, bias: Tensor | None = None
+        self, gate: Weight, up: Weight, activation: Activation, bias: Tensor | None = None
     ) -> Linear:
         return self._pack([gate, up], bias, _native.Epilogue[activation])
 
@@ -219,12 +220,12 @@ class CpuBackend(Backend):
 
     def _pack(
         self,
-        parts: list[Tensor],
+        parts: list[Weight],
         bias: Tensor | None,
         epilogue: _native.Epilogue,
         format: _native.Format | None = None,
     ) -> Linear:
-        arrays = [_weight_array(part) for part in parts]
+        arrays = [_weight_array(dequantize(part)) for part in parts]
         biases = None if bias is None else _floats(bias)
         outputs, inputs = mxfp4.shape_of(parts[0])
         if format is None:

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from headrace.engine.backends.base import Linear
+from headrace.engine.backends.quantized import Weight
 from headrace.engine.backends.reference import DenseLinear, ReferenceBackend
 
 GROUP = 32  # activations that share one scale
@@ -20,18 +21,21 @@ class Int8Linear(DenseLinear):
 class Int8ReferenceBackend(ReferenceBackend):
     """Weights have one scale for each output, activations one for each group of one token."""
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, lookup: bool = False) -> Linear:
+    def pack(self, weight: Weight, bias: Tensor | None = None, *, lookup: bool = False) -> Linear:
+        if not isinstance(weight, Tensor):
+            return super().pack(weight, bias)
         outputs, inputs = weight.shape
         levels, scales = _quantize(weight.to(self.device, torch.float32))
         bias = None if bias is None else bias.to(self.device, torch.float32, copy=True)
         return Int8Linear(inputs, outputs, levels.to(torch.int8), bias, scales=scales)
 
     def embed(self, table: Linear, token_ids: Tensor, scale: float = 1.0) -> Tensor:
-        assert isinstance(table, Int8Linear)
+        if not isinstance(table, Int8Linear):
+            return super().embed(table, token_ids, scale)
         return table.weight[token_ids] * table.scales[token_ids] * scale
 
     def linear(self, x: Tensor, weight: Linear) -> Tensor:
-        if not isinstance(weight, Int8Linear):  # a router, or an expert in MXFP4
+        if not isinstance(weight, Int8Linear):  # a router, or a weight that came quantized
             return super().linear(x, weight)
         groups = F.pad(x.float(), (0, -weight.inputs % GROUP)).unflatten(-1, (-1, GROUP))
         levels, scales = _quantize(groups)

@@ -40,6 +40,7 @@ from headrace.engine.backends.cuda.paths import Paths, describe
 from headrace.engine.backends.cuda.sampler import GraphedDraw, Sampler
 from headrace.engine.backends.cuda.self_check import check_sampling
 from headrace.engine.backends.cuda.staging import DeviceBatch, Tiles, stage_batch
+from headrace.engine.backends.quantized import Weight, dequantize
 from headrace.engine.backends.reference import DenseCache, DenseLinear
 from headrace.engine.backends.reference_fp8 import cache_dtype
 from headrace.engine.backends.sampling import SamplingBatch
@@ -102,12 +103,12 @@ class CudaBackend(Backend):
         if warning not in self.warnings:
             self.warnings += (warning,)
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, lookup: bool = False) -> Linear:
+    def pack(self, weight: Weight, bias: Tensor | None = None, *, lookup: bool = False) -> Linear:
         outputs, inputs = weight.shape
         return DenseLinear(inputs, outputs, self._load(weight), self._load_bias(bias))
 
     def pack_gated(
-        self, gate: Tensor, up: Tensor, activation: Activation, bias: Tensor | None = None
+        self, gate: Weight, up: Weight, activation: Activation, bias: Tensor | None = None
     ) -> Linear:
         outputs, inputs = gate.shape
         return DenseLinear(inputs, outputs, self._load(gate, up), self._load_bias(bias), activation)
@@ -243,7 +244,7 @@ class CudaBackend(Backend):
                 check_sampling(sampler, self.device, vocab)
         return self._samplers[vocab]
 
-    def _load(self, *parts: Tensor, alternate: bool = False) -> Tensor:
+    def _load(self, *parts: Weight, alternate: bool = False) -> Tensor:
         """Stack `parts` on the device, or `alternate` their rows, with no copy on the host."""
         rows = [len(part) for part in parts]
         try:
@@ -254,7 +255,7 @@ class CudaBackend(Backend):
             raise StartupError(f"the weights do not fit in the memory of {self.device}") from error
         targets = whole.unflatten(0, (-1, len(parts))).unbind(1) if alternate else whole.split(rows)
         for target, part in zip(targets, parts, strict=True):
-            target.copy_(part.detach())
+            target.copy_(dequantize(part).detach())
         return whole
 
     def _load_bias(self, bias: Tensor | None) -> Tensor | None:

@@ -9,6 +9,7 @@ from torch import Tensor
 from headrace.engine.backends import mxfp4
 from headrace.engine.backends.base import Activation, Expert, Experts, Router
 from headrace.engine.backends.cuda.kernels.experts import StackedLinear
+from headrace.engine.backends.quantized import Weight, dequantize
 from headrace.engine.backends.reference import DenseLinear, dense_router
 from headrace.engine.backends.reference_fp8 import FP8, quantize_rows
 
@@ -32,15 +33,15 @@ def stack_experts(
     """With `fp8` only the weights are quantized, since experts are bound by reading them."""
 
     def stack(
-        parts: list[list[Tensor]], biases: list[Tensor | None], gate: Activation | None
+        parts: list[list[Weight]], biases: list[Tensor | None], gate: Activation | None
     ) -> StackedLinear:
         first = parts[0][0]
-        kept = first.dtype if mxfp4.is_packed(first) else FP8 if fp8 else dtype
+        kept = torch.uint8 if mxfp4.is_packed(first) else FP8 if fp8 else dtype
         shape = (len(parts), len(parts[0]) * len(first), *first.shape[1:])
         weight = torch.empty(shape, dtype=kept, device=device)
         scales = torch.empty(shape[:2], device=device) if kept == FP8 else None
         for number, own in enumerate(parts):
-            rows = torch.cat(own).to(device)
+            rows = torch.cat([dequantize(part) for part in own]).to(device)
             if scales is not None:
                 rows, scales[number] = quantize_rows(rows)
             weight[number] = rows

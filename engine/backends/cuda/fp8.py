@@ -10,6 +10,7 @@ from headrace.engine.backends.cuda.invariant import InvariantBackend
 from headrace.engine.backends.cuda.kernels.fp8 import Quantized, quantize
 from headrace.engine.backends.cuda.kernels.matmul import TiledLinear
 from headrace.engine.backends.cuda.kernels.norm import rms_norm
+from headrace.engine.backends.quantized import Weight
 from headrace.engine.backends.reference_fp8 import FP8, quantize_rows
 
 _ROWS_AT_ONCE = 4096  # of a weight, which is widened to float32 to be quantized
@@ -24,12 +25,12 @@ class Fp8Backend(InvariantBackend):
 
     _normed: tuple[Tensor, Quantized] | None = None  # the latest norm's result, in both forms
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, lookup: bool = False) -> Linear:
+    def pack(self, weight: Weight, bias: Tensor | None = None, *, lookup: bool = False) -> Linear:
         packed = super().pack(weight, bias)
         return packed if lookup else _quantized(packed)
 
     def pack_gated(
-        self, gate: Tensor, up: Tensor, activation: Activation, bias: Tensor | None = None
+        self, gate: Weight, up: Weight, activation: Activation, bias: Tensor | None = None
     ) -> Linear:
         return _quantized(super().pack_gated(gate, up, activation, bias))
 

@@ -32,6 +32,7 @@ from headrace.engine.backends.cuda.tiles import (
     shipped_attention,
     shipped_ladder,
 )
+from headrace.engine.backends.quantized import Weight
 from headrace.engine.options import EngineOptions
 
 logger = logging.getLogger("headrace")
@@ -53,12 +54,12 @@ class InvariantBackend(CudaBackend):
         self._ladders: dict[tuple[object, ...], Ladder] = {}
         self._attention_tiles: dict[tuple[object, ...], AttentionTiles] = {}
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, lookup: bool = False) -> Linear:
+    def pack(self, weight: Weight, bias: Tensor | None = None, *, lookup: bool = False) -> Linear:
         outputs, inputs = weight.shape
         return TiledLinear(inputs, outputs, self._load(weight), self._load_bias(bias))
 
     def pack_gated(
-        self, gate: Tensor, up: Tensor, activation: Activation, bias: Tensor | None = None
+        self, gate: Weight, up: Weight, activation: Activation, bias: Tensor | None = None
     ) -> Linear:
         outputs, inputs = gate.shape
         weight = self._load(gate, up, alternate=True)
