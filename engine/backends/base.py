@@ -114,6 +114,10 @@ class KVCache(ABC):
     def copy_layers(self, slots: Sequence[int], sources: range, targets: range) -> None:
         """Copy the given tokens from each source layer to its target layer."""
 
+    def block_views(self) -> list[Tensor]:
+        """All of the cache's memory, as uint8 views whose first dimension is the block."""
+        raise NotImplementedError(f"the blocks of a {type(self).__name__} cannot be exported")
+
 
 @dataclass(eq=False)
 class StagedBatch:

@@ -69,6 +69,9 @@ class DenseCache(KVCache):
         for source, target in zip(sources, targets, strict=True):
             by_slot[target][:, index] = by_slot[source][:, index]
 
+    def block_views(self) -> list[Tensor]:
+        return [self.data.view(torch.uint8).movedim(2, 0)]
+
 
 class ReferenceBackend(Backend):
     name = "reference"

@@ -11,6 +11,7 @@ class BlockPool:
 
     def __init__(self, total: int, on_evict: Callable[[BlockKey], None]) -> None:
         self.total = total
+        self.on_publish: Callable[[BlockKey], None] | None = None
         self._on_evict = on_evict
         self._holders = [0] * total
         self._blank = list(reversed(range(total)))  # a stack, so touched memory is reused first
@@ -30,6 +31,10 @@ class BlockPool:
 
     def find(self, tenant: str, digest: bytes, group: int) -> int | None:
         return self._by_key.get((tenant, digest, group))
+
+    def key_of(self, block: int) -> BlockKey | None:
+        """The very object that it was published with. Safe from any thread, as `find` is."""
+        return self._keys.get(block)
 
     def take(self) -> int:
         """A block to write in. The caller has checked `free`."""
@@ -60,6 +65,8 @@ class BlockPool:
             return False
         self._by_key[key] = block
         self._keys[block] = key
+        if self.on_publish:
+            self.on_publish(key)
         return True
 
     def flush(self, tenant: str) -> None:

@@ -1,7 +1,7 @@
 """Gives contexts their blocks and takes them back. The scheduler asks it only what fits."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from headrace.engine.cache.context import Context
 from headrace.engine.cache.hashes import BlockHashes
@@ -23,6 +23,7 @@ class KVCacheManager:
         self.prefixes = PrefixIndex(limits.cache_blocks)
         self.pool = self.prefixes.pool
         self.idle: dict[Context, None] = {}  # the first to lose their blocks, oldest first
+        self.on_finish: Callable[[Context], None] | None = None
         self._info = info
         self._block_size = limits.block_size
         self._policies = layer_policies(layout, limits)
@@ -108,6 +109,10 @@ class KVCacheManager:
         self._grow(context, [end] * len(context.tables))
         return True
 
+    def blocks_to_copy(self) -> set[int]:
+        """Those that the next step will read or write for a copy, whoever holds them by then."""
+        return {block for pair in self._copies for block in pair}
+
     def take_copies(self) -> list[tuple[int, int]]:
         """The blocks that the next step must copy before anything else: source and target."""
         copies, self._copies = self._copies, []
@@ -140,6 +145,8 @@ class KVCacheManager:
     def finish(self, context: Context) -> None:
         """Its sequence has ended, and no step uses it."""
         self.prefixes.withdraw_promise(context)
+        if self.on_finish:
+            self.on_finish(context)
         if context.owner:
             context.owner.take_back()
         else:

@@ -17,6 +17,9 @@ class CachedPrefix(NamedTuple):
 
 NO_PREFIX = CachedPrefix(0, [])
 
+Locate = Callable[[str, bytes, int], int | None]
+"""As `BlockPool.find`."""
+
 
 class PrefixIndex:
     def __init__(self, total_blocks: int) -> None:
@@ -24,21 +27,24 @@ class PrefixIndex:
         self.listener: Callable[[CacheEvent], None] | None = None  # hears of the first group
         self._promised: Counter[bytes] = Counter()
 
-    def find(self, context: Context, *, with_hidden_states: bool = False) -> CachedPrefix:
+    def find(
+        self, context: Context, *, with_hidden_states: bool = False, locate: Locate | None = None
+    ) -> CachedPrefix:
         """The longest prefix of which every group still has the blocks that it needs.
 
         Hidden states lie in the first group's slots, so with them all its blocks are needed.
+        `locate` looks for a block in place of the pool.
         """
         if context.has_blocks:
             return NO_PREFIX
-        digests = context.prefix_digests()
+        digests, locate = context.prefix_digests(), locate or self.pool.find
         count, tables = len(digests), list[BlockTable]()
         while count and (group := len(tables)) < len(context.policies):
             first = context.policies[group].first_block(count * context.block_size)
             first = 0 if with_hidden_states and group == 0 else first
             blocks = [0] * first
             for digest in digests[first:count]:
-                if (block := self.pool.find(context.tenant, digest, group)) is None:
+                if (block := locate(context.tenant, digest, group)) is None:
                     break
                 blocks.append(block)
             if len(blocks) < count:  # try again, up to the block that is missing

@@ -68,6 +68,9 @@ class SplitCache(KVCache):
     def copy_layers(self, slots: Sequence[int], sources: range, targets: range) -> None:
         raise NotImplementedError("only a looped model copies layers")
 
+    def block_views(self) -> list[Tensor]:
+        return [view for part in self.parts.values() for view in part.block_views()]
+
 
 @dataclass(eq=False, kw_only=True)
 class Gemma4(Decoder):

@@ -13,6 +13,7 @@ from headrace.engine.backends.sampling import SamplerOutput, SampleRow, Sampling
 from headrace.engine.cache.layout import CacheLayout
 from headrace.engine.info import Limits
 from headrace.engine.models.base import Model
+from headrace.engine.worker.block_io import BlockIO, block_io
 from headrace.engine.worker.drafter import Drafter
 from headrace.engine.worker.images import ImageEncoder
 from headrace.engine.worker.persistent_batch import PersistentBatch
@@ -58,6 +59,12 @@ class Runner:
         drawn = None if isinstance(output, Exception) else output.drawn
         self._batch.sampling.resolve_pending(drawn.tokens if drawn else None)
         return output
+
+    def block_io(self) -> BlockIO:
+        """For other threads, which copy blocks while the steps go on."""
+        views = [self._hidden.view(torch.uint8).unflatten(0, (-1, self._block_size))]
+        views += self._cache.block_views()
+        return block_io(views + (self._drafter.cache.block_views() if self._drafter else []))
 
     def _try_launch(self, step: Step) -> Callable[[], StepOutput] | Exception:
         try:

@@ -67,6 +67,9 @@ class PagedCache(KVCache):
             for slot in slots:
                 self.native.copy_slot(slot, source, target)
 
+    def block_views(self) -> list[Tensor]:
+        return [torch.from_numpy(self.native.view())]
+
 
 class _Symbol(Tensor):
     """Stands for one value of a program while a stack is recorded. It has no rows."""

@@ -14,6 +14,9 @@ class Cache {
   LayerView layer(int index) const;
   void copy_block(int source, int target);
   void copy_slot(int slot, int source_layer, int target_layer);
+  char* data() const { return memory_.get(); }
+  size_t block_bytes() const { return layer_bytes_ * layers; }
+  size_t block_stride() const { return block_stride_; }
 
   const AttentionKernels& kernels;
   const int layers, kv_heads, head_dim, blocks, block_size;

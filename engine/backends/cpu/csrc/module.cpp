@@ -161,7 +161,15 @@ void bind_data(nb::module_& m) {
                  Cache(machine.kernels, format, layers, kv_heads, head_dim, blocks, block_size);
            })
       .def("copy_block", &Cache::copy_block)
-      .def("copy_slot", &Cache::copy_slot);
+      .def("copy_slot", &Cache::copy_slot)
+      .def(
+          "view",
+          [](const Cache& cache) {
+            return nb::ndarray<nb::numpy, uint8_t>(
+                cache.data(), {size_t(cache.blocks), cache.block_bytes()}, nb::handle(),
+                {int64_t(cache.block_stride()), 1});
+          },
+          nb::rv_policy::reference_internal);
   nb::class_<Batch>(m, "Batch")
       .def("__init__", [](Batch* self, const Ints& positions, const Ints& slots, const Ints& starts,
                           const Array<const int32_t, 2>& tables, const Ints& sinks,
