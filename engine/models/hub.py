@@ -23,6 +23,7 @@ from headrace.engine.errors import StartupError
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+QUANTIZER_FILES = {"gptq": "quantize_config.json", "awq": "quant_config.json"}
 
 _SETTINGS = (
     "generation_config.json",
@@ -33,6 +34,7 @@ _SETTINGS = (
     "additional_chat_templates/tool_use.jinja",
     "preprocessor_config.json",
     "processor_config.json",
+    *QUANTIZER_FILES.values(),
 )
 _OLD_VOCABULARIES = ("vocab.json", "merges.txt", "vocab.txt", "tokenizer.model")
 _MODULE_FILES = ("config.json", WEIGHTS)
@@ -66,7 +68,7 @@ class Repository:
                 return folder
             folder = self._first("config.json")
             vet(folder)
-            _announce(f"Downloading {self.name}")
+            announce(f"Downloading {self.name}")
             self._fetch_tokenizer(folder)
             self._fetch_pooling(folder)
             self._fetch(folder, INDEX)
@@ -104,7 +106,7 @@ class Repository:
         names = weight_files(folder)
         with self._explaining():
             for number, name in enumerate(names, 1):
-                _announce(f"Downloading {name} ({number} of {len(names)})")
+                announce(f"Downloading {name} ({number} of {len(names)})")
                 self._fetch(folder, name)
             # What a killed process left of a file that is now whole.
             for partial in folder.parents[1].glob("blobs/*.incomplete"):
@@ -199,7 +201,7 @@ def read_json(path: Path) -> Any:
     """An absent file reads as {}."""
     try:
         return json.loads(path.read_bytes())
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         return {}
     except (OSError, ValueError) as error:
         raise StartupError(f"{path} cannot be read as JSON: {one_line(error)}") from error
@@ -257,6 +259,6 @@ def _answer(error: BaseException) -> tuple[int, str] | None:
     return None
 
 
-def _announce(message: str) -> None:
+def announce(message: str) -> None:
     """The client's progress bars show only on a terminal; a log gets these lines."""
     print(message, file=sys.stderr, flush=True)
