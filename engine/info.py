@@ -23,7 +23,7 @@ class ClassifierInfo:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelInfo:
-    folder: Path
+    folder: Path  # or a GGUF file
     architecture: str  # transformers' class name
     model_type: str
     vocab_size: int  # rows of the embedding table, and the width of the logits
@@ -41,6 +41,8 @@ class ModelInfo:
     vision: VisionInfo | None = None
     classifier: ClassifierInfo | None = None  # then a prompt's embedding is its labels' logits
     path: str = "tuned"  # how it runs and what it lacks there, for the ready message
+    precision: str | None = None  # the checkpoint's own name for it, if the weights stay quantized
+    warnings: tuple[str, ...] = ()  # about the checkpoint
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,15 @@
 
 import hashlib
 import io
+import json
+import tempfile
 import zipfile
+from collections.abc import Collection
 from pathlib import Path
 
 from smg_grpc_proto.generated import common_pb2
+
+from headrace.engine.models.tokenizer import Tokenizer
 
 _PIECE_BYTES = 64 * 1024
 # By name, because a model's folder may hold things that callers must not get.
@@ -27,7 +32,20 @@ _FILES = (
 )
 
 
-def bundle_tokenizer(folder: Path) -> list[common_pb2.GetTokenizerChunk]:
+def bundle_tokenizer(
+    tokenizer: Tokenizer, eos_token_ids: Collection[int]
+) -> list[common_pb2.GetTokenizerChunk]:
+    """A GGUF model has no such files, so they are written for the purpose."""
+    if tokenizer.folder.is_dir():
+        return _bundle(tokenizer.folder)
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.pretrained.save_pretrained(folder)
+        ends = {"eos_token_id": sorted(eos_token_ids)}
+        Path(folder, "generation_config.json").write_text(json.dumps(ends), "utf-8")
+        return _bundle(Path(folder))
+
+
+def _bundle(folder: Path) -> list[common_pb2.GetTokenizerChunk]:
     """The zip holds no dates, so every worker with these files reports the same hash."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:

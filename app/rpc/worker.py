@@ -110,8 +110,10 @@ class WorkerService:
 
         async with self._bundling:
             if not self._tokenizer_pieces:
-                folder = self._gateway.engine.tokenizer.folder
-                self._tokenizer_pieces = await asyncio.to_thread(bundle_tokenizer, folder)
+                engine = self._gateway.engine
+                self._tokenizer_pieces = await asyncio.to_thread(
+                    bundle_tokenizer, engine.tokenizer, engine.info.eos_token_ids
+                )
         return pieces()
 
     async def SubscribeKvEvents(

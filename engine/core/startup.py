@@ -12,8 +12,7 @@ from headrace.engine.core.trial_steps import calibrate
 from headrace.engine.errors import StartupError
 from headrace.engine.info import BackendInfo, EngineDescription, ModelInfo
 from headrace.engine.models.base import Model
-from headrace.engine.models.hub import Repository
-from headrace.engine.models.loader import check_context, load_model
+from headrace.engine.models.loader import check_context, check_exists, load_model
 from headrace.engine.models.overrides import chosen_generation_config
 from headrace.engine.models.tokenizer import Tokenizer, locate_tokenizer
 from headrace.engine.options import EngineOptions
@@ -39,7 +38,7 @@ def start_runtime(
     if options.block_size % backend.block_multiple:
         raise StartupError(f"block_size must be a multiple of {backend.block_multiple} here")
     if options.draft_model:  # a wrong name must not wait for the target's download
-        Repository(options.draft_model, cache=options.download_dir).locate(vet=lambda _: None)
+        check_exists(options.draft_model, options)
     model = model or load_model(options, backend)
     info = model.info
     _check_options(options, model)
@@ -67,10 +66,11 @@ def start_runtime(
     cost = CostModel(info, backend.token_bytes(model.cache_shape))
     calibrate(cost, runner, limits)
     warnings = backend.warnings  # only now: the trial steps may have made it fall back
+    warnings += info.warnings + (draft.info.warnings if draft else ())
     if limits.max_model_len < context:
         warnings += (f"The cache limits the context to {limits.max_model_len} tokens.",)
 
-    precision = options.quantization or str(backend.dtype).removeprefix("torch.")
+    precision = info.precision or options.quantization or str(backend.dtype).removeprefix("torch.")
     facts = BackendInfo(backend.name, backend.instruction_set, str(backend.device), precision)
     description = EngineDescription(info, limits, facts, warnings)
     draft_share = _parameters(draft.info) / _parameters(info) if draft else None

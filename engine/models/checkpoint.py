@@ -36,6 +36,9 @@ class Checkpoint:
     Their names and shapes are known from the start. `vocab_size` pads or trims the token tables.
     """
 
+    precision: str | None = None  # both as in `ModelInfo`
+    warnings: tuple[str, ...] = ()
+
     def __init__(self, options: EngineOptions, vocab_size: int | None = None) -> None:
         self._overrides = options.hf_overrides or {}
         self._repository = Repository(options.model, options.revision, options.download_dir)

@@ -1,10 +1,14 @@
 """Packs a Gemma 4 checkpoint."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
+from torch import Tensor
 
+from headrace.engine.backends import mxfp4
 from headrace.engine.backends.base import Attention, Expert, Norm, Router
+from headrace.engine.backends.quantized import IntegerWeight, Scales, Weight, dequantize
 from headrace.engine.models.decoder import Layer
 from headrace.engine.models.gemma4 import (
     Additions,
@@ -16,6 +20,8 @@ from headrace.engine.models.gemma4 import (
 )
 from headrace.engine.models.rope import build_rope
 from headrace.engine.models.weights import DecoderWeights
+
+_LEAST_WEIGHT = 1e-5  # of a norm, where the router must divide by it
 
 
 class Gemma4Weights(DecoderWeights):
@@ -96,7 +102,7 @@ class Gemma4Weights(DecoderWeights):
         config, width = self.config, self.config.layers * self._input_size
         if not width:
             return None
-        table = self._weight("embed_tokens_per_layer", config.vocab_size, width)
+        table = self._matrix("embed_tokens_per_layer", config.vocab_size, width)
         return LayerInputs(
             self.backend.pack(table, lookup=True),
             self.linear(config.hidden_size, {"per_layer_model_projection": width}),
@@ -106,7 +112,7 @@ class Gemma4Weights(DecoderWeights):
     def _input_branch(self, at: str) -> InputBranch:
         hidden, size, activation = self.config.hidden_size, self._input_size, self.config.activation
         assert activation is not None
-        gate = self._weight(f"{at}.per_layer_input_gate", size, hidden)
+        gate = dequantize(self._matrix(f"{at}.per_layer_input_gate", size, hidden))
         bias = torch.cat(
             [torch.zeros(size), torch.ones(size)]
         )  # so `up` is 1, and the gate is left
@@ -123,29 +129,35 @@ class Gemma4Weights(DecoderWeights):
         if (chosen := config.size("top_k_experts")) > count:
             raise ValueError(f"top_k_experts is more than the {count} experts")
 
-        def stored(name: str, *shape: int) -> torch.Tensor:
+        def stored(name: str, *shape: int) -> Tensor:
             return self.checkpoint.weight(f"{self._body}{at}.{name}", *shape)
 
-        routing = stored("router.scale", hidden).float() * hidden**-0.5
-        router = Router(stored("router.proj.weight", count, hidden) * routing, None, chosen, True)
-        inputs = stored("pre_feedforward_layernorm_2.weight", hidden).float()
+        def expert(number: int, scale: Tensor) -> Expert:
+            name = f"{at}.experts.{number}"
+            gate, up = (self._matrix(f"{name}.{p}_proj", inner, hidden) for p in ("gate", "up"))
+            return Expert(
+                gate, up, _scaled(self._matrix(f"{name}.down_proj", hidden, inner), scale)
+            )
 
-        def expert(gate_up: torch.Tensor, down: torch.Tensor, scale: torch.Tensor) -> Expert:
+        def folded(gate_up: Tensor, down: Tensor, scale: Tensor) -> Expert:
             gate, up = (gate_up * inputs).to(dtype).chunk(2)
             return Expert(gate, up, (down.float() * scale).to(dtype))
 
-        experts = [
-            expert(gate_up, down, scale)
-            for gate_up, down, scale in zip(
-                stored("experts.gate_up_proj", count, 2 * inner, hidden),
-                stored("experts.down_proj", count, hidden, inner),
-                stored("router.per_expert_scale", count),
-                strict=True,
-            )
-        ]
+        routing = stored("router.scale", hidden).float() * hidden**-0.5
+        inputs = stored("pre_feedforward_layernorm_2.weight", hidden).float()
+        scales, norm = stored("router.per_expert_scale", count), self._plain_norm(hidden)
+        if f"{self._body}{at}.experts.gate_up_proj" in self.checkpoint:
+            gate_ups = stored("experts.gate_up_proj", count, 2 * inner, hidden)
+            downs = stored("experts.down_proj", count, hidden, inner)
+            experts = [folded(*each) for each in zip(gate_ups, downs, scales, strict=True)]
+        else:  # quantized experts cannot take it in, so the norm has it and the router undoes it
+            inputs = inputs.abs().clamp(min=_LEAST_WEIGHT).copysign(inputs)
+            norm, routing = Norm(inputs.to(self.backend.device), norm.eps), routing / inputs
+            experts = [expert(number, scale) for number, scale in enumerate(scales)]
+        router = Router(stored("router.proj.weight", count, hidden) * routing, None, chosen, True)
         assert config.activation is not None
         return Mixture(
-            self._plain_norm(hidden),
+            norm,
             self.backend.pack_experts(router, experts, config.activation),
             self._norm(f"{at}.post_feedforward_layernorm_2"),
             self._norm(f"{at}.post_feedforward_layernorm_1"),
@@ -153,3 +165,14 @@ class Gemma4Weights(DecoderWeights):
 
     def _plain_norm(self, size: int) -> Norm:
         return Norm(torch.ones(size, device=self.backend.device), self.config.norm_eps)
+
+
+def _scaled(weight: Weight, factor: Tensor) -> Weight:
+    """An integer weight stays packed."""
+
+    def times(scales: Scales) -> Scales:
+        return replace(scales, values=scales.values.float() * factor)
+
+    if isinstance(weight, IntegerWeight):
+        return replace(weight, scales=times(weight.scales), mins=weight.mins and times(weight.mins))
+    return mxfp4.widen(dequantize(weight)) * factor

@@ -1,5 +1,7 @@
 """Builds the model that a checkpoint describes, on the fastest path that is right for it."""
 
+from dataclasses import replace
+
 import torch
 
 from headrace.engine.backends.base import Backend
@@ -11,7 +13,8 @@ from headrace.engine.models.config import find_model_config
 from headrace.engine.models.decoder import Decoder
 from headrace.engine.models.families import FAMILIES
 from headrace.engine.models.gemma4_weights import Gemma4Weights
-from headrace.engine.models.hub import one_line
+from headrace.engine.models.gguf.locate import find_gguf
+from headrace.engine.models.hub import Repository, one_line
 from headrace.engine.models.looped import load_looped
 from headrace.engine.models.pooling import Pooling
 from headrace.engine.models.weights import DecoderWeights
@@ -23,11 +26,15 @@ _WITH_A_HEAD = ("ForCausalLM", "ForConditionalGeneration", "Model")
 def load_model(options: EngineOptions, backend: Backend, vocab_size: int | None = None) -> Model:
     """`vocab_size` pads or trims the token tables."""
     try:
-        checkpoint = Checkpoint(options, vocab_size)
+        checkpoint = open_checkpoint(options, vocab_size)
         _check_options(checkpoint, options)
         _check_memory(checkpoint, options, backend)
         with torch.no_grad():
-            return _build(checkpoint, options, backend)
+            model = _build(checkpoint, options, backend)
+        model.info = replace(
+            model.info, precision=checkpoint.precision, warnings=checkpoint.warnings
+        )
+        return model
     except StartupError:
         raise
     except (MemoryError, torch.OutOfMemoryError) as error:
@@ -35,6 +42,20 @@ def load_model(options: EngineOptions, backend: Backend, vocab_size: int | None 
     except Exception as error:  # the files can hold anything, and libraries read them too
         cause = f"{error} is missing" if isinstance(error, KeyError) else one_line(error)
         raise StartupError(f"{options.model} cannot be loaded: {cause}") from error
+
+
+def open_checkpoint(options: EngineOptions, vocab_size: int | None = None) -> Checkpoint:
+    if source := find_gguf(options.model, options.revision, options.download_dir):
+        from headrace.engine.models.gguf_checkpoint import GgufCheckpoint  # and the gguf package
+
+        return GgufCheckpoint(source, options, vocab_size)
+    return Checkpoint(options, vocab_size)
+
+
+def check_exists(model: str, options: EngineOptions) -> None:
+    """Raises for a wrong name, without fetching any weights."""
+    if not find_gguf(model, None, options.download_dir):
+        Repository(model, cache=options.download_dir).locate(vet=lambda _: None)
 
 
 def _build(checkpoint: Checkpoint, options: EngineOptions, backend: Backend) -> Model:

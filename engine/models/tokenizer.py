@@ -17,7 +17,10 @@ _REPLY = "Reply."  # to be found again in a rendered conversation
 
 
 class Tokenizer:
-    """Safe to use from several threads. `encode` releases the GIL while it works."""
+    """Safe to use from several threads. `encode` releases the GIL while it works.
+
+    `folder` may also be a GGUF file.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -80,6 +83,8 @@ def locate_tokenizer(options: EngineOptions) -> Path | None:
     if not (options.tokenizer or options.tokenizer_revision):
         return None
     name = options.tokenizer or options.model
+    if Path(name).is_file():  # in GGUF
+        return Path(name)
     revision = options.tokenizer_revision or (options.revision if name == options.model else None)
     return Repository(name, revision, options.download_dir).locate_tokenizer()
 
@@ -89,6 +94,8 @@ def _load(folder: Path) -> Any:
 
     AutoTokenizer takes seconds to import, and rebuilds some pipelines without their special steps.
     """
+    if folder.is_file():
+        return _load_gguf(folder)
     if not (folder / "tokenizer.json").exists():
         if not any(folder.glob("vocab.*")) and not any(folder.glob("*.model")):
             raise FileNotFoundError("there is no tokenizer.json")
@@ -102,3 +109,11 @@ def _load(folder: Path) -> Any:
     if pretrained.chat_template is None:
         pretrained.chat_template = read_json(folder / "chat_template.json").get("chat_template")
     return pretrained
+
+
+def _load_gguf(path: Path) -> Any:
+    from headrace.engine.models.gguf.container import read_header  # and the gguf package
+    from headrace.engine.models.gguf.vocabulary import Vocabulary
+
+    vocabulary = Vocabulary(read_header(path))
+    return PreTrainedTokenizerFast(tokenizer_object=vocabulary.build(), **vocabulary.settings())

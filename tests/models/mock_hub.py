@@ -1,6 +1,7 @@
 """A hub on loopback."""
 
 import hashlib
+import json
 import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -11,9 +12,12 @@ FORBIDDEN = "Your token lacks the permission to read this organisation's models"
 
 
 class Handler(BaseHTTPRequestHandler):
-    """Serves files by name, and no listing. Like some mirrors, it ignores a Range."""
+    """Serves files by name. Like some mirrors, it ignores a Range, and may have no listing."""
 
     def do_GET(self):
+        if self.path.startswith("/api/"):
+            self.send_listing()
+            return
         body, name = self.do_HEAD(), self.path.rpartition("/")[2]
         is_download = "Range" not in self.headers
         if body and is_download:
@@ -50,6 +54,16 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
         return body
 
+    def send_listing(self):
+        folder = self.server.tagged if self.path.endswith("/v1") else self.server.folder
+        files = [{"rfilename": str(path.relative_to(folder))} for path in folder.rglob("*.*")]
+        is_listed = self.server.lists and self.path.startswith("/api/models/owner/model")
+        body = json.dumps({"id": "owner/model", "siblings": files} if is_listed else {}).encode()
+        self.send_response(200 if is_listed else 404)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
     def log_message(self, *_):
         pass
 
@@ -61,6 +75,7 @@ def mock_hub(folder):
         server.folder = server.tagged = folder
         server.asked, server.downloaded, server.flowing = [], [], threading.Event()
         server.absent = {"X-Error-Code": "EntryNotFound"}
+        server.lists = False
         server.url = f"http://127.0.0.1:{server.server_port}"
         server.flowing.set()
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()

@@ -1,0 +1,35 @@
+"""What the names of GGUF files say: their quantization, their splits, and which are models."""
+
+import re
+from collections.abc import Iterable
+from pathlib import PurePosixPath
+
+DEFAULT_TAG = "Q4_K_M"
+
+_SPLIT = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
+# Vision projectors, importance matrices, draft heads, and the copies of macOS's file attributes.
+_NOT_A_MODEL = re.compile(r"mmproj|imatrix|^(mtp|eagle3|dflash)-|^\._", re.IGNORECASE)
+
+
+def is_gguf(name: str) -> bool:
+    return name.lower().endswith(".gguf")
+
+
+def splits_of(name: str) -> list[str]:
+    """All the files of the model that this one belongs to, in order."""
+    if not (match := _SPLIT.fullmatch(name)) or not int(match[3]):
+        return [name]
+    stem, _, count, suffix = match.groups()
+    return [f"{stem}-{number:05}-of-{count}{suffix}" for number in range(1, int(count) + 1)]
+
+
+def models_among(names: Iterable[str]) -> list[str]:
+    """Each model, by its first split."""
+    files = (n for n in names if is_gguf(n) and not _NOT_A_MODEL.search(PurePosixPath(n).name))
+    return sorted({splits_of(name)[0] for name in files})
+
+
+def with_tag(models: Iterable[str], tag: str) -> list[str]:
+    """The tag as a whole word, so that F16 is not BF16, nor Q6_K Q6_K_L. The plainest is first."""
+    word = re.compile(rf"(^|[-._/]){re.escape(tag)}[-./]", re.IGNORECASE)
+    return sorted(filter(word.search, models), key=lambda name: len(_SPLIT.sub(r"\1\4", name)))
