@@ -7,13 +7,14 @@ and every operation accepts float32 as well as what any other returns.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
 from torch import Tensor
 
 from headrace.engine.backends.batch import Batch, Floats, Ints
+from headrace.engine.backends.lora import LoraBank, LoraSlots
 from headrace.engine.backends.memory import available_memory
 from headrace.engine.backends.quantized import Weight
 from headrace.engine.backends.sampling import SamplingBatch
@@ -30,6 +31,7 @@ class Linear:
 
     inputs: int
     outputs: int
+    lora: LoraSlots | None = field(default=None, kw_only=True)  # set before any `compile`
 
 
 @dataclass(frozen=True, eq=False)
@@ -228,6 +230,10 @@ class Backend(ABC):
     @abstractmethod
     def sample(self, logits: Tensor, rows: SamplingBatch, previous: Tensor | None = None) -> Tensor:
         """A fresh table as `SamplerOutput` reads it, on the device. `logits` is left as it is."""
+
+    @abstractmethod
+    def lora_bank(self, slots: int, rank: int, tokens: int) -> LoraBank:
+        """Room for so many adapters of up to this rank, in steps of up to so many tokens."""
 
     def compile(self, stack: Stack) -> Stack:
         """Record `stack`, which calls only this backend's operations, to replay it in one call.

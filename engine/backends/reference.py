@@ -23,6 +23,7 @@ from headrace.engine.backends.base import (
     StagedBatch,
 )
 from headrace.engine.backends.batch import Batch
+from headrace.engine.backends.lora import LoraBank, ReferenceBank, ReferenceSlots
 from headrace.engine.backends.quantized import QuantizedWeight, Weight, concat
 from headrace.engine.backends.reference_sampling import resolve_pending, sample_row
 from headrace.engine.backends.sampling import SamplingBatch
@@ -128,6 +129,9 @@ class ReferenceBackend(Backend):
     def token_bytes(self, shape: CacheShape) -> int:
         return super().token_bytes(shape) // self.dtype.itemsize * self.cache_dtype.itemsize
 
+    def lora_bank(self, slots: int, rank: int, tokens: int) -> LoraBank:
+        return ReferenceBank(self.device, self.dtype)
+
     def stage(self, batch: Batch, previous: Tensor | None = None) -> StagedBatch:
         token_ids = torch.from_numpy(batch.token_ids).to(self.device, torch.long)
         return StagedBatch(batch, resolve_pending(token_ids, previous))
@@ -140,6 +144,12 @@ class ReferenceBackend(Backend):
         return F.rms_norm(x.float(), x.shape[-1:], norm.weight, norm.eps)
 
     def linear(self, x: Tensor, weight: Linear) -> Tensor:
+        y = self._multiply(x, weight)
+        if isinstance(weight.lora, ReferenceSlots):
+            weight.lora.add_to(y, x)
+        return y
+
+    def _multiply(self, x: Tensor, weight: Linear) -> Tensor:
         assert isinstance(weight, DenseLinear | QuantizedLinear)
         y = _matmul(x, weight.weight)
         return y if weight.bias is None else y + weight.bias

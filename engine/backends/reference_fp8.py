@@ -47,10 +47,10 @@ class Fp8ReferenceBackend(ReferenceBackend):
         values, scales = quantize_rows(dense.weight)
         return Fp8Linear(dense.inputs, dense.outputs, values, dense.bias, scales=scales)
 
-    def linear(self, x: Tensor, weight: Linear) -> Tensor:
+    def _multiply(self, x: Tensor, weight: Linear) -> Tensor:
         if not isinstance(weight, Fp8Linear):
-            return super().linear(x, weight)
+            return super()._multiply(x, weight)
         values, scales = quantize_rows(x)
         unscaled = DenseLinear(weight.inputs, weight.outputs, weight.weight, None)
-        y = super().linear(values, unscaled) * (scales[..., None] * weight.scales)
+        y = super()._multiply(values, unscaled) * (scales[..., None] * weight.scales)
         return y if weight.bias is None else y + weight.bias

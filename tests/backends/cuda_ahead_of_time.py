@@ -61,6 +61,7 @@ def compile_all(capability, every_tile):
     for ops in (backend(), backend(Paths("cublas", "by row"))):
         launch_attention(ops, shapes)
         launch_the_rest(ops)
+        launch_lora(ops)
     launch_experts(ops)
     if every_tile:
         launch_attention(backend(Paths("one tile")), shapes[:1])
@@ -102,6 +103,17 @@ def launch_experts(ops):
         for rows in (1, 3, 200):
             x = torch.zeros(rows, 256)
             ops.mix_experts(x, experts, x, Norm(torch.ones(256), 1e-5))
+
+
+def launch_lora(ops):
+    weight, bank = torch.zeros(16, 4096), ops.lora_bank(2, 16, 64)
+    plain, gated = ops.pack(weight), ops.pack_gated(weight, weight, "silu", torch.zeros(32))
+    plain.lora = bank.add(4096, [16], gated=False)
+    gated.lora = bank.add(4096, [16, 16], gated=True)
+    bank.select(np.zeros(1, np.int32))
+    ops.linear(weight[:1], plain)
+    ops.gated_linear(weight[:1], gated)
+    bank.select(None)
 
 
 def launch_the_rest(ops):

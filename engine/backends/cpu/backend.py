@@ -30,6 +30,8 @@ from headrace.engine.backends.base import (
 )
 from headrace.engine.backends.batch import Batch, Floats, Ints
 from headrace.engine.backends.cpu import _native
+from headrace.engine.backends.cpu.lora import CpuBank, CpuSlots
+from headrace.engine.backends.lora import LoraBank
 from headrace.engine.backends.quantized import Weight, dequantize
 from headrace.engine.backends.sampling import SamplingBatch
 
@@ -138,6 +140,9 @@ class CpuBackend(Backend):
         padded = shape.head_dim + -shape.head_dim % _native.PAGE
         return super().token_bytes(CacheShape(shape.layers, shape.kv_heads, padded))
 
+    def lora_bank(self, slots: int, rank: int, tokens: int) -> LoraBank:
+        return CpuBank(self.machine, self.dtype, slots)
+
     def stage(self, batch: Batch, previous: Tensor | None = None) -> StagedBatch:
         windows = (batch.sinks, batch.windows, batch.dropped)
         native = [
@@ -155,7 +160,7 @@ class CpuBackend(Backend):
         return self._apply(lambda program, x: program.norm(x, _norm(norm)), x)
 
     def linear(self, x: Tensor, weight: Linear) -> Tensor:
-        return self._apply(lambda program, x: program.linear(x, _weights(weight)), x)
+        return self._apply(lambda program, x: program.linear(x, _weights(weight), _lora(weight)), x)
 
     def gated_linear(self, x: Tensor, weight: Linear) -> Tensor:
         return self.linear(x, weight)  # packed weights carry their epilogue
@@ -165,7 +170,7 @@ class CpuBackend(Backend):
     ) -> Tensor:
         def record(program: _native.Program, x: int, residual: int) -> int:
             branch = _norm(branch_norm) if branch_norm else None
-            program.add_linear(x, _weights(weight), residual, branch)
+            program.add_linear(x, _weights(weight), residual, branch, _lora(weight))
             return program.norm(residual, _norm(norm))
 
         return self._apply(record, x, _writable(residual))
@@ -289,6 +294,10 @@ def _weight_array(weight: Tensor) -> NDArray[Any]:
 def _weights(linear: Linear) -> _native.Weights:
     assert isinstance(linear, PackedLinear)
     return linear.native
+
+
+def _lora(linear: Linear) -> _native.LoraSlots | None:
+    return linear.lora.native if isinstance(linear.lora, CpuSlots) else None
 
 
 def _norm(norm: Norm) -> _native.Norm:

@@ -34,9 +34,9 @@ class Int8ReferenceBackend(ReferenceBackend):
             return super().embed(table, token_ids, scale)
         return table.weight[token_ids] * table.scales[token_ids] * scale
 
-    def linear(self, x: Tensor, weight: Linear) -> Tensor:
+    def _multiply(self, x: Tensor, weight: Linear) -> Tensor:
         if not isinstance(weight, Int8Linear):  # a router, or a weight that came quantized
-            return super().linear(x, weight)
+            return super()._multiply(x, weight)
         groups = F.pad(x.float(), (0, -weight.inputs % GROUP)).unflatten(-1, (-1, GROUP))
         levels, scales = _quantize(groups)
         rounded = (levels * scales).flatten(-2)[..., : weight.inputs]

@@ -5,6 +5,7 @@ This is the whole of `--no-batch-invariant`. `invariant.py` replaces its matmuls
 
 import logging
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -35,11 +36,13 @@ from headrace.engine.backends.cuda.kernels.attention import LARGEST_HEAD, paged_
 from headrace.engine.backends.cuda.kernels.experts import mix
 from headrace.engine.backends.cuda.kernels.norm import rms_norm
 from headrace.engine.backends.cuda.kernels.rotary import rotate_and_store
+from headrace.engine.backends.cuda.lora import DeviceBank, slots_in_use
 from headrace.engine.backends.cuda.memory import profile_memory
 from headrace.engine.backends.cuda.paths import Paths, describe
 from headrace.engine.backends.cuda.sampler import GraphedDraw, Sampler
 from headrace.engine.backends.cuda.self_check import check_sampling
 from headrace.engine.backends.cuda.staging import DeviceBatch, Tiles, stage_batch
+from headrace.engine.backends.lora import LoraBank
 from headrace.engine.backends.quantized import Weight, dequantize
 from headrace.engine.backends.reference import DenseCache, DenseLinear
 from headrace.engine.backends.reference_fp8 import cache_dtype
@@ -81,6 +84,7 @@ class CudaBackend(Backend):
         self._utilization = options.gpu_memory_utilization
         self._cache_dtype = cache_dtype(dtype, options)
         self._fp8 = options.quantization == "fp8"
+        self._lora: DeviceBank | None = None
         self._samplers: dict[int, Sampler] = {}  # by the width of the logits
         self._sequences = sequences = options.max_num_seqs or _SEQUENCES
         self._buckets = [] if paths.graphs == "none" else decode_buckets(sequences)
@@ -130,6 +134,10 @@ class CudaBackend(Backend):
     def token_bytes(self, shape: CacheShape) -> int:
         return super().token_bytes(shape) // self.dtype.itemsize * self._cache_dtype.itemsize
 
+    def lora_bank(self, slots: int, rank: int, tokens: int) -> LoraBank:
+        self._lora = DeviceBank(self.device, self.dtype, slots, rank, tokens)
+        return self._lora
+
     def stage(self, batch: Batch, previous: Tensor | None = None) -> StagedBatch:
         return stage_batch(batch, previous, self.device, self._buckets)
 
@@ -143,7 +151,10 @@ class CudaBackend(Backend):
 
     def linear(self, x: Tensor, weight: Linear) -> Tensor:
         assert isinstance(weight, DenseLinear)
-        return F.linear(x.to(self.dtype), weight.weight, weight.bias)
+        y = F.linear(x.to(self.dtype), weight.weight, weight.bias)
+        if lora := slots_in_use(weight):
+            lora.add_to(y, x)
+        return y
 
     def gated_linear(self, x: Tensor, weight: Linear) -> Tensor:
         assert isinstance(weight, DenseLinear) and weight.activation is not None
@@ -191,7 +202,10 @@ class CudaBackend(Backend):
         return self._sampler(logits.shape[1])(logits, rows, previous)
 
     def compile(self, stack: Stack) -> Stack:
-        return GraphedStack(stack, self._buckets, self.warn) if self._buckets else stack
+        if not self._buckets:
+            return stack
+        graphed = partial(GraphedStack, stack, self._buckets, self.warn)
+        return self._lora.either(graphed) if self._lora else graphed()
 
     def compile_draw(self, head: Callable[[Tensor], Tensor]) -> DrawTokens:
         if self.paths.graphs != "mixed":

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 import torch
@@ -17,8 +18,10 @@ from headrace.engine.backends.cuda.agreement import (
 from headrace.engine.backends.cuda.backend import CudaBackend
 from headrace.engine.backends.cuda.experts import StackedExperts
 from headrace.engine.backends.cuda.kernels.attention import padded_head
+from headrace.engine.backends.cuda.kernels.lora import gate_pairs
 from headrace.engine.backends.cuda.kernels.matmul import TiledLinear, fixed_order_linear
 from headrace.engine.backends.cuda.kernels.segmented_attention import segmented_attention
+from headrace.engine.backends.cuda.lora import slots_in_use
 from headrace.engine.backends.cuda.paths import Paths, describe
 from headrace.engine.backends.cuda.saved_tiles import SavedTiles
 from headrace.engine.backends.cuda.staging import Tiles
@@ -75,10 +78,20 @@ class InvariantBackend(CudaBackend):
         return stacked
 
     def linear(self, x: Tensor, weight: Linear) -> Tensor:
-        return self._multiply(x, weight, self.dtype)
+        y = self._multiply(x, weight, self.dtype)
+        if lora := slots_in_use(weight):
+            lora.add_to(y, x)
+        return y
 
     def gated_linear(self, x: Tensor, weight: Linear) -> Tensor:
-        return self._multiply(x, weight, self.dtype)
+        if not (lora := slots_in_use(weight)):
+            return self._multiply(x, weight, self.dtype)
+        # In float32, as the fused gate has them, so that a token with no adapter keeps its bits.
+        assert isinstance(weight, TiledLinear) and weight.activation is not None
+        ungated = replace(weight, outputs=2 * weight.outputs, activation=None)
+        pairs = self._multiply(x, ungated, torch.float32)
+        lora.add_to(pairs, x, alternate=True)
+        return gate_pairs(pairs, weight.activation, self.dtype)
 
     def logits(self, hidden: Tensor, head: Linear) -> Tensor:
         return self._multiply(hidden, head, torch.float32)

@@ -65,6 +65,29 @@ struct LinearKernels {
   void (*multiply)(const LinearJob&, int output_panel, int first_row, int rows);
 };
 
+// One vector of an adapter's outputs, from `column` on, and the run of inputs that they read.
+struct Strip {
+  size_t offset;  // of its weights, in bytes
+  int first_input, inputs;
+  int column;
+  float scale;
+};
+
+struct StripJob {
+  const char* weights;
+  const Strip* strips;
+  int count;
+  Rows x, y;
+  int end_column;
+  bool adds;  // y += scale * product; otherwise y = product
+};
+
+struct LoraKernels {
+  int lanes;
+  void (*multiply[kInt8])(const StripJob&, const int* rows, int count);  // by the weights' format
+  void (*apply_gate)(Epilogue, const float* gates, const float* ups, int count, float* y);
+};
+
 struct NormView {
   const float* weight;  // null: no norm
   float eps;
@@ -132,6 +155,7 @@ struct Kernels {
   LinearKernels linear[kFormats];
   AttentionKernels attention[kInt8];  // by the cache's format
   LogitKernels logits;
+  LoraKernels lora;
   // Writes norm(x) to y, or adds it.
   void (*norm)(const float* x, int width, NormView, bool add, float* y);
   // y += x * weight

@@ -4,6 +4,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <cstring>
@@ -130,6 +131,28 @@ nb::dict take_profile(Machine& machine) {
   return seconds;
 }
 
+void bind_lora(nb::module_& m) {
+  using Part = std::optional<std::tuple<AnyMatrix, AnyMatrix, float>>;
+  const auto select = [](LoraBank& bank, const std::optional<Ints>& slots) {
+    bank.select(slots ? span_of(*slots) : std::span<const int32_t>());
+  };
+  nb::class_<LoraBank>(m, "LoraBank")
+      .def(nb::init<const Machine&, Format, int>())
+      .def("select", select, "slots"_a.none());
+  nb::class_<LoraSlots>(m, "LoraSlots")
+      .def(nb::init<std::shared_ptr<LoraBank>, int, std::vector<int>, bool>())
+      .def("load", [](LoraSlots& slots, int slot, const std::vector<Part>& given) {
+        std::vector<std::optional<LowRank>> parts(given.size());
+        for (size_t i = 0; i < given.size(); i++) {
+          if (!given[i]) continue;
+          const auto& [a, b, scale] = *given[i];
+          parts[i] = LowRank{dense_of(a), dense_of(b), scale};
+        }
+        const nb::gil_scoped_release unlocked;
+        slots.load(slot, parts);
+      });
+}
+
 void bind_data(nb::module_& m) {
   nb::enum_<Format>(m, "Format")
       .value("float32", kFloat32)
@@ -195,6 +218,7 @@ NB_MODULE(_native, m) {
     return names;
   });
   bind_data(m);
+  bind_lora(m);
   nb::class_<Machine>(m, "Machine")
       .def(nb::init<const std::string&, int>())
       .def("pack", pack, "format"_a, "parts"_a, "bias"_a.none(), "epilogue"_a)
@@ -204,8 +228,9 @@ NB_MODULE(_native, m) {
       .def(nb::init<std::shared_ptr<Machine>>())
       .def("input", &Program::input)
       .def("norm", &Program::norm)
-      .def("linear", &Program::linear)
-      .def("add_linear", &Program::add_linear, "x"_a, "weights"_a, "residual"_a, "branch"_a.none())
+      .def("linear", &Program::linear, "x"_a, "weights"_a, "lora"_a = nb::none())
+      .def("add_linear", &Program::add_linear, "x"_a, "weights"_a, "residual"_a, "branch"_a.none(),
+           "lora"_a = nb::none())
       .def("add_experts", &Program::add_experts)
       .def("attend", &Program::attend)
       .def("width", &Program::width)

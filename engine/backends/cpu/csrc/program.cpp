@@ -35,28 +35,30 @@ int Program::norm(int x, Norm norm) {
   return y;
 }
 
-void Program::check_operand(int x, const Weights& weights) const {
+void Program::check_operand(int x, const Weights& weights, const Lora& lora) const {
   require(width(x) == weights.inputs, "the linear's input has the wrong width");
+  require(!lora || lora->fits(weights.inputs, weights.outputs, weights.epilogue != kStore),
+          "the adapters' slots do not fit the linear");
 }
 
-int Program::linear(int x, std::shared_ptr<const Weights> weights) {
-  check_operand(x, *weights);
+int Program::linear(int x, std::shared_ptr<const Weights> weights, Lora lora) {
+  check_operand(x, *weights, lora);
   const int y = make_value(weights->outputs);
-  ops.push_back(LinearOp{x, y, std::move(weights), false});
+  ops.push_back(LinearOp{x, y, std::move(weights), false, std::move(lora)});
   return y;
 }
 
 void Program::add_linear(int x, std::shared_ptr<const Weights> weights, int residual,
-                         std::optional<Norm> branch) {
-  check_operand(x, *weights);
+                         std::optional<Norm> branch, Lora lora) {
+  check_operand(x, *weights, lora);
   require(result_ < 0, "the program is finished");
   require(width(residual) == weights->outputs, "the residual has the wrong width");
   require(weights->epilogue == kStore, "a gated linear cannot be added to the residual");
   require(x != residual, "a linear cannot be added to its own input");
-  if (!branch) return ops.push_back(LinearOp{x, residual, std::move(weights), true});
+  if (!branch) return ops.push_back(LinearOp{x, residual, std::move(weights), true, lora});
   require(branch->weight.size() == size_t(width(residual)),
           "the norm's weight does not fit its input");
-  const int projected = linear(x, std::move(weights));
+  const int projected = linear(x, std::move(weights), std::move(lora));
   ops.push_back(NormOp{projected, residual, std::move(*branch), true});
 }
 

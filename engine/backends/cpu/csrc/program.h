@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "batch.h"
+#include "lora.h"
 #include "weights.h"
 
 namespace headrace {
@@ -44,6 +45,8 @@ struct Experts {
   bool renormalize;
 };
 
+using Lora = std::shared_ptr<const LoraSlots>;  // null: the linear takes no adapters
+
 struct NormOp {
   int x, y;
   Norm norm;
@@ -54,6 +57,7 @@ struct LinearOp {
   int x, y;
   std::shared_ptr<const Weights> weights;
   bool add;
+  Lora lora;
 };
 
 struct AttendOp {
@@ -85,8 +89,9 @@ class Program {
 
   int input(int width);
   int norm(int x, Norm);
-  int linear(int x, std::shared_ptr<const Weights>);
-  void add_linear(int x, std::shared_ptr<const Weights>, int residual, std::optional<Norm> branch);
+  int linear(int x, std::shared_ptr<const Weights>, Lora);
+  void add_linear(int x, std::shared_ptr<const Weights>, int residual, std::optional<Norm> branch,
+                  Lora);
   void add_experts(int x, Experts, int residual);
   int attend(int qkv, Attention, std::shared_ptr<const Cache>, int layer, int group);
 
@@ -113,7 +118,7 @@ class Program {
 
  private:
   int make_value(int width);
-  void check_operand(int x, const Weights&) const;
+  void check_operand(int x, const Weights&, const Lora& = {}) const;
 
   int inputs_ = 0, result_ = -1;
 };

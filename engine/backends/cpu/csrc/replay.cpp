@@ -68,9 +68,13 @@ class Replay {
     const size_t expert_results = place(expert_result_bytes_);
     const size_t attention = place(attention_bytes_ * machine_.threads);
     const size_t turns = place(2 * program.ropes.size() * turn_floats_ * sizeof(float));
+    const size_t ranks = place(rank_floats_ * rows_ * sizeof(float));
+    const size_t gates = place(gate_floats_ * machine_.threads * sizeof(float));
     char* scratch = machine_.scratch.reserve(bytes);
     values_ = reinterpret_cast<float*>(scratch + values);
     operand_ = scratch + operand;
+    ranks_ = {reinterpret_cast<float*>(scratch + ranks), ptrdiff_t(rank_floats_)};
+    gates_ = reinterpret_cast<float*>(scratch + gates);
     expert_results_ = reinterpret_cast<float*>(scratch + expert_results);
     attention_scratch_ = scratch + attention;
     turns_ = reinterpret_cast<float*>(scratch + turns);
@@ -95,7 +99,14 @@ class Replay {
  private:
   void plan(const NormOp& op) { work_ += rows_ * op.norm.weight.size(); }
 
-  void plan(const LinearOp& op) { plan(*op.weights); }
+  void plan(const LinearOp& op) {
+    plan(*op.weights);
+    if (!op.lora || !op.lora->in_use()) return;
+    require(op.lora->bank->rows == size_t(rows_), "the adapters were selected for another batch");
+    rank_floats_ = std::max<size_t>(rank_floats_, op.lora->rank_width());
+    const size_t columns = op.weights->kernels.layout.columns;
+    gate_floats_ = std::max(gate_floats_, 2 * columns * rows_);
+  }
 
   void plan(const Weights& weights) {
     linears_.push_back(&weights);
@@ -170,11 +181,16 @@ class Replay {
   }
 
   void run(Worker& worker, const LinearOp& op, size_t next_linear) {
-    multiply(worker, *op.weights, rows_of(op.x), rows_of(op.y), op.add, next_linear);
+    const LoraSlots* lora = op.lora && op.lora->in_use() ? op.lora.get() : nullptr;
+    const Rows x = rows_of(op.x);
+    if (lora)
+      phase(worker, kLinearStage, lora->shrink_tasks(),
+            [&](int64_t task) { lora->shrink(task, x, ranks_); });
+    multiply(worker, *op.weights, x, rows_of(op.y), op.add, next_linear, lora);
   }
 
   void multiply(Worker& worker, const Weights& weights, Rows x, Rows y, bool add,
-                size_t next_linear) {
+                size_t next_linear, const LoraSlots* lora = nullptr) {
     LinearJob job = weights.job();
     job.y = y;
     if (add) job.epilogue = kAdd;
@@ -194,7 +210,10 @@ class Replay {
     expect_weights(worker, next_linear);
     phase(worker, kLinearStage, int64_t(ceil_div(rows_, height)) * panels, [&](int64_t task) {
       const int first = int(task / panels) * height;
-      weights.kernels.multiply(job, int(task % panels), first, std::min(height, rows_ - first));
+      const int panel = int(task % panels), rows = std::min(height, rows_ - first);
+      if (!lora) return weights.kernels.multiply(job, panel, first, rows);
+      lora->multiply(weights.kernels, job, panel, first, rows, ranks_,
+                     gates_ + worker.index * gate_floats_);
     });
   }
 
@@ -338,6 +357,9 @@ class Replay {
   std::map<std::tuple<const Cache*, int, int>, Bundles> bundles_;  // by cache group and heads
   size_t work_ = 0, operand_bytes_ = 0, attention_bytes_ = 0, turn_floats_ = 0;
   size_t expert_result_bytes_ = 0;
+  size_t rank_floats_ = 0, gate_floats_ = 0;  // for adapters: of each row, and of each thread
+  Rows ranks_;
+  float* gates_;
   Routing routing_;
   std::vector<int> block_counts_;  // of each mixture of experts
   float *values_, *turns_, *expert_results_ = nullptr;

@@ -3,6 +3,7 @@
 
 #include "attention.h"
 #include "linear.h"
+#include "lora.h"
 #include "mxfp4.h"
 #include "rows.h"
 
@@ -17,6 +18,7 @@ constexpr Kernels kernel_table() {
        mxfp4_kernels()},
       {attention_kernels<Float32Dot>(), attention_kernels<CacheDot>()},
       {largest, weigh, gather},
+      lora_kernels(),
       norm,
       add_scaled,
   };
