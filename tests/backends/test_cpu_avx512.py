@@ -7,8 +7,11 @@ from pathlib import Path
 
 import pytest
 
+from tests.backends.cpu_cases import native
+
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
+WIDE_SETS = ["avx512", "avx512vnni", "avx512bf16"]
 KERNEL_TESTS = [HERE / f"test_cpu_{name}.py" for name in ("ops", "attention", "sampler", "model")]
 
 # Runs pytest with another extension, by file: an editable install overrides any search path.
@@ -45,12 +48,18 @@ def build(tmp_path_factory):
 
 
 def test_the_kernel_tests_pass_on_emulated_avx512(build):
-    options = ("-k", "avx512", "-m", "not gpu", "-o", "timeout=1500")
+    """Only the sets that cannot run here, since each takes minutes."""
+    lacking = [name for name in WIDE_SETS if name not in native.instruction_sets()]
+    if not lacking:
+        pytest.skip("the other tests run them all on this processor")
+    # A name may end or begin a test's parameters, and "avx512" is a part of the other two.
+    chosen = " or ".join(f"{name}{end}" for name in lacking for end in "]-")
+    options = ("-k", chosen, "-m", "not gpu", "-o", "timeout=1500")
     [extension] = build.glob("_native*.so")
     assert " passed" in run(sys.executable, "-c", LAUNCHER, extension, *KERNEL_TESTS, *options)
 
 
-@pytest.mark.parametrize("name", ["avx2", "avx512", "avx512vnni", "avx512bf16"])
+@pytest.mark.parametrize("name", ["avx2", *WIDE_SETS])
 def test_wide_kernels_export_only_their_table(build, name):
     """Any other symbol could be linked into code that runs on a narrower processor."""
     [compiled] = build.rglob(f"{name}.cpp.o")
