@@ -68,6 +68,7 @@ class BackendInfo:
     instruction_set: str
     device: str
     precision: str  # of the weights
+    ranks: int = 1  # of tensor parallelism; `device` is the first's
 
 
 @dataclass(frozen=True)

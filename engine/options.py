@@ -25,6 +25,9 @@ class EngineOptions:
     )
 
     device: str = setting("auto", "Device", "auto, cpu, cuda or cuda:N.")
+    tensor_parallel_size: int = setting(
+        1, "Device", "Share the model out among this many GPUs, or CPU processes.", POSITIVE
+    )
     backend: Literal["auto", "reference", "cpu", "cuda"] = setting(
         "auto", "Device", "The kernels to run; reference is plain torch."
     )

@@ -22,7 +22,6 @@ SHORT = {
 }
 
 _QUANTIZATIONS = get_args(get_args(get_type_hints(EngineOptions)["quantization"])[0])
-_ONE_DEVICE = "a model runs on one device, so start a server for each behind a router"
 _NO_LORA = "merge the adapter into the model's weights"
 _OWN_KERNELS = "the engine chooses its own kernels"
 _CHUNKED = "prompts always run in chunks, which --max-stall bounds"
@@ -52,7 +51,7 @@ _NOTED_SWITCHES = {
     "--trust-remote-code": "a model's own code is never run",
     "--enable-log-requests": "every request is logged, and never its text",
     "--enable-per-request-metrics": "each request's times are in its log line and its trace",
-    "--enable-expert-parallel": "a model runs on one device",
+    "--enable-expert-parallel": "each rank holds a share of every expert",
     "--disable-frontend-multiprocessing": "--no-engine-process gives one process",
     "--no-enable-chunked-prefill": _CHUNKED,
     "--no-async-scheduling": "scheduling overlaps the step wherever it can",
@@ -64,8 +63,8 @@ _NOTED = {
     "--max-log-len": "a request's text is never logged",
     "--code-revision": "a model's own code is never run",
     "--api-server-count": "one process serves HTTP",
-    "--distributed-executor-backend": "a model runs on one device",
-    "--mm-encoder-tp-mode": "a model runs on one device",
+    "--distributed-executor-backend": "ranks are processes on this machine",
+    "--mm-encoder-tp-mode": "each rank holds the whole vision tower",
     "--mm-processor-cache-gb": "images are cached with their prompts",
     "--chat-template-content-format": "it is found from the template",
     "--prefix-caching-hash-algo": "blocks are hashed with BLAKE2",
@@ -85,9 +84,8 @@ _NOTED = {
 }
 # Flags that are accepted with these values only, and what to do about another.
 _ONLY = {
-    "--tensor-parallel-size": (("1",), _ONE_DEVICE),
-    "--pipeline-parallel-size": (("1",), _ONE_DEVICE),
-    "--data-parallel-size": (("1",), _ONE_DEVICE),
+    "--pipeline-parallel-size": (("1",), "use --tensor-parallel-size"),
+    "--data-parallel-size": (("1",), "start a server for each replica, behind a router"),
     "--cpu-offload-gb": (("0", "0.0"), "the weights must fit on the device"),
     "--load-format": (("auto", "safetensors"), _TRANSFORMERS),
     "--config-format": (("auto", "hf"), _TRANSFORMERS),

@@ -21,10 +21,13 @@ def ready_message(service: Service) -> str:
     host = f"[{host}]" if ":" in host else host
     scheme = "https" if gateway.settings.ssl_certfile else "http"
     url = f"{scheme}://{host}:{service.port}{gateway.settings.root_path.rstrip('/')}"
+    place = (
+        f"{backend.ranks} ranks ({backend.device} first)" if backend.ranks > 1 else backend.device
+    )
     facts = {
         "model": f"{gateway.model_name}, with a context of {limits.max_model_len} tokens",
         "path": engine.info.path,
-        "backend": f"{kernels} on {backend.device}, {backend.precision}",
+        "backend": f"{kernels} on {place}, {backend.precision}",
     }
     if engine.info.generates:
         facts["KV cache"] = f"{limits.cache_tokens} tokens, {limits.cache_bytes / MIB:.0f} MiB"

@@ -32,6 +32,7 @@ class Watchdog(threading.Thread):
         with suppress(RuntimeError):
             self._loop.call_soon_threadsafe(self._gateway.close)
         time.sleep(_RED_SECONDS)
+        self._gateway.engine.client.kill()
         os._exit(1)  # an ordinary exit would wait for the stuck thread
 
     def _beat(self) -> None:

@@ -146,6 +146,8 @@ class Backend(ABC):
     is_gpu = False  # sets the default limits
     overlaps = False  # operations return before they finish, so steps can be prepared ahead
     warnings: tuple[str, ...] = ()  # why a faster path was passed over; shown when ready
+    # Whether this is true on every rank. A fallback that changes a step's collectives asks first.
+    unanimous: Callable[[bool], bool] = bool
 
     @abstractmethod
     def pack(self, weight: Weight, bias: Tensor | None = None, *, lookup: bool = False) -> Linear:

@@ -11,6 +11,7 @@ from headrace.engine.core import messages
 from headrace.engine.core.input_processor import InputProcessor
 from headrace.engine.core.loop import EngineLoop
 from headrace.engine.core.output_processor import OutputProcessor
+from headrace.engine.core.ranks.leader import start_ranks
 from headrace.engine.core.sessions import SessionManager
 from headrace.engine.core.startup import start_runtime
 from headrace.engine.decoding.speculation import Speculator
@@ -40,8 +41,9 @@ class EngineCore:
     ) -> None:
         # Loading runs on the worker too: each thread that runs kernels gets its own OpenMP pool.
         worker = ThreadPoolExecutor(1, "headrace-worker")
+        start = start_ranks if options.tensor_parallel_size > 1 else start_runtime
         try:
-            runtime = worker.submit(start_runtime, options, model, on_loaded).result()
+            runtime = worker.submit(start, options, model, on_loaded).result()
         except MemoryError as error:
             raise StartupError("not enough memory to load the model") from error
         self.description = runtime.description

@@ -64,7 +64,7 @@ class EngineLoop:
         began = self._step_began
         if began is not None and time.monotonic() - began > self._step_timeout:
             return f"a step has been running for more than {self._step_timeout:g} s"
-        return self._death
+        return self._death or self._runner.fault()
 
     def check_usable(self) -> None:
         if fault := self.fault():
@@ -83,8 +83,9 @@ class EngineLoop:
             await asyncio.wait([self._task])
 
     def close(self) -> None:
-        self._death = self._death or "it was closed"
+        self._death = self._death or self._runner.fault() or "it was closed"
         self._stop_all(AbortedError("the engine was closed"))
+        self._runner.close()
 
     def next_step(self) -> Step | None:
         """None if nothing can be launched now."""

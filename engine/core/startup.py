@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from headrace.engine.backends.base import Backend
 from headrace.engine.backends.select import select_backend
 from headrace.engine.cache.layout import CacheLayout
 from headrace.engine.core.sizing import size_limits
@@ -31,15 +32,19 @@ class Runtime:
 
 
 def start_runtime(
-    options: EngineOptions, model: Model | None, on_loaded: Callable[[Path], None] | None
+    options: EngineOptions,
+    model: Model | None,
+    on_loaded: Callable[[Path], None] | None,
+    load: Callable[[EngineOptions, Backend], Model] | None = None,
 ) -> Runtime:
+    """`load` takes the place of `load_model` for the served model."""
     chosen, tokenizer_folder = chosen_generation_config(options), locate_tokenizer(options)
     backend = model.backend if model else select_backend(options)
     if options.block_size % backend.block_multiple:
         raise StartupError(f"block_size must be a multiple of {backend.block_multiple} here")
     if options.draft_model:  # a wrong name must not wait for the target's download
         check_exists(options.draft_model, options)
-    model = model or load_model(options, backend)
+    model = model or (load or load_model)(options, backend)
     info = model.info
     _check_options(options, model)
     if on_loaded:
@@ -55,7 +60,7 @@ def start_runtime(
     )
     # A table that the first request would otherwise wait for.
     threading.Thread(target=lambda: tokenizer.whole_texts).start()
-    draft = _load_draft(options, model, tokenizer)
+    draft = _load_draft(options, model, backend, tokenizer)
 
     context = options.max_model_len or info.context_length
     windows = model.layer_windows or (0,) * model.cache_shape.layers
@@ -63,7 +68,7 @@ def start_runtime(
     layout = CacheLayout.plan([w if w < context and not draft else 0 for w in windows])
     limits = size_limits(options, model, draft, layout)
     runner = Runner(model, draft, layout, limits)
-    cost = CostModel(info, backend.token_bytes(model.cache_shape))
+    cost = CostModel(info, options.tensor_parallel_size * backend.token_bytes(model.cache_shape))
     calibrate(cost, runner, limits)
     warnings = backend.warnings  # only now: the trial steps may have made it fall back
     warnings += info.warnings + (draft.info.warnings if draft else ())
@@ -89,14 +94,22 @@ def _parameters(info: ModelInfo) -> int:
     return info.body_parameters + info.vocab_size * info.hidden_size
 
 
-def _load_draft(options: EngineOptions, target: Model, tokenizer: Tokenizer) -> Model | None:
+def _load_draft(
+    options: EngineOptions, target: Model, backend: Backend, tokenizer: Tokenizer
+) -> Model | None:
+    """Whole on every rank: it is too small to gain from sharing."""
     if options.draft_model is None:
         return None
     own = replace(
-        options, model=options.draft_model, revision=None, tokenizer=None, hf_overrides=None
+        options,
+        model=options.draft_model,
+        revision=None,
+        tokenizer=None,
+        hf_overrides=None,
+        tensor_parallel_size=1,
     )
     # Sizes of one family often pad their token tables differently.
-    draft = load_model(own, target.backend, vocab_size=target.info.vocab_size)
+    draft = load_model(own, backend, vocab_size=target.info.vocab_size)
     info = draft.info
     if not info.generates or info.passes > 1 or not info.rotary:
         raise StartupError("the draft model must be a plain decoder with rotary positions")

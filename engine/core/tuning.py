@@ -19,6 +19,8 @@ def tune(
     report: Callable[[str], None],
     select: Callable[[EngineOptions], Backend] = select_backend,
 ) -> None:
+    if options.tensor_parallel_size > 1:
+        raise StartupError("tiles are tuned on one GPU: leave out tensor_parallel_size")
     options = replace(options, batch_invariant=True, enforce_eager=True, **_LIMITS)  # type: ignore[arg-type]
     backend = select(options)
     if backend.name != "cuda":

@@ -51,10 +51,11 @@ class Gemma4Weights(DecoderWeights):
         key_norm = self._norm(f"layers.{source}.self_attn.k_norm", size)
         doubled = source < index and config.values.get("use_double_wide_mlp")
         inner = config.mlp_size * (2 if doubled else 1)
+        own = self.shards.attention(f"{at}.self_attn", config.heads, kv_heads, size)
         return Layer(
             self._norm(f"{at}.input_layernorm"),
             self.linear(hidden, {f"{at}.self_attn.{part}_proj": n for part, n in parts.items()}),
-            Attention(config.heads, kv_heads, size, 1.0, rope, window, query_norm, key_norm),
+            Attention(*own, size, 1.0, rope, window, query_norm, key_norm),
             self.linear(parts["q"], {f"{at}.self_attn.o_proj": hidden}),
             self._norm(f"{at}.pre_feedforward_layernorm"),
             self._gate_up(f"{at}.mlp", inner),

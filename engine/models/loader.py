@@ -1,5 +1,7 @@
 """Builds the model that a checkpoint describes, on the fastest path that is right for it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
@@ -9,7 +11,7 @@ from headrace.engine.backends.memory import available_memory
 from headrace.engine.errors import StartupError
 from headrace.engine.models.base import Model
 from headrace.engine.models.checkpoint import Checkpoint
-from headrace.engine.models.config import find_model_config
+from headrace.engine.models.config import ModelConfig, find_model_config
 from headrace.engine.models.decoder import Decoder
 from headrace.engine.models.families import FAMILIES
 from headrace.engine.models.gemma4_weights import Gemma4Weights
@@ -17,6 +19,7 @@ from headrace.engine.models.gguf.locate import find_gguf
 from headrace.engine.models.hub import Repository, one_line
 from headrace.engine.models.looped import load_looped
 from headrace.engine.models.pooling import Pooling
+from headrace.engine.models.rank_counts import ONLY_TUNED, check_rank_count
 from headrace.engine.models.weights import DecoderWeights
 from headrace.engine.options import EngineOptions
 
@@ -25,16 +28,31 @@ _WITH_A_HEAD = ("ForCausalLM", "ForConditionalGeneration", "Model")
 
 def load_model(options: EngineOptions, backend: Backend, vocab_size: int | None = None) -> Model:
     """`vocab_size` pads or trims the token tables."""
-    try:
-        checkpoint = open_checkpoint(options, vocab_size)
-        _check_options(checkpoint, options)
-        _check_memory(checkpoint, options, backend)
-        with torch.no_grad():
-            model = _build(checkpoint, options, backend)
+    checkpoint = vet_model(options, backend, vocab_size)
+    with _explaining(options), torch.no_grad():
+        model = _build(checkpoint, options, backend)
         model.info = replace(
             model.info, precision=checkpoint.precision, warnings=checkpoint.warnings
         )
         return model
+
+
+def vet_model(
+    options: EngineOptions, backend: Backend, vocab_size: int | None = None
+) -> Checkpoint:
+    """The refusals that need no weights."""
+    with _explaining(options):
+        checkpoint = open_checkpoint(options, vocab_size)
+        _check_options(checkpoint, options)
+        _check_ranks(checkpoint, options)
+        _check_memory(checkpoint, options, backend)
+        return checkpoint
+
+
+@contextmanager
+def _explaining(options: EngineOptions) -> Iterator[None]:
+    try:
+        yield
     except StartupError:
         raise
     except (MemoryError, torch.OutOfMemoryError) as error:
@@ -62,10 +80,7 @@ def _build(checkpoint: Checkpoint, options: EngineOptions, backend: Backend) -> 
     """transformers' modelling code is imported only by the paths that need it: it takes seconds."""
     config, pooling = checkpoint.config, Pooling.read(checkpoint.folder, backend.device)
     names = config.get("architectures") or ()
-    tuned = (
-        find_model_config(config) if all(name.endswith(_WITH_A_HEAD) for name in names) else None
-    )
-    if tuned and (pooling is None or pooling.is_a_decoders):
+    if tuned := _tuned_config(checkpoint, pooling):
         if tuned.family is FAMILIES["gemma4_text"]:
             return Gemma4Weights(checkpoint, tuned, backend, options.max_model_len).load()
         weights = DecoderWeights(checkpoint, tuned, backend, options.max_model_len)
@@ -79,9 +94,19 @@ def _build(checkpoint: Checkpoint, options: EngineOptions, backend: Backend) -> 
         if weights.has_head or not only_embeds:
             return weights.build(Decoder, weights.describe())
 
+    if options.tensor_parallel_size > 1:
+        raise StartupError(ONLY_TUNED)
     from headrace.engine.models.modules.select import load_from_modules
 
     return load_from_modules(checkpoint, backend, pooling, options.max_model_len)
+
+
+def _tuned_config(checkpoint: Checkpoint, pooling: Pooling | None) -> ModelConfig | None:
+    names = checkpoint.config.get("architectures") or ()
+    if not all(name.endswith(_WITH_A_HEAD) for name in names):
+        return None
+    tuned = find_model_config(checkpoint.config)
+    return tuned if pooling is None or pooling.is_a_decoders else None
 
 
 def check_context(options: EngineOptions, context: int) -> None:
@@ -102,10 +127,20 @@ def _check_options(checkpoint: Checkpoint, options: EngineOptions) -> None:
         )
 
 
+def _check_ranks(checkpoint: Checkpoint, options: EngineOptions) -> None:
+    if (size := options.tensor_parallel_size) == 1:
+        return
+    tuned = _tuned_config(checkpoint, Pooling.read(checkpoint.folder, torch.device("cpu")))
+    if tuned is None:
+        raise StartupError(ONLY_TUNED)
+    check_rank_count(size, tuned)
+
+
 def _check_memory(checkpoint: Checkpoint, options: EngineOptions, backend: Backend) -> None:
     """Ahead of time, because a process that outgrows the host is killed without a word."""
     needed = checkpoint.loaded_bytes(1 if options.quantization else backend.dtype.itemsize)
     on_gpu = backend.device.type == "cuda"
+    needed //= options.tensor_parallel_size if on_gpu else 1
     free = torch.cuda.mem_get_info(backend.device)[0] if on_gpu else available_memory()
     if needed > free:
         raise StartupError(

@@ -16,6 +16,7 @@ from headrace.engine.models.config import ModelConfig
 from headrace.engine.models.decoder import Decoder, Layer
 from headrace.engine.models.expert_weights import load_experts
 from headrace.engine.models.rope import build_rope
+from headrace.engine.models.sharding import ShardPlan
 
 D = TypeVar("D", bound=Decoder)
 
@@ -42,6 +43,7 @@ class DecoderWeights:
         self.checkpoint = checkpoint
         self.config = config
         self.backend = backend
+        self.shards = ShardPlan(backend)
         self._context = config.context_length(max_model_len)
         found = (body for body in _LAYOUTS if f"{body}embed_tokens.weight" in checkpoint)
         self._body = next(found, "model.")
@@ -88,7 +90,7 @@ class DecoderWeights:
         # The largest weights go first, while there is the most room to hold one twice.
         tied = self._is_tied()
         embedding = self.backend.pack(self._table(f"{self._body}embed_tokens"), lookup=True)
-        head = embedding if tied else self.backend.pack(self._table(self._head))
+        head = embedding if tied else self.shards.head(self._table(self._head))
         layers = [self._layer(index) for index in range(config.layers)]
         norm = self._norm("norm")
         norm = replace(norm, weight=norm.weight / config.multiplier("logits_scaling"))
@@ -97,7 +99,8 @@ class DecoderWeights:
     def linear(self, inputs: int, outputs: dict[str, int]) -> Linear:
         """One linear from those named, which share their input."""
         weights = [self._matrix(name, size, inputs) for name, size in outputs.items()]
-        return self.backend.pack(concat(weights), self._bias(outputs))
+        packed = self.backend.pack(concat(weights), self._bias(outputs))
+        return self.shards.joined(next(iter(outputs)), packed)
 
     def _layer(self, index: int) -> Layer:
         config, family, at = self.config, self.config.family, f"layers.{index}"
@@ -111,7 +114,10 @@ class DecoderWeights:
             else None
             for part in "qk"
         ]
-        shape = (config.heads, config.kv_heads, config.head_dim, config.attention_scale)
+        own = self.shards.attention(
+            f"{at}.self_attn", config.heads, config.kv_heads, config.head_dim
+        )
+        shape = (*own, config.head_dim, config.attention_scale)
         rope = self._ropes[window > 0] if family.rotates(config.values, index) else None
         layer = Layer(
             self._norm(f"{at}.input_layernorm"),
@@ -134,16 +140,18 @@ class DecoderWeights:
         if not self.config.family.learned_sinks:
             return None
         sinks = self.checkpoint.weight(f"{self._body}{at}.self_attn.sinks", self.config.heads)
+        sinks = sinks[self.shards.shard.heads(len(sinks))]
         return sinks.to(self.backend.device, torch.float32, copy=True)
 
     def _gate_up(self, at: str, inner: int) -> Linear:
-        config = self.config
+        """Also plans the cut of the `down_proj` that follows."""
+        config, own = self.config, self.shards.mlp(at, inner)
         parts = {"gate_up": 2} if config.family.fused else {"gate": 1, "up": 1}
         outputs = {f"{at}.{part}_proj": count * inner for part, count in parts.items()}
         gate, up = (
             half
             for name, size in outputs.items()
-            for half in self._matrix(name, size, config.hidden_size).split(inner)
+            for half in self._matrix(name, size, config.hidden_size).split(own)
         )
         assert config.activation is not None
         return self.backend.pack_gated(gate, up, config.activation, self._bias(outputs))
@@ -157,13 +165,15 @@ class DecoderWeights:
         return self.checkpoint.weight(f"{self._body}{name}.weight", *shape)
 
     def _matrix(self, name: str, outputs: int, inputs: int) -> Weight:
-        return self.checkpoint.matrix(f"{self._body}{name}.weight", outputs, inputs)
+        whole = self.checkpoint.matrix(f"{self._body}{name}.weight", outputs, inputs)
+        return self.shards.cut(name).of(whole)
 
     def _bias(self, outputs: dict[str, int]) -> Tensor | None:
-        sizes = {f"{self._body}{name}.bias": size for name, size in outputs.items()}
-        if not any(name in self.checkpoint for name in sizes):
+        stored = {name: f"{self._body}{name}.bias" for name in outputs}
+        if not any(name in self.checkpoint for name in stored.values()):
             return None
-        return torch.cat([self.checkpoint.weight(name, size) for name, size in sizes.items()])
+        whole = {name: self.checkpoint.weight(stored[name], size) for name, size in outputs.items()}
+        return torch.cat([self.shards.bias(name, bias) for name, bias in whole.items()])
 
     def _table(self, name: str) -> Weight:
         return self.checkpoint.matrix(

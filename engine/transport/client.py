@@ -39,3 +39,6 @@ class EngineClient(ABC):
     @abstractmethod
     def fault(self) -> str | None:
         """Why the engine is dead or stuck; None while it is well. Safe from any thread."""
+
+    def kill(self) -> None:  # noqa: B027
+        """End the engine's process, if it has one: a stuck one may not see this one leave."""

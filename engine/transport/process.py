@@ -96,6 +96,9 @@ class ProcessClient(EngineClient):
         fault: str | None = self._death or self._blockage() or self._status.fault
         return fault
 
+    def kill(self) -> None:
+        self._child.kill()
+
     def shut_down(self) -> None:
         self._death = self._death or "it was closed"
         with self._child:

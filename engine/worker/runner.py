@@ -66,6 +66,18 @@ class Runner:
         views += self._cache.block_views()
         return block_io(views + (self._drafter.cache.block_views() if self._drafter else []))
 
+    @property
+    def launch_error(self) -> Exception | None:
+        """Of a step in flight, which `advance` has yet to return."""
+        return next((each for each in self._launched if isinstance(each, Exception)), None)
+
+    def fault(self) -> str | None:
+        """Why no more steps can run. Only a runner that leads other ranks comes to that."""
+        return None
+
+    def close(self) -> None:
+        """End any other ranks."""
+
     def _try_launch(self, step: Step) -> Callable[[], StepOutput] | Exception:
         try:
             with torch.inference_mode():

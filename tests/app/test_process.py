@@ -44,9 +44,9 @@ def refusal_to_start(*arguments):
 
 
 class Process:
-    def __init__(self, folder, arguments, variables):
+    def __init__(self, folder, arguments, variables, module="tests.app.sabotaged"):
         self._out, self._err = folder / "out", folder / "err"
-        command = [sys.executable, "-m", "tests.app.sabotaged", "serve", *map(str, arguments)]
+        command = [sys.executable, "-m", module, "serve", *map(str, arguments)]
         with self._out.open("w") as out, self._err.open("w") as err:
             self.process = subprocess.Popen(
                 command,

@@ -46,6 +46,8 @@ def run(monkeypatch):
         ("m --max-body-bytes 1M", {"max_body_bytes": 1 << 20}),
         ("m --max-model-len auto", {}),
         ("m --max-model-len -1", {}),
+        ("m -tp 4", {"tensor_parallel_size": 4}),
+        ("m -tp=2", {"tensor_parallel_size": 2}),
         ("m --dtype half", {"dtype": "half"}),
         ("-tp 1 --enable-chunked-prefill m --no-enable-lora --load-format=auto", {}),
         ("m --no-enable_prefix_caching", {"enable_prefix_caching": False}),
@@ -82,7 +84,7 @@ def test_remote_code_is_accepted_with_a_note(run):
 @pytest.mark.parametrize(
     ("line", "status", "said"),
     [
-        ("-tp 4", 1, "--tensor-parallel-size 4 is not supported: a model runs on one device"),
+        ("-pp 4", 1, "--pipeline-parallel-size 4 is not supported: use --tensor-parallel-size"),
         ("--enable-lora --lora-modules a=b c=d -pp 2", 1, "--lora-modules .* --pipeline-parallel"),
         ("--quantization awq", 1, "awq is not supported: use unquantized weights"),
         ("--kv-cache-dtype fp8_e5m2", 1, "use fp8"),

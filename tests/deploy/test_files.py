@@ -70,6 +70,12 @@ def test_each_server_has_a_data_volume_of_its_own():
     assert {"name": "data", "mountPath": folder} in worker["volumeMounts"]
 
 
+def test_a_worker_has_a_gpu_for_each_rank():
+    (worker,) = files.pod("overlays/multi-gpu/workers.yaml")["spec"]["containers"]
+    gpus = worker["resources"]["limits"]["nvidia.com/gpu"]
+    assert {"name": "HEADRACE_TENSOR_PARALLEL_SIZE", "value": str(gpus)} in worker["env"]
+
+
 def test_hadolint():
     run("hadolint", ROOT / "Dockerfile")
 
@@ -86,6 +92,7 @@ def test_compose_config():
         ("base", "headrace:cpu"),
         ("overlays/batches", "headrace:cpu"),
         ("overlays/gpu", "headrace:cuda"),
+        ("overlays/multi-gpu", "headrace:cuda"),
         ("overlays/router", "headrace-router:0.1.0"),
     ],
 )

@@ -204,13 +204,13 @@ class CudaBackend(Backend):
     def compile(self, stack: Stack) -> Stack:
         if not self._buckets:
             return stack
-        graphed = partial(GraphedStack, stack, self._buckets, self.warn)
+        graphed = partial(GraphedStack, stack, self._buckets, self.warn, self.unanimous)
         return self._lora.either(graphed) if self._lora else graphed()
 
     def compile_draw(self, head: Callable[[Tensor], Tensor]) -> DrawTokens:
         if self.paths.graphs != "mixed":
             return super().compile_draw(head)
-        return GraphedDraw(head, self._sampler, self._most_draws, self.warn)
+        return GraphedDraw(head, self._sampler, self._most_draws, self.warn, self.unanimous)
 
     def download(self, tensors: list[Tensor]) -> Callable[[], list[Floats]]:
         return transfer.download(tensors)
@@ -256,6 +256,7 @@ class CudaBackend(Backend):
                 )
                 sampler.shared = False
                 check_sampling(sampler, self.device, vocab)
+            sampler.shared = self.unanimous(sampler.shared)
         return self._samplers[vocab]
 
     def _load(self, *parts: Weight, alternate: bool = False) -> Tensor:

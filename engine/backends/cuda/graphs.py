@@ -60,10 +60,17 @@ def _enough(sizes: tuple[int, ...], needed: int) -> tuple[int, ...]:
 class GraphedStack:
     """A `Stack` that replays padded batches from persistent buffers and runs the rest eagerly."""
 
-    def __init__(self, stack: Stack, buckets: list[Bucket], warn: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        stack: Stack,
+        buckets: list[Bucket],
+        warn: Callable[[str], None],
+        unanimous: Callable[[bool], bool],
+    ) -> None:
         self._stack = stack
         self._buckets = buckets
         self._warn = warn
+        self._unanimous = unanimous
         self._replays: dict[Bucket | None, Step] | None = None
 
     # A capture writes to torch's generator state, and fails outside this mode after one within.
@@ -93,7 +100,7 @@ class GraphedStack:
             attempts.insert(0, (self._buckets, "steps with a prompt run without graphs"))
         for buckets, loss in attempts:
             try:
-                record = recorder(device)
+                record = on_every_rank(recorder(device), self._unanimous)
                 # Smaller graphs then fit in the pool of the larger.
                 return {
                     bucket: record(partial(self._run, self._blank(bucket, groups)))
@@ -125,6 +132,24 @@ class GraphedStack:
 def recorder(device: torch.device) -> Callable[[Step], Step]:
     """Under Triton's interpreter, a replay is a second run from the same buffers."""
     return _Recorder(device).record if device.type == "cuda" else lambda step: step
+
+
+def on_every_rank(
+    record: Callable[[Step], Step], unanimous: Callable[[bool], bool]
+) -> Callable[[Step], Step]:
+    """Fails on all ranks if on any: a replay is padded, and its collectives need others as long."""
+
+    def record_and_vote(step: Step) -> Step:
+        try:
+            replay = record(step)
+        except Exception:
+            unanimous(False)
+            raise
+        if not unanimous(True):
+            raise RuntimeError("another rank could not record a graph")
+        return replay
+
+    return record_and_vote
 
 
 class _Recorder:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headrace.engine.backends.cuda.graphs import Step, recorder
+from headrace.engine.backends.cuda.graphs import Step, on_every_rank, recorder
 from headrace.engine.backends.cuda.kernels.adjustment import adjust_logits
 from headrace.engine.backends.cuda.kernels.sampling import sample_by_row
 from headrace.engine.backends.cuda.kernels.shared_sampling import sample_shared
@@ -65,8 +65,10 @@ class GraphedDraw:
         sampler_for: Callable[[int], Sampler],
         most_rows: int,
         warn: Callable[[str], None],
+        unanimous: Callable[[bool], bool],
     ) -> None:
         self._head, self._sampler_for, self._warn = head, sampler_for, warn
+        self._unanimous = unanimous
         self._sizes = _SIZES[: sum(size < most_rows for size in _SIZES) + 1]
         self._replays: dict[tuple[int, Cuts, bool], Step] | None = None
 
@@ -111,7 +113,7 @@ class GraphedDraw:
         self._previous = hidden.new_zeros(_SIZES[-1], 1, dtype=torch.float32)
         self._result = hidden.new_zeros(self._sizes[-1] * _MOST_COLUMNS, dtype=torch.float32)
         try:
-            record = recorder(hidden.device)
+            record = on_every_rank(recorder(hidden.device), self._unanimous)
             self._replays = {
                 key: record(
                     partial(self._run, self._hidden[: key[0]], self._blank(*key), self._previous)

@@ -1,0 +1,142 @@
+"""Rank 0, in the engine's own process: it starts the others, and sends them what it runs."""
+
+import pickle
+import sys
+import tempfile
+import weakref
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+
+from headrace.engine.backends.base import Backend
+from headrace.engine.backends.cpu.threads import default_threads
+from headrace.engine.backends.parallel.group import RankGroup
+from headrace.engine.backends.parallel.shard import Shard
+from headrace.engine.core.ranks.blocks import GatheredBlocks
+from headrace.engine.core.ranks.follower import (
+    advance_or_raise,
+    describe_failure,
+    describe_kernels,
+    sharded,
+)
+from headrace.engine.core.ranks.processes import RankProcesses
+from headrace.engine.core.startup import Runtime, start_runtime
+from headrace.engine.errors import GenerationError, StartupError
+from headrace.engine.models.base import Model
+from headrace.engine.models.loader import load_model, vet_model
+from headrace.engine.options import EngineOptions
+from headrace.engine.worker.block_io import BlockIO
+from headrace.engine.worker.runner import Runner
+from headrace.engine.worker.step import Step, StepOutput
+
+_CLOSED = "it was closed"
+
+
+def start_ranks(
+    options: EngineOptions, model: Model | None, on_loaded: Callable[[Path], None] | None
+) -> Runtime:
+    """`start_runtime` on every rank. Each takes the same trial steps, so none has to be sent."""
+    if model is not None:
+        raise StartupError("tensor parallelism loads the model itself: give its name or folder")
+    if sys.platform != "linux":
+        raise StartupError("tensor parallelism needs Linux")
+    size, starting = options.tensor_parallel_size, _Starting()
+    own = replace(options, threads=max(1, (options.threads or default_threads()) // size))
+    try:
+        runtime = start_runtime(own, None, on_loaded, starting.load)
+    except Exception as error:
+        if starting.ranks is None:
+            raise
+        raise StartupError(starting.ranks.blame(describe_failure(0, error))) from error
+    assert starting.ranks
+    facts, limits = runtime.description.backend, runtime.description.limits
+    facts, limits = (
+        replace(facts, ranks=size),
+        replace(limits, cache_bytes=size * limits.cache_bytes),
+    )
+    return replace(
+        runtime,
+        description=replace(runtime.description, backend=facts, limits=limits),
+        runner=cast(Runner, LeadingRunner(runtime.runner, starting.ranks)),
+    )
+
+
+class LeadingRunner:
+    """Stands in for rank 0's `Runner`. A step that fails on any rank ends them all."""
+
+    def __init__(self, runner: Runner, ranks: RankProcesses) -> None:
+        self._runner = runner
+        self._ranks = ranks
+        self._advances = 0
+        weakref.finalize(self, ranks.stop, _CLOSED)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._runner, name)
+
+    def advance(self, step: Step | None) -> StepOutput | Exception | None:
+        ranks, output, cause = self._ranks, None, None
+        if not ranks.fault:
+            try:
+                with ranks.timing("a step"):
+                    _send(ranks, step)
+                    output = advance_or_raise(self._runner, step)
+                self._advances += 1
+            except Exception as error:
+                ranks.blame(describe_failure(0, error))
+                cause = error
+        if not ranks.fault:  # an aborted NCCL collective raises nothing, and leaves garbage
+            return output
+        failure = GenerationError(f"the engine has stopped: {ranks.fault}")
+        failure.__cause__ = cause
+        return failure
+
+    def block_io(self) -> BlockIO:
+        return GatheredBlocks(self._runner.block_io(), self._ranks, lambda: self._advances)
+
+    def fault(self) -> str | None:
+        return self._ranks.fault
+
+    def close(self) -> None:
+        self._ranks.stop(_CLOSED)
+
+
+class _Starting:
+    ranks: RankProcesses | None = None
+
+    def load(self, options: EngineOptions, local: Backend) -> Model:
+        size = options.tensor_parallel_size
+        devices = _devices(local.device, size)
+        checkpoint = vet_model(options, local)
+        ranks = self.ranks = RankProcesses(size - 1, options.step_timeout)
+        for rank, connection in enumerate(ranks.connections, 1):
+            connection.send((rank, replace(options, device=devices[rank])))
+        _ = checkpoint.tensors  # downloaded once, while the others start
+        own = describe_kernels(local)
+        for rank, theirs in enumerate(ranks.greetings(), 1):
+            if theirs != own:
+                raise StartupError(f"ranks must be alike, but 0 runs {own} and {rank} {theirs}")
+        with tempfile.TemporaryDirectory(prefix="headrace-ranks-") as folder:
+            _send(ranks, Path(folder))
+            group = RankGroup(Shard(0, size), local.device, Path(folder))
+        ranks.on_fault = group.abort
+        return load_model(options, sharded(local, group))
+
+
+def _devices(first: torch.device, size: int) -> list[str]:
+    if first.type == "cpu":
+        return ["cpu"] * size
+    if first.index + size > (present := torch.cuda.device_count()):
+        raise StartupError(
+            f"tensor_parallel_size {size} needs {size} GPUs from {first} on, "
+            f"and torch sees {present} in all"
+        )
+    return [f"cuda:{first.index + rank}" for rank in range(size)]
+
+
+def _send(ranks: RankProcesses, message: object) -> None:
+    pickled = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    for connection in ranks.connections:
+        connection.send_bytes(pickled)

@@ -1,0 +1,17 @@
+import pytest
+import torch
+
+from tests.parallel.threads import use_threads
+
+
+@pytest.fixture(autouse=True)
+def _restore_threads():
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def followers(monkeypatch):
+    """Ranks are threads, and this lists the runners of those after the first."""
+    return use_threads(monkeypatch)
