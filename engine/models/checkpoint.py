@@ -4,19 +4,29 @@ import json
 import math
 import re
 import tempfile
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 import transformers
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from headrace.engine.backends.quantized import Weight
+from headrace.engine.backends.quantized import QuantizedWeight, Weight
 from headrace.engine.errors import StartupError
 from headrace.engine.models.config import find_model_config
 from headrace.engine.models.hub import Repository, one_line, read_json, weight_files
 from headrace.engine.models.overrides import SAMPLING_KEYS, settle_config
+from headrace.engine.models.quantization.base import Entry, Format, Tensors
+from headrace.engine.models.quantization.files import OpenFiles
+from headrace.engine.models.quantization.formats import (
+    find_entries,
+    format_beside,
+    read_format,
+    take_quantization,
+)
 from headrace.engine.models.tokenizer import Tokenizer
 from headrace.engine.options import EngineOptions
 
@@ -34,8 +44,10 @@ class Checkpoint:
     """The weights are downloaded when the first is read, so every earlier refusal spares that.
 
     Their names and shapes are known from the start. `vocab_size` pads or trims the token tables.
+    A quantized weight's tensors appear as one, under its name in an ordinary checkpoint.
     """
 
+    quantized: Mapping[str, Entry] = {}
     precision: str | None = None  # both as in `ModelInfo`
     warnings: tuple[str, ...] = ()
 
@@ -45,14 +57,19 @@ class Checkpoint:
         self.folder = self._repository.locate(
             self._read_config, with_tokenizer=not options.tokenizer
         )
-        self.config = self._read_config(self.folder)
+        self.config, format = self._read_config(self.folder)
         self._absent = False  # some weights are still on the hub
         self._stored: dict[str, Stored] = {}
         for name in weight_files(self.folder):
             self._stored |= self._read_header(name)
+        if format := format or format_beside(self.folder, self._stored):
+            self._gather_quantized(format)
         for name, stored in self._stored.items():
-            if name.endswith("weight") and stored.dtype not in _FLOAT_TYPES:
-                raise StartupError(f"{name} is quantized ({stored.dtype}): use unquantized weights")
+            is_weight = name.endswith(("weight", "weight_packed")) or stored.dtype.startswith("F8")
+            if is_weight and stored.dtype not in _FLOAT_TYPES and name not in self.quantized:
+                raise StartupError(
+                    f"{name} is quantized ({stored.dtype}), but config.json does not say how"
+                )
         if self._absent and not options.tokenizer:
             Tokenizer(self.folder)  # raises now, if it is ever going to
         if vocab_size:
@@ -76,6 +93,8 @@ class Checkpoint:
 
     def __getitem__(self, name: str) -> Tensor:
         stored = self.tensors[name]
+        if name in self.quantized:
+            return self._read_quantized(name).dequantize().reshape(stored.shape)
         tensor = read_tensor(stored.path, name)
         if tensor.shape != stored.shape:  # a token table that has been resized
             whole, tensor = tensor, tensor.new_zeros(stored.shape)
@@ -84,17 +103,26 @@ class Checkpoint:
 
     def weight(self, name: str, *shape: int) -> Tensor:
         """A view of the file, checked against what the configuration implies."""
-        if (stored := self._stored.get(name)) is None:
-            raise StartupError(f"the checkpoint has no weight named {name}")
-        if stored.shape != shape:
-            raise StartupError(
-                f"{name} has the shape {list(stored.shape)}, but config.json implies {list(shape)}"
-            )
+        self._check_shape(name, shape)
         return self[name]
 
     def matrix(self, name: str, outputs: int, inputs: int) -> Weight:
         """As `weight`, for what a backend packs: a quantized one comes in one of our layouts."""
-        return self.weight(name, outputs, inputs)
+        if name not in self.quantized:
+            return self.weight(name, outputs, inputs)
+        self._check_shape(name, (outputs, inputs))
+        return self._read_quantized(name)
+
+    def matrices(
+        self, name: str, count: int, outputs: int, inputs: int, *, transposed: bool = False
+    ) -> Sequence[Weight]:
+        """As `matrix`, for stacked experts. If `transposed`, they are stored inputs first."""
+        shape = (count, inputs, outputs) if transposed else (count, outputs, inputs)
+        if name not in self.quantized:
+            stacked = self.weight(name, *shape)
+            return (stacked.mT if transposed else stacked).unbind()
+        self._check_shape(name, shape)
+        return self._read_quantized(name, transposed=transposed).split(outputs)
 
     def pretrained_config(self, **options: Any) -> Any:
         """`config` as transformers' class. Only reading a file does all of its conversions."""
@@ -105,10 +133,11 @@ class Checkpoint:
             )
 
     def loaded_bytes(self, itemsize: int) -> int:
-        """With floats of this size. Bytes, as of MXFP4, stay as they are."""
-        return sum(
+        """With floats of this size. Quantized weights, and bytes as of MXFP4, stay as they are."""
+        return sum(entry.nbytes for entry in self.quantized.values()) + sum(
             math.prod(stored.shape) * (1 if stored.dtype == "U8" else itemsize)
-            for stored in self._stored.values()
+            for name, stored in self._stored.items()
+            if name not in self.quantized
         )
 
     def eos_token_ids(self) -> frozenset[int]:
@@ -123,20 +152,43 @@ class Checkpoint:
         generation = read_json(self.folder / "generation_config.json")
         return {key: generation[key] for key in SAMPLING_KEYS if generation.get(key) is not None}
 
-    def _read_config(self, folder: Path) -> dict[str, Any]:
+    def _read_config(self, folder: Path) -> tuple[dict[str, Any], Format | None]:
         stored = read_json(folder / "config.json")
         config = settle_config(stored, self._overrides) if isinstance(stored, dict) else {}
         if "model_type" not in config:
             raise StartupError(f"{folder} has no config.json that names a model_type")
-        text = config.get("text_config") or {}
-        if scheme := config.get("quantization_config") or text.get("quantization_config"):
-            method = scheme.get("quant_method", "an unnamed method")
-            is_gpt_oss = method == "mxfp4" and config["model_type"] == "gpt_oss"
-            if not (is_gpt_oss and find_model_config(config)):  # only the tuned path reads it
-                raise StartupError(
-                    f"the checkpoint is quantized with {method}: use unquantized weights"
-                )
-        return config
+        if (stated := take_quantization(config)) is None:
+            return config, None
+        is_mxfp4 = isinstance(stated, dict) and stated.get("quant_method") == "mxfp4"
+        if is_mxfp4 and config["model_type"] == "gpt_oss" and find_model_config(config):
+            return config, None  # only the tuned path reads it, and by its tensors' names
+        return config, read_format(stated)
+
+    def _gather_quantized(self, format: Format) -> None:
+        paths = {name: stored.path for name, stored in self._stored.items()}
+        tensors = Tensors(self._stored, OpenFiles(paths).read)
+        self.quantized = find_entries(format, tensors)
+        self.precision = format.name if self.quantized else None
+        self._stored = {name: self._stored[name] for name in paths if name not in tensors.used}
+        for name, entry in self.quantized.items():
+            self._stored[name] = Stored(self.folder, entry.shape, format.name)
+
+    def _read_quantized(self, name: str, *, transposed: bool = False) -> QuantizedWeight:
+        entry, shape = self.quantized[name], self.tensors[name].shape
+        if transposed and entry.read_transposed:
+            return entry.read_transposed()
+        weight = entry.read()
+        if shape != entry.shape:  # a token table that has been resized
+            return weight[torch.arange(shape[0]).clamp(max=len(weight) - 1)]
+        return weight
+
+    def _check_shape(self, name: str, shape: tuple[int, ...]) -> None:
+        if (stored := self._stored.get(name)) is None:
+            raise StartupError(f"the checkpoint has no weight named {name}")
+        if stored.shape != shape:
+            raise StartupError(
+                f"{name} has the shape {list(stored.shape)}, but config.json implies {list(shape)}"
+            )
 
     def _read_header(self, name: str) -> dict[str, Stored]:
         path = self.folder / name

@@ -1,6 +1,7 @@
 """Reads one layer's mixture of experts, in each layout that checkpoints have for it."""
 
 from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -19,6 +20,8 @@ _STACKED = (
     ("experts.gate_up_proj", "experts.down_proj"),
     ("input_linear.weight", "output_linear.weight"),
 )
+
+_Rows = TypeVar("_Rows", Tensor, Weight)
 
 Reader = Callable[[int], tuple[Weight, Weight, Weight]]
 """An expert's gate [I, H], up [I, H] and down [H, I], by its number."""
@@ -73,11 +76,9 @@ def _stacked(checkpoint: Checkpoint, config: ModelConfig, gate_up: str, down: st
     count, hidden, inner = config.experts, config.hidden_size, config.expert_size
     # gpt-oss keeps inputs first, and so did Qwen3-VL once. The two cannot both be square.
     shapes = [checkpoint.tensors[name].shape for name in (gate_up, down) if name in checkpoint]
-    if shapes == [(count, hidden, 2 * inner), (count, inner, hidden)]:
-        first, second = checkpoint[gate_up].mT, checkpoint[down].mT
-    else:
-        first = checkpoint.weight(gate_up, count, 2 * inner, hidden)
-        second = checkpoint.weight(down, count, hidden, inner)
+    transposed = shapes == [(count, hidden, 2 * inner), (count, inner, hidden)]
+    first = checkpoint.matrices(gate_up, count, 2 * inner, hidden, transposed=transposed)
+    second = checkpoint.matrices(down, count, hidden, inner, transposed=transposed)
     return lambda number: (*_split(first[number], config), second[number])
 
 
@@ -95,7 +96,7 @@ def _mxfp4(checkpoint: Checkpoint, config: ModelConfig, gate_up: str, down: str)
     return lambda number: (*_split(first(number), config), second(number))
 
 
-def _split(gate_up: Tensor, config: ModelConfig) -> tuple[Tensor, Tensor]:
+def _split(gate_up: _Rows, config: ModelConfig) -> tuple[_Rows, _Rows]:
     if config.family.interleaves_gate:
         return gate_up[::2], gate_up[1::2]
     return gate_up[: config.expert_size], gate_up[config.expert_size :]

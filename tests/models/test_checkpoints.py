@@ -77,9 +77,9 @@ def test_a_repository_in_another_format(hub, folder):
     assert "pytorch_model.bin" not in hub.asked
 
 
-def test_a_quantized_checkpoint_is_refused_before_its_weights_are_fetched(hub, folder):
-    edit_config(folder, quantization_config={"quant_method": "awq"})
-    assert "quantized with awq" in refusal("owner/model")
+def test_a_scheme_that_we_lack_is_refused_before_its_weights_are_fetched(hub, folder):
+    edit_config(folder, quantization_config={"quant_method": "hqq"})
+    assert "quantized with hqq" in refusal("owner/model")
     assert set(hub.asked) == {"config.json"}
 
 

@@ -134,7 +134,8 @@ def _load(
     def load(packed: bool) -> tuple[SplitModel, int, bool]:
         # Only eager attention is sure to do all that a model asks for, soft-capping included.
         eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
-        model = load_pretrained(kind, config, checkpoint, **eager)
+        # The survey runs the model before it is packed, and so needs its real weights.
+        model = load_pretrained(kind, config, checkpoint, widen_all=True, **eager)
         survey = Survey(model if packed else model.float(), prompt)
         _drop_towers(model, survey.called)
         split, multiplied = SplitModel(model, survey.called), 0

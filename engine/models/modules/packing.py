@@ -7,7 +7,6 @@ import math
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,8 +15,10 @@ from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging
 
 from headrace.engine.backends.base import Backend, Linear
+from headrace.engine.backends.quantized import dequantize
 from headrace.engine.errors import StartupError
 from headrace.engine.models.checkpoint import Checkpoint
+from headrace.engine.models.modules.stand_ins import StandIns, real_weight
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _ROUTERS = re.compile(r"(^|\.)(gate|router)$")  # a rounded score would choose another expert
@@ -90,34 +91,41 @@ class PackedExperts(nn.Module):
         ]
 
 
-@dataclass(frozen=True)
-class _Unread:
-    """transformers slices each entry of a state dict when its turn comes."""
-
-    checkpoint: Checkpoint
-    name: str
-
-    def __getitem__(self, index: Any) -> Tensor:
-        return self.checkpoint[self.name][index]
-
-
 def load_pretrained(
-    kind: Any, config: Any, checkpoint: Checkpoint, *, unused: str = "$^", **options: Any
+    kind: Any,
+    config: Any,
+    checkpoint: Checkpoint,
+    *,
+    unused: str = "$^",
+    widen_all: bool = False,
+    **options: Any,
 ) -> Any:
     """The model in its stored type, so that its weights are mapped but not yet read.
 
     Weights that match `unused` may be absent. transformers would make any other up at random.
+    Unless `widen_all` is set, quantized weights are zeros until the model is packed.
     """
-    largest = max(checkpoint.tensors.values(), key=lambda stored: math.prod(stored.shape))
+    plain = [
+        stored for name, stored in checkpoint.tensors.items() if name not in checkpoint.quantized
+    ]
+    largest = max(plain, key=lambda stored: math.prod(stored.shape))
+    dtype = _DTYPES.get(largest.dtype, torch.float32)
+    stand_ins = StandIns(checkpoint, dtype, widen_all=widen_all)
+    while True:
+        state = stand_ins.state_dict()
+        model = _from_pretrained(
+            kind, unused, config=config, state_dict=state, dtype=dtype, **options
+        )
+        if stand_ins.settle(model):
+            break
+    checkpoint.warnings = tuple(dict.fromkeys(checkpoint.warnings + stand_ins.warnings))
+    return model
+
+
+def _from_pretrained(kind: Any, unused: str, **options: Any) -> Any:
     with quiet():
         model, report = kind.from_pretrained(
-            None,
-            config=config,
-            state_dict={name: _Unread(checkpoint, name) for name in checkpoint.tensors},
-            dtype=_DTYPES.get(largest.dtype, torch.float32),
-            ignore_mismatched_sizes=True,
-            output_loading_info=True,
-            **options,
+            None, ignore_mismatched_sizes=True, output_loading_info=True, **options
         )
     for name, stored, implied in sorted(report["mismatched_keys"]):
         raise StartupError(
@@ -134,7 +142,7 @@ def pack_tables(model: Any, backend: Backend, keep: Collection[nn.Module] = ()) 
     table = None
     is_plain = type(embedding) is nn.Embedding or hasattr(embedding, "embed_scale")
     if is_plain and embedding not in keep:
-        table = backend.pack(embedding.weight.detach(), lookup=True)
+        table = backend.pack(real_weight(embedding.weight), lookup=True)
         lookup = PackedEmbedding(backend, table)
         scale = getattr(embedding, "embed_scale", 1.0)
         lookup.scale = float(getattr(embedding, "scalar_embed_scale", scale))  # not rounded
@@ -168,12 +176,14 @@ def pack_layers(root: nn.Module, backend: Backend, keep: Collection[nn.Module] =
 def to_float32(root: nn.Module, backend: Backend) -> None:
     for parameter in root.parameters():  # copied, so that nothing still leans on the file
         dtype = torch.float32 if parameter.is_floating_point() else parameter.dtype
-        parameter.data = parameter.data.to(backend.device, dtype, copy=True)
+        parameter.data = dequantize(real_weight(parameter)).to(backend.device, dtype, copy=True)
     root.to(backend.device, torch.float32).eval().requires_grad_(False)
 
 
 def _pack(backend: Backend, weight: Tensor, bias: Tensor | None) -> Linear:
-    return backend.pack(weight.detach().contiguous(), None if bias is None else bias.detach())
+    real = real_weight(weight)
+    real = real.contiguous() if isinstance(real, Tensor) else real
+    return backend.pack(real, None if bias is None else bias.detach())
 
 
 @contextmanager

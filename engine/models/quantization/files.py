@@ -1,0 +1,31 @@
+"""Reads many small tensors from safetensors files."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from safetensors import safe_open
+from torch import Tensor
+
+_MAPPED_BYTES = 256 << 20
+
+
+class OpenFiles:
+    """Opening a file parses its header, which for quantized experts has 100,000 entries.
+
+    So a file stays open for a while. Not for ever: its pages stay mapped for as long.
+    """
+
+    def __init__(self, paths: Mapping[str, Path]) -> None:
+        self._paths = paths
+        self._open: dict[Path, Any] = {}
+        self._bytes = 0
+
+    def read(self, name: str) -> Tensor:
+        if self._bytes > _MAPPED_BYTES:
+            self._open, self._bytes = {}, 0
+        if (file := self._open.get(path := self._paths[name])) is None:
+            file = self._open[path] = safe_open(path, "pt")
+        tensor: Tensor = file.get_tensor(name)
+        self._bytes += tensor.nbytes
+        return tensor

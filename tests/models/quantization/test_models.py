@@ -1,0 +1,140 @@
+"""Quantized checkpoints give the logprobs of their unpacked weights in transformers."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from headrace.engine.backends.reference import QuantizedLinear
+from headrace.engine.errors import StartupError
+from headrace.engine.models.modules import stand_ins
+from headrace.engine.models.modules.packing import PackedLinear
+from tests.models.checks import (
+    GREEDY,
+    assert_agrees,
+    edit_config,
+    load,
+    logprobs_of,
+    prompts,
+    refusal,
+    save_model,
+    start,
+)
+from tests.models.quantization.writers import WRITERS, block_fp8, edit_tensors, save_quantized
+
+MIXTRAL = {"num_local_experts": 3, "num_experts_per_tok": 2}
+QWEN = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+QUICK = ("awq", "gptq-act-order", "fp8-block", "ct-fp8-channel", "ct-w8a8", "ct-w4a16")
+
+
+def assert_serves(folder, model, backend="reference", **options):
+    with start(folder, backend, **options) as engine:
+        for result in engine.generate(prompts()[:2], GREEDY):
+            assert_agrees(result, logprobs_of(model))
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in WRITERS]
+)
+def test_a_dense_model(tmp_path, name):
+    assert_serves(tmp_path, save_quantized(tmp_path, WRITERS[name]))
+
+
+@pytest.mark.parametrize(
+    ("name", "model_type", "settings"),
+    [
+        ("gptq-act-order", "mixtral", MIXTRAL),
+        ("fp8-block", "qwen3_moe", QWEN),
+        ("awq", "qwen2", {"tie_word_embeddings": True}),  # with biases
+        ("ct-w4a16-asymmetric", "phi3", {}),  # with fused projections
+    ],
+)
+def test_other_families(tmp_path, name, model_type, settings):
+    assert_serves(tmp_path, save_quantized(tmp_path, WRITERS[name], model_type, **settings))
+
+
+def test_ignored_modules_and_quantized_tables(tmp_path):
+    writer = WRITERS["ct-w4a16"]
+    special = {"0.self_attn.k_proj": None, "1.mlp.up_proj": None}
+    special |= {"lm_head": writer, "embed_tokens": writer}
+    assert_serves(tmp_path, save_quantized(tmp_path, writer, special=special))
+
+
+@pytest.mark.parametrize("inputs_first", [False, True])
+def test_stacked_experts_in_fp8(tmp_path, inputs_first):
+    model, writer = save_model(tmp_path, "qwen3_moe", **QWEN | {"hidden_size": 96}), block_fp8()
+    model.save_pretrained(tmp_path, save_original_format=False)
+    generator = torch.Generator().manual_seed(0)
+
+    def quantize(tensors):
+        for name, weight in model.named_parameters():
+            if weight.ndim == 3:
+                view = weight.data.mT if inputs_first else weight.data
+                each = [writer.write(*expert.shape, generator) for expert in view]
+                view.copy_(torch.stack([unpacked for _, unpacked in each]))
+                for part, suffix in (("weight", ""), ("weight_scale_inv", "_scale_inv")):
+                    tensors[name + suffix] = torch.stack([stored[part] for stored, _ in each])
+
+    edit_tensors(tmp_path, quantize)
+    edit_config(tmp_path, quantization_config=writer.config)
+    assert isinstance(load(tmp_path).layers[0].experts.down[0], QuantizedLinear)
+    assert_serves(tmp_path, model)
+
+
+def test_a_modules_tensors_in_different_shards_on_the_hub(hub, folder):
+    model = save_quantized(folder, WRITERS["gptq"])
+    tensors = load_file(folder / "model.safetensors")
+    places = {
+        name: f"model-{number % 3}.safetensors" for number, name in enumerate(sorted(tensors))
+    }
+    for file in set(places.values()):
+        save_file({name: t for name, t in tensors.items() if places[name] == file}, folder / file)
+    (folder / "model.safetensors").unlink()
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    assert_serves("owner/model", model)
+
+
+def test_tensors_that_do_not_fit_are_refused_before_they_are_fetched(hub, folder, tmp_path):
+    save_quantized(folder, WRITERS["gptq"])
+    edit_config(folder, quantization_config=WRITERS["gptq"].config | {"group_size": 16})
+    assert "scales has the shape" in refusal("owner/model")
+    assert not list((tmp_path / "cache").rglob("*.safetensors"))
+
+
+def test_a_weight_that_does_not_fit_the_model(tmp_path):
+    save_quantized(tmp_path, WRITERS["awq"])
+    edit_config(tmp_path, intermediate_size=128)
+    assert "gate_proj.weight has the shape [96, 64], but config.json implies" in refusal(tmp_path)
+
+
+def test_a_draft_with_a_quantized_head_of_another_size(tmp_path, tiny_llama):
+    writer = WRITERS["ct-w8a8"]
+    save_quantized(tmp_path, writer, special={"lm_head": writer}, vocab_size=264)
+    with start(tiny_llama, "reference", draft_model=str(tmp_path)) as engine:
+        (drafted,) = engine.generate(prompts()[1:2], GREEDY)
+    with start(tiny_llama, "reference") as engine:
+        (plain,) = engine.generate(prompts()[1:2], GREEDY)
+    assert drafted.outputs[0].token_ids == plain.outputs[0].token_ids
+
+
+def test_transformers_modules_keep_their_linears_packed(tmp_path):
+    writer = WRITERS["ct-w4a16"]
+    model = save_quantized(tmp_path, writer, "phi", special={"lm_head": writer})
+    modules = load(tmp_path)._model.modules()
+    kinds = [type(module.packed) for module in modules if isinstance(module, PackedLinear)]
+    assert kinds == [QuantizedLinear] * 13
+    assert_serves(tmp_path, model)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [("olmoe", QWEN | {"num_key_value_heads": 4}), ("gemma2", {"head_dim": 16})],
+    ids=["experts", "own cache"],
+)
+def test_what_transformers_modules_widen(tmp_path, monkeypatch, model_type, settings):
+    model = save_quantized(tmp_path, WRITERS["awq"], model_type, **settings)
+    assert_serves(tmp_path, model)
+    monkeypatch.setattr(stand_ins, "available_memory", lambda: 1000)
+    with pytest.raises(StartupError, match="widens its quantized weights"):
+        load(tmp_path)
