@@ -2,6 +2,8 @@
 
 from collections import Counter
 from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
 
 from gguf import LlamaFileType
 from torch import Tensor
@@ -14,6 +16,7 @@ from headrace.engine.models.gguf.config import find_architecture, read_config, s
 from headrace.engine.models.gguf.container import Header, read_model
 from headrace.engine.models.gguf.locate import GgufSource
 from headrace.engine.models.gguf.pieces import Piece
+from headrace.engine.models.gguf.remote import read_remote_model
 from headrace.engine.models.gguf.tensors import Gemma4TensorMap, TensorMap
 from headrace.engine.models.gguf.vocabulary import Vocabulary
 from headrace.engine.models.overrides import settle_config
@@ -27,11 +30,13 @@ class GgufCheckpoint(Checkpoint):
     """`folder` is the first split, which holds what a folder's small files would."""
 
     def __init__(self, source: GgufSource, options: EngineOptions, vocab_size: int | None) -> None:
-        self._with_tokenizer = not options.tokenizer
-        self.folder = source.fetch(self._vet)
-        self._header = header = read_model(self.folder)
-        self._vet(header)
+        self._source, (first, repository) = source, source
+        header = read_remote_model(repository, first) if repository else read_model(Path(first))
+        self._header, self.folder, self._absent = header, header.path, repository is not None
         architecture, metadata = find_architecture(header)
+        _check_types(header)
+        if not options.tokenizer:
+            Vocabulary(header).check()
         self.config = settle_config(read_config(architecture, metadata), options.hf_overrides or {})
         if (config := find_model_config(self.config)) is None:
             raise header.error("runs only on the tuned path, which hf_overrides has left")
@@ -42,7 +47,6 @@ class GgufCheckpoint(Checkpoint):
         self._pieces = tensor_map.build(range(config.layers, metadata.size("block_count")))
         if vocab_size:
             self._resize_vocabulary(vocab_size)
-        self._absent = False
         self._stored = {
             name: Stored(piece.tensor.path, piece.shape, piece.tensor.type.name)
             for name, piece in self._pieces.items()
@@ -50,15 +54,21 @@ class GgufCheckpoint(Checkpoint):
         self.precision = self._precision()
         self.warnings = self._widening()
         if metadata.unread:
-            unread = sorted(f"{metadata.architecture}.{key}" for key in metadata.unread)
+            names = sorted(f"{metadata.architecture}.{key}" for key in metadata.unread)
+            unread = "".join(filter(str.isprintable, ", ".join(names)))
             self.warnings += (f"These settings of the GGUF file are ignored: {unread}.",)
 
+    @cached_property
+    def tensors(self) -> dict[str, Stored]:
+        self._download()
+        return self._stored
+
     def __getitem__(self, name: str) -> Tensor:
-        return self._pieces[name].values()
+        return self._piece(name).values()
 
     def matrix(self, name: str, outputs: int, inputs: int) -> Weight:
         if name in self and self._stored[name].shape == (outputs, inputs):
-            return self._pieces[name].matrix()
+            return self._piece(name).matrix()
         return self.weight(name, outputs, inputs)  # which raises
 
     def loaded_bytes(self, itemsize: int) -> int:
@@ -70,14 +80,16 @@ class GgufCheckpoint(Checkpoint):
     def sampling_defaults(self) -> dict[str, float]:
         return sampling_defaults(self._header)
 
-    def _vet(self, header: Header) -> None:
-        find_architecture(header)
-        for tensor in header.tensors.values():
-            if not blocks.is_readable(tensor.type):
-                kind = tensor.type.name
-                raise header.error(f"has {tensor.name!r} in {kind}, which gguf cannot unpack")
-        if self._with_tokenizer:
-            Vocabulary(header).check()
+    def _download(self) -> None:
+        if self._absent and (repository := self._source.repository):
+            repository.download(self._source.first)
+            if not all(piece.tensor.path.exists() for piece in self._pieces.values()):
+                raise self._header.error("changed on the hub during its download: start again")
+            self._absent = False
+
+    def _piece(self, name: str) -> Piece:
+        self._download()
+        return self._pieces[name]
 
     def _resize_vocabulary(self, size: int) -> None:
         self.config["vocab_size"] = size
@@ -107,3 +119,10 @@ class GgufCheckpoint(Checkpoint):
             f"The GGUF file's {kinds} weights, {share:.0%} of all, are widened to floats, which "
             "take more memory and time. Q4_0, Q4_K_M, Q5_K_M, Q6_K and Q8_0 files stay packed.",
         )
+
+
+def _check_types(header: Header) -> None:
+    for tensor in header.tensors.values():
+        if not blocks.is_readable(tensor.type):
+            kind = tensor.type.name
+            raise header.error(f"has {tensor.name!r} in {kind}, which gguf cannot unpack")

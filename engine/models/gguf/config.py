@@ -73,7 +73,7 @@ class Metadata:
             return None
         if tensor.shape != (count,):
             raise self.header.error(f"has {tensor.shape[-1]} values in {name}, and not {count}")
-        values: list[float] = quants.dequantize(tensor.map(), tensor.type)[0].tolist()
+        values: list[float] = quants.dequantize(self.header.read(tensor), tensor.type)[0].tolist()
         return values
 
     def unusable(self, key: str) -> Exception:

@@ -2,8 +2,8 @@
 
 import math
 import struct
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal
@@ -56,28 +56,33 @@ class TensorInfo:
 @dataclass(frozen=True)
 class Header:
     label: str  # the file, as messages name it
+    path: Path
+    size: int  # of the whole file
     metadata: dict[str, Any]
     tensors: dict[str, TensorInfo]
+    read: Callable[[TensorInfo], Bytes] = TensorInfo.map  # which works before a download too
 
     def error(self, complaint: str) -> StartupError:
         return StartupError(f"{self.label} {complaint}")
 
 
 def read_model(first: Path) -> Header:
+    return join_splits([read_header(first.with_name(name)) for name in splits_of(first.name)])
+
+
+def join_splits(headers: Sequence[Header]) -> Header:
     """The first split's metadata and the tensors of all, each known to lie inside its file."""
-    paths = [first.with_name(name) for name in splits_of(first.name)]
-    headers = [read_header(path) for path in paths]
     tensors: dict[str, TensorInfo] = {}
-    for number, (path, header) in enumerate(zip(paths, headers, strict=True)):
-        _check_place(header, number, len(paths))
-        _check_extents(header, path.stat().st_size)
+    for number, header in enumerate(headers):
+        _check_place(header, number, len(headers))
+        _check_extents(header)
         if repeated := tensors.keys() & header.tensors.keys():
             raise header.error(f"repeats the tensor {min(repeated)!r} of an earlier split")
         tensors |= header.tensors
     for header in headers:
         if (stated := header.metadata.get("split.tensors.count", len(tensors))) != len(tensors):
             raise header.error(f"is from a set of {stated} tensors, but these have {len(tensors)}")
-    return Header(headers[0].label, headers[0].metadata, tensors)
+    return replace(headers[0], tensors=tensors)
 
 
 def read_header(path: Path, label: str | None = None) -> Header:
@@ -100,7 +105,7 @@ def read_header(path: Path, label: str | None = None) -> Header:
         raise CutShortError(f"{label} is corrupt or cut short: it ends in its header") from error
     except (ValueError, KeyError, OverflowError) as error:
         raise StartupError(f"{label} cannot be read as GGUF: {one_line(error)}") from error
-    return Header(label, metadata, reader.table)
+    return Header(label, path, len(reader.data), metadata, reader.table)
 
 
 def _check_place(header: Header, number: int, count: int) -> None:
@@ -113,13 +118,13 @@ def _check_place(header: Header, number: int, count: int) -> None:
         )
 
 
-def _check_extents(header: Header, size: int) -> None:
+def _check_extents(header: Header) -> None:
     in_order = sorted(header.tensors.values(), key=lambda tensor: tensor.offset)
     for before, after in pairwise(in_order):
         if before.end > after.offset:
             raise header.error(f"is corrupt: {before.name!r} runs into {after.name!r}")
-    if in_order and (end := in_order[-1].end) > size:
-        raise CutShortError(f"{header.label} is cut short: it has {size} bytes of {end}")
+    if in_order and (end := in_order[-1].end) > header.size:
+        raise CutShortError(f"{header.label} is cut short: it has {header.size} bytes of {end}")
 
 
 class _Reader(GGUFReader):

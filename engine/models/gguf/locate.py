@@ -2,15 +2,13 @@
 
 import os
 import re
-import tempfile
-from collections.abc import Callable
+from collections.abc import Generator
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 from huggingface_hub import HfApi, get_session, hf_hub_download, hf_hub_url, snapshot_download
-from huggingface_hub.errors import HFValidationError
+from huggingface_hub.errors import HFValidationError, OfflineModeIsEnabled, RemoteEntryNotFoundError
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
 from headrace.engine.errors import StartupError
@@ -23,24 +21,20 @@ from headrace.engine.models.gguf.naming import (
 )
 from headrace.engine.models.hub import INDEX, WEIGHTS, Repository, announce
 
-if TYPE_CHECKING:
-    from headrace.engine.models.gguf.container import Header
-
-Vet = Callable[["Header"], object]
-
 _ON_THE_HUB = re.compile(r"(\w[\w.-]*/[\w.-]+)(?::([\w.-]+)|/(.+\.gguf))?", re.IGNORECASE)
-_LARGEST_HEADER = 1 << 27  # bytes; ten times Gemma's
 _LISTING_TIMEOUT = 10.0
 
 
-@dataclass(frozen=True)
-class GgufSource:
-    name: str  # of the first split: a path, or a file of `repository`
-    repository: "_GgufRepository | None" = None
+class GgufSource(NamedTuple):
+    first: str  # split: a path, or a file of `repository` that is yet to be downloaded
+    repository: "GgufRepository | None" = None
 
-    def fetch(self, vet: Vet) -> Path:
-        """The first split, beside the rest. `vet` sees its header before any is downloaded."""
-        return self.repository.fetch(self.name, vet) if self.repository else Path(self.name)
+
+class RemoteFile(NamedTuple):
+    name: str
+    commit: str
+    size: int
+    path: Path  # where a download puts it
 
 
 def find_gguf(name: str, revision: str | None, cache: Path | None) -> GgufSource | None:
@@ -57,9 +51,9 @@ def find_gguf(name: str, revision: str | None, cache: Path | None) -> GgufSource
         raise StartupError(f"{name} is missing")
     if not match:
         return None
-    repository = _GgufRepository(match[1], revision, cache)
+    repository = GgufRepository(match[1], revision, cache)
     file = splits_of(match[3])[0] if match[3] else repository.choose(match[2])
-    return GgufSource(file, repository) if file else None
+    return repository.source(file) if file else None
 
 
 def _in_folder(folder: Path, tag: str | None) -> GgufSource | None:
@@ -89,7 +83,7 @@ def _has_safetensors(folder: Path) -> bool:
     return (folder / WEIGHTS).exists() or (folder / INDEX).exists()
 
 
-class _GgufRepository(Repository):
+class GgufRepository(Repository):
     def choose(self, tag: str | None) -> str | None:
         """Without a tag, safetensors come first, and a hub that lists nothing may have those."""
         snapshot = self._snapshot()
@@ -111,20 +105,46 @@ class _GgufRepository(Repository):
             return None
         return _choose(self.name, models, tag)
 
-    def fetch(self, first: str, vet: Vet) -> Path:
-        names = splits_of(first)
-        with self._explaining(first):
-            if (snapshot := self._snapshot()) and all((snapshot / n).exists() for n in names):
-                return snapshot / first
-            vet(self._read_start(first))
-            revision = self.revision
-            for number, name in enumerate(names, 1):
-                announce(f"Downloading {name} ({number} of {len(names)})")
-                with self._explaining(name):
-                    path = hf_hub_download(self.name, name, revision=revision, cache_dir=self.cache)
-                folder = Path(path).parents[name.count("/")]
-                revision = folder.name  # the commit, so that all splits are of one
-        return folder / first
+    def source(self, first: str) -> GgufSource:
+        snapshot = self._snapshot()
+        if snapshot and all((snapshot / name).exists() for name in splits_of(first)):
+            return GgufSource(str(snapshot / first))
+        return GgufSource(first, self)
+
+    def describe(self, name: str) -> RemoteFile:
+        with self._explaining(name):
+            plan = hf_hub_download(
+                self.name, name, revision=self.revision, cache_dir=self.cache, dry_run=True
+            )
+        return RemoteFile(name, plan.commit_hash, plan.file_size, Path(plan.local_path))
+
+    def stream(self, file: RemoteFile, start: int, stop: int) -> Generator[bytes, None, None]:
+        """These bytes of it, from a mirror that ignores a Range too."""
+        url = hf_hub_url(self.name, file.name, revision=file.commit)
+        headers = build_hf_headers() | {"Range": f"bytes={start}-{min(stop, file.size) - 1}"}
+        with (
+            self._explaining(file.name),
+            get_session().stream("GET", url, headers=headers, timeout=60) as response,
+        ):
+            hf_raise_for_status(response)
+            at = start if response.status_code == 206 else 0
+            for piece in response.iter_bytes():
+                yield piece[max(start - at, 0) : stop - at]
+                if (at := at + len(piece)) >= stop:
+                    break
+
+    def download(self, first: str) -> None:
+        for number, name in enumerate(names := splits_of(first), 1):
+            announce(f"Downloading {name} ({number} of {len(names)})")
+            with self._explaining(name):
+                hf_hub_download(self.name, name, revision=self.revision, cache_dir=self.cache)
+
+    def _explain(self, error: Exception, first: str) -> str:
+        if isinstance(error, RemoteEntryNotFoundError):
+            return f"{self.name} has no {first}"
+        if isinstance(error, OfflineModeIsEnabled):
+            return f"{self.name} is not cached, and the hub cannot be reached: it is set offline"
+        return super()._explain(error, first)
 
     def _snapshot(self) -> Path | None:
         with suppress(OSError, HFValidationError):
@@ -143,24 +163,3 @@ class _GgufRepository(Repository):
         with self._explaining():
             info = HfApi().model_info(self.name, revision=self.revision, timeout=_LISTING_TIMEOUT)
         return [file.rfilename for file in info.siblings or ()]
-
-    def _read_start(self, name: str) -> "Header":
-        """A header does not state its length, so it is tried at each doubling."""
-        from headrace.engine.models.gguf.container import CutShortError, read_header
-
-        url, label = hf_hub_url(self.name, name, revision=self.revision), f"{self.name}/{name}"
-        headers, enough = build_hf_headers() | {"Range": f"bytes=0-{_LARGEST_HEADER}"}, 1 << 20
-        with (
-            tempfile.NamedTemporaryFile(buffering=0) as start,
-            get_session().stream("GET", url, headers=headers, timeout=60) as response,
-        ):
-            hf_raise_for_status(response)
-            for piece in response.iter_bytes():
-                start.write(piece)
-                if start.tell() > _LARGEST_HEADER:
-                    break
-                if start.tell() >= enough:
-                    enough *= 2
-                    with suppress(CutShortError):
-                        return read_header(Path(start.name), label)
-            return read_header(Path(start.name), label)

@@ -32,4 +32,8 @@ def models_among(names: Iterable[str]) -> list[str]:
 def with_tag(models: Iterable[str], tag: str) -> list[str]:
     """The tag as a whole word, so that F16 is not BF16, nor Q6_K Q6_K_L. The plainest is first."""
     word = re.compile(rf"(^|[-._/]){re.escape(tag)}[-./]", re.IGNORECASE)
-    return sorted(filter(word.search, models), key=lambda name: len(_SPLIT.sub(r"\1\4", name)))
+    return sorted(filter(word.search, models), key=_stem_length)
+
+
+def _stem_length(name: str) -> int:
+    return len(_SPLIT.sub(r"\1\4", PurePosixPath(name).name))
