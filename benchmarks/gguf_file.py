@@ -49,7 +49,7 @@ MOST_SECONDS = 8.0
 def run_llama(options: argparse.Namespace, tool: str, text: str, *arguments: str) -> str:
     with tempfile.NamedTemporaryFile(buffering=0) as prompt:
         prompt.write(text.encode())
-        program = Path(options.llama_bin, tool)
+        program = str(Path(options.llama_bin, tool))
         command = [program, "-m", options.file, "-f", prompt.name, "--no-escape", *arguments]
         done = subprocess.run(command, capture_output=True, check=True)
     return (done.stdout + b"\n" + done.stderr).decode(errors="replace")

@@ -116,6 +116,8 @@ class GgufRepository(Repository):
             plan = hf_hub_download(
                 self.name, name, revision=self.revision, cache_dir=self.cache, dry_run=True
             )
+        if plan.file_size is None:
+            raise StartupError(f"the hub does not say how large {name} of {self.name} is")
         return RemoteFile(name, plan.commit_hash, plan.file_size, Path(plan.local_path))
 
     def stream(self, file: RemoteFile, start: int, stop: int) -> Generator[bytes, None, None]:
