@@ -5,7 +5,8 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from headrace.engine.errors import StartupError
 
-Section = Literal["Server", "Device", "Batching", "Decoding", "Access", "Limits"]  # of --help
+# The headings of --help, in order.
+Section = Literal["Server", "Device", "Batching", "Cache", "Decoding", "Access", "Limits"]
 _Value = TypeVar("_Value")
 
 

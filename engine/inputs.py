@@ -33,3 +33,4 @@ class Caller:
     max_wait: float | None = None  # seconds to the first token; can only tighten the engine's
     background: bool = False  # runs in spare capacity only, and is never refused for load
     arrived_at: float | None = None  # by `time.monotonic`; the wait counts from then, or from now
+    kv_ticket: str = ""  # with which a decode worker fetches the prompt's blocks

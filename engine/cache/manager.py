@@ -84,6 +84,13 @@ class KVCacheManager:
         self._grow(context, ends)
         return True
 
+    def keep(self, context: Context, prefix: CachedPrefix) -> None:
+        """Let a context that will not run hold its prefix, until the blocks are needed."""
+        context.tables = prefix.tables
+        for table in prefix.tables:
+            self.pool.hold(table.held)
+        self.idle[context] = None
+
     def blocks_missing(self, context: Context, start: int, end: int) -> int:
         """How many blocks `extend` would take."""
         if end <= context.writable:

@@ -75,6 +75,8 @@ class Admission:
         self._survey_running()
         for sequence in sequences:
             sequence.expected_hits = self._queues.cache.prefixes.expected_hits(sequence.context)
+            if restorer := self._queues.restorer:
+                sequence.expected_hits += restorer.spared_tokens(sequence, sequence.expected_hits)
         demands = [self._queues.estimator.estimate(sequence) for sequence in sequences]
         if demands:
             service = sum(map(self._service_seconds, demands))

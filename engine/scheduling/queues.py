@@ -11,6 +11,7 @@ from headrace.engine.cache.manager import KVCacheManager
 from headrace.engine.cache.prefix_index import NO_PREFIX, CachedPrefix
 from headrace.engine.scheduling.demand import DemandEstimator
 from headrace.engine.scheduling.fairness import Tenant, Tenants
+from headrace.engine.scheduling.restoring import PrefixRestorer
 from headrace.engine.scheduling.sequence import Request, Sequence
 
 Measure = Callable[[Iterable[Sequence]], int]
@@ -41,6 +42,7 @@ class SequenceQueues:
         self.free_places = places
         self.tenants = Tenants()  # with live work
         self.background = Tenants()  # with work that gives way to all of theirs
+        self.restorer: PrefixRestorer | None = None
         self.steps_in_flight = 0
         self.must_drain = False  # a preemption is waiting for the steps in flight to end
         self.preemptions = 0
@@ -112,7 +114,7 @@ class SequenceQueues:
             sequence = tenant.waiting[turn.cursor]
             fits = self._claim_places(sequence, turn)
             prefix = self._cached_prefix(sequence) if fits else NO_PREFIX
-            if fits and _prefix_is_coming(sequence.context, prefix, computing(tenant)):
+            if fits and self._awaits_prefix(sequence, prefix, computing(tenant), turn):
                 turn.cursor += 1
                 turn.kept_places += 1
             elif fits and self._claim_blocks(sequence, prefix, turn):
@@ -222,6 +224,15 @@ class SequenceQueues:
         new = context.length - max(context.computed, sequence.expected_hits)
         blocks = self.cache.peak_blocks(context, min(new, context.lookahead)) - len(context.tables)
         return blocks <= self.cache.pool.free or bool(self.cache.idle)
+
+    def _awaits_prefix(
+        self, sequence: Sequence, prefix: CachedPrefix, computing: list[Context], turn: _Turn
+    ) -> bool:
+        if _prefix_is_coming(sequence.context, prefix, computing):
+            return True
+        return self.restorer is not None and self.restorer.is_coming(
+            sequence, prefix, lambda: not turn.blocked and self._make_room_for_blocks(sequence)
+        )
 
     def _claim_blocks(self, sequence: Sequence, prefix: CachedPrefix, turn: _Turn) -> bool:
         while not self._admit(sequence, prefix, self.spare_blocks(sequence.context)):
