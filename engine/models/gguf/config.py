@@ -34,6 +34,7 @@ _LACKED = {
     "final_logit_softcapping": 0,
     "expert_gating_func": 1,
     "num_loops": 1,
+    "rope.scaling.yarn_log_multiplier": 0,
 }
 
 
