@@ -56,6 +56,10 @@ class Limits:
     cache_blocks: int
     cache_bytes: int
     cache_groups: int = 1  # a token takes a slot in each, until it leaves a group's window
+    # For recurrent layers: a state for each sequence, some for drafts, and the saved ones.
+    state_slots: int = 0
+    saved_states: int = 0
+    state_bytes: int = 0  # of each
 
     @property
     def cache_tokens(self) -> int:

@@ -70,6 +70,9 @@ class EngineOptions:
     enable_prefix_caching: bool = setting(
         True, "Batching", "Reuse what was computed for earlier prompts."
     )
+    state_cache_gib: float | None = setting(
+        None, "Batching", "Memory for a hybrid model's saved states; else chosen.", NOT_NEGATIVE
+    )
     max_wait: float = setting(
         30.0, "Batching", "Refuse a request whose first token would take more seconds.", POSITIVE
     )

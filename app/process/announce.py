@@ -31,6 +31,9 @@ def ready_message(service: Service) -> str:
     }
     if engine.info.generates:
         facts["KV cache"] = f"{limits.cache_tokens} tokens, {limits.cache_bytes / MIB:.0f} MiB"
+    if slots := limits.state_slots:
+        size = slots * limits.state_bytes / MIB
+        facts["states"] = f"{slots}, {limits.saved_states} of them for prefixes, {size:.0f} MiB"
     if service.grpc_port is not None:
         facts["gRPC"] = f"{host}:{service.grpc_port}"
     return "\n".join(

@@ -38,6 +38,9 @@ class Batch:
     windows: Ints  # [S] latest tokens that are visible, the query's own included; 0: all
     dropped: Ints  # [S] tokens, in whole blocks, gone from between sinks and window
     sampled: NDArray[np.bool_] | None = None  # [T] the model's own tokens; None: all are prompt
+    # For a model with recurrent layers. No slot is named twice.
+    states: Ints | None = None  # [S] the slot of each state; from position 0, it starts afresh
+    saves: Ints | None = None  # [T] a slot for a copy of the state after this token, or -1
 
 
 def build_batch(

@@ -8,6 +8,7 @@ from headrace.engine.cache.hashes import BlockHashes
 from headrace.engine.cache.layout import CacheLayout
 from headrace.engine.cache.policies import UNLIMITED, BlockTable, CachePolicy, SlidingWindow
 from headrace.engine.cache.prefix_index import CachedPrefix, PrefixIndex
+from headrace.engine.cache.recurrent import RecurrentStates
 from headrace.engine.info import Limits, ModelInfo
 from headrace.engine.inputs import ImageTile
 
@@ -20,7 +21,8 @@ def layer_policies(layout: CacheLayout, limits: Limits) -> list[CachePolicy]:
 
 class KVCacheManager:
     def __init__(self, info: ModelInfo, limits: Limits, layout: CacheLayout) -> None:
-        self.prefixes = PrefixIndex(limits.cache_blocks)
+        self.states = RecurrentStates(limits, info.eos_token_ids) if limits.state_slots else None
+        self.prefixes = PrefixIndex(limits.cache_blocks, self.states)
         self.pool = self.prefixes.pool
         self.idle: dict[Context, None] = {}  # the first to lose their blocks, oldest first
         self.on_finish: Callable[[Context], None] | None = None
@@ -75,6 +77,8 @@ class KVCacheManager:
             if not self.idle:
                 return False
             self.release(next(iter(self.idle)))
+        if not self._has_state_for(context):
+            return False
         ends = self._admitted_ends(context, prefix)
         if prefix.blocks:
             context.tables, context.published = prefix.tables, prefix.blocks
@@ -82,6 +86,16 @@ class KVCacheManager:
             for table in prefix.tables:
                 self.pool.hold(table.held)
         self._grow(context, ends)
+        if self.states:
+            self.states.start(context, (prefix.blocks + prefix.passed_over) * self._block_size)
+        return True
+
+    def fork_state(self, parent: Context, child: Context) -> bool:
+        """Give a fork a copy of its parent's recurrent state, unless there is no room."""
+        if not self._has_state_for(child):
+            return False
+        if self.states:
+            self.states.fork(parent, child)
         return True
 
     def keep(self, context: Context, prefix: CachedPrefix) -> None:
@@ -143,6 +157,8 @@ class KVCacheManager:
 
     def release(self, context: Context) -> None:
         self.idle.pop(context, None)
+        if self.states:
+            self.states.release(context)
         # By position, so that the groups of one prefix are evicted together.
         held = [(i, b) for t in context.tables for i, b in enumerate(t.held, t.released)]
         self.pool.release([block for _, block in sorted(held)])
@@ -154,10 +170,24 @@ class KVCacheManager:
         self.prefixes.withdraw_promise(context)
         if self.on_finish:
             self.on_finish(context)
+        if not context.owner or (self.states and not self.states.is_intact(context)):
+            self.release(context)
         if context.owner:
             context.owner.take_back()
-        else:
-            self.release(context)
+
+    def flush(self, tenant: str) -> None:
+        """Forget all that the prefix cache has of a tenant."""
+        self.pool.flush(tenant)
+        if self.states:
+            self.states.pool.flush(tenant)
+
+    def _has_state_for(self, context: Context) -> bool:
+        """Idle contexts give up theirs if that is needed."""
+        if self.states is None or context in self.states:
+            return True
+        while self.states.are_all_taken and self.idle:
+            self.release(next(iter(self.idle)))
+        return self.states.pool.free > 0
 
     def _admitted_ends(self, context: Context, prefix: CachedPrefix) -> list[int]:
         computed = prefix.blocks * self._block_size or context.computed

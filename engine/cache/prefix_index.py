@@ -8,11 +8,13 @@ from headrace.engine.cache.block_pool import BlockPool
 from headrace.engine.cache.context import Context
 from headrace.engine.cache.events import BlockKey, BlockRemoved, BlockStored, CacheEvent
 from headrace.engine.cache.policies import BlockTable
+from headrace.engine.cache.recurrent import RecurrentStates
 
 
 class CachedPrefix(NamedTuple):
     blocks: int  # its length
     tables: list[BlockTable]  # for each cache group; none if the length is 0
+    passed_over: int = 0  # blocks that follow it in the cache, but have no recurrent state
 
 
 NO_PREFIX = CachedPrefix(0, [])
@@ -22,7 +24,8 @@ Locate = Callable[[str, bytes, int], int | None]
 
 
 class PrefixIndex:
-    def __init__(self, total_blocks: int) -> None:
+    def __init__(self, total_blocks: int, states: RecurrentStates | None = None) -> None:
+        self._states = states
         self.pool = BlockPool(total_blocks, self._announce_removal)
         self.listener: Callable[[CacheEvent], None] | None = None  # hears of the first group
         self._promised: Counter[bytes] = Counter()
@@ -39,6 +42,7 @@ class PrefixIndex:
             return NO_PREFIX
         digests, locate = context.prefix_digests(), locate or self.pool.find
         count, tables = len(digests), list[BlockTable]()
+        matched = 0  # by the blocks alone
         while count and (group := len(tables)) < len(context.policies):
             first = context.policies[group].first_block(count * context.block_size)
             first = 0 if with_hidden_states and group == 0 else first
@@ -51,7 +55,10 @@ class PrefixIndex:
                 count, tables = len(blocks), []
             else:
                 tables.append(BlockTable(blocks, released=first))
-        return CachedPrefix(count, tables)
+            if self._states and len(tables) == len(context.policies):
+                matched, saved = max(matched, count), self._states.latest_saved(context, count)
+                count, tables = saved, tables if saved == count else []
+        return CachedPrefix(count, tables, max(0, matched - count))
 
     def publish(self, context: Context) -> None:
         """Offer the blocks that have become full."""
@@ -84,10 +91,20 @@ class PrefixIndex:
         """Tokens that are cached now, or that an earlier request will have cached by then."""
         if context.has_blocks:
             return 0
-        count, digests = self.find(context).blocks, context.prefix_digests()
+        prefix, digests = self.find(context), context.prefix_digests()
+        count = cached = prefix.blocks + prefix.passed_over
         while count < len(digests) and digests[count] in self._promised:
             count += 1
-        return count * context.block_size
+        return (count if count > cached else prefix.blocks) * context.block_size
+
+    def is_coming(self, context: Context, prefix: CachedPrefix, computing: list[Context]) -> bool:
+        """Whether one of those `computing` is about to make this context's prefix longer."""
+        digests, index = [] if context.has_blocks else context.prefix_digests(), prefix.blocks
+        if index >= len(digests):
+            return False
+        if states := self._states:
+            return any(states.will_save(other, digests, index) for other in computing)
+        return any(other.will_publish(index, digests[index]) for other in computing)
 
     def _announce_removal(self, key: BlockKey) -> None:
         if self.listener and not key.group:

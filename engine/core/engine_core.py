@@ -95,7 +95,7 @@ class EngineCore:
                 if generation := self.outputs.generations.get(generation_id):
                     self.outputs.stop(generation, AbortedError("the request was aborted"))
             case messages.FlushCache(tenant):
-                self.cache.pool.flush(tenant)
+                self.cache.flush(tenant)
             case messages.WatchCache(wanted):
                 self.cache.prefixes.listener = self._on_cache_event if wanted else None
             case messages.Close():

@@ -104,11 +104,12 @@ class SessionManager:
         sinks, window = (policy.sinks, policy.window) if policy else (0, 0)
         dropped = max(0, context.length - sinks - window) if window else 0
         blocks = sum(len(table.held) for table in context.tables)
+        state = limits.state_bytes if blocks else 0
         return SessionInfo(
             session.id,
             history_tokens=context.length,
             cached_tokens=max(0, context.computed - dropped),
-            cached_bytes=blocks * (limits.cache_bytes // limits.cache_blocks),
+            cached_bytes=blocks * (limits.cache_bytes // limits.cache_blocks) + state,
             dropped_tokens=dropped,
             idle_seconds=0.0 if self._is_busy(session) else time.monotonic() - session.last_used,
             sink_tokens=sinks,
@@ -224,6 +225,9 @@ class SessionManager:
             raise InvalidRequestError("sink_tokens must be 0, or more with a window", "sink_tokens")
         if window and not self._info.rotary:
             message = "a window needs a model with rotary positions"
+            raise InvalidRequestError(message, "window_tokens")
+        if window and self._limits.state_slots:
+            message = "a window needs a model without recurrent layers, which cannot drop a token"
             raise InvalidRequestError(message, "window_tokens")
         if sinks + window > self._limits.max_model_len:
             message = f"sinks and window must fit the context of {self._limits.max_model_len}"

@@ -10,8 +10,11 @@ from headrace.engine.errors import StartupError
 from headrace.engine.info import Limits
 from headrace.engine.models.base import Model
 from headrace.engine.options import EngineOptions
+from headrace.engine.worker.states import state_bytes
 
 _MOST_BLOCKS = 1 << 18  # a tiny model would otherwise get more than are worth keeping track of
+_MOST_SAVED_STATES = 1 << 14
+_DRAFTING_SEQUENCES = 4  # of a full batch; in an emptier one, drafts take the unused states too
 
 
 def size_limits(
@@ -37,6 +40,10 @@ def size_limits(
     usual, most = backend.cache_budget(
         lambda: run_largest_step(model, draft, layout, limits, drafts)
     )
+    if size := state_bytes([model, draft]):
+        limits = _with_states(options, replace(limits, state_bytes=size), drafts, usual, most)
+        taken = limits.state_slots * size
+        usual, most = min(max(usual - taken, usual // 8), most - taken), most - taken
     if options.kv_cache_tokens:
         blocks = groups * -(-options.kv_cache_tokens // block_size)
     else:
@@ -52,6 +59,29 @@ def size_limits(
     return replace(
         limits, max_model_len=context, cache_blocks=blocks, cache_bytes=blocks * block_bytes
     )
+
+
+def _with_states(
+    options: EngineOptions, limits: Limits, drafts: int, usual: int, most: int
+) -> Limits:
+    """Every place in the batch has a state, so admission counts states as it counts places.
+
+    Unless the options say otherwise, they take up to half of the cache's `usual` bytes, and the
+    saved ones a quarter.
+    """
+    size, sequences, gib = limits.state_bytes, limits.max_num_seqs, options.state_cache_gib
+    if not options.max_num_seqs:
+        sequences = min(sequences, max(1, usual // 2 // size))
+    saved = int(min((usual // 4 if gib is None else gib * 2**30) / size, _MOST_SAVED_STATES))
+    saved = saved if options.enable_prefix_caching else 0
+    drafting = min(drafts * min(sequences, _DRAFTING_SEQUENCES), max(drafts, usual // 8 // size))
+    slots = sequences + drafting + saved
+    if slots * size >= most:
+        raise StartupError(
+            f"not enough memory: {slots} recurrent states need {slots * size >> 20} MiB, and "
+            f"{max(most, 0) >> 20} MiB are left. Lower max_num_seqs or state_cache_gib"
+        )
+    return replace(limits, max_num_seqs=sequences, state_slots=slots, saved_states=saved)
 
 
 def _token_bytes(model: Model, draft: Model | None, layout: CacheLayout) -> int:

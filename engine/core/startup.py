@@ -67,6 +67,8 @@ def start_runtime(
     # A draft model's cache follows the first group's table, which must then stay whole.
     layout = CacheLayout.plan([w if w < context and not draft else 0 for w in windows])
     limits = size_limits(options, model, draft, layout)
+    if limits.state_slots and not limits.saved_states:
+        info = replace(info, prefix_cacheable=False)
     runner = Runner(model, draft, layout, limits)
     cost = CostModel(info, options.tensor_parallel_size * backend.token_bytes(model.cache_shape))
     calibrate(cost, runner, limits)

@@ -53,6 +53,13 @@ class StepBuilder:
             chunk.sequence.draw_index = drawn
             draw_indices.append(drawn)
             drawn += draws
+        if states := queues.cache.states:
+            step.state_copies = states.pool.take_copies()
+            step.state_saves = {
+                sequence.row: {save.position: save.slot for save in saves}
+                for sequence, saves in plan.state_saves.items()
+                if sequence.row is not None
+            }
         for failure in failures:
             fail(*failure)
         return step, draw_indices
@@ -114,6 +121,8 @@ class StepBuilder:
         search = self._states[request].search
         sampling = search.sampling if search else _NO_SAMPLING
         new = NewRow(row, sampling, sequence.choice, request.prompt_length)
+        if states := self._queues.cache.states:
+            new.state = states.slot(context)
         if window := context.sink_window:
             new.sinks, new.window = window.sinks, window.window
         if sampling.penalties:

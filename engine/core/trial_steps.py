@@ -39,7 +39,8 @@ def run_largest_step(
         tile = ImageTile(0, vision.tokens_per_tile, b"", np.zeros(vision.tile_shape, np.float32))
         step.tasks.append((0, EncodeSlice(tile, last=True)))
     blocks = sequences * -(-length // limits.block_size)
-    _run(Runner(model, draft, layout, replace(limits, cache_blocks=blocks)), step)
+    # One recurrent state will do for all rows, since nothing reads the results.
+    _run(Runner(model, draft, layout, replace(limits, cache_blocks=blocks, state_slots=1)), step)
 
 
 def calibrate(cost: CostModel, runner: Runner, limits: Limits) -> None:

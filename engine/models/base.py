@@ -16,6 +16,8 @@ class Model(ABC):
     backend: Backend
     cache_shape: CacheShape  # no layers for an encoder
     layer_windows: Sequence[int] = ()  # of each cache layer, if any has a sliding window
+    state_shape = (0, 0)  # recurrent layers, and the floats in the state of each
+    states: Tensor  # [slots, *state_shape]; the runner sets it before `bind`, if there are any
     usual_sequences: int | None = None  # the default of `max_num_seqs`, if not the device's
 
     def allocate_cache(self, shape: CacheShape, blocks: int, block_size: int) -> KVCache:

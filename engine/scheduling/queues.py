@@ -68,7 +68,7 @@ class SequenceQueues:
             generated=parent.generated,
             last_token_at=parent.last_token_at,
         )
-        if self.free_places > 0:
+        if self.free_places > 0 and self.cache.fork_state(parent.context, child.context):
             child.request.sequences[child] = None
             self._start(child)
         else:
@@ -89,6 +89,8 @@ class SequenceQueues:
             del self._class_of(sequence)[sequence.request.caller.tenant]
         if not sequence.in_flight:
             self.cache.finish(sequence.context)
+        elif self.cache.states and not sequence.context.owner:
+            self.cache.states.vacate(sequence.context)
 
     def start_waiting(self) -> None:
         self._start_in_turn(self.tenants, reserve=False)
@@ -228,7 +230,7 @@ class SequenceQueues:
     def _awaits_prefix(
         self, sequence: Sequence, prefix: CachedPrefix, computing: list[Context], turn: _Turn
     ) -> bool:
-        if _prefix_is_coming(sequence.context, prefix, computing):
+        if self.cache.prefixes.is_coming(sequence.context, prefix, computing):
             return True
         return self.restorer is not None and self.restorer.is_coming(
             sequence, prefix, lambda: not turn.blocked and self._make_room_for_blocks(sequence)
@@ -401,9 +403,3 @@ def _computing_prefixes(tenant: Tenant) -> list[Context]:
     """The running contexts with blocks of a known content that are still to be published."""
     contexts = (sequence.context for sequence in tenant.running)
     return [context for context in contexts if context.published < len(context.hashes.digests)]
-
-
-def _prefix_is_coming(context: Context, prefix: CachedPrefix, computing: list[Context]) -> bool:
-    """Whether a running sequence is about to compute this one's next block."""
-    digests, index = [] if context.has_blocks else context.prefix_digests(), prefix.blocks
-    return index < len(digests) and any(c.will_publish(index, digests[index]) for c in computing)

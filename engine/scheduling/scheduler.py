@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Callable
-from itertools import accumulate
+from itertools import accumulate, chain
 from operator import add
 
 from headrace.engine.scheduling.cost import CostModel, Work
@@ -67,6 +67,9 @@ class Scheduler:
         """The step has ended, well or badly."""
         self.queues.steps_in_flight -= 1
         self.queues.version += 1
+        if states := self._cache.states:
+            for save in chain.from_iterable(plan.state_saves.values()):
+                states.settle(save)
         for sequence in plan.decodes:
             sequence.in_flight -= 1
             context = sequence.context
@@ -160,6 +163,9 @@ class Scheduler:
                 plan.decodes.append(sequence)
                 plan.positions.append(position)
                 keys += len(context.tokens)
+        if self._cache.states:
+            for sequence in plan.decodes[before:]:
+                self._advance_state(plan, sequence, sequence.scheduled - 1)
         count = len(plan.decodes) - before
         plan.work = Work(*map(add, plan.work, Work(count, count, keys, keys)))
         for index, sequence in enumerate(special):
@@ -169,6 +175,8 @@ class Scheduler:
         start, context = sequence.scheduled, sequence.context
         drafts = sequence.drafts[: self._token_budget - plan.work.tokens - still_to_add]
         sequence.drafts = []
+        if states := self._cache.states:
+            drafts = drafts[: states.room_for_drafts()]
         if sequence.awaits_mask:
             return
         if not sequence.gap:
@@ -250,6 +258,14 @@ class Scheduler:
         chunk.sequence.scheduled = chunk.end
         chunk.sequence.in_flight += 1
         plan.chunks.append(chunk)
+        self._advance_state(plan, chunk.sequence, chunk.start, len(chunk.drafts))
+
+    def _advance_state(self, plan: Plan, sequence: Sequence, start: int, drafts: int = 0) -> None:
+        states = self._cache.states
+        if states and (
+            saves := states.advance(sequence.context, start, sequence.scheduled, drafts)
+        ):
+            plan.state_saves[sequence] = saves
 
 
 def _by_phase(running: list[Sequence]) -> tuple[list[Sequence], list[Sequence]]:

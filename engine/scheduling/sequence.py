@@ -5,6 +5,7 @@ from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
 from headrace.engine.cache.context import Context
+from headrace.engine.cache.recurrent import StateSave
 from headrace.engine.inputs import Caller
 from headrace.engine.scheduling.cost import Work
 from headrace.engine.worker.step import EncodeSlice
@@ -162,6 +163,7 @@ class Plan:
     positions: list[int] = field(default_factory=list)  # of each decode's token
     chunks: list[Chunk] = field(default_factory=list)
     work: Work = field(default_factory=Work)
+    state_saves: dict[Sequence, list[StateSave]] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
         return bool(self.decodes or self.chunks)

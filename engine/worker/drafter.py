@@ -44,7 +44,8 @@ class Drafter:
                 position = span.start + len(span.token_ids)
                 guesses[span.row].append(token)
                 self._batch.sampling.record_tokens(span.row, position, [token])
-                if span.drafts > 1:
+                # A recurrent state must pass the last guess in this step, while it can be undone.
+                if span.drafts > 1 or self._model.state_shape[0]:
                     fed.append(Span(span.row, position, [token], drafts=span.drafts - 1))
                 else:
                     self._unfed[span.row] = position, token

@@ -4,17 +4,21 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from headrace.engine.backends.batch import Batch, build_batch
+from headrace.engine.backends.batch import Batch, Ints, build_batch
 from headrace.engine.worker.sampling_rows import SamplingRows
 from headrace.engine.worker.step import Decodes, Span, Step, TableEdit
 
 
 class PersistentBatch:
-    def __init__(self, rows: int, cache_groups: int, block_size: int) -> None:
+    def __init__(
+        self, rows: int, cache_groups: int, block_size: int, *, recurrent: bool = False
+    ) -> None:
         self.sampling = SamplingRows(rows)
         self._block_size = block_size
         self._tables = np.zeros((cache_groups, rows, 1), np.int32)  # widened as needed
         self._windows = np.zeros((3, rows), np.int32)  # sinks, window, dropped
+        self._states = np.zeros(rows, np.int32) if recurrent else None
+        self._state_saves: dict[int, dict[int, int]] = {}  # of the latest step
 
     def update(self, step: Step) -> None:
         for row in step.removed:
@@ -23,6 +27,9 @@ class PersistentBatch:
             self.sampling.add(new)
             self._tables[:, new.row] = 0
             self._windows[:, new.row] = new.sinks, new.window, 0
+            if self._states is not None:
+                self._states[new.row] = new.state
+        self._state_saves = step.state_saves
         for edit in step.table_edits:
             self._edit_tables(edit)
 
@@ -48,7 +55,17 @@ class PersistentBatch:
         for span, first in zip(spans, batch.starts[len(decodes.rows) :].tolist(), strict=False):
             for part in span.prompt:
                 batch.sampled[first + part.start - span.start :][: len(part)] = False
+        if self._states is not None:
+            batch.states, batch.saves = self._states[rows], self._saves(batch, rows.tolist())
         return batch
+
+    def _saves(self, batch: Batch, rows: list[int]) -> Ints:
+        saves = np.full(len(batch.token_ids), -1, np.int32)
+        for index, row in enumerate(rows) if self._state_saves else ():
+            for position, slot in self._state_saves.get(row, {}).items():
+                own = slice(batch.starts[index], batch.starts[index + 1])
+                saves[own][batch.positions[own] == position - 1] = slot
+        return saves
 
     def _edit_tables(self, edit: TableEdit) -> None:
         end = edit.first + max(map(len, edit.blocks))

@@ -17,6 +17,7 @@ from headrace.engine.worker.block_io import BlockIO, block_io
 from headrace.engine.worker.drafter import Drafter
 from headrace.engine.worker.images import ImageEncoder
 from headrace.engine.worker.persistent_batch import PersistentBatch
+from headrace.engine.worker.states import StateCache
 from headrace.engine.worker.step import Decodes, Draw, Scoring, Span, Step, StepOutput
 
 SCORING_ROWS = 96  # logits held at once while a prompt is scored
@@ -30,7 +31,13 @@ class Runner:
         self.backend = backend = model.backend
         blocks, block_size = limits.cache_blocks, limits.block_size
         self._block_size = block_size
-        self._batch = PersistentBatch(limits.max_num_seqs, len(layout.windows), block_size)
+        self.states = StateCache([model, draft], limits.state_slots)
+        self._batch = PersistentBatch(
+            limits.max_num_seqs,
+            len(layout.windows),
+            block_size,
+            recurrent=bool(self.states.tensors),
+        )
         self._images = ImageEncoder(model)
         self._drafter = draft and Drafter(draft, self._batch, blocks, block_size)
         self._launched: deque[Callable[[], StepOutput] | Exception] = deque()
@@ -116,6 +123,7 @@ class Runner:
                 self._drafter.remove(row)
         if step.copies:
             self._copy_blocks(step.copies)
+        self.states.copy(step.state_copies)
 
     def _forward(self, step: Step, output: StepOutput) -> tuple[list[Tensor], list[Tensor]]:
         """The sampler's table, if anything is drawn, and the embeddings."""

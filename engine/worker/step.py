@@ -41,6 +41,7 @@ class NewRow:
     history_start: int = 0
     sinks: int = 0
     window: int = 0
+    state: int = 0  # the slot of its recurrent state, if the model has any
 
 
 class TableEdit(NamedTuple):
@@ -105,9 +106,12 @@ class Step:
     added: list[NewRow] = field(default_factory=list)
     table_edits: list[TableEdit] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)  # blocks: source, target
+    state_copies: list[tuple[int, int]] = field(default_factory=list)  # slots: source, target
     tasks: list[tuple[int, EncodeSlice]] = field(default_factory=list)  # each with its row
     decodes: Decodes = field(default_factory=Decodes)
     spans: list[Span] = field(default_factory=list)
+    # By row, and then by a number of tokens: the slot for a copy of its state after so many.
+    state_saves: dict[int, dict[int, int]] = field(default_factory=dict)
     scorings: list[Scoring] = field(default_factory=list)
 
     @property

@@ -1,7 +1,8 @@
 """A model made to catch bookkeeping faults.
 
 Its cache holds the tokens themselves, and its logits depend exactly on every token that it reads
-back through the block table. So a stale, lost or foreign block changes the logprobs.
+back through the block table. So a stale, lost or foreign block changes the logprobs. A layer
+whose window is `RECURRENT` keeps a hash of all its tokens instead, which does the same for states.
 """
 
 import asyncio
@@ -24,6 +25,7 @@ from headrace.engine.transport.process import Launch, ProcessClient
 from tests.tiny import EOS, VOCAB
 
 STATES = 1009
+RECURRENT = None
 NAN_TOKEN = 258  # any context with it gives NaN logits
 CRASH_TOKEN = 257  # any step with it raises
 
@@ -63,6 +65,8 @@ class Ledger(Model):
         self.backend = (
             LateBackend() if late else ReferenceBackend(torch.device("cpu"), torch.float32)
         )
+        self.state_shape = (layer_windows.count(RECURRENT), 2)
+        layer_windows = [window for window in layer_windows if window is not RECURRENT]
         self.cache_shape = CacheShape(len(layer_windows), 1, 1)
         self.layer_windows = layer_windows
         facts = {"context_length": 512, "eos_token_ids": frozenset([EOS])} | info
@@ -99,6 +103,8 @@ class Ledger(Model):
         self.computed += len(tokens)
         layers = zip(self.cache_layers, self.layer_windows, strict=True)
         states = np.array([self.attend(tokens, batch.host, *layer) for layer in layers])
+        if self.state_shape[0]:
+            states = np.vstack([states, self.recur(tokens, batch.host)])
         mixed = np.where((states < 0).any(axis=0), -1, states.sum(axis=0) % STATES)
         return torch.tensor(np.stack([tokens, mixed], axis=1), dtype=torch.float32)
 
@@ -122,6 +128,19 @@ class Ledger(Model):
                 state = int(stored_tokens[slots].astype(int) @ (seen + 1)) % STATES
                 states.append(-1 if NAN_TOKEN in stored_tokens[slots] else state)
         return states
+
+    def recur(self, tokens, host):
+        named = [*host.states, *host.saves[host.saves >= 0]]
+        assert len(set(named)) == len(named)
+        slots, hashes = self.states.numpy(), []
+        for slot, first, end in zip(host.states, host.starts, host.starts[1:], strict=False):
+            count, digest = map(int, slots[slot, 0]) if host.positions[first] else (0, 0)
+            assert count == host.positions[first]
+            for token, save in zip(tokens[first:end], host.saves[first:end], strict=True):
+                count, digest = count + 1, (31 * digest + int(token)) % 1_000_003
+                slots[[slot, save] if save >= 0 else slot] = count, digest
+                hashes.append(digest)
+        return hashes
 
     def logits(self, hidden):
         tokens, states = hidden.long().T

@@ -11,7 +11,14 @@ from headrace.engine.errors import AbortedError
 from headrace.engine.frontend.generation import Observer
 from headrace.engine.inputs import Caller
 from headrace.engine.params import SamplingParams
-from tests.engine.ledger import engine_in_a_child, finish, ledger_engine, load_ledger, until
+from tests.engine.ledger import (
+    RECURRENT,
+    engine_in_a_child,
+    finish,
+    ledger_engine,
+    load_ledger,
+    until,
+)
 
 
 class Endings(Observer):
@@ -59,6 +66,8 @@ def assert_all_blocks_free(engine):
         blocks = range(core.cache.pool.total)
         assert not any(map(core.cache.pool.holders, blocks))
         assert sorted(core.cache.pool.free_blocks()) == list(blocks)
+        if states := core.cache.states:
+            assert states.pool.free == states.pool.total
 
 
 def random_options(rng, seed):
@@ -69,10 +78,11 @@ def random_options(rng, seed):
         "max_num_batched_tokens": rng.choice([12, 40]),
         "speculative": "ngram" if seed % 3 == 0 else None,
         "enable_prefix_caching": seed != 4,
+        "state_cache_gib": [1, 3, 6, 100, 1000][seed % 5] * 8 / 2**30,  # a state has 8 bytes
     }
 
 
-@pytest.mark.parametrize("layer_windows", [(0,), (5, 0, 5), (7,)], ids=str)
+@pytest.mark.parametrize("layer_windows", [(0,), (5, 0, 5), (7,), (RECURRENT, 0)], ids=str)
 @pytest.mark.parametrize("seed", range(12))
 async def test_random_workload(tiny_llama, seed, layer_windows):
     rng, info = random.Random(seed), {"layer_windows": layer_windows}
@@ -87,7 +97,7 @@ async def test_random_workload(tiny_llama, seed, layer_windows):
     await run_workload(engine, calm_engine(tiny_llama, layer_windows), rng)
 
 
-@pytest.mark.parametrize(("seed", "layer_windows"), [(2, (0,)), (3, (5, 0, 5))], ids=str)
+@pytest.mark.parametrize(("seed", "layer_windows"), [(2, (0,)), (3, (5, 0, 5, RECURRENT))], ids=str)
 async def test_random_workloads_in_a_child_process(tiny_llama, seed, layer_windows):
     rng, load = random.Random(seed), partial(load_ledger, seed % 2 == 1, layer_windows)
     async with engine_in_a_child(tiny_llama, load, **random_options(rng, seed)) as engine:

@@ -1,0 +1,76 @@
+"""The slots that hold recurrent states: in use by a context or a step, saved, or blank."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+
+from headrace.engine.cache.events import BlockKey
+
+STATE_GROUP = -1  # in the key of a saved state, which stands at the end of the digest's block
+
+
+class StatePool:
+    """A state is far larger than a block, so states have a pool of their own.
+
+    A saved state is never held. Whoever resumes from it gets a copy at the start of the next step,
+    before that step can write to the slot.
+    """
+
+    def __init__(self, total: int, most_saved: int) -> None:
+        self.total = total
+        self.most_saved = most_saved
+        self.on_publish: Callable[[BlockKey, int], None] | None = None
+        self._blank = list(reversed(range(total)))  # a stack, so touched memory is reused first
+        self._saved: OrderedDict[BlockKey, int] = OrderedDict()  # least recently used first
+        self._copies: list[tuple[int, int]] = []
+
+    @property
+    def free(self) -> int:
+        return len(self._blank) + len(self._saved)
+
+    def find(self, key: BlockKey) -> int | None:
+        return self._saved.get(key)
+
+    def take(self) -> int:
+        """A slot to write in. The caller has checked `free`."""
+        return self._blank.pop() if self._blank else self._saved.popitem(last=False)[1]
+
+    def take_copy(self, source: int) -> int:
+        self.copy(source, slot := self.take())
+        return slot
+
+    def resume(self, key: BlockKey) -> int:
+        """A slot with a copy of this saved state."""
+        self._saved.move_to_end(key)
+        return self.take_copy(self._saved[key])
+
+    def release(self, slot: int) -> None:
+        self._blank.append(slot)
+
+    def publish(self, slot: int, key: BlockKey) -> bool:
+        """Give up a slot for its state to be reused. False if that is saved already."""
+        if key in self._saved:
+            self._saved.move_to_end(key)
+            self.release(slot)
+            return False
+        self._saved[key] = slot
+        if self.on_publish:
+            self.on_publish(key, slot)
+        if len(self._saved) > self.most_saved:
+            self.forget(next(iter(self._saved)))
+        return True
+
+    def forget(self, key: BlockKey) -> None:
+        if key in self._saved:
+            self.release(self._saved.pop(key))
+
+    def flush(self, tenant: str) -> None:
+        for key in [key for key in self._saved if key.tenant == tenant]:
+            self.forget(key)
+
+    def copy(self, source: int, target: int) -> None:
+        self._copies.append((source, target))
+
+    def take_copies(self) -> list[tuple[int, int]]:
+        """What the next step must copy before it runs, in order: source and target."""
+        copies, self._copies = self._copies, []
+        return copies
