@@ -26,6 +26,8 @@ nanobind_add_module(_native NOMINSIZE
   ${source}/replay.cpp
   ${source}/routing.cpp
   ${source}/sampler.cpp
+  ${source}/slab_module.cpp
+  ${source}/slab_weights.cpp
   ${source}/weights.cpp
   ${source}/isa/portable.cpp)
 
@@ -33,7 +35,7 @@ nanobind_add_module(_native NOMINSIZE
 target_compile_options(_native PRIVATE -ffp-contract=off -fno-math-errno -fno-strict-aliasing -Wall)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set(avx2_flags -mavx2 -mfma)
+  set(avx2_flags -mavx2 -mfma -mf16c)
   set(avx512_flags -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
   set(avx512vnni_flags ${avx512_flags} -mavx512vnni)
   set(avx512bf16_flags ${avx512vnni_flags} -mavx512bf16)

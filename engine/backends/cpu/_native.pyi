@@ -19,6 +19,17 @@ class Format(Enum):
     bfloat16 = 1
     int8 = 2
     mxfp4 = 3
+    integer_slabs = 4
+    widened_slabs = 5
+
+class Code(Enum):
+    bits4 = 0
+    bits5 = 1
+    bits6 = 2
+    bits8 = 3
+    fp8 = 4
+    bfloat16 = 5
+    float32 = 6
 
 class Epilogue(Enum):
     none = 0
@@ -73,6 +84,17 @@ class Machine:
         table: Floats,
     ) -> None: ...
     def take_profile(self) -> dict[str, float]: ...
+
+def pack_slabs(
+    machine: Machine,
+    format: Format,
+    stacks: Sequence[Sequence[object]],
+    inputs: int,
+    order: Ints,
+    bias: Floats,
+    epilogue: Epilogue,
+    /,
+) -> Weights: ...
 
 class Cache:
     def __init__(

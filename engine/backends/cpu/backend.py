@@ -31,8 +31,9 @@ from headrace.engine.backends.base import (
 from headrace.engine.backends.batch import Batch, Floats, Ints
 from headrace.engine.backends.cpu import _native
 from headrace.engine.backends.cpu.lora import CpuBank, CpuSlots
+from headrace.engine.backends.cpu.slabs import pack_slabs
 from headrace.engine.backends.lora import LoraBank
-from headrace.engine.backends.quantized import Weight, dequantize
+from headrace.engine.backends.quantized import QuantizedWeight, Weight
 from headrace.engine.backends.sampling import SamplingBatch
 
 _FORMATS = {torch.float32: _native.Format.float32, torch.bfloat16: _native.Format.bfloat16}
@@ -123,13 +124,14 @@ class CpuBackend(Backend):
     def pack_experts(
         self, router: Router, experts: Sequence[Expert], activation: Activation
     ) -> Experts:
-        gate = self._pack([router.weight], router.bias, _native.Epilogue.none, _FORMATS[self.dtype])
-        gate_up = [
-            _weights(self.pack_gated(e.gate, e.up, activation, e.gate_up_bias)) for e in experts
-        ]
-        down = [_weights(self.pack(e.down, e.down_bias)) for e in experts]
+        none, bias = _native.Epilogue.none, _optional_floats(router.bias)
+        gate = self.machine.pack(_FORMATS[self.dtype], [_weight_array(router.weight)], bias, none)
+        gate_up = self._pack_alike(
+            [([e.gate, e.up], e.gate_up_bias) for e in experts], _native.Epilogue[activation]
+        )
+        down = self._pack_alike([([e.down], e.down_bias) for e in experts], none)
         rule = (router.chosen, router.renormalize)
-        return PackedExperts(*rule, _native.Experts(_weights(gate), gate_up, down, *rule))
+        return PackedExperts(*rule, _native.Experts(gate, gate_up, down, *rule))
 
     def allocate_cache(self, shape: CacheShape, blocks: int, block_size: int) -> KVCache:
         sizes = (shape.layers, shape.kv_heads, shape.head_dim, blocks, block_size)
@@ -226,20 +228,24 @@ class CpuBackend(Backend):
     def download(self, tensors: list[Tensor]) -> Callable[[], list[Floats]]:
         return lambda: [tensor.numpy() for tensor in tensors]
 
-    def _pack(
-        self,
-        parts: list[Weight],
-        bias: Tensor | None,
-        epilogue: _native.Epilogue,
-        format: _native.Format | None = None,
-    ) -> Linear:
-        arrays = [_weight_array(dequantize(part)) for part in parts]
-        biases = None if bias is None else _floats(bias)
+    def _pack(self, parts: list[Weight], bias: Tensor | None, epilogue: _native.Epilogue) -> Linear:
         outputs, inputs = mxfp4.shape_of(parts[0])
-        if format is None:
-            format = _native.Format.mxfp4 if mxfp4.is_packed(parts[0]) else self._weight_format
-        packed = self.machine.pack(format, arrays, biases, epilogue)
-        return PackedLinear(inputs, outputs, packed)
+        return PackedLinear(inputs, outputs, *self._pack_alike([(parts, bias)], epilogue))
+
+    def _pack_alike(
+        self, linears: list[tuple[list[Weight], Tensor | None]], epilogue: _native.Epilogue
+    ) -> list[_native.Weights]:
+        """Weights and their biases, all for one kernel."""
+        each = [(parts, _optional_floats(bias)) for parts, bias in linears]
+        weights = [weight for parts, _ in each for weight in parts]
+        if any(isinstance(weight, QuantizedWeight) for weight in weights):
+            rounds = self._weight_format != _native.Format.float32
+            return pack_slabs(self.machine, each, epilogue, self.dtype, round_activations=rounds)
+        format = _native.Format.mxfp4 if any(map(mxfp4.is_packed, weights)) else self._weight_format
+        return [
+            self.machine.pack(format, [_weight_array(part) for part in parts], bias, epilogue)
+            for parts, bias in each
+        ]
 
     def _apply(
         self, record: Callable[..., int], *tensors: Tensor, batch: StagedBatch | None = None
@@ -283,7 +289,12 @@ def _floats(tensor: Tensor) -> Floats:
     return np.ascontiguousarray(tensor.numpy())
 
 
-def _weight_array(weight: Tensor) -> NDArray[Any]:
+def _optional_floats(tensor: Tensor | None) -> Floats | None:
+    return None if tensor is None else _floats(tensor)
+
+
+def _weight_array(weight: Weight) -> NDArray[Any]:
+    assert isinstance(weight, Tensor)
     if mxfp4.is_packed(weight):
         return weight.flatten(1).contiguous().numpy()
     if weight.dtype == torch.bfloat16:

@@ -7,6 +7,8 @@
 typedef float __m512 __attribute__((vector_size(64)));
 typedef long long __m512i __attribute__((vector_size(64)));
 typedef long long __m256i __attribute__((vector_size(32)));
+typedef long long __m256i_u __attribute__((vector_size(32), aligned(1)));
+typedef long long __m128i_u __attribute__((vector_size(16), aligned(1)));
 typedef uint16_t __m512bh __attribute__((vector_size(64)));
 typedef uint16_t __m256bh __attribute__((vector_size(32)));
 typedef int32_t Dwords __attribute__((vector_size(64)));
@@ -50,6 +52,20 @@ EMULATED __m512i _mm512_cvtepi8_epi16(__m256i x) {
   typedef int8_t Bytes __attribute__((vector_size(32)));
   typedef int16_t Words __attribute__((vector_size(64)));
   return __m512i(__builtin_convertvector(Bytes(x), Words));
+}
+
+EMULATED __m512i _mm512_maskz_cvtepi8_epi32(uint16_t mask, __m128i_u x) {
+  typedef int8_t Bytes __attribute__((vector_size(16)));
+  Dwords result{};
+  for (int i = 0; i < 16; i++) result[i] = mask >> i & 1 ? Bytes(x)[i] : 0;
+  return __m512i(result);
+}
+
+EMULATED __m512 _mm512_maskz_cvtph_ps(uint16_t mask, __m256i_u x) {
+  typedef _Float16 Halves __attribute__((vector_size(32)));
+  __m512 result{};
+  for (int i = 0; i < 16; i++) result[i] = mask >> i & 1 ? float(Halves(x)[i]) : 0;
+  return result;
 }
 
 EMULATED __m512i _mm512_madd_epi16(__m512i a, __m512i b) {

@@ -9,20 +9,21 @@
 #include <stdint.h>
 
 #include "bfloat16.h"
+#include "slab.h"
 
 namespace headrace {
 
 constexpr int kCacheLine = 64;
-constexpr int kPage = 16;       // tokens whose keys, or values, are stored together
-constexpr int kKeyTile = 256;   // positions between two updates of the running softmax
+constexpr int kPage = 16;      // tokens whose keys, or values, are stored together
+constexpr int kKeyTile = 256;  // positions between two updates of the running softmax
 constexpr int kMostHeadDim = 1024;
 constexpr int kMxfp4Block = 32, kMxfp4BlockBytes = 17;  // 4-bit weights, and their one exponent
-constexpr float kSmallestRange = 1e-30f;  // keeps the inverse of a scale finite
+constexpr float kSmallestRange = 1e-30f;                // keeps the inverse of a scale finite
 
 // Adding this leaves a small float's nearest integer in the low bits of the sum.
 constexpr float kRounder = 0x1.8p23f;
 
-enum Format { kFloat32, kBfloat16, kInt8, kMxfp4, kFormats };
+enum Format { kFloat32, kBfloat16, kInt8, kMxfp4, kIntegerSlabs, kWidenedSlabs, kFormats };
 enum Epilogue { kStore, kAdd, kSiluGate, kGeluGate, kClampedGate };
 
 struct Rows {
@@ -49,9 +50,11 @@ struct LinearJob {
   const char* panels;  // if gated, each gate panel is followed by its up panel
   size_t panel_bytes;  // in one stream
   size_t stream_bytes;
-  const float* scales;  // of integer weights: one for each column, in panel order
-  const float* bias;    // in panel order, or null
-  int inputs;           // padded
+  const Slab* slabs;       // in place of `panels`, for weights that came quantized
+  const int* first_slabs;  // of each panel, and then the end
+  const float* scales;     // of integer weights: one for each column, in panel order
+  const float* bias;       // in panel order, or null
+  int inputs;              // padded
   int outputs;
   Epilogue epilogue;
   const char* operand;
@@ -120,9 +123,9 @@ struct AttentionJob {
   int window;
   NormView query_norm, key_norm;
   const float* learned_sinks;  // [heads], or null
-  int rotary;               // pairs of dimensions that rotate
-  const float* turns;       // [T][cos or sin][rotary]
-  const float* sink_turns;  // the same at each token's sink_position
+  int rotary;                  // pairs of dimensions that rotate
+  const float* turns;          // [T][cos or sin][rotary]
+  const float* sink_turns;     // the same at each token's sink_position
   const Token* tokens;
   LayerView layer;
   Rows qkv, y;
@@ -156,6 +159,8 @@ struct Kernels {
   AttentionKernels attention[kInt8];  // by the cache's format
   LogitKernels logits;
   LoraKernels lora;
+  // The weights of one column, as floats.
+  void (*read_column)(const Slab&, int column, float* to);
   // Writes norm(x) to y, or adds it.
   void (*norm)(const float* x, int width, NormView, bool add, float* y);
   // y += x * weight

@@ -11,6 +11,7 @@
 
 #include "check.h"
 #include "sampler.h"
+#include "slab_module.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -50,7 +51,7 @@ std::shared_ptr<Weights> pack(Machine& machine, Format format, const std::vector
   require(!arrays.empty(), "there is no weight to pack");
   std::vector<DenseMatrix> parts;
   for (const auto& array : arrays) parts.push_back(dense_of(array));
-  auto weights = std::make_shared<Weights>(
+  auto weights = std::make_shared<DenseWeights>(
       machine, format, parts, bias ? span_of(*bias) : std::span<const float>(), epilogue);
   const nb::gil_scoped_release unlocked;
   weights->fill(parts, arrays[0].size() < 1 << 17 ? 1 : machine.threads);
@@ -158,7 +159,9 @@ void bind_data(nb::module_& m) {
       .value("float32", kFloat32)
       .value("bfloat16", kBfloat16)
       .value("int8", kInt8)
-      .value("mxfp4", kMxfp4);
+      .value("mxfp4", kMxfp4)
+      .value("integer_slabs", kIntegerSlabs)
+      .value("widened_slabs", kWidenedSlabs);
   nb::enum_<Epilogue>(m, "Epilogue")
       .value("none", kStore)
       .value("silu", kSiluGate)
@@ -218,6 +221,7 @@ NB_MODULE(_native, m) {
     return names;
   });
   bind_data(m);
+  bind_slabs(m);
   bind_lora(m);
   nb::class_<Machine>(m, "Machine")
       .def(nb::init<const std::string&, int>())

@@ -71,13 +71,13 @@ void Program::add_experts(int x, Experts experts, int residual) {
   require(experts.chosen > 0 && size_t(experts.chosen) <= count,
           "a token must choose from one to all of the experts");
   const Weights& first = *experts.gate_up[0];
-  const auto fits = [&](const Weights& weights, int inputs, int outputs) {
-    return weights.inputs == inputs && weights.outputs == outputs &&
-           &weights.kernels == &first.kernels;
+  const auto fits = [&](const Experts::Each& each, size_t i, int inputs, int outputs) {
+    return each[i]->inputs == inputs && each[i]->outputs == outputs &&
+           each[i]->padded_inputs == each[0]->padded_inputs && each[i]->format == each[0]->format;
   };
   for (size_t i = 0; i < count; i++)
-    require(fits(*experts.gate_up[i], width(x), first.outputs) &&
-                fits(*experts.down[i], first.outputs, width(residual)),
+    require(fits(experts.gate_up, i, width(x), first.outputs) &&
+                fits(experts.down, i, first.outputs, width(residual)),
             "an expert has the wrong shape or format");
   ops.push_back(ExpertsOp{x, residual, std::move(experts)});
 }

@@ -40,7 +40,7 @@ size_t gathered_stride(const Weights& weights) {
 }
 
 void gather(const Weights& weights, const float* x, char* operand) {
-  if (operand_stride(weights)) return weights.kernels.prepare(x, weights.inputs, operand);
+  if (operand_stride(weights)) return weights.prepare(x, operand);
   std::memcpy(operand, x, weights.inputs * sizeof(float));
 }
 
@@ -195,9 +195,8 @@ class Replay {
     job.y = y;
     if (add) job.epilogue = kAdd;
     if (const size_t stride = operand_stride(weights)) {
-      each_row(worker, kConvertStage, [&](int row) {
-        weights.kernels.prepare(x.data + row * x.stride, weights.inputs, operand_ + row * stride);
-      });
+      each_row(worker, kConvertStage,
+               [&](int row) { weights.prepare(x.data + row * x.stride, operand_ + row * stride); });
       job.operand = operand_, job.operand_stride = stride;
     } else {
       job.operand = reinterpret_cast<char*>(x.data), job.operand_stride = x.stride * sizeof(float);
@@ -244,16 +243,23 @@ class Replay {
     });
     each_row(worker, kConvertStage, [&](int row) {
       const auto choices = routing_.choices(row, chosen);
-      char* first = operand_ + choices[0].row * x_stride;
-      gather(gate_up, x.data + row * x.stride, first);
-      for (const auto& choice : choices.subspan(1))
-        std::memcpy(operand_ + choice.row * x_stride, first, x_stride);
+      const char* common = nullptr;  // the row, converted with its inputs in their own order
+      for (const auto& choice : choices) {
+        const Weights& own = *experts.gate_up[choice.expert];
+        char* operand = operand_ + choice.row * x_stride;
+        if (common && !own.reorders())
+          std::memcpy(operand, common, x_stride);
+        else
+          gather(own, x.data + row * x.stride, operand);
+        if (!own.reorders()) common = operand;
+      }
     });
     multiply_blocks(worker, experts.gate_up, blocks);
     phase(worker, kConvertStage, blocks, [&](int index) {
       const Routing::Block& block = routing_.block(index);
       for (int row = block.first; row < block.first + block.rows; row++)
-        gather(down, inner.data + row * inner.stride, operand_ + row * inner_stride);
+        gather(*experts.down[block.expert], inner.data + row * inner.stride,
+               operand_ + row * inner_stride);
     });
     multiply_blocks(worker, experts.down, blocks);
     // In the order of the token's own choices, which no other token can change.
@@ -280,13 +286,12 @@ class Replay {
   void expect_weights(Worker& worker, size_t linear) const {
     if (linear == linears_.size()) return;
     const Weights& weights = *linears_[linear];
-    const size_t bytes = weights.parts * weights.panel_bytes;
-    const size_t first = worker.share_start(weights.output_panels, worker.index);
-    const size_t end = worker.share_start(weights.output_panels, worker.index + 1);
-    const int streams = weights.kernels.layout.streams;
-    worker.expect(weights.job().panels + first * bytes,
-                  std::min(kExpectedBytes / streams, (end - first) * bytes), streams,
-                  weights.stream_bytes);
+    const Streams own =
+        weights.streams(worker.share_start(weights.output_panels, worker.index),
+                        worker.share_start(weights.output_panels, worker.index + 1));
+    if (!own.bytes) return;
+    worker.expect(own.start, std::min(kExpectedBytes / own.count, own.bytes), own.count,
+                  own.stride);
   }
 
   float* turns(int rope, bool for_sinks) const {

@@ -13,37 +13,28 @@ namespace {
 constexpr size_t kElementBytes[kMxfp4] = {4, 2, 1};
 
 size_t row_bytes(Format format, size_t inputs) {
+  require(format <= kMxfp4, "that format is not dense");
   if (format == kMxfp4) return inputs / kMxfp4Block * kMxfp4BlockBytes;
   return inputs * kElementBytes[format];
 }
 
 }  // namespace
 
-Weights::Weights(Machine& machine, Format format, std::span<const DenseMatrix> matrices,
+Weights::Weights(Machine& machine, Format format, Shape shape, int operand_inputs,
                  std::span<const float> bias, Epilogue epilogue)
     : kernels(machine.kernels.linear[format]),
       format(format),
       epilogue(epilogue),
-      inputs(matrices[0].inputs),
-      outputs(matrices[0].outputs),
-      parts(int(matrices.size())),
-      padded_inputs(int(round_up(inputs, kernels.layout.input_multiple))),
-      output_panels((outputs + kernels.layout.columns - 1) / kernels.layout.columns),
-      panel_bytes(row_bytes(format, padded_inputs) * kernels.layout.columns /
-                  kernels.layout.streams),
-      stream_bytes(spread_stride(parts * output_panels * panel_bytes)) {
+      inputs(shape.inputs),
+      outputs(shape.outputs),
+      parts(shape.parts),
+      padded_inputs(int(round_up(operand_inputs, kernels.layout.input_multiple))),
+      output_panels((outputs + kernels.layout.columns - 1) / kernels.layout.columns) {
   require(inputs > 0 && outputs > 0, "a weight cannot be empty");
   require(parts == (epilogue >= kSiluGate ? 2 : 1), "only a gated linear has two weights");
-  require(matrices.back().inputs == inputs && matrices.back().outputs == outputs,
-          "gate and up must have one shape");
-  for (const DenseMatrix& matrix : matrices)
-    require((matrix.format == kMxfp4) == (format == kMxfp4), "MXFP4 is never converted");
   require(bias.empty() || bias.size() == size_t(parts) * outputs,
           "the bias must have one value for each output");
-  const size_t columns = size_t(parts) * output_panels * kernels.layout.columns;
-  panels_ = machine.weights.take(kernels.layout.streams * stream_bytes);
-  if (kernels.layout.integers) scales_.resize(columns);
-  if (!bias.empty()) bias_.resize(columns);
+  if (!bias.empty()) bias_.resize(size_t(parts) * output_panels * kernels.layout.columns);
   for (int i = 0; i < int(bias.size()); i++)
     bias_[packed_column(i / outputs, i % outputs)] = bias[i];
 }
@@ -53,15 +44,38 @@ int Weights::packed_column(int part, int output) const {
   return (output / width * parts + part) * width + output % width;
 }
 
+LinearJob Weights::job() const {
+  return {.bias = bias_.empty() ? nullptr : bias_.data(),
+          .inputs = padded_inputs,
+          .outputs = outputs,
+          .epilogue = epilogue};
+}
+
+DenseWeights::DenseWeights(Machine& machine, Format format, std::span<const DenseMatrix> matrices,
+                           std::span<const float> bias, Epilogue epilogue)
+    : Weights(machine, format, {matrices[0].inputs, matrices[0].outputs, int(matrices.size())},
+              matrices[0].inputs, bias, epilogue),
+      panel_bytes(row_bytes(format, padded_inputs) * kernels.layout.columns /
+                  kernels.layout.streams),
+      stream_bytes(spread_stride(parts * output_panels * panel_bytes)) {
+  require(matrices.back().inputs == inputs && matrices.back().outputs == outputs,
+          "gate and up must have one shape");
+  for (const DenseMatrix& matrix : matrices)
+    require((matrix.format == kMxfp4) == (format == kMxfp4), "MXFP4 is never converted");
+  panels_ = machine.weights.take(kernels.layout.streams * stream_bytes);
+  if (kernels.layout.integers)
+    scales_.resize(size_t(parts) * output_panels * kernels.layout.columns);
+}
+
 template <class Element>
-Element* Weights::column_start(int column) const {
+Element* DenseWeights::column_start(int column) const {
   const PanelLayout& layout = kernels.layout;
   auto* panel = reinterpret_cast<Element*>(panels_.get() + column / layout.columns * panel_bytes);
   return panel + column % layout.columns * layout.depth;
 }
 
 template <class Visit>
-void Weights::for_inputs(Visit visit) const {
+void DenseWeights::for_inputs(Visit visit) const {
   const size_t depth = kernels.layout.depth, shift = std::countr_zero(depth);
   const size_t streams = kernels.layout.streams, round_shift = std::countr_zero(streams);
   const size_t stream = stream_bytes / kElementBytes[format];
@@ -73,7 +87,7 @@ void Weights::for_inputs(Visit visit) const {
 }
 
 template <class Source>
-void Weights::fill_column(const Source* row, int column) {
+void DenseWeights::fill_column(const Source* row, int column) {
   const auto copy_to = [&](auto* to) {
     for_inputs([&](size_t k, size_t at) {
       if constexpr (sizeof *to == sizeof *row)
@@ -108,7 +122,7 @@ void Weights::fill_column(const Source* row, int column) {
   quantize_to(column_start<int16_t>(column), std::bit_cast<float>(magnitude & 0x7f800000), 1 << 14);
 }
 
-void Weights::fill_mxfp4_column(const char* row, int column) {
+void DenseWeights::fill_mxfp4_column(const char* row, int column) {
   const int width = kernels.layout.columns, lane = column % width, codes = kMxfp4BlockBytes - 1;
   char* to = panels_.get() + column / width * panel_bytes;
   for (int k = 0; k < inputs; k += kMxfp4Block) {
@@ -118,7 +132,7 @@ void Weights::fill_mxfp4_column(const char* row, int column) {
   }
 }
 
-void Weights::fill(std::span<const DenseMatrix> matrices, int threads) {
+void DenseWeights::fill(std::span<const DenseMatrix> matrices, int threads) {
   const int width = kernels.layout.columns;
   run_team(threads, [&](Worker& worker) {
     worker.share(parts * output_panels, [&](int panel) {
@@ -139,7 +153,7 @@ void Weights::fill(std::span<const DenseMatrix> matrices, int threads) {
   });
 }
 
-void Weights::read_row(int output, float scale, float* to) const {
+void DenseWeights::read_row(int output, float scale, float* to) const {
   require(format != kMxfp4, "an embedding cannot be in MXFP4");
   const int column = packed_column(0, output);
   const auto read = [&](const auto* from, auto decode) {
@@ -158,15 +172,17 @@ void Weights::read_row(int output, float scale, float* to) const {
     read(column_start<Bfloat16>(column), [](Bfloat16 w) { return widen(w); });
 }
 
-LinearJob Weights::job() const {
-  return {.panels = panels_.get(),
-          .panel_bytes = panel_bytes,
-          .stream_bytes = stream_bytes,
-          .scales = scales_.empty() ? nullptr : scales_.data(),
-          .bias = bias_.empty() ? nullptr : bias_.data(),
-          .inputs = padded_inputs,
-          .outputs = outputs,
-          .epilogue = epilogue};
+LinearJob DenseWeights::job() const {
+  LinearJob job = Weights::job();
+  job.panels = panels_.get(), job.panel_bytes = panel_bytes, job.stream_bytes = stream_bytes;
+  job.scales = scales_.empty() ? nullptr : scales_.data();
+  return job;
+}
+
+Streams DenseWeights::streams(int first_panel, int end_panel) const {
+  const size_t bytes = parts * panel_bytes;
+  return {panels_.get() + first_panel * bytes, (end_panel - first_panel) * bytes,
+          kernels.layout.streams, stream_bytes};
 }
 
 }  // namespace headrace

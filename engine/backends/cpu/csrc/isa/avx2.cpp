@@ -20,6 +20,12 @@ Floats add_product(Floats sum, Floats a, Floats b) {
   return sum;
 }
 
+Ints load_bytes(const void* from) { return Ints(_mm256_cvtepi8_epi32(_mm_loadu_si64(from))); }
+
+Floats load_halves(const void* from) {
+  return _mm256_cvtph_ps(*static_cast<const __m128i_u*>(from));
+}
+
 unsigned lane_bits(Ints mask) { return _mm256_movemask_ps(__m256(mask)); }
 
 }  // namespace
@@ -57,8 +63,23 @@ struct Int8Dot : Int16Dot {
   static __m256i weights(const Weight* w, int) { return _mm256_cvtepi8_epi16(load<__m128i>(w)); }
 };
 
+// vpmaddubsw, which cannot saturate on codes of up to six bits.
+struct CodeDot : PairedCodeDot {
+  // As one piece, or the compiler gathers products until they spill.
+  static Partial add(Partial sum, Words codes, Ints x) {
+    Partial product;
+    asm("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0"
+        : "+x"(sum), "=&x"(product)
+        : "x"(codes), "x"(x));
+    return sum;
+  }
+  static Ints widen(Partial sum) {
+    return Ints(_mm256_madd_epi16(__m256i(sum), __m256i(Partial{} + 1)));
+  }
+};
+
 }  // namespace
 
-constinit const Kernels kAvx2Kernels = kernel_table<WideningDot, Int16Dot, Int8Dot>();
+constinit const Kernels kAvx2Kernels = kernel_table<WideningDot, Int16Dot, Int8Dot, CodeDot>();
 
 }  // namespace headrace

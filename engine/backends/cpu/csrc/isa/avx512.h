@@ -25,6 +25,15 @@ Floats add_product(Floats sum, Floats a, Floats b) {
 #endif
 }
 
+// With a full mask: GCC 12 warns about the plain forms.
+Ints load_bytes(const void* from) {
+  return Ints(_mm512_maskz_cvtepi8_epi32(0xffff, *static_cast<const __m128i_u*>(from)));
+}
+
+Floats load_halves(const void* from) {
+  return _mm512_maskz_cvtph_ps(0xffff, *static_cast<const __m256i_u*>(from));
+}
+
 unsigned lane_bits(Ints mask) { return _mm512_test_epi32_mask(__m512i(mask), __m512i(mask)); }
 
 }  // namespace

@@ -18,6 +18,7 @@ struct Bfloat16Dot {
 
 }  // namespace
 
-constinit const Kernels kAvx512Bf16Kernels = kernel_table<Bfloat16Dot, Bfloat16Dot, Int8Dot>();
+constinit const Kernels kAvx512Bf16Kernels =
+    kernel_table<Bfloat16Dot, Bfloat16Dot, Int8Dot, CodeDot>();
 
 }  // namespace headrace

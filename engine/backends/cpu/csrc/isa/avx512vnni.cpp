@@ -13,6 +13,7 @@ struct FusedInt16Dot : Int16Dot {
 
 }  // namespace
 
-constinit const Kernels kAvx512VnniKernels = kernel_table<WideningDot, FusedInt16Dot, Int8Dot>();
+constinit const Kernels kAvx512VnniKernels =
+    kernel_table<WideningDot, FusedInt16Dot, Int8Dot, CodeDot>();
 
 }  // namespace headrace

@@ -23,5 +23,19 @@ struct Int8Dot {
   }
 };
 
+struct CodeDot {
+  using Partial = Ints;
+  static constexpr int kCapacity = INT32_MAX;
+  // Given the intrinsic, the compiler moves sums from register to register.
+  static Partial add(Partial sum, Words codes, Ints x) {
+#ifdef HEADRACE_EMULATE_AVX512
+    return Int8Dot::add(sum, __m512i(codes), __m512i(x));
+#else
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(x));
+    return sum;
+#endif
+  }
+};
+
 }  // namespace
 }  // namespace headrace

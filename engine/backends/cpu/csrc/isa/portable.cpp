@@ -21,6 +21,21 @@ Floats mul_add(Floats a, Floats b, Floats c) { return a * b + c; }
 #endif
 
 Floats add_product(Floats sum, Floats a, Floats b) { return mul_add(a, b, sum); }
+
+Ints load_bytes(const void* from) {
+  const auto* bytes = static_cast<const int8_t*>(from);
+  return Ints{bytes[0], bytes[1], bytes[2], bytes[3]};
+}
+
+// For finite values. A subnormal one counts in steps of 2 ** -24.
+Floats load_halves(const void* from) {
+  const auto* halves = static_cast<const int16_t*>(from);
+  const Ints bits{halves[0], halves[1], halves[2], halves[3]}, magnitude = bits & 0x7fff;
+  const Floats normal = Floats((magnitude << 13) + (112 << 23));
+  const Floats subnormal = __builtin_convertvector(magnitude, Floats) * 0x1p-24f;
+  return Floats(Ints(magnitude < 0x400 ? subnormal : normal) | (bits & INT32_MIN));
+}
+
 unsigned lane_bits(Ints mask) {
   const Ints bits = mask & Ints{1, 2, 4, 8};
   return bits[0] | bits[1] | bits[2] | bits[3];
@@ -47,6 +62,7 @@ struct Int8Dot : Float32Dot {
 
 }  // namespace
 
-constinit const Kernels kPortableKernels = kernel_table<WideningDot, WideningDot, Int8Dot>();
+constinit const Kernels kPortableKernels =
+    kernel_table<WideningDot, WideningDot, Int8Dot, PairedCodeDot>();
 
 }  // namespace headrace

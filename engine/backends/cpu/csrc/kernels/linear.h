@@ -134,12 +134,13 @@ void finish_tile(const LinearJob& job, const Floats (*sums)[kPanelVectors], int 
   }
 }
 
+constexpr decltype(&finish_tile<kStore>) kFinish[] = {
+    finish_tile<kStore>, finish_tile<kAdd>, finish_tile<kSiluGate>, finish_tile<kGeluGate>,
+    finish_tile<kClampedGate>};
+
 template <class Dot>
 void multiply_panel(const LinearJob& job, int panel, int column, Epilogue epilogue, int first_row,
                     int rows) {
-  constexpr decltype(&finish_tile<kStore>) kFinish[] = {
-      finish_tile<kStore>, finish_tile<kAdd>, finish_tile<kSiluGate>, finish_tile<kGeluGate>,
-      finish_tile<kClampedGate>};
   const char* weights = job.panels + panel * job.panel_bytes;
   // The first tile reads the whole panel while the prefetcher moves a fraction as far.
   const int tiles = ceil_div(rows, kTileRows);
@@ -154,13 +155,13 @@ void multiply_panel(const LinearJob& job, int panel, int column, Epilogue epilog
   });
 }
 
-template <class Dot>
+template <auto kMultiplyPanel>
 void multiply(const LinearJob& job, int output_panel, int first_row, int rows) {
   const int column = output_panel * kPanelColumns;
   const bool gated = job.epilogue >= kSiluGate;
-  if (gated) multiply_panel<Dot>(job, 2 * output_panel, column, kStore, first_row, rows);
+  if (gated) kMultiplyPanel(job, 2 * output_panel, column, kStore, first_row, rows);
   const int panel = gated ? 2 * output_panel + 1 : output_panel;
-  multiply_panel<Dot>(job, panel, column, job.epilogue, first_row, rows);
+  kMultiplyPanel(job, panel, column, job.epilogue, first_row, rows);
 }
 
 template <class Dot>
@@ -182,9 +183,9 @@ constexpr LinearKernels linear_kernels() {
     layout.operand_bytes = sizeof(Group<Dot>);
     layout.takes_floats = false;
     layout.zero_point = Dot::kZeroPoint;
-    return {layout, quantize_row<Dot>, multiply<Dot>};
+    return {layout, quantize_row<Dot>, multiply<multiply_panel<Dot>>};
   } else {
-    return {layout, convert_row<Dot>, multiply<Dot>};
+    return {layout, convert_row<Dot>, multiply<multiply_panel<Dot>>};
   }
 }
 

@@ -62,7 +62,7 @@ constexpr LinearKernels mxfp4_kernels() {
   kernels.layout.streams = 1;
   kernels.layout.input_multiple = kMxfp4Block;
   kernels.layout.operand_bytes = kMxfp4Block * sizeof(float);
-  kernels.multiply = multiply<Mxfp4Dot>;
+  kernels.multiply = multiply<multiply_panel<Mxfp4Dot>>;
   return kernels;
 }
 

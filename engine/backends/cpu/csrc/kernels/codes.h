@@ -1,0 +1,222 @@
+// Integer codes times activations in int8. A unit is summed exactly, and then scaled in float32.
+//
+// A CodeDot multiplies the unsigned bytes of `codes` by four signed ones, in each lane. It `add`s
+// products to a Partial, which holds kCapacity without overflow, and can `widen` that to a sum.
+#pragma once
+
+#include "slabs.h"
+
+namespace headrace {
+namespace {
+
+constexpr int kCodeRows = 4;  // a tile is held twice: in integers, and in floats
+constexpr int kUnpackedInputs = 256;
+
+struct OperandBlock {
+  int8_t levels[kOperandBlock];
+  float scale;
+  float start;      // -kRounder * scale, exactly
+  float totals[3];  // of the rounded activations, negated: each half's, and the whole block's
+};
+
+void quantize_blocks(const float* x, int inputs, char* operand) {
+  typedef int8_t Bytes __attribute__((vector_size(kLanes)));
+  constexpr int kVectors = kOperandBlock / kLanes;
+  auto* block = reinterpret_cast<OperandBlock*>(operand);
+  for (int k = 0; k < inputs; k += kOperandBlock, block++) {
+    Floats values[kVectors];
+    Ints magnitudes{}, halves[2] = {};  // compared as integers, so that NaN reaches the scale
+    UNROLL for (int v = 0; v < kVectors; v++) {
+      values[v] = load_up_to(x + k + v * kLanes, inputs - k - v * kLanes);
+      magnitudes = max(magnitudes, Ints(values[v]) & 0x7fffffff);
+    }
+    const float range = __builtin_bit_cast(float, max_lane(magnitudes));
+    const float inverse = 127 / max(range, kSmallestRange);
+    UNROLL for (int v = 0; v < kVectors; v++) {
+      const Ints levels = nearest(values[v] * inverse);
+      store(block->levels + v * kLanes, __builtin_convertvector(levels, Bytes));
+      halves[2 * v / kVectors] += levels;
+    }
+    // Two bits short, so that its product with the two bits of kRounder is exact.
+    const float scale = __builtin_bit_cast(float, __builtin_bit_cast(int32_t, range / 127) & ~3);
+    const int32_t both = sum_lanes(halves[0] + (halves[1] << 16));
+    const int first = int16_t(both), second = (both - first) >> 16;
+    block->scale = scale, block->start = -kRounder * scale;
+    block->totals[0] = -first * scale, block->totals[1] = -second * scale;
+    block->totals[2] = -(first + second) * scale;
+  }
+}
+
+using Shorts = int16_t __attribute__((vector_size(sizeof(Ints))));
+
+// For any processor. Pairs of products are summed in 16 bits, as vpmaddubsw does.
+struct PairedCodeDot {
+  using Partial = Shorts;
+  static constexpr int kCapacity = 32767 / 2;
+  static Partial add(Partial sum, Words codes, Ints x) {
+    const Shorts even = Shorts(codes & 0x00ff00ff), odd = Shorts(codes >> 8 & 0x00ff00ff);
+    return sum + even * (Shorts(x) << 8 >> 8) + odd * (Shorts(x) >> 8);
+  }
+  static Ints widen(Partial sum) { return (Ints(sum) << 16 >> 16) + (Ints(sum) >> 16); }
+};
+
+// out[r][v] += one unit of weights times row r of the operand, from its input `k`. `codes` is a
+// Unit, or has been unpacked from one. A weight is scale * code - offset.
+template <class Dot, Code kCode, int R, class Codes>
+ALWAYS_INLINE void multiply_unit(const Codes& codes, const Floats* scale, const Floats* offset,
+                                 const char* x, ptrdiff_t stride, unsigned k,
+                                 Floats (&out)[R][kPanelVectors]) {
+  constexpr int V = kPanelVectors, kInputs = kUnitInputs[kCode], kSteps = kInputs / 4;
+  constexpr bool kWide = Dot::kCapacity > 32767;
+  // A narrow Partial takes whole bytes as two nibbles.
+  constexpr int kPasses = !kWide && kCode == kBits8 ? 2 : 1, kBits = kCodeBits[kCode] / kPasses;
+  constexpr int kFitting = Dot::kCapacity / (127 * ((1 << kBits) - 1));
+  constexpr int kRun = kFitting < kSteps ? kFitting : kSteps;
+  const int half = k % kOperandBlock / (kOperandBlock / 2);
+  const OperandBlock* blocks[R];
+  UNROLL for (int r = 0; r < R; r++) blocks[r] =
+      opaque(reinterpret_cast<const OperandBlock*>(x + r * stride) + k / kOperandBlock);
+
+  // Started from the bits of kRounder, a sum is a float already, and needs no converting.
+  Ints sums[R][V];
+  UNROLL for (int i = 0; i < R * V; i++) sums[i / V][i % V] = Ints(splat(kWide ? kRounder : 0));
+  UNROLL for (int run = 0; run < kPasses * kSteps; run += kRun) {
+    const int shift = run / kSteps * 4;
+    typename Dot::Partial partials[R][V] = {};
+    if constexpr (kWide)
+      UNROLL for (int i = 0; i < R * V; i++) partials[i / V][i % V] = sums[i / V][i % V];
+    UNROLL for (int step = run % kSteps; step < run % kSteps + kRun; step++) {
+      Words weights[V];
+      UNROLL for (int v = 0; v < V; v++) {
+        weights[v] = codes.step(step, v);
+        if constexpr (kPasses == 2) weights[v] = weights[v] >> shift & 0x0f0f0f0f;
+      }
+      UNROLL for (int r = 0; r < R; r++) {
+        const int8_t* levels = blocks[r]->levels + (kInputs < kOperandBlock ? half * kInputs : 0);
+        const Ints input = Ints{} + load<int32_t>(levels + 4 * step);
+        UNROLL for (int v = 0; v < V; v++) partials[r][v] =
+            Dot::add(partials[r][v], weights[v], input);
+      }
+    }
+    UNROLL for (int i = 0; i < R * V; i++) {
+      if constexpr (kWide)
+        sums[i / V][i % V] = partials[i / V][i % V];
+      else
+        sums[i / V][i % V] += Dot::widen(partials[i / V][i % V]) << shift;
+    }
+  }
+  UNROLL for (int r = 0; r < R; r++) {
+    const Floats own_scale = splat(blocks[r]->scale), start = splat(blocks[r]->start);
+    const Floats total = splat(blocks[r]->totals[kInputs < kOperandBlock ? half : 2]);
+    UNROLL for (int v = 0; v < V; v++) {
+      const Floats sum = kWide ? mul_add(Floats(sums[r][v]), own_scale, start)
+                               : __builtin_convertvector(sums[r][v], Floats) * own_scale;
+      out[r][v] = add_product(add_product(out[r][v], offset[v], total), scale[v], sum);
+    }
+  }
+}
+
+ALWAYS_INLINE Floats offset_of(const ScaleReader& scales, int v) {
+  return mul_add(scales.scale[v], scales.zero[v], scales.min[v]);
+}
+
+// Adds to `out`. So few rows wait for memory, which only the processor's own prefetching keeps
+// busy enough.
+template <class Dot, Code kCode, int R>
+__attribute__((noinline)) void multiply_slab(const Slab& slab, const char* x, ptrdiff_t stride,
+                                             Floats (*out)[kPanelVectors]) {
+  constexpr int V = kPanelVectors;
+  Floats sums[R][V], offset[V];
+  UNROLL for (int i = 0; i < R * V; i++) sums[i / V][i % V] = out[i / V][i % V];
+  Unit<kCode> unit{slab.codes, slab.stream_bytes};
+  ScaleReader scales(slab);
+  for (int k = 0, end = slab.coding->inputs; k < end; k += kUnitInputs[kCode]) {
+    scales.reach(k);
+    UNROLL for (int v = 0; v < V; v++) offset[v] = offset_of(scales, v);
+    multiply_unit<Dot, kCode>(unit, scales.scale, offset, x, stride, k, sums);
+    unit.start += kStreamStep;
+  }
+  UNROLL for (int i = 0; i < R * V; i++) out[i / V][i % V] = sums[i / V][i % V];
+}
+
+// For more rows than a tile, the codes are unpacked into the first-level cache, a few at a time.
+template <class Dot, Code kCode>
+class Unpacker {
+ public:
+  static constexpr int kRows = kCodeRows;
+
+  explicit Unpacker(const Slab& slab) : slab_(slab), scales_(slab) {}
+
+  __attribute__((noinline)) bool next() {
+    first_ = end_, end_ = min(end_ + kUnpackedInputs, slab_.coding->inputs);
+    Unit<kCode> unit{slab_.codes + first_ / kInputs * kStreamStep, slab_.stream_bytes};
+    Unpacked* to = units_;
+    for (int k = first_, end = end_; k < end; k += kInputs, unit.start += kStreamStep, to++) {
+      scales_.reach(k);
+      UNROLL for (int v = 0; v < V; v++) {
+        to->scale[v] = scales_.scale[v], to->offset[v] = offset_of(scales_, v);
+        UNROLL for (int step = 0; step < kInputs / 4; step++) to->codes[step][v] =
+            unit.step(step, v);
+      }
+    }
+    ahead_ = unit.start, unfetched_ = kUnitStreams<kCode>;
+    return first_ < end_;
+  }
+
+  // Adds to `out`, and meanwhile fetches a share of the next codes, and the next tile's rows.
+  template <int R>
+  __attribute__((noinline)) void multiply(const char* x, ptrdiff_t stride, int tiles,
+                                          Floats (*out)[kPanelVectors]) {
+    Floats sums[R][V];
+    UNROLL for (int i = 0; i < R * V; i++) sums[i / V][i % V] = out[i / V][i % V];
+    const int streams = min(unfetched_, ceil_div(kUnitStreams<kCode>, tiles));
+    const ptrdiff_t stream_bytes = slab_.stream_bytes;
+    const char* ahead = ahead_ + (unfetched_ -= streams) * stream_bytes;
+    const char* below = x + R * stride + first_ / kOperandBlock * sizeof(OperandBlock);
+    const Unpacked* unit = units_;
+    for (int k = first_, end = end_; k < end; k += kInputs, unit++) {
+      for (int i = 0; i < streams; i++) prefetch<1>(ahead + i * stream_bytes);
+      UNROLL for (int r = 0; r < R; r++) __builtin_prefetch(below + r * stride);
+      ahead += kStreamStep, below += kCacheLine * kInputs / kOperandBlock;
+      multiply_unit<Dot, kCode>(*unit, unit->scale, unit->offset, x, stride, k, sums);
+    }
+    UNROLL for (int i = 0; i < R * V; i++) out[i / V][i % V] = sums[i / V][i % V];
+  }
+
+ private:
+  static constexpr int V = kPanelVectors, kInputs = kUnitInputs[kCode];
+
+  struct Unpacked {
+    Words codes[kInputs / 4][V];
+    Floats scale[V], offset[V];
+
+    Words step(int index, int v) const { return codes[index][v]; }
+  };
+
+  Unpacked units_[kUnpackedInputs / kInputs];
+  const Slab& slab_;
+  ScaleReader scales_;
+  int first_ = 0, end_ = 0;  // the inputs that are unpacked
+  const char* ahead_;
+  int unfetched_;  // streams
+};
+
+template <class Dot>
+void add_codes(const Slab& slab, const char* x, ptrdiff_t stride, int rows,
+               Floats (*out)[kPanelVectors]) {
+  x += slab.coding->first_input / kOperandBlock * sizeof(OperandBlock);
+  with_code<kBits8>(slab.coding->code, [&]<Code kCode>() {
+    if (rows > kCodeRows) return add_in_stages<Unpacker<Dot, kCode>>(slab, x, stride, rows, out);
+    with_rows<kCodeRows>(rows,
+                         [&]<int R>() { multiply_slab<Dot, kCode, R>(slab, x, stride, out); });
+  });
+}
+
+template <class Dot>
+constexpr LinearKernels code_kernels() {
+  return {slab_layout(sizeof(OperandBlock)), quantize_blocks,
+          multiply<multiply_slabs<add_codes<Dot>>>};
+}
+
+}  // namespace
+}  // namespace headrace

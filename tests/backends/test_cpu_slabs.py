@@ -1,0 +1,206 @@
+"""The native kernels for weights that came quantized."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from headrace.engine.backends.base import Expert, Norm, Router
+from headrace.engine.backends.quantized import Bits, IntegerWeight, Scales, concat, dequantize
+from tests.backends.cpu_cases import assert_close, backends, every_isa, random
+from tests.backends.quantized_cases import KINDS, random_weight
+
+# With float32 the activations stay as they are. With bfloat16 they are rounded to int8.
+every_dtype = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+
+
+def unroundable(rows, inputs):
+    """Rounding to int8 changes none: they are levels, with the largest in every group."""
+    levels = torch.randint(-127, 128, (rows, inputs))
+    levels = torch.where(torch.rand(rows, inputs) < 0.6, (levels > 0) * 254 - 127, levels)
+    levels[:, -1] = 127
+    return levels * (torch.rand(rows, 1) + 0.1) / 100
+
+
+def rounded(x):
+    groups = F.pad(x, (0, -x.shape[1] % 32)).unflatten(1, (-1, 32))
+    largest = groups.abs().amax(dim=-1, keepdim=True)
+    levels = (groups * (torch.full_like(largest, 127) / largest)).round()
+    return (levels * largest / 127).flatten(1)[:, : x.shape[1]]
+
+
+def inputs_of(kind):
+    """Where the format allows it, the last group and the last unit are cut short."""
+    return 512 if kind.endswith("_K") else 352 if kind.startswith("Q") else 328
+
+
+def mixed(kinds, rows, inputs):
+    parts = [
+        random(count, inputs).bfloat16() / inputs**0.5
+        if kind == "plain"
+        else random_weight(kind, count, inputs, seed)
+        for seed, (kind, count) in enumerate(zip(kinds, rows, strict=True))
+    ]
+    return concat(parts)
+
+
+def check_linear(ops, weight):
+    whole, bias = dequantize(weight), random(len(weight))
+    packed = ops.pack(weight, bias, lookup=True)
+    assert torch.equal(ops.embed(packed, torch.arange(len(weight)), 2), whole * 2)
+    x = unroundable(90, weight.shape[1])
+    result = ops.linear(x, packed)
+    expected = F.linear(x, whole, bias)
+    torch.testing.assert_close(result, expected, rtol=0, atol=2e-5 * expected.abs().max())
+    for rows in (*range(1, 10), 17):
+        assert torch.equal(ops.linear(x[3 : 3 + rows], packed), result[3 : 3 + rows])
+
+
+@every_isa
+@every_dtype
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_value_is_kept_and_a_row_gets_the_same_bits_in_any_batch(isa, dtype, kind):
+    check_linear(backends(isa, dtype)[0], random_weight(kind, 53, inputs_of(kind)))
+
+
+@every_isa
+@every_dtype
+@pytest.mark.parametrize(
+    "kinds",
+    [
+        ("Q4_K", "Q6_K", "Q8_0"),
+        ("act_order", "awq", "act_order"),
+        ("Q5_K", "plain", "fp8_block"),
+    ],
+    ids="+".join,
+)
+def test_rows_of_several_layouts_share_a_linear(isa, dtype, kinds):
+    check_linear(backends(isa, dtype)[0], mixed(kinds, (50, 3, 45), 256))
+
+
+@every_dtype
+@pytest.mark.parametrize("kind", ["Q4_K", "Q6_K", "Q8_0", "awq", "act_order", "fp8_block"])
+@pytest.mark.parametrize("cut", [(96, 480), (16, 272), (4, 132)], ids=str)
+def test_any_cut_of_the_columns_keeps_its_values(dtype, kind, cut):
+    ops, _ = backends("portable", dtype)
+    weight = random_weight(kind, 9, 512).columns(*cut)
+    assert torch.equal(ops.embed(ops.pack(weight), torch.arange(9)), weight.dequantize())
+
+
+@every_isa
+def test_activations_are_rounded_to_int8_in_groups_of_32(isa):
+    weight, x = random_weight("Q5_1", 20, 96), random(6, 96)
+    x[:, 40] *= 1000
+    results = {}
+    for scheme in ("float32", "bfloat16", "int8"):
+        ops, _ = backends(isa, scheme)
+        results[scheme] = ops.linear(x, ops.pack(weight))
+    exact, _ = backends(isa, "float32")
+    assert_close(results["float32"], x @ weight.dequantize().T, exact)
+    assert_close(results["bfloat16"], rounded(x) @ weight.dequantize().T, exact)
+    assert torch.equal(results["int8"], results["bfloat16"])
+
+
+@every_isa
+@pytest.mark.parametrize("kind", ["Q4_0", "Q5_0", "Q6_K", "Q8_0"])
+def test_the_largest_codes_and_activations_overflow_no_sum(isa, kind):
+    ops, _ = backends(isa, "bfloat16")
+    weight = random_weight(kind, 4, 256)
+    for bits in filter(None, (weight.codes, weight.high)):
+        bits.data.fill_(255)
+    x = torch.tensor([[1.0], [-1.0]]).expand(2, 256)
+    result = ops.linear(x, ops.pack(weight))
+    torch.testing.assert_close(result, x @ weight.dequantize().T, rtol=1e-4, atol=1e-4)
+
+
+@every_isa
+@every_dtype
+def test_nan_stays_in_its_own_row_and_zeros_give_zeros(isa, dtype):
+    ops, _ = backends(isa, dtype)
+    x = random(7, 256)
+    x[1, 200], x[2, 5], x[3] = torch.nan, torch.inf, 0
+    result = ops.linear(x, ops.pack(random_weight("Q4_K", 5, 256)))
+    assert result.isfinite().any(dim=1).tolist() == [True, False, False, True, True, True, True]
+    assert not result[3].any()
+
+
+@every_isa
+def test_every_finite_scale_in_float16_and_every_fp8_value_is_read_exactly(isa):
+    ops, _ = backends(isa, "bfloat16")
+    halves = torch.arange(1 << 16).short().view(torch.float16).nan_to_num(0, 0, 0).view(64, -1)
+    ones = Bits(torch.ones(64, 32 * 1024, dtype=torch.uint8), 8)
+    fp8 = random_weight("fp8_channel", 1, 256)
+    values = torch.arange(256).byte().view(fp8.values.dtype).float().nan_to_num(0)[None]
+    for weight in (
+        IntegerWeight(32 * 1024, 32, ones, Scales(halves, 32)),
+        replace(fp8, values=values.to(fp8.values.dtype)),
+    ):
+        rows = ops.embed(ops.pack(weight), torch.arange(len(weight)))
+        assert torch.equal(rows, weight.dequantize())
+
+
+@every_isa
+@every_dtype
+def test_gated_linears_and_residuals(isa, dtype):
+    (ops, _), (exact, reference) = backends(isa, dtype), backends(isa, "float32")
+    gate, up = random_weight("Q4_K", 70, 256), mixed(("act_order", "Q6_K"), (9, 61), 256)
+    x, bias, residual, norm = unroundable(11, 256), random(140), random(11, 70), random(70)
+
+    def results(ops):
+        gated = ops.gated_linear(x, ops.pack_gated(gate, up, "silu", bias))
+        added = ops.project_residual(x, ops.pack(up), residual.clone(), Norm(norm, 1e-5), None)
+        return torch.stack([gated, added])
+
+    assert_close(results(ops), results(reference), exact)
+
+
+@every_isa
+@every_dtype
+@pytest.mark.parametrize(
+    "kinds",
+    [("Q4_K", "Q4_K", "Q6_K"), ("awq", "act_order", "act_order"), ("fp8_block", "plain", "Q8_0")],
+    ids="+".join,
+)
+def test_experts_may_differ_in_layout_and_in_the_order_of_inputs(isa, dtype, kinds):
+    (ops, _), (_, reference) = backends(isa, dtype), backends(isa, "float32")
+    weights = mixed(kinds * 2, [256] * 6, 256).split(256)
+    each = [Expert(*(weights[(e + i) % 6] for i in (0, 3, 1))) for e in range(4)]
+    x, norm = random(13, 256), Norm(torch.ones(256), 1e-5)
+    x[:, :4] = torch.rand(13, 4).argsort()  # so that no rounding can change a choice
+    router = Router(torch.eye(4, 256), None, chosen=2, renormalize=True)
+    experts = ops.pack_experts(router, each, "silu")
+
+    def mix(ops, experts, x):
+        return ops.mix_experts(x, experts, torch.zeros_like(x), norm)
+
+    result = mix(ops, experts, x)
+    expected = mix(reference, reference.pack_experts(router, each, "silu"), x)
+    assert (result - expected).norm() < (1e-5 if dtype == "float32" else 0.03) * expected.norm()
+    assert torch.equal(mix(ops, experts, x[5:6]), result[5:6])
+
+
+def test_blocks_are_read_where_they_lie_in_a_file():
+    ops, _ = backends("portable", "bfloat16")
+    blocks = torch.randint(256, (5, 3, 18), dtype=torch.uint8)
+    scales = blocks[..., :2].view(torch.float16)[..., 0].copy_(random(5, 3))
+    weight = IntegerWeight(96, 32, Bits(blocks[..., 2:], 4, 16), Scales(scales, 32), 8)
+    assert torch.equal(ops.embed(ops.pack(weight), torch.arange(5)), weight.dequantize())
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda w: {"inputs": 512},
+        lambda w: {"group": 64},
+        lambda w: {"codes": replace(w.codes, run=48)},
+        lambda w: {"high": replace(w.high, data=w.high.data[:2])},
+        lambda w: {"zeros": torch.zeros(4, 7, dtype=torch.uint8)},
+        lambda w: {"order": torch.arange(256) + 1},
+    ],
+)
+def test_parts_that_do_not_fit_each_other_are_refused(change):
+    ops, _ = backends("portable", "bfloat16")
+    weight = random_weight("Q5_K", 4, 256)
+    with pytest.raises(ValueError, match=r"do not fit|no such input"):
+        ops.pack(replace(weight, **change(weight)))
