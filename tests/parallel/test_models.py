@@ -20,9 +20,11 @@ from tests.models.checks import (
     start,
 )
 from tests.models.ouro import Ouro, save_ouro
+from tests.models.pictures import file_of, noise, save_idefics
 from tests.models.test_experts import save_in_mxfp4
 from tests.models.test_families import CASES
 from tests.models.test_gemma4 import save_gemma4
+from tests.models.test_vision import TEXT, WHOLE, prompt_of, stock
 from tests.tiers.moving import assert_blocks_can_move
 from tests.tiny import save_llama
 
@@ -117,6 +119,14 @@ def test_a_draft_model_stays_whole_and_changes_no_answer(followers, tiny_llama, 
 def test_a_block_is_exported_and_imported_with_every_ranks_part(followers, tiny_llama):
     with start(tiny_llama, tensor_parallel_size=4) as engine:
         assert_blocks_can_move(engine)
+
+
+@pytest.mark.slow
+def test_images(followers, tmp_path):
+    idefics = tmp_path, *save_idefics(tmp_path)
+    with start(tmp_path, tensor_parallel_size=2) as engine:
+        (result,) = engine.generate([prompt_of(engine, file_of(noise(0)))], SHORT)
+    assert_agrees(result, stock(idefics, TEXT, [noise(0)], **WHOLE)[1])
 
 
 def weight_bytes(model):

@@ -7,6 +7,7 @@ import pytest
 
 from headrace import Engine, SamplingParams
 from headrace.engine.errors import GenerationError
+from headrace.engine.worker.step import Step
 from tests.app.completing import Pending, complete
 from tests.app.live import wait_until
 from tests.app.test_process import Process, has_ended
@@ -49,6 +50,17 @@ def test_a_hung_rank_fails_a_call_from_python(tiny_llama):
     wait_until(lambda: not rank.is_running())
     with pytest.raises(GenerationError, match="the engine has stopped"):
         engine.generate("Hello")
+
+
+@pytest.mark.slow
+def test_a_step_that_fails_on_another_rank_stops_the_engine(tiny_llama):
+    with start(tiny_llama, tensor_parallel_size=2) as engine:
+        (rank,) = ranks_of(psutil.Process())
+        engine.core.runner._ranks.connections[0].send(Step(added=[None]))
+        wait_until(engine.fault)
+        with pytest.raises(GenerationError, match="stopped: rank 1 failed with AttributeError in"):
+            engine.generate("Hello")
+        wait_until(lambda: not rank.is_running())
 
 
 @pytest.mark.slow
