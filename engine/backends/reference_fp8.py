@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from headrace.engine.backends.base import Linear
-from headrace.engine.backends.quantized import Weight
-from headrace.engine.backends.reference import DenseLinear, ReferenceBackend
+from headrace.engine.backends.quantized import Fp8Weight, Weight
+from headrace.engine.backends.reference import DenseLinear, QuantizedLinear, ReferenceBackend
 from headrace.engine.options import EngineOptions
 
 FP8 = torch.float8_e4m3fn
@@ -27,6 +27,13 @@ def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
     return (x / scales[..., None]).to(FP8), scales
 
 
+def stored_rows(weight: Weight) -> tuple[Tensor, Tensor] | None:
+    """What `quantize_rows` returns, if the weight is stored so."""
+    if isinstance(weight, Fp8Weight) and weight.scales.values.shape[1] == 1:
+        return weight.values, weight.scales.values[:, 0].float()
+    return None
+
+
 def cache_dtype(dtype: torch.dtype, options: EngineOptions) -> torch.dtype:
     """An FP8 cache has no scales: its values keep four significant bits from 1/64 to 448."""
     return FP8 if options.kv_cache_dtype == "fp8" else dtype
@@ -42,10 +49,13 @@ class Fp8ReferenceBackend(ReferenceBackend):
 
     def pack(self, weight: Weight, bias: Tensor | None = None, *, lookup: bool = False) -> Linear:
         dense = super().pack(weight, bias)
-        if lookup or not self._quantizes or not isinstance(dense, DenseLinear):
+        if lookup or not self._quantizes:
             return dense
-        values, scales = quantize_rows(dense.weight)
-        return Fp8Linear(dense.inputs, dense.outputs, values, dense.bias, scales=scales)
+        assert isinstance(dense, DenseLinear | QuantizedLinear)
+        own = dense.weight
+        if (rows := quantize_rows(own) if isinstance(own, Tensor) else stored_rows(own)) is None:
+            return dense
+        return Fp8Linear(dense.inputs, dense.outputs, rows[0], dense.bias, scales=rows[1])
 
     def _multiply(self, x: Tensor, weight: Linear) -> Tensor:
         if not isinstance(weight, Fp8Linear):

@@ -5,6 +5,7 @@ compile, so what is compiled is what a device would be given, specializations in
 """
 
 import json
+import re
 import sys
 from types import SimpleNamespace
 
@@ -13,14 +14,18 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from headrace.engine.backends.base import CacheShape, Norm
+from headrace.engine.backends.base import CacheShape, Expert, Norm
 from headrace.engine.backends.cuda import tiles
 from headrace.engine.backends.cuda.kernels.matmul import fixed_order_linear
 from headrace.engine.backends.cuda.paths import Paths
 from headrace.engine.backends.sampling import Penalties, SampleRow, SamplingBatch
+from tests.backends.quantized_cases import random_weight
 from tests.experts import random_experts
 from tests.gpu.support import CPU, Span, make_batch, tuned
 from tests.gpu.test_attention import make_attention
+
+# Between them they take every branch of the packed kernels.
+KINDS = ["Q5_K", "Q6_K", "act_order", "w8a8", "fp8_block"]
 
 
 def compile_instead_of_launching(capability):
@@ -63,6 +68,7 @@ def compile_all(capability, every_tile):
         launch_the_rest(ops)
         launch_lora(ops)
     launch_experts(ops)
+    launch_packed(backend(), KINDS if every_tile else ["Q5_K"], every_tile)
     if every_tile:
         launch_attention(backend(Paths("one tile")), shapes[:1])
         launch_tiles(backend())
@@ -105,6 +111,26 @@ def launch_experts(ops):
             ops.mix_experts(x, experts, x, Norm(torch.ones(256), 1e-5))
 
 
+def launch_packed(ops, kinds, every_tile):
+    for kind in kinds:
+        weight = random_weight(kind, 32, 512)
+        linear = ops.pack_gated(weight, weight, "silu", torch.zeros(64))
+        for rows in (1, 3, 100, 300) if every_tile else (1, 3):
+            ops.gated_linear(torch.zeros(rows, 512), linear)
+    table = ops.pack(random_weight(kinds[0], 32, 512), lookup=True)
+    for first in range(3):
+        ops.embed(table, torch.zeros(4, dtype=torch.int32)[first:])
+    if every_tile:
+        ops.logits(torch.zeros(300, 512), table)
+        weight = random_weight("act_order", 256, 256)
+        experts = ops.pack_experts(
+            random_experts(256, 8)[0], [Expert(weight, weight, weight)] * 5, "silu"
+        )
+        for rows in (1, 200):
+            x = torch.zeros(rows, 256)
+            ops.mix_experts(x, experts, x, Norm(torch.ones(256), 1e-5))
+
+
 def launch_lora(ops):
     weight, bank = torch.zeros(16, 4096), ops.lora_bank(2, 16, 64)
     plain, gated = ops.pack(weight), ops.pack_gated(weight, weight, "silu", torch.zeros(32))
@@ -136,6 +162,11 @@ def launch_the_rest(ops):
         )
 
 
+def dot_of(binary):
+    """What decides the order in which a tensor core takes its inputs."""
+    return sorted(set(re.findall(r"versionMajor = \d|kWidth = \d+", binary.asm["ttgir"])))
+
+
 if __name__ == "__main__":
     binaries = compile_all(int(sys.argv[1]), every_tile="all" in sys.argv)
-    print(json.dumps([(binary.name, binary.metadata.shared) for binary in binaries]))
+    print(json.dumps([(b.name, b.metadata.shared, dot_of(b)) for b in binaries]))

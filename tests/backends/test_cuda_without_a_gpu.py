@@ -51,10 +51,14 @@ def compile_for(target, *more):
 def check_binaries(binaries, target):
     sources = "".join(p.read_text() for p in (ROOT / "engine/backends/cuda").rglob("*.py"))
     kernels = set(re.findall(r"def (_\w+_kernel)\(", sources))
-    assert kernels - {name for name, _ in binaries} == (
+    assert kernels - {name for name, *_ in binaries} == (
         {"_quantize_kernel"} if target < 89 else set()
     )
     assert [binary for binary in binaries if binary[1] > SHARED_MEMORY[target]] == []
+    # Tiles that widen a weight agree only if they use one instruction, in one way.
+    assert len({tuple(dot) for name, _, dot in binaries if name == "_packed_matmul_kernel"}) == 1
+    (version,) = {dot[-1] for name, _, dot in binaries if name == "_experts_kernel"}
+    assert version == f"versionMajor = {3 if target == 90 else 2}"
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +84,8 @@ def test_every_kernel_compiles_in_bfloat16_and_fits(outputs, target):
     binaries = outputs[target].result()
     check_binaries(binaries, target)
     # One for each tile, whatever the batch: none is left to compile under load.
-    counts = Counter(name for name, _ in binaries)
+    counts = Counter(name for name, *_ in binaries)
+    assert [counts[f"_packed_{name}_kernel"] for name in ("matmul", "rows")] == [1, 1]
     assert [counts[f"_{name}_kernel"] for name in ("segments", "attention", "cut")] == [3, 2, 2]
 
 

@@ -10,7 +10,9 @@ from headrace.engine.backends.cuda.tiles import AttentionTile, Tile
 from headrace.engine.core.tuning import tune
 from headrace.engine.errors import StartupError
 from headrace.engine.options import EngineOptions
-from tests.gpu.support import DEVICE, randn, tuned
+from tests.backends.quantized_cases import random_weight
+from tests.experts import mixed, random_experts
+from tests.gpu.support import DEVICE, HALF, randn, tuned
 from tests.gpu.test_startup import CUDA, skip_checks, start, wrap
 
 pytestmark = pytest.mark.gpu
@@ -64,6 +66,25 @@ def test_the_fastest_tile_with_the_right_bits_is_saved_and_used(
     # What was tuned for another model is still there.
     assert later.saved.matmuls["24x32 bfloat16"][0] == Tile(16, 64, 256, 4, 5, True, True)
     assert later.saved.attention["32/8x128 bfloat16"].chunk == AttentionTile(128, 8, 5)
+
+
+@pytest.mark.slow
+def test_packed_weights_and_experts_are_tuned(monkeypatch, path, smaller_is_faster):
+    from headrace.engine.backends.cuda.tuner import tune_backend
+
+    def run(ops):
+        experts = ops.pack_experts(*random_experts(32, 32, 2, 1), "silu")
+        inner = ops.linear(randn(1, 32).to(DEVICE), ops.pack(random_weight("Q4_K", 32, 32)))
+        return mixed(ops, experts, inner)[0]
+
+    monkeypatch.setattr(f"{CUDA}.tiles.candidate_packed", lambda: [BROKEN, GOOD])
+    before = run(ops := tuned())
+    tune_backend(ops, print)
+    later = start()
+    assert (torch.equal(run(later), before), later.warnings) == (True, ())
+    for name in ("32x32 int4/32", f"2 experts 32x32 {str(HALF).removeprefix('torch.')}"):
+        assert later.saved.matmuls[name][0] == GOOD
+        assert later.saved.matmuls[name] in later._tiles.values()
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,7 @@ def same_bits(a: Tensor, b: Tensor) -> bool:
     return torch.equal(a.view(torch.uint8), b.view(torch.uint8))
 
 
-def _random(*shape: int, device: torch.device, seed: int = 0) -> Tensor:
+def random_rows(*shape: int, device: torch.device, seed: int = 0) -> Tensor:
     return torch.randn(shape, generator=torch.Generator(device).manual_seed(seed), device=device)
 
 
@@ -50,7 +50,7 @@ class MatmulTrial:
 
     def __init__(self, linear: TiledLinear, dtype: torch.dtype, rows: int = _ROWS) -> None:
         self.linear, self._dtype = linear, dtype
-        x = _random(rows, linear.inputs, device=linear.weight.device)
+        x = random_rows(rows, linear.inputs, device=linear.weight.device)
         self._scales: Tensor | None
         self._x, self._scales = (
             (x.to(linear.weight.dtype), None) if linear.scales is None else quantize_rows(x)
@@ -82,10 +82,10 @@ class AttentionTrial:
         self._attention, device, block_size = attention, like.device, like.shape[1]
         blocks = list(range(-(-context // block_size)))
         self._keys, self._values = (
-            _random(len(blocks), *like.shape[1:], device=device, seed=seed).to(like.dtype)
+            random_rows(len(blocks), *like.shape[1:], device=device, seed=seed).to(like.dtype)
             for seed in (1, 2)
         )
-        self._q = _random(queries, attention.heads, attention.head_dim, device=device).to(dtype)
+        self._q = random_rows(queries, attention.heads, attention.head_dim, device=device).to(dtype)
         first = context - queries
         decodes = [([0], first + index, blocks) for index in range(queries)]
         self._decodes, self._chunk = (

@@ -6,6 +6,7 @@ This is the whole of `--no-batch-invariant`. `invariant.py` replaces its matmuls
 import logging
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -29,19 +30,24 @@ from headrace.engine.backends.base import (
 )
 from headrace.engine.backends.batch import Batch, Floats
 from headrace.engine.backends.cuda import transfer
-from headrace.engine.backends.cuda.experts import StackedExperts, stack_experts
+from headrace.engine.backends.cuda.experts import StackedExperts
 from headrace.engine.backends.cuda.graphs import GraphedStack, decode_buckets, mixed_buckets
 from headrace.engine.backends.cuda.kernels.activation import gated_activation
 from headrace.engine.backends.cuda.kernels.attention import LARGEST_HEAD, paged_attention
 from headrace.engine.backends.cuda.kernels.experts import mix
 from headrace.engine.backends.cuda.kernels.norm import rms_norm
+from headrace.engine.backends.cuda.kernels.packed import PackedLinear, packed_linear, packed_rows
 from headrace.engine.backends.cuda.kernels.rotary import rotate_and_store
+from headrace.engine.backends.cuda.loading import CheckedLoader
 from headrace.engine.backends.cuda.lora import DeviceBank, slots_in_use
 from headrace.engine.backends.cuda.memory import profile_memory
 from headrace.engine.backends.cuda.paths import Paths, describe
 from headrace.engine.backends.cuda.sampler import GraphedDraw, Sampler
+from headrace.engine.backends.cuda.saved_tiles import SavedTiles
 from headrace.engine.backends.cuda.self_check import check_sampling
 from headrace.engine.backends.cuda.staging import DeviceBatch, Tiles, stage_batch
+from headrace.engine.backends.cuda.tiles import ROWS, Ladder, Tile, rung
+from headrace.engine.backends.cuda.tunables import ExpertsTunable, PackedTunable, Tunable
 from headrace.engine.backends.lora import LoraBank
 from headrace.engine.backends.quantized import Weight, dequantize
 from headrace.engine.backends.reference import DenseCache, DenseLinear
@@ -51,6 +57,8 @@ from headrace.engine.errors import StartupError
 from headrace.engine.options import EngineOptions
 
 logger = logging.getLogger("headrace")
+
+_Choice = TypeVar("_Choice")
 
 _SEQUENCES, _TOKENS = 256, 8192  # the engine's default limits on a GPU
 _PROGRAMS_PER_PROCESSOR = 4  # attention splits its keys until it has about this many
@@ -85,6 +93,10 @@ class CudaBackend(Backend):
         self._cache_dtype = cache_dtype(dtype, options)
         self._fp8 = options.quantization == "fp8"
         self._lora: DeviceBank | None = None
+        self._loader = CheckedLoader(self)
+        self.saved = SavedTiles()
+        self.tunables: dict[str, Tunable] = {}  # those met, by the name of their saved tiles
+        self._tiles: dict[tuple[object, ...], Ladder] = {}
         self._samplers: dict[int, Sampler] = {}  # by the width of the logits
         self._sequences = sequences = options.max_num_seqs or _SEQUENCES
         self._buckets = [] if paths.graphs == "none" else decode_buckets(sequences)
@@ -108,19 +120,23 @@ class CudaBackend(Backend):
             self.warnings += (warning,)
 
     def pack(self, weight: Weight, bias: Tensor | None = None, *, lookup: bool = False) -> Linear:
+        if packed := self._loader.pack([weight], bias, lookup=lookup):
+            return packed
         outputs, inputs = weight.shape
         return DenseLinear(inputs, outputs, self._load(weight), self._load_bias(bias))
 
     def pack_gated(
         self, gate: Weight, up: Weight, activation: Activation, bias: Tensor | None = None
     ) -> Linear:
+        if packed := self._loader.pack([gate, up], bias, activation):
+            return packed
         outputs, inputs = gate.shape
         return DenseLinear(inputs, outputs, self._load(gate, up), self._load_bias(bias), activation)
 
     def pack_experts(
         self, router: Router, experts: Sequence[Expert], activation: Activation
     ) -> Experts:
-        return stack_experts(router, experts, activation, self.device, self.dtype, fp8=self._fp8)
+        return self._loader.pack_experts(router, experts, activation, fp8=self._fp8)
 
     def allocate_cache(self, shape: CacheShape, blocks: int, block_size: int) -> KVCache:
         if shape.layers and shape.head_dim > LARGEST_HEAD:
@@ -142,22 +158,28 @@ class CudaBackend(Backend):
         return stage_batch(batch, previous, self.device, self._buckets)
 
     def embed(self, table: Linear, token_ids: Tensor, scale: float = 1.0) -> Tensor:
-        assert isinstance(table, DenseLinear)
-        rows = F.embedding(token_ids, table.weight).float()
+        if isinstance(table, PackedLinear):
+            rows = packed_rows(table, token_ids)
+        else:
+            assert isinstance(table, DenseLinear)
+            rows = F.embedding(token_ids, table.weight).float()
         return rows if scale == 1 else rows.mul_(scale)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return self._norm(x, norm)
 
     def linear(self, x: Tensor, weight: Linear) -> Tensor:
-        assert isinstance(weight, DenseLinear)
-        y = F.linear(x.to(self.dtype), weight.weight, weight.bias)
+        if isinstance(weight, PackedLinear):
+            y = self._multiply_packed(x, weight.ungated, self.dtype)
+        else:
+            assert isinstance(weight, DenseLinear)
+            y = F.linear(x.to(self.dtype), weight.weight, weight.bias)
         if lora := slots_in_use(weight):
             lora.add_to(y, x)
         return y
 
     def gated_linear(self, x: Tensor, weight: Linear) -> Tensor:
-        assert isinstance(weight, DenseLinear) and weight.activation is not None
+        assert isinstance(weight, DenseLinear | PackedLinear) and weight.activation is not None
         return gated_activation(self.linear(x, weight), weight.activation)
 
     def project_residual(
@@ -168,7 +190,10 @@ class CudaBackend(Backend):
     def mix_experts(self, x: Tensor, experts: Experts, residual: Tensor, norm: Norm) -> Tensor:
         assert isinstance(experts, StackedExperts)
         x = x.to(self.dtype)
-        mixed = mix(x, self.logits(x, experts.router), experts.gate_up, experts.down, experts)
+        rows = -(-len(x) * experts.chosen // experts.router.outputs)  # of an expert, on average
+        tile = self._tile((experts.name,), lambda: ExpertsTunable(experts, self.dtype), rows)
+        logits = self.logits(x, experts.router)
+        mixed = mix(x, logits, experts.gate_up, experts.down, experts, tile)
         return self._norm(mixed, norm, residual)
 
     def attend(
@@ -190,6 +215,8 @@ class CudaBackend(Backend):
         return out
 
     def logits(self, hidden: Tensor, head: Linear) -> Tensor:
+        if isinstance(head, PackedLinear):
+            return self._multiply_packed(hidden, head, torch.float32)
         assert isinstance(head, DenseLinear)
         hidden = hidden.to(self.dtype)
         if hidden.is_cuda and self.dtype != torch.float32:
@@ -224,6 +251,49 @@ class CudaBackend(Backend):
         self, x: Tensor, norm: Norm, residual: Tensor | None = None, branch_norm: Norm | None = None
     ) -> Tensor:
         return rms_norm(x, norm, self.dtype, residual, branch_norm)
+
+    def _multiply_packed(self, x: Tensor, linear: PackedLinear, dtype: torch.dtype) -> Tensor:
+        rows = x.to(self.dtype).reshape(-1, x.shape[-1])
+        key = (linear.name, linear.layouts, linear.activation, linear.bias is None, dtype)
+        tile = self._tile(key, lambda: PackedTunable(linear, self.dtype, dtype), len(rows))
+        return packed_linear(rows, linear, tile, dtype).view(*x.shape[:-1], linear.outputs)
+
+    def _tile(self, key: tuple[object, ...], make: Callable[[], Tunable], rows: int) -> Tile:
+        """The tiles for a `key` are settled on first meeting it, in start-up's trial steps."""
+        if (ladder := self._tiles.get(key)) is None:
+            own = make()
+            self.tunables[own.name] = own
+            choices = self.saved.matmuls.get(own.name), own.shipped, (own.plain,) * len(ROWS)
+            ladder = self._first_that_agrees(f"the matmul {own.name}", *choices, own.check)
+            self._tiles[key] = ladder
+        return ladder[rung(rows)]
+
+    def _first_that_agrees(
+        self,
+        subject: str,
+        saved: _Choice | None,
+        shipped: _Choice,
+        plain: _Choice,
+        check: Callable[[_Choice], None],
+    ) -> _Choice:
+        """The check also compiles every tile, so that no request waits for one."""
+        if self.paths.kernels == "one tile":
+            return plain
+        if not self.checks_shapes:
+            return saved or shipped
+        for choice, loss in (
+            (saved, "its tuned tiles are not used"),
+            (shipped, "it runs on one tile"),
+        ):
+            if choice is None:
+                continue
+            try:
+                check(choice)
+                return choice
+            except Exception as error:  # also a tile that does not compile, or fit
+                logger.warning("The tiles of %s failed their check", subject, exc_info=error)
+                self.warn(f"{subject} failed its check, so {loss} ({describe(error)})")
+        return plain
 
     def _attend_tiles(
         self,

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -9,9 +10,13 @@ from torch import Tensor
 from headrace.engine.backends import mxfp4
 from headrace.engine.backends.base import Activation, Expert, Experts, Router
 from headrace.engine.backends.cuda.kernels.experts import StackedLinear
+from headrace.engine.backends.cuda.kernels.planes import Planes
+from headrace.engine.backends.cuda.packed import stack_planes
 from headrace.engine.backends.quantized import Weight, dequantize
 from headrace.engine.backends.reference import DenseLinear, dense_router
 from headrace.engine.backends.reference_fp8 import FP8, quantize_rows
+
+_WeightAndScales = tuple[Tensor | tuple[Planes, ...], Tensor | None]
 
 
 @dataclass(eq=False)
@@ -19,6 +24,22 @@ class StackedExperts(Experts):
     router: DenseLinear
     gate_up: StackedLinear
     down: StackedLinear
+
+    @property
+    def is_packed(self) -> bool:
+        """In one of the layouts of `quantized.py`."""
+        return not isinstance(self.down.weight, Tensor)
+
+    @cached_property
+    def name(self) -> str:
+        """Under which its tiles are saved."""
+        weights, gate_up = (self.gate_up.weight, self.down.weight), self.gate_up
+        kinds = (
+            str(w.dtype).removeprefix("torch.") if isinstance(w, Tensor) else w[0].kind
+            for w in weights
+        )
+        shape = f"{gate_up.outputs}x{gate_up.inputs}"
+        return f"{self.router.outputs} experts {shape} {'+'.join(dict.fromkeys(kinds))}"
 
 
 def stack_experts(
@@ -30,29 +51,63 @@ def stack_experts(
     *,
     fp8: bool,
 ) -> StackedExperts:
-    """With `fp8` only the weights are quantized, since experts are bound by reading them."""
+    """Quantized weights are widened. With `fp8` only the weights are quantized, since experts are
+    bound by reading them.
+    """
 
-    def stack(
-        parts: list[list[Weight]], biases: list[Tensor | None], gate: Activation | None
-    ) -> StackedLinear:
+    def stack(parts: list[list[Weight]]) -> tuple[Tensor, Tensor | None]:
         first = parts[0][0]
         kept = torch.uint8 if mxfp4.is_packed(first) else FP8 if fp8 else dtype
         shape = (len(parts), len(parts[0]) * len(first), *first.shape[1:])
         weight = torch.empty(shape, dtype=kept, device=device)
         scales = torch.empty(shape[:2], device=device) if kept == FP8 else None
         for number, own in enumerate(parts):
-            rows = torch.cat([dequantize(part) for part in own]).to(device)
+            rows = torch.cat([dequantize(part.to(device)) for part in own])
             if scales is not None:
                 rows, scales[number] = quantize_rows(rows)
             weight[number] = rows
-        present = [bias for bias in biases if bias is not None]
-        bias = torch.stack(present).to(device, torch.float32) if present else None
-        return StackedLinear(weight, scales, bias, gate)
+        return weight, scales
 
+    gate_up, down = stack([[e.gate, e.up] for e in experts]), stack([[e.down] for e in experts])
+    return _assemble(
+        dense_router(router, device, dtype), router, experts, activation, gate_up, down
+    )
+
+
+def stack_packed_experts(
+    router: Router,
+    experts: Sequence[Expert],
+    activation: Activation,
+    device: torch.device,
+    dtype: torch.dtype,
+) -> StackedExperts:
+    """Raises `UnevenError` unless each of the three matrices has one layout in all of them."""
+    gate, up, down = (
+        stack_planes(own, device, dtype)
+        for own in zip(*((e.gate, e.up, e.down) for e in experts), strict=True)
+    )
+    weights = ((gate, up), None), ((down,), None)
+    return _assemble(dense_router(router, device, dtype), router, experts, activation, *weights)
+
+
+def _assemble(
+    routing: DenseLinear,
+    rule: Router,
+    experts: Sequence[Expert],
+    activation: Activation,
+    gate_up: _WeightAndScales,
+    down: _WeightAndScales,
+) -> StackedExperts:
+    def stack(biases: list[Tensor | None]) -> Tensor | None:
+        present = [bias for bias in biases if bias is not None]
+        return torch.stack(present).to(routing.weight.device, torch.float32) if present else None
+
+    inner, hidden = mxfp4.shape_of(experts[0].gate)
+    first, second = stack([e.gate_up_bias for e in experts]), stack([e.down_bias for e in experts])
     return StackedExperts(
-        router.chosen,
-        router.renormalize,
-        dense_router(router, device, dtype),
-        stack([[e.gate, e.up] for e in experts], [e.gate_up_bias for e in experts], activation),
-        stack([[e.down] for e in experts], [e.down_bias for e in experts], None),
+        rule.chosen,
+        rule.renormalize,
+        routing,
+        StackedLinear(hidden, inner, *gate_up, first, activation),
+        StackedLinear(inner, hidden, *down, second, None),
     )

@@ -10,8 +10,8 @@ from headrace.engine.backends.cuda.invariant import InvariantBackend
 from headrace.engine.backends.cuda.kernels.fp8 import Quantized, quantize
 from headrace.engine.backends.cuda.kernels.matmul import TiledLinear
 from headrace.engine.backends.cuda.kernels.norm import rms_norm
-from headrace.engine.backends.quantized import Weight
-from headrace.engine.backends.reference_fp8 import FP8, quantize_rows
+from headrace.engine.backends.quantized import Weight, concat
+from headrace.engine.backends.reference_fp8 import FP8, quantize_rows, stored_rows
 
 _ROWS_AT_ONCE = 4096  # of a weight, which is widened to float32 to be quantized
 
@@ -26,13 +26,28 @@ class Fp8Backend(InvariantBackend):
     _normed: tuple[Tensor, Quantized] | None = None  # the latest norm's result, in both forms
 
     def pack(self, weight: Weight, bias: Tensor | None = None, *, lookup: bool = False) -> Linear:
-        packed = super().pack(weight, bias)
+        if not lookup and (stored := self._pack_rows(weight, bias)):
+            return stored
+        packed = super().pack(weight, bias, lookup=lookup)
         return packed if lookup else _quantized(packed)
 
     def pack_gated(
         self, gate: Weight, up: Weight, activation: Activation, bias: Tensor | None = None
     ) -> Linear:
+        if all(stored_rows(part) is not None for part in (gate, up)):
+            turns = torch.arange(2 * len(gate)).view(2, -1).T.flatten()
+            own = None if bias is None else bias[turns]
+            if stored := self._pack_rows(concat([gate, up])[turns], own):
+                return replace(stored, outputs=len(gate), activation=activation)
         return _quantized(super().pack_gated(gate, up, activation, bias))
+
+    def _pack_rows(self, weight: Weight, bias: Tensor | None) -> TiledLinear | None:
+        """FP8 with a scale for each row, as a checkpoint may have it, is what this kernel takes."""
+        if (rows := stored_rows(weight)) is None:
+            return None
+        values, scales = (own.to(self.device, copy=True).contiguous() for own in rows)
+        outputs, inputs = weight.shape
+        return TiledLinear(inputs, outputs, values, self._load_bias(bias), scales=scales)
 
     def _norm(
         self, x: Tensor, norm: Norm, residual: Tensor | None = None, branch_norm: Norm | None = None
@@ -49,8 +64,9 @@ class Fp8Backend(InvariantBackend):
         return normed[1] if normed and normed[0] is x else quantize(x)
 
 
-def _quantized(linear: Linear) -> TiledLinear:
-    assert isinstance(linear, TiledLinear)
+def _quantized(linear: Linear) -> Linear:
+    if not isinstance(linear, TiledLinear):  # a checkpoint's own quantization stays
+        return linear
     values = torch.empty_like(linear.weight, dtype=FP8)
     scales = values.new_empty(len(values), dtype=torch.float32)
     for first in range(0, len(values), _ROWS_AT_ONCE):

@@ -1,9 +1,7 @@
 """The default on CUDA: matmuls and attention whose bits do not depend on the batch."""
 
-import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -20,10 +18,10 @@ from headrace.engine.backends.cuda.experts import StackedExperts
 from headrace.engine.backends.cuda.kernels.attention import padded_head
 from headrace.engine.backends.cuda.kernels.lora import gate_pairs
 from headrace.engine.backends.cuda.kernels.matmul import TiledLinear, fixed_order_linear
+from headrace.engine.backends.cuda.kernels.packed import PackedLinear
 from headrace.engine.backends.cuda.kernels.segmented_attention import segmented_attention
 from headrace.engine.backends.cuda.lora import slots_in_use
-from headrace.engine.backends.cuda.paths import Paths, describe
-from headrace.engine.backends.cuda.saved_tiles import SavedTiles
+from headrace.engine.backends.cuda.paths import Paths
 from headrace.engine.backends.cuda.staging import Tiles
 from headrace.engine.backends.cuda.tiles import (
     PLAIN_ATTENTION,
@@ -38,10 +36,6 @@ from headrace.engine.backends.cuda.tiles import (
 from headrace.engine.backends.quantized import Weight
 from headrace.engine.options import EngineOptions
 
-logger = logging.getLogger("headrace")
-
-_Choice = TypeVar("_Choice")
-
 
 class InvariantBackend(CudaBackend):
     """Settles each shape's tiles on first meeting it, which start-up's trial steps see to."""
@@ -50,7 +44,6 @@ class InvariantBackend(CudaBackend):
         self, device: torch.device, dtype: torch.dtype, options: EngineOptions, paths: Paths
     ) -> None:
         super().__init__(device, dtype, options, paths)
-        self.saved = SavedTiles()
         # What has been met, by the name under which its tiles are saved.
         self.matmul_shapes: dict[str, tuple[TiledLinear, torch.dtype]] = {}
         self.attention_shapes: dict[str, tuple[Attention, Tensor]] = {}
@@ -58,12 +51,16 @@ class InvariantBackend(CudaBackend):
         self._attention_tiles: dict[tuple[object, ...], AttentionTiles] = {}
 
     def pack(self, weight: Weight, bias: Tensor | None = None, *, lookup: bool = False) -> Linear:
+        if packed := self._loader.pack([weight], bias, lookup=lookup):
+            return packed
         outputs, inputs = weight.shape
         return TiledLinear(inputs, outputs, self._load(weight), self._load_bias(bias))
 
     def pack_gated(
         self, gate: Weight, up: Weight, activation: Activation, bias: Tensor | None = None
     ) -> Linear:
+        if packed := self._loader.pack([gate, up], bias, activation, alternate=True):
+            return packed
         outputs, inputs = gate.shape
         weight = self._load(gate, up, alternate=True)
         bias = None if bias is None else self._load(*bias.chunk(2), alternate=True)
@@ -87,7 +84,7 @@ class InvariantBackend(CudaBackend):
         if not (lora := slots_in_use(weight)):
             return self._multiply(x, weight, self.dtype)
         # In float32, as the fused gate has them, so that a token with no adapter keeps its bits.
-        assert isinstance(weight, TiledLinear) and weight.activation is not None
+        assert isinstance(weight, TiledLinear | PackedLinear) and weight.activation is not None
         ungated = replace(weight, outputs=2 * weight.outputs, activation=None)
         pairs = self._multiply(x, ungated, torch.float32)
         lora.add_to(pairs, x, alternate=True)
@@ -97,6 +94,8 @@ class InvariantBackend(CudaBackend):
         return self._multiply(hidden, head, torch.float32)
 
     def _multiply(self, x: Tensor, linear: Linear, dtype: torch.dtype) -> Tensor:
+        if isinstance(linear, PackedLinear):
+            return self._multiply_packed(x, linear, dtype)
         assert isinstance(linear, TiledLinear)
         rows, scales = self._operand(x, linear)
         key = (
@@ -162,33 +161,6 @@ class InvariantBackend(CudaBackend):
             PLAIN_ATTENTION,
             lambda tiles: AttentionTrial(attention, like, self.dtype).check(tiles),
         )
-
-    def _first_that_agrees(
-        self,
-        subject: str,
-        saved: _Choice | None,
-        shipped: _Choice,
-        plain: _Choice,
-        check: Callable[[_Choice], None],
-    ) -> _Choice:
-        """The check also compiles every tile, so that no request waits for one."""
-        if self.paths.kernels == "one tile":
-            return plain
-        if not self.checks_shapes:
-            return saved or shipped
-        for choice, loss in (
-            (saved, "its tuned tiles are not used"),
-            (shipped, "it runs on one tile"),
-        ):
-            if choice is None:
-                continue
-            try:
-                check(choice)
-                return choice
-            except Exception as error:  # also a tile that does not compile, or fit
-                logger.warning("The tiles of %s failed their check", subject, exc_info=error)
-                self.warn(f"{subject} failed its check, so {loss} ({describe(error)})")
-        return plain
 
 
 def _type_name(tensor: Tensor) -> str:

@@ -85,6 +85,13 @@ def check_against_reference(
             raise MismatchError(f"the logits of step {step} are off by {error:.1%}")
 
 
+def check_close(actual: Tensor, expected: Tensor, dtype: torch.dtype, *, fp8: bool = False) -> None:
+    """`expected` is float32, on the CPU."""
+    error, size = (actual.float().cpu() - expected).norm(), expected.norm()
+    if not error <= size * (_FP8_TOLERANCE if fp8 else _TOLERANCES[dtype]):
+        raise MismatchError(f"its results are off by {error / size:.1%}")
+
+
 def check_same_answer(backend: Backend) -> None:
     """The last tokens of a prompt: with the rest of it, in a short chunk, and decoded."""
     whole, chunk, decode = run_layer(backend, [((0, 70),), ((52, 17),), ((69, 1), (0, 1))])

@@ -132,6 +132,41 @@ def candidate_tiles(instruction_set: str, itemsize: int) -> list[Tile]:
     return list(dict.fromkeys(tiles))
 
 
+def plain_packed(itemsize: int) -> Tile:
+    """For quantized weights, by the size of an activation. They are always the left operand."""
+    return Tile(64, 64, 128 // itemsize, 4, 3, swap=True)
+
+
+def shipped_packed(itemsize: int) -> Ladder:
+    """Not measured. Only three, since each is compiled for each layout."""
+    plain = plain_packed(itemsize)
+    if itemsize == 4:
+        return (plain,) * len(ROWS)
+    few, many = Tile(16, 64, 128, 4, 4, swap=True), Tile(128, 128, 64, 8, 3, swap=True)
+    return tuple(few if rows <= 32 else plain if rows <= 256 else many for rows in ROWS)
+
+
+def candidate_packed() -> list[Tile]:
+    """Also for experts."""
+    shapes = (
+        (16, 64, 64, 4, 4),
+        (16, 64, 128, 4, 4),
+        (16, 128, 128, 4, 3),
+        (32, 64, 128, 4, 4),
+        (64, 128, 64, 4, 3),
+        (128, 64, 64, 4, 3),
+        (128, 128, 64, 8, 3),
+        (256, 128, 64, 8, 3),
+    )
+    return [Tile(*shape, swap=True) for shape in shapes]
+
+
+def shipped_experts(itemsize: int) -> Ladder:
+    """By the rows that an expert gets on average. Not measured."""
+    few, many = (Tile(rows, 64, 128 // itemsize, 4, 3, swap=True) for rows in (16, 64))
+    return (few, *(many,) * (len(ROWS) - 1))
+
+
 def shipped_attention(instruction_set: str, head_bytes: int) -> AttentionTiles:
     if head_bytes > 256:
         decode = AttentionTile(16, 4, 2)

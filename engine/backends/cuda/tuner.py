@@ -20,17 +20,17 @@ from headrace.engine.backends.cuda.tiles import (
     ROWS,
     AttentionTiles,
     Ladder,
+    Tile,
     candidate_attention,
     candidate_tiles,
     plain_tile,
 )
+from headrace.engine.backends.cuda.tunables import COLD_BYTES, MOST_COPIES, Tunable
 from headrace.engine.errors import StartupError
 
 _Tile = TypeVar("_Tile")
 Report = Callable[[str], None]
 
-_COLD_BYTES = 200 << 20  # of a weight's copies: more than an L2 holds, as a model's layers are
-_MOST_COPIES = 64
 _ATTENTION_WORK = {"few": (4, 4096), "many": (128, 1024), "chunk": (2048, 4096)}  # queries, context
 _REPEATS = 5
 
@@ -48,6 +48,9 @@ def tune_backend(backend: Backend, report: Report) -> None:
         for name, (linear, dtype) in backend.matmul_shapes.items():
             report(f"matmul {name}")
             saved.matmuls[name] = _tune_matmul(linear, dtype, backend.instruction_set, report)
+        for name, tunable in backend.tunables.items():
+            report(f"matmul {name}")
+            saved.matmuls[name] = _tune_ladder(tunable, report)
         for name, (attention, like) in backend.attention_shapes.items():
             report(f"attention {name}")
             saved.attention[name] = _tune_attention(attention, like, backend.dtype, report)
@@ -86,7 +89,7 @@ def _tune_matmul(
     )
     copies = [
         weight,
-        *(weight.clone() for _ in range(min(_MOST_COPIES, _COLD_BYTES // weight.nbytes))),
+        *(weight.clone() for _ in range(min(MOST_COPIES, COLD_BYTES // weight.nbytes))),
     ]
     ladder = []
     for rows in ROWS:
@@ -95,10 +98,28 @@ def _tune_matmul(
         times = {
             tile: seconds([partial(trial.run, tile, copy) for copy in copies], weight.device)
             for tile in tiles
-            if tile == plain or min(rows // 8, 128) <= tile.m <= 4 * rows
+            if tile == plain or _suits(tile, rows)
         }
         ladder.append(_fastest(f"{rows} rows", times, report))
     return tuple(ladder)
+
+
+def _tune_ladder(tunable: Tunable, report: Report) -> Ladder:
+    tiles = _those_that_agree(tunable.trial(), tunable.plain, tunable.candidates, report)
+    ladder = []
+    for rows in ROWS:
+        trials = tunable.timed_trials(rows)
+        times = {
+            tile: seconds([partial(trial, tile) for trial in trials], tunable.device)
+            for tile in tiles
+            if tile == tunable.plain or _suits(tile, rows)
+        }
+        ladder.append(_fastest(f"{rows} rows", times, report))
+    return tuple(ladder)
+
+
+def _suits(tile: Tile, rows: int) -> bool:
+    return min(rows // 8, 128) <= tile.m <= 4 * rows
 
 
 def _tune_attention(

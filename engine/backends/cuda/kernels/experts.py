@@ -17,15 +17,19 @@ from headrace.engine.backends import mxfp4
 from headrace.engine.backends.base import Activation, Experts
 from headrace.engine.backends.cuda.kernels.activation import apply_gate
 from headrace.engine.backends.cuda.kernels.launch import launch
+from headrace.engine.backends.cuda.kernels.planes import BLOCK, Planes, packed_product
+from headrace.engine.backends.cuda.tiles import Tile
 
-_FEW_ROWS, _MANY_ROWS = 16, 64  # of a tile
-_TILE_COLUMNS = 64
 _SUM_COLUMNS = 1024
 
 
 @dataclass(frozen=True, eq=False)
 class StackedLinear:
-    weight: Tensor  # [E, N, K], or [E, N, K / 32, 17] in MXFP4; gate above up if gated
+    inputs: int
+    outputs: int  # of the gate, if gated
+    # [E, N, K], or [E, N, K / 32, 17] in MXFP4, with gate above up if gated. If quantized, the
+    # planes of every expert's rows, and then those of up's.
+    weight: Tensor | tuple[Planes, ...]
     scales: Tensor | None  # [E, N], of FP8 weights
     bias: Tensor | None  # [E, N]
     activation: Activation | None
@@ -37,6 +41,7 @@ def mix(
     gate_up: StackedLinear,
     down: StackedLinear,
     rule: Experts,
+    tile: Tile,
 ) -> Tensor:
     """x [T, H] and the router's float32 logits [T, E] to the weighted sum, float32 [T, H]."""
     (tokens, experts), chosen = logits.shape, rule.chosen
@@ -57,8 +62,8 @@ def mix(
         RENORMALIZE=rule.renormalize,
         num_warps=1,
     )
-    inner = _multiply(x.contiguous(), gate_up, counts, listed, chosen)
-    outer = _multiply(inner, down, counts, listed, 1)
+    inner = _multiply(x.contiguous(), gate_up, counts, listed, chosen, tile)
+    outer = _multiply(inner, down, counts, listed, 1, tile)
     width = outer.shape[1]
     out = logits.new_empty(tokens, width)
     launch(
@@ -75,22 +80,22 @@ def mix(
 
 
 def _multiply(
-    x: Tensor, linear: StackedLinear, counts: Tensor, listed: Tensor, uses: int
+    x: Tensor, linear: StackedLinear, counts: Tensor, listed: Tensor, uses: int, tile: Tile
 ) -> Tensor:
     """Each row of `x` is the input of `uses` consecutive pairs. Returns a row for each pair."""
     (experts, tokens), pairs = listed.shape, len(x) * uses
-    outputs, inputs = mxfp4.shape_of(linear.weight[0])
+    outputs, inputs, weight = linear.outputs, linear.inputs, linear.weight
     if x.shape[1] != inputs:
         raise ValueError(f"the experts take {inputs} inputs, not {x.shape[1]}")
-    outputs //= 2 if linear.activation else 1
-    rows = _FEW_ROWS if pairs <= _FEW_ROWS * experts else _MANY_ROWS
-    most_tiles = min(pairs, pairs // rows + experts)
+    if isinstance(weight, tuple) and BLOCK.value % tile.k:
+        raise ValueError(f"the tile {tile} does not divide a block of {BLOCK.value}")
+    most_tiles = min(pairs, pairs // tile.m + experts)
     out = x.new_empty(pairs, outputs)
     launch(
         _experts_kernel,
-        (most_tiles * triton.cdiv(outputs, _TILE_COLUMNS),),
+        (most_tiles * triton.cdiv(outputs, tile.n),),
         x,
-        linear.weight,
+        weight,
         linear.scales,
         linear.bias,
         out,
@@ -103,11 +108,14 @@ def _multiply(
         OUTPUTS=outputs,
         USES=uses,
         ACTIVATION=linear.activation,
-        MXFP4=mxfp4.is_packed(linear.weight),
-        ROWS=rows,
-        COLUMNS=_TILE_COLUMNS,
-        DEPTH=64 if x.itemsize == 2 else 32,
-        num_stages=3,
+        PACKED=isinstance(weight, tuple),
+        MXFP4=isinstance(weight, Tensor) and mxfp4.is_packed(weight),
+        ROWS=tile.m,
+        COLUMNS=tile.n,
+        DEPTH=tile.k,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+        enable_fp_fusion=False,  # what the compiler would fuse may differ from tile to tile
     )
     return out
 
@@ -146,7 +154,7 @@ def _route_kernel(
 @triton.jit(do_not_specialize=["tokens"])
 def _experts_kernel(
     x: tl.tensor,
-    weight: tl.tensor,
+    weight: tl.tuple,
     scales: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
@@ -159,6 +167,7 @@ def _experts_kernel(
     OUTPUTS: tl.constexpr,
     USES: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    PACKED: tl.constexpr,
     MXFP4: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -174,20 +183,28 @@ def _experts_kernel(
     places = (tile - tl.sum(tl.where(passed, tiles, 0), 0)) * ROWS + tl.arange(0, ROWS)[:, None]
     real = places < tl.load(counts + expert)
     pairs = tl.load(listed + expert * tokens + places, mask=real, other=0).to(tl.int64)
-    n = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    inside = n < OUTPUTS
-    own = expert.to(tl.int64) * (OUTPUTS if ACTIVATION is None else 2 * OUTPUTS) + n
-
-    total, up = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, COLUMNS], tl.float32)
-    for start in range(0, INPUTS, DEPTH):
-        k = start + tl.arange(0, DEPTH)
-        wanted = real & (k[None, :] < INPUTS)
-        a = tl.load(x + pairs // USES * INPUTS + k[None, :], mask=wanted, other=0.0)
-        b = _load_weights(weight, own, k[:, None], inside, INPUTS, MXFP4)
-        total = tl.dot(a, b.to(a.dtype), total, input_precision="ieee")
+    columns = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)
+    first = expert.to(tl.int64) * (OUTPUTS if ACTIVATION is None else 2 * OUTPUTS)
+    sources, clamped = x + pairs // USES * INPUTS, tl.minimum(columns, OUTPUTS - 1)[:, None]
+    if PACKED:
+        rows = expert.to(tl.int64) * OUTPUTS + clamped
+        total = packed_product(sources, real, INPUTS, weight[0], rows, expert, DEPTH)
         if ACTIVATION is not None:
-            b = _load_weights(weight, own + OUTPUTS, k[:, None], inside, INPUTS, MXFP4)
-            up = tl.dot(a, b.to(a.dtype), up, input_precision="ieee")
+            up = packed_product(sources, real, INPUTS, weight[1], rows, expert, DEPTH)
+    else:  # with the weights on the left, for the reason that `packed_product` gives
+        total, up = tl.zeros([COLUMNS, ROWS], tl.float32), tl.zeros([COLUMNS, ROWS], tl.float32)
+        for start in range(0, INPUTS, DEPTH):
+            k = start + tl.arange(0, DEPTH)[None, :]
+            a = tl.trans(tl.load(sources + k, mask=real & (k < INPUTS), other=0.0))
+            b = _load_weights(weight, first + clamped, start, INPUTS, DEPTH, MXFP4)
+            total = tl.dot(b.to(a.dtype), a, total, input_precision="ieee")
+            if ACTIVATION is not None:
+                b = _load_weights(weight, first + OUTPUTS + clamped, start, INPUTS, DEPTH, MXFP4)
+                up = tl.dot(b.to(a.dtype), a, up, input_precision="ieee")
+        total, up = tl.trans(total), tl.trans(up)
+
+    n = columns[None, :]
+    inside, own = n < OUTPUTS, first + n
     total = _scale_and_shift(total, scales, bias, own, inside)
     if ACTIVATION is not None:
         up = _scale_and_shift(up, scales, bias, own + OUTPUTS, inside)
@@ -209,23 +226,28 @@ def _scale_and_shift(
 @triton.jit
 def _load_weights(
     weight: tl.tensor,
-    rows: tl.tensor,
-    k: tl.tensor,
-    inside: tl.tensor,
+    rows: tl.tensor,  # [N, 1]
+    start: tl.tensor,
     INPUTS: tl.constexpr,
+    DEPTH: tl.constexpr,
     MXFP4: tl.constexpr,
 ) -> tl.tensor:
-    inside &= k < INPUTS
     if MXFP4:
-        block = weight + (rows * (INPUTS // 32) + k // 32) * 17
-        code = tl.load(block + k % 32 // 2, mask=inside, other=0).to(tl.int32) >> (k % 2 * 4)
-        exponent = tl.load(block + 16, mask=inside, other=0).to(tl.int32)
+        blocks = start // 32 + tl.arange(0, DEPTH // 32)[None, :, None]
+        at, inside = (
+            weight + (rows[:, :, None] * (INPUTS // 32) + blocks) * 17,
+            blocks < INPUTS // 32,
+        )
+        pairs = tl.load(at + tl.arange(0, 16)[None, None, :], mask=inside, other=0)
+        code = tl.interleave(pairs & 15, pairs >> 4).to(tl.int32)
+        exponent = tl.load(at + 16, mask=inside, other=0).to(tl.int32)
         # As a normal float this is right from 1 up. The two subnormal codes give 0.5 and 0.75.
         normal = (((code & 7) << 22) + (126 << 23)).to(tl.float32, bitcast=True)
         scale = ((exponent << 23) | ((code & 8) << 28)).to(tl.float32, bitcast=True)
-        values = tl.minimum(normal, 2 * normal - 1) * scale
+        values = tl.reshape(tl.minimum(normal, 2 * normal - 1) * scale, [rows.shape[0], DEPTH])
     else:
-        values = tl.load(weight + rows * INPUTS + k, mask=inside, other=0.0)
+        k = start + tl.arange(0, DEPTH)[None, :]
+        values = tl.load(weight + rows * INPUTS + k, mask=k < INPUTS, other=0.0)
     return values
 
 

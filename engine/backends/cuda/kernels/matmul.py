@@ -71,6 +71,17 @@ def fixed_order_linear(
     return out
 
 
+@triton.jit
+def first_of_tile(
+    rows: tl.tensor, outputs: tl.tensor, M: tl.constexpr, N: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """This program's first row and first output."""
+    in_band = tl.cdiv(outputs, N) * _BAND
+    band, place = tl.program_id(0) // in_band, tl.program_id(0) % in_band
+    height = tl.minimum(tl.cdiv(rows, M) - band * _BAND, _BAND)
+    return (band * _BAND + place % height) * M, place // height * N
+
+
 @triton.jit(do_not_specialize=["rows"])
 def _matmul_kernel(
     out: tl.tensor,
@@ -91,10 +102,7 @@ def _matmul_kernel(
     RAGGED: tl.constexpr,
     ACTIVATION: tl.constexpr,
 ) -> None:
-    in_band = tl.cdiv(outputs, N) * _BAND
-    band, place = tl.program_id(0) // in_band, tl.program_id(0) % in_band
-    height = tl.minimum(tl.cdiv(rows, M) - band * _BAND, _BAND)
-    first_row, first_output = (band * _BAND + place % height) * M, place // height * N
+    first_row, first_output = first_of_tile(rows, outputs, M, N)
     m, n, k = first_row + tl.arange(0, M), first_output + tl.arange(0, N), tl.arange(0, K)[None, :]
     real = (m < rows)[:, None]
     x_rows = m.to(tl.int64)[:, None] * inputs + k
