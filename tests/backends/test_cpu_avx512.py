@@ -12,7 +12,9 @@ from tests.backends.cpu_cases import native
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 WIDE_SETS = ["avx512", "avx512vnni", "avx512bf16"]
-KERNEL_TESTS = [HERE / f"test_cpu_{name}.py" for name in ("ops", "attention", "sampler", "model")]
+KERNEL_TESTS = [
+    HERE / f"test_cpu_{name}.py" for name in ("ops", "attention", "sampler", "model", "slabs")
+]
 
 # Runs pytest with another extension, by file: an editable install overrides any search path.
 LAUNCHER = """

@@ -10,6 +10,7 @@ from headrace.engine.backends.base import Expert, Norm, Router
 from headrace.engine.backends.quantized import Bits, IntegerWeight, Scales, concat, dequantize
 from tests.backends.cpu_cases import assert_close, backends, every_isa, random
 from tests.backends.quantized_cases import KINDS, random_weight
+from tests.lora.products import AdaptedLinears, assert_rows_are_independent, mixed_rows
 
 # With float32 the activations stay as they are. With bfloat16 they are rounded to int8.
 every_dtype = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -178,6 +179,19 @@ def test_experts_may_differ_in_layout_and_in_the_order_of_inputs(isa, dtype, kin
     expected = mix(reference, reference.pack_experts(router, each, "silu"), x)
     assert (result - expected).norm() < (1e-5 if dtype == "float32" else 0.03) * expected.norm()
     assert torch.equal(mix(ops, experts, x[5:6]), result[5:6])
+
+
+@every_isa
+@every_dtype
+def test_adapters_add_to_quantized_weights(isa, dtype):
+    def weight(rows, inputs):
+        return mixed(("Q4_K", "Q6_K"), (rows - 9, 9), inputs)
+
+    (ops, _), (exact, reference) = backends(isa, dtype), backends(isa, "float32")
+    ours, theirs = (AdaptedLinears(own, 256, weight=weight) for own in (ops, reference))
+    x, slots = mixed_rows(100, 256)
+    assert_close(ours(x, slots), theirs(x, slots), exact, 1e-4 if dtype == "float32" else 0.02)
+    assert_rows_are_independent(ours, x, slots)
 
 
 def test_blocks_are_read_where_they_lie_in_a_file():

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from headrace.engine.backends.base import Attention, Backend, CacheShape, Expert, Norm, Rope, Router
 from headrace.engine.backends.batch import simple_batch
+from headrace.engine.backends.quantized import Bits, Fp8Weight, IntegerWeight, Scales, concat
 from headrace.engine.backends.sampling import SampleRow, SamplingBatch
 
 _TOKENS, _WIDTH, _OUTPUTS = 19, 70, 102  # none a multiple of a vector, a panel or a tile
@@ -36,11 +37,30 @@ def _results(ops: Backend) -> dict[str, Tensor]:
         "linear": ops.linear(x, linear),
         "gated_linear": ops.gated_linear(x[:1], ops.pack_gated(weight, weight.flip(0), "silu")),
         "project_residual": ops.project_residual(x, linear, residual, norm, None),
+        "quantized linear": _quantized(ops, x, weight),
         "mix_experts": _mix_experts(ops, x, weight, residual.clone(), norm),
         "attend": _attend(ops, random(_TOKENS, 4 * 80)),
         "sample": draws,
         "logprobs": draws[:, -3:],
     }
+
+
+def _quantized(ops: Backend, x: Tensor, weight: Tensor) -> Tensor:
+    """Each size of code, for one row and for many."""
+
+    def scales(value: float) -> Scales:
+        return Scales(torch.full((_OUTPUTS, 1), value, dtype=torch.float16), _WIDTH)
+
+    def integers(bits: int) -> IntegerWeight:
+        zero = 1 << bits - 1
+        codes = (weight.tanh() * zero + zero).byte()
+        low = Bits.of(codes, 8) if bits == 8 else Bits.of(codes & 15, 4)
+        high = Bits.of(codes >> 4, bits - 4) if 4 < bits < 8 else None
+        return IntegerWeight(_WIDTH, _WIDTH, low, scales(1 / zero), zero, high)
+
+    floats = Fp8Weight((weight * 64).to(torch.float8_e4m3fn), scales(1 / 64))
+    linears = ops.pack(concat([integers(bits) for bits in (4, 5, 6, 8)])), ops.pack(floats)
+    return torch.cat([ops.linear(rows, own).flatten() for own in linears for rows in (x, x[:1])])
 
 
 def _mix_experts(ops: Backend, x: Tensor, weight: Tensor, residual: Tensor, norm: Norm) -> Tensor:
