@@ -24,7 +24,7 @@ pytestmark = pytest.mark.slow
 )
 def test_safetensors(followers, tmp_path, name, model_type, settings, size):
     model = save_quantized(tmp_path, WRITERS[name], model_type, **settings)
-    assert_ranks_match(tmp_path, logprobs_of(model), size, "reference")
+    assert_ranks_match(tmp_path, logprobs_of(model), size)
 
 
 def test_gguf_is_cut_within_its_blocks_and_stays_packed(followers, tmp_path):
@@ -34,4 +34,5 @@ def test_gguf_is_cut_within_its_blocks_and_stays_packed(followers, tmp_path):
     wait_until(lambda: followers)
     with start(path, "reference") as alone:
         share = weight_bytes(followers[0].model) / weight_bytes(alone.core.runner.model)
+    assert_ranks_match(path, logprobs_of(model), 4)
     assert share == pytest.approx(0.5, abs=0.03)

@@ -4,6 +4,8 @@ The groups are not torch's default one, which stays free for the program that em
 """
 
 import os
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -92,11 +94,22 @@ def _add_in_order(parts: Tensor) -> Tensor:
 def _gloo(store: Any, shard: Shard) -> Any:
     kind = dist.ProcessGroupGloo
     options = kind._Options()
-    options._devices = [kind.create_device(hostname="127.0.0.1")]  # else the host name's address
+    with ThreadPoolExecutor(1) as pool:
+        options._devices = [pool.submit(_loopback_device).result()]
     options._threads, options._timeout = 1, _MEETING_TIME
     group = kind(store, shard.rank, shard.size, options)
     group.set_timeout(_PATIENCE)
     return group
+
+
+def _loopback_device() -> Any:
+    """Its thread inherits this one's policy, under which waking up preempts nobody.
+
+    It would otherwise take the core from a sender, and spin on that sender's lock for milliseconds.
+    """
+    with suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    return dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")  # else the host name's address
 
 
 def _nccl(store: Any, shard: Shard, device: torch.device) -> Any:
