@@ -31,7 +31,7 @@ test: lint
 	$(BIN)/pytest
 
 test-slow: install
-	$(BIN)/pytest -m slow --timeout 3600
+	$(BIN)/pytest -m 'slow and not gpu' --timeout 3600
 
 stubs: install
 	PATH="$(abspath $(BIN)):$$PATH" python -m grpc_tools.protoc -I. --python_out=. \
