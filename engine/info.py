@@ -85,6 +85,17 @@ class EngineDescription:
     warnings: tuple[str, ...]
 
 
+@dataclass(frozen=True)
+class TierStats:
+    """Of a cache tier, or of KV transfer. The counts are since the start."""
+
+    name: str  # host, disk or transfer
+    used_bytes: int
+    saved_blocks: int  # written to it, or sent
+    restored_blocks: int
+    failures: int  # restores that ended early, and tickets that were of no use
+
+
 @dataclass(frozen=True, kw_only=True)
 class Stats:
     """A snapshot. From `steps` on, the counts are since the start."""
@@ -101,3 +112,4 @@ class Stats:
     preemptions: int
     drafted_tokens: int
     accepted_tokens: int
+    tiers: tuple[TierStats, ...] = ()

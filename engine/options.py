@@ -5,10 +5,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from headrace.engine.declaration import NOT_NEGATIVE, POSITIVE, SHARE, check_settings, setting
+from headrace.engine.declaration import (
+    NOT_NEGATIVE,
+    PORT,
+    POSITIVE,
+    SHARE,
+    Bounds,
+    check_settings,
+    setting,
+)
 from headrace.engine.errors import StartupError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+_GIBIBYTES = Bounds("between 0 and 1000000", most=1e6)
+_TTL = Bounds("above 0 and at most 86400", most=86400, above_least=True)
+_SHORTEST_SECRET = 16  # characters; anyone who sees a ticket can try guesses against it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,6 +95,27 @@ class EngineOptions:
         300.0, "Batching", "Seconds after which a step counts as stuck.", POSITIVE
     )
 
+    kv_offload_gib: float = setting(
+        0.0, "Cache", "Host memory for blocks that leave the cache.", _GIBIBYTES
+    )
+    kv_cache_dir: Path | None = setting(
+        None, "Cache", "Keep blocks in this folder, across restarts. They reveal prompts."
+    )
+    kv_cache_dir_gib: float = setting(16.0, "Cache", "The most that the folder holds.", _GIBIBYTES)
+    kv_role: Literal["prefill", "decode"] | None = setting(
+        None, "Cache", "This worker's part, behind a router that splits prefill from decode."
+    )
+    kv_transfer_secret: str | None = setting(
+        None, "Cache", "Signs tickets; the same on prefill and decode workers.", secret=True
+    )
+    kv_transfer_host: str = setting(
+        "127.0.0.1", "Cache", "A prefill worker's own address, at which decode workers reach it."
+    )
+    kv_transfer_port: int = setting(0, "Cache", "Its port for that; 0 takes any free one.", PORT)
+    kv_transfer_ttl: float = setting(
+        60.0, "Cache", "Seconds after which blocks that nobody has fetched expire.", _TTL
+    )
+
     generation_config: str = setting(
         "auto", "Decoding", "Sampling defaults: auto for the model's, vllm for none, or a folder."
     )
@@ -115,3 +148,20 @@ class EngineOptions:
                 raise StartupError(f"{name} must be a dict")
         if self.speculative and self.draft_model:
             raise StartupError("speculative and draft_model are two ways to draft: choose one")
+        self._check_transfer()
+
+    @property
+    def moves_blocks(self) -> bool:
+        """Whether there is a cache tier, or KV transfer."""
+        return bool(self.kv_offload_gib or self.kv_cache_dir or self.kv_role)
+
+    def _check_transfer(self) -> None:
+        if self.moves_blocks and not self.enable_prefix_caching:
+            raise StartupError("kv_offload_gib, kv_cache_dir and kv_role need prefix caching")
+        if self.kv_role and len(self.kv_transfer_secret or "") < _SHORTEST_SECRET:
+            raise StartupError(
+                f"kv_role needs a kv_transfer_secret of at least {_SHORTEST_SECRET} characters, "
+                "the same on every worker"
+            )
+        if self.kv_transfer_host in ("", "0.0.0.0", "::"):
+            raise StartupError("kv_transfer_host goes into tickets, so it must name this machine")

@@ -59,7 +59,7 @@ _NOTED_SWITCHES = {
 }
 _NOTED = {
     "--seed": "give each request its own seed",
-    "--swap-space": "a preempted sequence is computed again, never swapped",
+    "--swap-space": "--kv-offload-gib keeps blocks in host memory",
     "--max-log-len": "a request's text is never logged",
     "--code-revision": "a model's own code is never run",
     "--api-server-count": "one process serves HTTP",
@@ -87,6 +87,7 @@ _ONLY = {
     "--pipeline-parallel-size": (("1",), "use --tensor-parallel-size"),
     "--data-parallel-size": (("1",), "start a server for each replica, behind a router"),
     "--cpu-offload-gb": (("0", "0.0"), "the weights must fit on the device"),
+    "--kv-offloading-backend": (("native",), "use native, or --kv-cache-dir for a disk"),
     "--load-format": (("auto", "safetensors"), _TRANSFORMERS),
     "--config-format": (("auto", "hf"), _TRANSFORMERS),
     "--tokenizer-mode": (("auto", "hf", "slow"), "use a tokenizer.json, with --tokenizer"),
@@ -102,7 +103,6 @@ _LACKING = {
     "--max-loras": _NO_LORA,
     "--max-lora-rank": _NO_LORA,
     "--max-cpu-loras": _NO_LORA,
-    "--kv-transfer-config": "each server does its own prefill and decode",
     "--kv-events-config": "--grpc-port serves cache events to a router",
     "--kv-cache-memory-bytes": "use --kv-cache-tokens",
     "--num-gpu-blocks-override": "use --kv-cache-tokens",
@@ -153,6 +153,18 @@ def _image_limit(text: str) -> Flags:
     return {} if images is None else {"--max-images": [str(images)]}
 
 
+def _transfer(text: str) -> Flags:
+    """The role is kept. The connector is always our own, so all workers must be Headrace."""
+    roles = {"kv_producer": "prefill", "kv_consumer": "decode"}
+    role = str(read_object(text, "--kv-transfer-config").get("kv_role"))
+    if role not in roles:
+        advice = (
+            "use --kv-role prefill or decode, or --kv-offload-gib and --kv-cache-dir to offload"
+        )
+        raise _lacking(f"--kv-transfer-config with the kv_role {role}", advice)
+    return {"--kv-role": [roles[role]]}
+
+
 def _log_level(level: str) -> Flags:
     return {"--log-level": [{"trace": "debug", "critical": "error"}.get(level, level)]}
 
@@ -162,6 +174,8 @@ _RENAMED: dict[str, Callable[[str], Flags]] = {
     "--speculative-model": lambda model: _speculation(json.dumps({"model": model})),
     "--limit-mm-per-prompt": _image_limit,
     "--uvicorn-log-level": _log_level,
+    "--kv-transfer-config": _transfer,
+    "--kv-offloading-size": lambda gib: {"--kv-offload-gib": [gib]},
     "--rope-scaling": lambda text: {
         "--hf-overrides.rope_scaling": [json.dumps(read_object(text, "--rope-scaling"))]
     },

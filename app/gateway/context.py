@@ -37,6 +37,7 @@ class RequestContext(RequestRecord):
         self.arrived_at = self.began_at  # all of it; the wait counts from then
         self.max_wait: float | None = None  # seconds that the client allows for the first token
         self.timeout: float | None = None  # seconds of silence after which the client leaves
+        self.kv_ticket = ""  # a prefill worker's, as a router passed it on
 
     def identify(self, headers: Mapping[str, str], *, public: bool = False) -> None:
         """Read the key, unless the route is `public`, and what else every protocol may send."""
@@ -179,7 +180,14 @@ class RequestContext(RequestRecord):
         if self.timeout is not None:
             waits.append(max(0.0, _TIMEOUT_SHARE * self.timeout - decode_seconds))
         max_wait = min(waits, default=None)
-        return Caller(self.tenant, self.key.weight, priority, max_wait, arrived_at=self.arrived_at)
+        return Caller(
+            self.tenant,
+            self.key.weight,
+            priority,
+            max_wait,
+            arrived_at=self.arrived_at,
+            kv_ticket=self.kv_ticket,
+        )
 
 
 def read_duration(text: str | None) -> float | None:

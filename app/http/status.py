@@ -49,8 +49,9 @@ async def load(ctx: Authenticated) -> JsonReply:
 
 @router.post("/reset_prefix_cache")
 async def reset_prefix_cache(ctx: Metered) -> JsonReply:
-    """Forget this key's cached prompts. Other keys and running requests keep their blocks."""
+    """Forget this key's prompts, in every tier. Other keys and running requests keep theirs."""
     ctx.gateway.engine.flush_cache(ctx.tenant)
+    await ctx.gateway.engine.cache_flushed(ctx.tenant)
     return JsonReply({"success": True})
 
 

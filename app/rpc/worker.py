@@ -13,7 +13,7 @@ from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 from headrace.app.errors import ApiError
 from headrace.app.gateway.context import RequestContext
 from headrace.app.gateway.gateway import Gateway
-from headrace.app.rpc import worker_info
+from headrace.app.rpc import kv_transfer, worker_info
 from headrace.app.rpc.health import ailment
 from headrace.app.rpc.images import read_images
 from headrace.app.rpc.interceptor import UnimplementedError
@@ -41,6 +41,7 @@ class WorkerService:
         self, ctx: RequestContext, request: pb.GenerateRequest
     ) -> AsyncIterator[pb.GenerateResponse]:
         _check_supported(request)
+        ctx.kv_ticket = kv_transfer.read_ticket(self._gateway, request)
         await self._begin(ctx, request.request_id)
         params = worker_params(request.sampling_params, self._gateway)
         prompt = await self._prompt(request)
@@ -52,7 +53,12 @@ class WorkerService:
         if ctx in self._aborted:  # perhaps while there was nothing to stop yet
             ctx.abort()
         (generation,) = ctx.generations
-        return frames(generation, stream=request.stream, abort_asked=lambda: ctx in self._aborted)
+        replies = frames(
+            generation, stream=request.stream, abort_asked=lambda: ctx in self._aborted
+        )
+        if kv_transfer.is_prefill(self._gateway, request):
+            return kv_transfer.with_ticket(replies, self._gateway, generation, prompt)
+        return replies
 
     async def Embed(self, ctx: RequestContext, request: pb.EmbedRequest) -> pb.EmbedResponse:
         await self._begin(ctx, request.request_id)
@@ -96,9 +102,10 @@ class WorkerService:
         return self._load.read()
 
     async def FlushCache(self, ctx: RequestContext, request: object) -> common.FlushCacheResponse:
-        """Running requests keep their blocks, so there is never anything to wait for."""
+        """Running requests keep their blocks, so only the tiers are waited for."""
         ctx.meter()
         self._gateway.engine.flush_cache(ctx.tenant)
+        await self._gateway.engine.cache_flushed(ctx.tenant)
         return common.FlushCacheResponse(success=True, message="the prefix cache was flushed")
 
     async def GetTokenizer(
@@ -148,11 +155,6 @@ class WorkerService:
 
 
 def _check_supported(request: pb.GenerateRequest) -> None:
-    if request.HasField("kv_transfer_params") or request.kv_transfer_params_json:
-        raise UnimplementedError(
-            "KV transfer between workers is not supported. "
-            "Run the router without prefill and decode disaggregation."
-        )
     if request.media_refs.items:
         raise UnimplementedError("media_refs is not supported. Send inline tensors in mm_inputs.")
     _check_rank(request.data_parallel_rank, "data_parallel_rank")

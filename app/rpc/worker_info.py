@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 
 from headrace.app.gateway.gateway import Gateway
+from headrace.app.rpc import kv_transfer
 from headrace.app.version import version
 
 _RATE_PERIOD = 1.0  # seconds; a shorter one would mostly measure where steps happen to end
@@ -50,6 +51,7 @@ def server_info(gateway: Gateway, last_received_at: float) -> pb.GetServerInfoRe
     if engine.info.vision:
         info.mm_item_limits = f"image={gateway.settings.max_images}"
         info.multimodal_encoder_dtype = "float32"
+    kv_transfer.describe(gateway, info)
     return info
 
 

@@ -1,6 +1,6 @@
 """Prometheus metrics. Labels hold only names that the operator or this code chose."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Info
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -11,6 +11,7 @@ from headrace.app.telemetry.record import RequestRecord
 from headrace.app.telemetry.vllm_metrics import VllmMetrics
 from headrace.engine.frontend.async_engine import AsyncEngine
 from headrace.engine.frontend.generation import Generation, Observer
+from headrace.engine.info import TierStats
 
 _WAITS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 3, 5, 10, 20, 30, 60, 120, 300)
 _GAPS = (0.0025, 0.005, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 10)
@@ -129,3 +130,18 @@ class _EngineCollector(Collector):
             ("accepted_tokens", "Drafted tokens that were accepted", stats.accepted_tokens),
         ):
             yield CounterMetricFamily(f"headrace_{name}", description, value)
+        if stats.tiers:
+            yield from _tier_metrics(stats.tiers)
+
+
+def _tier_metrics(tiers: Sequence[TierStats]) -> Iterator[Metric]:
+    for kind, field, description in (
+        (GaugeMetricFamily, "used_bytes", "Size of the tier's blocks"),
+        (CounterMetricFamily, "saved_blocks", "Blocks written to the tier, or sent"),
+        (CounterMetricFamily, "restored_blocks", "Blocks that came back from it"),
+        (CounterMetricFamily, "failures", "Restores that ended early, and unusable tickets"),
+    ):
+        family = kind(f"headrace_kv_tier_{field}", description, labels=["tier"])
+        for tier in tiers:
+            family.add_metric([tier.name], getattr(tier, field))
+        yield family

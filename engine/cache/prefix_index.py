@@ -36,11 +36,11 @@ class PrefixIndex:
         """The longest prefix of which every group still has the blocks that it needs.
 
         Hidden states lie in the first group's slots, so with them all its blocks are needed.
-        `locate` looks for a block in place of the pool.
+        `locate` looks for blocks and recurrent states in place of their pools.
         """
         if context.has_blocks:
             return NO_PREFIX
-        digests, locate = context.prefix_digests(), locate or self.pool.find
+        digests, find = context.prefix_digests(), locate or self.pool.find
         count, tables = len(digests), list[BlockTable]()
         matched = 0  # by the blocks alone
         while count and (group := len(tables)) < len(context.policies):
@@ -48,7 +48,7 @@ class PrefixIndex:
             first = 0 if with_hidden_states and group == 0 else first
             blocks = [0] * first
             for digest in digests[first:count]:
-                if (block := locate(context.tenant, digest, group)) is None:
+                if (block := find(context.tenant, digest, group)) is None:
                     break
                 blocks.append(block)
             if len(blocks) < count:  # try again, up to the block that is missing
@@ -56,7 +56,8 @@ class PrefixIndex:
             else:
                 tables.append(BlockTable(blocks, released=first))
             if self._states and len(tables) == len(context.policies):
-                matched, saved = max(matched, count), self._states.latest_saved(context, count)
+                matched = max(matched, count)
+                saved = self._states.latest_saved(context, count, locate)
                 count, tables = saved, tables if saved == count else []
         return CachedPrefix(count, tables, max(0, matched - count))
 

@@ -5,7 +5,7 @@ boundary where a state was saved, and a rejected draft is undone from a copy.
 """
 
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -43,6 +43,7 @@ class StateSave(NamedTuple):
 class RecurrentStates:
     def __init__(self, limits: Limits, turn_ends: frozenset[int]) -> None:
         self.pool = StatePool(limits.state_slots, limits.saved_states)
+        self.on_prompt_state: Callable[[BlockKey], None] | None = None
         self._places = limits.max_num_seqs
         self._block_size = limits.block_size
         self._turn_ends = turn_ends
@@ -68,10 +69,13 @@ class RecurrentStates:
         state = self._states.get(context)
         return state is None or state.position == context.computed
 
-    def latest_saved(self, context: Context, blocks: int) -> int:
+    def latest_saved(
+        self, context: Context, blocks: int, locate: Callable[..., int | None] | None = None
+    ) -> int:
         """The most of its first `blocks` at whose end a state is saved."""
         digests = context.hashes.digests
-        while blocks and self.pool.find(state_key(context, digests[blocks - 1])) is None:
+        find = (lambda key: locate(*key)) if locate else self.pool.find
+        while blocks and find(state_key(context, digests[blocks - 1])) is None:
             blocks -= 1
         return blocks
 
@@ -112,6 +116,20 @@ class RecurrentStates:
         if common > beyond and common * size > state.position:
             state.wanted.add(common * size)
         return any(beyond * size < end <= common * size for end in state.wanted)
+
+    def reserve(self) -> int | None:
+        """A slot for a state that comes from outside the cache, if there is room to save one."""
+        slot = self.pool.take_idle() if self._saving < self.pool.most_saved else None
+        self._saving += slot is not None
+        return slot
+
+    def land(self, slot: int, key: BlockKey | None) -> None:
+        """A reserved slot now holds this state, or none."""
+        self._saving -= 1
+        if key:
+            self.pool.publish(slot, key)
+        else:
+            self.pool.release(slot)
 
     def room_for_drafts(self) -> int:
         """Each takes a slot, of those that no context has and the prefix cache has no claim to."""
@@ -154,7 +172,8 @@ class RecurrentStates:
             return
         key = self._key_at(context, save.position)
         if save.position < state.prompt_end:
-            self.pool.publish(save.slot, key)
+            if self.pool.publish(save.slot, key) and self.on_prompt_state:
+                self.on_prompt_state(key)
             return
         if state.latest:
             self.pool.forget(state.latest)

@@ -1,7 +1,6 @@
 """The slots that hold recurrent states: in use by a context or a step, saved, or blank."""
 
 from collections import OrderedDict
-from collections.abc import Callable
 
 from headrace.engine.cache.events import BlockKey
 
@@ -18,9 +17,9 @@ class StatePool:
     def __init__(self, total: int, most_saved: int) -> None:
         self.total = total
         self.most_saved = most_saved
-        self.on_publish: Callable[[BlockKey, int], None] | None = None
         self._blank = list(reversed(range(total)))  # a stack, so touched memory is reused first
         self._saved: OrderedDict[BlockKey, int] = OrderedDict()  # least recently used first
+        self._keys: dict[int, BlockKey] = {}
         self._copies: list[tuple[int, int]] = []
 
     @property
@@ -30,9 +29,24 @@ class StatePool:
     def find(self, key: BlockKey) -> int | None:
         return self._saved.get(key)
 
+    def key_of(self, slot: int) -> BlockKey | None:
+        """The very object that it was last published with. Safe from any thread, as `find` is."""
+        return self._keys.get(slot)
+
     def take(self) -> int:
         """A slot to write in. The caller has checked `free`."""
         return self._blank.pop() if self._blank else self._saved.popitem(last=False)[1]
+
+    def take_idle(self) -> int | None:
+        """A slot that no copy of the next step reads or writes, if there is one."""
+        copied = {slot for pair in self._copies for slot in pair}
+        for index in reversed(range(len(self._blank))):
+            if self._blank[index] not in copied:
+                return self._blank.pop(index)
+        for key, slot in self._saved.items():
+            if slot not in copied:
+                return self._saved.pop(key)
+        return None
 
     def take_copy(self, source: int) -> int:
         self.copy(source, slot := self.take())
@@ -52,9 +66,8 @@ class StatePool:
             self._saved.move_to_end(key)
             self.release(slot)
             return False
+        self._keys[slot] = key
         self._saved[key] = slot
-        if self.on_publish:
-            self.on_publish(key, slot)
         if len(self._saved) > self.most_saved:
             self.forget(next(iter(self._saved)))
         return True

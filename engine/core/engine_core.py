@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from headrace.engine.cache.events import CacheEvent
 from headrace.engine.cache.manager import KVCacheManager
@@ -13,7 +14,7 @@ from headrace.engine.core.loop import EngineLoop
 from headrace.engine.core.output_processor import OutputProcessor
 from headrace.engine.core.ranks.leader import start_ranks
 from headrace.engine.core.sessions import SessionManager
-from headrace.engine.core.startup import start_runtime
+from headrace.engine.core.startup import Runtime, start_runtime
 from headrace.engine.decoding.speculation import Speculator
 from headrace.engine.errors import AbortedError, StartupError
 from headrace.engine.info import Stats
@@ -24,6 +25,9 @@ from headrace.engine.scheduling.cost import CostModel
 from headrace.engine.scheduling.demand import DemandEstimator
 from headrace.engine.scheduling.queues import SequenceQueues
 from headrace.engine.scheduling.scheduler import Scheduler
+
+if TYPE_CHECKING:
+    from headrace.engine.tiers.manager import TierManager
 
 
 class EngineCore:
@@ -67,9 +71,16 @@ class EngineCore:
             propose_drafts=self.speculator.propose if self.speculator else None,
         )
         self.admission = Admission(self.scheduler, options.max_wait, options.max_queued_requests)
+        self.tiers = self._start_tiers(options, runtime, cost) if options.moves_blocks else None
         self.outputs = OutputProcessor(self.queues, self.speculator)
         self.loop = EngineLoop(
-            self.scheduler, self.admission, self.outputs, self.runner, worker, options.step_timeout
+            self.scheduler,
+            self.admission,
+            self.outputs,
+            self.runner,
+            worker,
+            options.step_timeout,
+            self.tiers,
         )
         self.inputs = InputProcessor(info, self.tokenizer, self.loop)
         self.sessions = SessionManager(self.description, options, self.cache, self.inputs)
@@ -83,6 +94,14 @@ class EngineCore:
                     self.admission.check(caller, [])
             case messages.WaitIdle():
                 await self.loop.idle()
+                if self.tiers:
+                    await self.tiers.written()
+            case messages.WaitFlushed(tenant):
+                if self.tiers:
+                    await self.tiers.flushed(tenant)
+            case messages.OfferBlocks(tenant, prompt):
+                sender = self.tiers and self.tiers.sender
+                return sender.offer(tenant, prompt) if sender else ""
             case messages.PrepareGrammars():
                 self.inputs.constraints.prepare()
             case _:
@@ -96,9 +115,13 @@ class EngineCore:
                     self.outputs.stop(generation, AbortedError("the request was aborted"))
             case messages.FlushCache(tenant):
                 self.cache.flush(tenant)
+                if self.tiers:
+                    self.tiers.flush(tenant)
             case messages.WatchCache(wanted):
                 self.cache.prefixes.listener = self._on_cache_event if wanted else None
             case messages.Close():
+                if self.tiers:  # first, since its last writes need the runner
+                    self.tiers.close()
                 self.loop.close()
         self.outputs.flush()
 
@@ -113,8 +136,27 @@ class EngineCore:
             preemptions=self.queues.preemptions,
             drafted_tokens=speculator.drafted if speculator else 0,
             accepted_tokens=speculator.accepted if speculator else 0,
+            tiers=self.tiers.stats() if self.tiers else (),
             **vars(self.outputs.totals),
         )
+
+    def _start_tiers(
+        self, options: EngineOptions, runtime: Runtime, cost: CostModel
+    ) -> "TierManager":
+        # Only now, so that an engine without tiers runs without their libraries.
+        from headrace.engine.tiers.fingerprint import fingerprint
+        from headrace.engine.tiers.manager import TierManager
+
+        description, runner = self.description, runtime.runner
+        if not description.info.prefix_cacheable:
+            raise StartupError(
+                "kv_offload_gib, kv_cache_dir and kv_role need a prefix cache, "
+                f"and {description.info.architecture} runs without one"
+            )
+        stamp = fingerprint(options, runner.backend, runtime.layout, runtime.folders)
+        tiers = TierManager(options, description, runner, self.queues, cost, stamp)
+        self.description = replace(description, warnings=description.warnings + tiers.warnings)
+        return tiers
 
     def _on_cache_event(self, event: CacheEvent) -> None:
         self.outputs.update.cache_events.append(event)

@@ -5,7 +5,8 @@ import logging
 import time
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple
+from contextlib import suppress
+from typing import TYPE_CHECKING, NamedTuple
 
 from headrace.engine.core.masks import MaskQueue
 from headrace.engine.core.output_processor import OutputProcessor
@@ -17,7 +18,12 @@ from headrace.engine.scheduling.sequence import Plan
 from headrace.engine.worker.runner import Runner
 from headrace.engine.worker.step import Step, StepOutput
 
+if TYPE_CHECKING:  # imported only by an engine that has tiers
+    from headrace.engine.tiers.manager import TierManager
+
 logger = logging.getLogger("headrace")
+
+_RESTORE_POLL = 0.05  # seconds between looks at whether a restore is late
 
 
 class _Launched(NamedTuple):
@@ -40,12 +46,16 @@ class EngineLoop:
         runner: Runner,
         worker: ThreadPoolExecutor,
         step_timeout: float,
+        tiers: "TierManager | None" = None,
     ) -> None:
         self.scheduler = scheduler
         self.admission = admission
         self.outputs = outputs
         self._builder = StepBuilder(scheduler.queues, outputs.states)
         self._masks = MaskQueue(outputs)
+        self._tiers = tiers
+        if tiers:
+            tiers.restorer.on_change = self._masks.interrupt
         self._runner = runner
         self._worker = worker
         self._step_timeout = step_timeout
@@ -57,7 +67,11 @@ class EngineLoop:
 
     @property
     def busy(self) -> bool:
-        return bool(self.outputs.states or self._in_flight)
+        return bool(self.outputs.states or self._in_flight) or self._restoring
+
+    @property
+    def _restoring(self) -> bool:
+        return self._tiers is not None and self._tiers.restorer.pending
 
     def fault(self) -> str | None:
         """Why the engine cannot go on, if it cannot."""
@@ -89,8 +103,10 @@ class EngineLoop:
 
     def next_step(self) -> Step | None:
         """None if nothing can be launched now."""
+        if self._tiers:
+            self._tiers.restorer.poll()
         plan = self.scheduler.plan()
-        if not plan and not self._in_flight and self.outputs.states and not self._masks.pending:
+        if not plan and self._is_stuck():
             self._break_deadlock()
             plan = self.scheduler.plan()
         if not plan:
@@ -113,6 +129,8 @@ class EngineLoop:
             self.outputs.commit(plan, draw_indices, output, now)
             self._masks.after_step(plan, seconds)
         self.scheduler.settle(plan)
+        if self._tiers:
+            self._tiers.after_step()
         self.outputs.totals.steps += 1
         self._committed_at = self.admission.step_ends_at = now
 
@@ -123,7 +141,7 @@ class EngineLoop:
             step = self.next_step()
             if step is None and not self._in_flight:
                 self.outputs.flush()
-                await (self._masks.wait_for_change() if self._masks.pending else asyncio.sleep(0))
+                await self._wait_for_work()
                 continue
             self._step_began = time.monotonic()
             running = self._worker.submit(self._runner.advance, step)
@@ -139,6 +157,18 @@ class EngineLoop:
                 self.commit(output)
         self._task = None
         self.outputs.flush()
+
+    async def _wait_for_work(self) -> None:
+        if self._restoring:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_RESTORE_POLL):
+                    await self._masks.wait_for_change()
+        else:
+            await (self._masks.wait_for_change() if self._masks.pending else asyncio.sleep(0))
+
+    def _is_stuck(self) -> bool:
+        waits = self._in_flight or self._masks.pending or self._restoring
+        return bool(self.outputs.states) and not waits
 
     def _break_deadlock(self) -> None:
         stuck = self.scheduler.queues.break_deadlock()

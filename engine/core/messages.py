@@ -45,6 +45,21 @@ class PrepareGrammars(Command[None]):
 
 
 @dataclass(frozen=True)
+class WaitFlushed(Command[None]):
+    """Until the tiers have done their part of the tenant's latest `FlushCache`."""
+
+    tenant: str
+
+
+@dataclass(frozen=True)
+class OfferBlocks(Command[str]):
+    """Replies with a ticket for the prompt's cached blocks; empty if there are none to offer."""
+
+    tenant: str
+    prompt: Prompt
+
+
+@dataclass(frozen=True)
 class CreateSession(Command[SessionInfo]):
     tenant: str
     sink_tokens: int

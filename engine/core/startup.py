@@ -29,6 +29,7 @@ class Runtime:
     layout: CacheLayout
     cost: CostModel
     draft_share: float | None  # the draft model's size, as a part of the target's
+    folders: list[Path]  # of the model, and of its draft model
 
 
 def start_runtime(
@@ -81,7 +82,8 @@ def start_runtime(
     facts = BackendInfo(backend.name, backend.instruction_set, str(backend.device), precision)
     description = EngineDescription(info, limits, facts, warnings)
     draft_share = _parameters(draft.info) / _parameters(info) if draft else None
-    return Runtime(description, runner, tokenizer, layout, cost, draft_share)
+    folders = [each.info.folder for each in (model, draft) if each]
+    return Runtime(description, runner, tokenizer, layout, cost, draft_share, folders)
 
 
 def _check_options(options: EngineOptions, model: Model) -> None:

@@ -108,8 +108,16 @@ class AsyncEngine:
     def flush_cache(self, tenant: str = "") -> None:
         self.client.notify(messages.FlushCache(tenant))
 
+    async def cache_flushed(self, tenant: str = "") -> None:
+        """Wait until `flush_cache` has cleared every tier. Raises if files had to be left."""
+        await self.client.call(messages.WaitFlushed(tenant))
+
+    async def offer_blocks(self, prompt: Prompt, tenant: str = "") -> str:
+        """On a prefill worker, once the prompt has run: a decode worker's `Caller.kv_ticket`."""
+        return await self.client.call(messages.OfferBlocks(tenant, prompt))
+
     async def idle(self) -> None:
-        """Wait until nothing is running or waiting, and every step has ended."""
+        """Wait until nothing is running or waiting, and every step and every copy has ended."""
         await self.client.call(messages.WaitIdle())
 
     def close(self) -> None:

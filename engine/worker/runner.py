@@ -71,7 +71,8 @@ class Runner:
         """For other threads, which copy blocks while the steps go on."""
         views = [self._hidden.view(torch.uint8).unflatten(0, (-1, self._block_size))]
         views += self._cache.block_views()
-        return block_io(views + (self._drafter.cache.block_views() if self._drafter else []))
+        views += self._drafter.cache.block_views() if self._drafter else []
+        return block_io(views, [each.view(torch.uint8).flatten(1) for each in self.states.tensors])
 
     @property
     def launch_error(self) -> Exception | None:

@@ -25,6 +25,8 @@ VALUES = {
     "log_level": "error",
     "gpu_memory_utilization": 0.5,
     "early_exit_threshold": 0.5,
+    "kv_role": "decode",
+    "kv_cache_dir": Path("blocks"),
     "data_dir": Path("data"),
     "download_dir": Path("models"),
     "ssl_certfile": Path("cert.pem"),
@@ -64,14 +66,17 @@ def parse(monkeypatch):
 
 
 @pytest.mark.parametrize("field", fields(Settings), ids=lambda field: field.name)
-def test_every_setting_is_a_flag_and_a_variable(parse, field):
+def test_every_setting_is_a_flag_and_a_variable(parse, monkeypatch, field):
     value = other_value(field)
     text = ", ".join(value) if isinstance(value, tuple) else str(value)
     text = json.dumps(value) if isinstance(value, dict) else text
     arguments = [text] if field.name == "model" else [flag(field.name), text]
     if isinstance(value, bool):
         arguments = [flag(field.name if value else f"no_{field.name}")]
-    expected = Settings(**{field.name: value})
+    needed = {"kv_transfer_secret": "s" * 16} if field.name == "kv_role" else {}
+    for name, given in needed.items():
+        monkeypatch.setenv(f"HEADRACE_{name.upper()}", given)
+    expected = Settings(**{field.name: value}, **needed)
     assert parse(*arguments) == parse(**{f"HEADRACE_{field.name.upper()}": text}) == expected
 
 

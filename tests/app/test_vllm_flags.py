@@ -56,6 +56,11 @@ def run(monkeypatch):
         ("m --limit-mm-per-prompt.image 4", {"max_images": 4}),
         ("m --limit-mm-per-prompt image=4,video=0", {"max_images": 4}),
         ("m --uvicorn-log-level warning", {"log_level": "warning"}),
+        ("m --kv-offloading-backend native --kv-offloading-size 8", {"kv_offload_gib": 8}),
+        (
+            f"m --kv-transfer-config.kv_role kv_producer --kv-transfer-secret {'s' * 16}",
+            {"kv_role": "prefill", "kv_transfer_secret": "s" * 16},
+        ),
         ("m --speculative-model d", {"draft_model": "d"}),
         (
             """m --speculative-config '{"method": "ngram", "num_speculative_tokens": 3}'""",

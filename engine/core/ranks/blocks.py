@@ -16,6 +16,7 @@ class GatheredBlocks:
     def __init__(self, own: BlockIO, ranks: RankProcesses, progress: Callable[[], int]) -> None:
         self._own, self._ranks, self._progress = own, ranks, progress
         self.block_bytes = own.block_bytes * (1 + len(ranks.side))
+        self.state_pieces = own.state_pieces
 
     def export_block(self, block: int, out: Bytes) -> None:
         first, *others = out.reshape(-1, self._own.block_bytes)

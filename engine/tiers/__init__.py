@@ -1,0 +1,1 @@
+"""Blocks outside the device's cache: in host memory, on disk, and on another worker."""

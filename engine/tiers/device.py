@@ -1,0 +1,68 @@
+"""The device's cache as the tiers see it: blocks of one size, each under a key.
+
+A saved recurrent state is many blocks large. Its pieces go by the digest of the block at whose end
+it stands, and by group numbers that follow the cache's own. So no tier knows of states.
+"""
+
+import numpy as np
+
+from headrace.engine.cache.events import BlockKey
+from headrace.engine.cache.manager import KVCacheManager
+from headrace.engine.cache.states import STATE_GROUP
+from headrace.engine.worker.block_io import BlockIO, Bytes
+
+
+class DeviceCache:
+    """Safe from any thread."""
+
+    def __init__(self, cache: KVCacheManager, io: BlockIO, groups: int, hidden_bytes: int) -> None:
+        self.io = io
+        self.groups = groups
+        self._pool = cache.pool
+        self._states = cache.states.pool if cache.states else None
+        self._hidden_bytes = hidden_bytes
+
+    def new_row(self) -> Bytes:
+        return np.empty(self.io.block_bytes, np.uint8)
+
+    def block_keys(self, tenant: str, digest: bytes) -> list[BlockKey]:
+        return [BlockKey(tenant, digest, group) for group in range(self.groups)]
+
+    def state_keys(self, tenant: str, digest: bytes) -> list[BlockKey]:
+        return [BlockKey(tenant, digest, self.groups + n) for n in range(self.io.state_pieces)]
+
+    def is_state(self, key: BlockKey) -> bool:
+        return key.group >= self.groups
+
+    def piece_in(self, slot: int, key: BlockKey) -> int:
+        """The `BlockIO`'s number for this piece of the state in `slot`."""
+        return self._pool.total + slot * self.io.state_pieces + key.group - self.groups
+
+    def has(self, key: BlockKey) -> bool:
+        return self._find(key) is not None
+
+    def export(self, key: BlockKey, row: Bytes) -> bool:
+        """Copies without holding, so a slow disk or peer can never keep a block from a request.
+
+        A pool forgets a key before anyone may write there, which tells a good copy from one that
+        was overtaken.
+        """
+        if (before := self._find(key)) is None:
+            return False
+        self.io.export_block(before[0], row)
+        if 0 < key.group < self.groups:  # it has no hidden states, so these are someone else's
+            row[: self._hidden_bytes] = 0
+        after = self._find(key)
+        return after is not None and after[1] is before[1]
+
+    def _find(self, key: BlockKey) -> tuple[int, BlockKey] | None:
+        """Its number, and the very object that it was published with."""
+        if not self.is_state(key):
+            block = self._pool.find(*key)
+            if block is not None and (published := self._pool.key_of(block)) and published == key:
+                return block, published
+        elif self._states and key.group < self.groups + self.io.state_pieces:
+            slot = self._states.find(whole := key._replace(group=STATE_GROUP))
+            if slot is not None and (published := self._states.key_of(slot)) and published == whole:
+                return self.piece_in(slot, key), published
+        return None

@@ -1,0 +1,115 @@
+"""Keeps a store filled with the cache's blocks, from a thread of its own."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
+from typing import Protocol
+
+from headrace.engine.cache.events import BlockKey
+from headrace.engine.tiers.blocks import BlockSource
+from headrace.engine.tiers.device import DeviceCache
+from headrace.engine.worker.block_io import Bytes
+
+logger = logging.getLogger("headrace")
+
+
+class BlockStore(BlockSource, Protocol):
+    """Evicts the least recently used. Any thread may read it, and one makes all the changes."""
+
+    capacity: int  # blocks
+
+    @property
+    def used_bytes(self) -> int: ...
+
+    def write(self, key: BlockKey, row: Bytes) -> bool:
+        """A block that it does not have. False if that failed."""
+
+    def touch(self, key: BlockKey) -> None:
+        """Make it the most recently used, if it is there."""
+
+    def clear(self, tenant: str) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Tier:
+    """A `BlockSource`. Blocks are written as soon as they are computed, so that neither an
+    eviction nor a crash has anything to wait for. One that is evicted before its turn is skipped.
+    """
+
+    def __init__(self, store: BlockStore, device: DeviceCache) -> None:
+        self.store = store
+        self.meter = store.meter
+        self._device = device
+        self._row = device.new_row()
+        self._writer = ThreadPoolExecutor(1, f"headrace-{store.meter.name}-tier")
+        self._clearing: dict[str, Future[None]] = {}  # each tenant's latest
+
+    def has(self, key: BlockKey) -> bool:
+        clearing = self._clearing.get(key.tenant)
+        return (clearing is None or clearing.done()) and self.store.has(key)
+
+    def read(self, keys: Sequence[BlockKey], row: Bytes) -> Iterator[BlockKey]:
+        return self.store.read(keys, row)
+
+    def save(self, keys: list[BlockKey]) -> None:
+        self._in_turn(lambda: self._save(keys))
+
+    def refresh(self, tenant: str, digests: list[bytes]) -> None:
+        """A sequence has used these blocks. Those that the store has lost are written again."""
+
+        def run() -> None:
+            keys = list(islice(self._keys_of(tenant, digests), self.store.capacity))
+            self._touch(keys)
+            if self._save(keys):
+                self._touch(keys)
+
+        self._in_turn(run)
+
+    def clear(self, tenant: str) -> None:
+        """After the pool has forgotten the tenant's blocks, which stops any that were to come."""
+        self._clearing[tenant] = self._writer.submit(self.store.clear, tenant)
+
+    def clearing(self, tenant: str) -> Future[None] | None:
+        return self._clearing.get(tenant)
+
+    def written(self) -> Future[None]:
+        """Done when all that was asked for so far is."""
+        return self._writer.submit(lambda: None)
+
+    def close(self) -> Future[None]:
+        closed = self._writer.submit(self.store.close)
+        self._writer.shutdown(wait=False)
+        return closed
+
+    def _keys_of(self, tenant: str, digests: list[bytes]) -> Iterator[BlockKey]:
+        device = self._device
+        for digest in digests:
+            yield from device.block_keys(tenant, digest)
+            first_piece = BlockKey(tenant, digest, device.groups)
+            if device.io.state_pieces and (device.has(first_piece) or self.store.has(first_piece)):
+                yield from device.state_keys(tenant, digest)
+
+    def _save(self, keys: list[BlockKey]) -> int:
+        store, saved = self.store, 0
+        for key in keys:
+            if not store.has(key) and self._device.export(key, self._row):
+                if not store.write(key, self._row):
+                    break
+                saved += 1
+                self.meter.saved += 1
+        return saved
+
+    def _touch(self, keys: list[BlockKey]) -> None:
+        for key in reversed(keys):  # a prefix must outlive its continuations
+            self.store.touch(key)
+
+    def _in_turn(self, work: Callable[[], object]) -> None:
+        def run() -> None:
+            try:
+                work()
+            except Exception:
+                logger.exception("blocks could not be saved to the %s tier", self.meter.name)
+
+        self._writer.submit(run)
