@@ -93,6 +93,7 @@ def test_compose_config():
         ("overlays/batches", "headrace:cpu"),
         ("overlays/gpu", "headrace:cuda"),
         ("overlays/multi-gpu", "headrace:cuda"),
+        ("overlays/prefill-decode", "headrace-router:0.1.0"),
         ("overlays/router", "headrace-router:0.1.0"),
     ],
 )
