@@ -10,6 +10,8 @@ from headrace.engine.backends.reference import QuantizedLinear
 from headrace.engine.errors import StartupError
 from headrace.engine.models.modules import stand_ins
 from headrace.engine.models.modules.packing import PackedLinear
+from tests.engine.test_same_answer import answer
+from tests.engine.test_same_answer import prompts as crowd_of
 from tests.models.checks import (
     GREEDY,
     assert_agrees,
@@ -21,14 +23,21 @@ from tests.models.checks import (
     save_model,
     start,
 )
-from tests.models.quantization.writers import WRITERS, block_fp8, edit_tensors, save_quantized
+from tests.models.quantization.writers import (
+    WRITERS,
+    block_fp8,
+    edit_tensors,
+    save_preset,
+    save_quantized,
+)
+from tests.parallel.threads import use_threads
 
 MIXTRAL = {"num_local_experts": 3, "num_experts_per_tok": 2}
 QWEN = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 QUICK = ("awq", "gptq-act-order", "fp8-block", "ct-fp8-channel", "ct-w8a8", "ct-w4a16")
 
 
-def assert_serves(folder, model, backend="reference", **options):
+def assert_serves(folder, model, backend="cpu", **options):
     with start(folder, backend, **options) as engine:
         for result in engine.generate(prompts()[:2], GREEDY):
             assert_agrees(result, logprobs_of(model))
@@ -39,6 +48,51 @@ def assert_serves(folder, model, backend="reference", **options):
 )
 def test_a_dense_model(tmp_path, name):
     assert_serves(tmp_path, save_quantized(tmp_path, WRITERS[name]))
+
+
+@pytest.mark.parametrize("backend", ["reference", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_other_backends(tmp_path, backend):
+    writer = WRITERS["gptq-act-order"]
+    special = {"lm_head": writer, "o_proj": WRITERS["gptq"]}
+    settings = QWEN | {"mlp_only_layers": [0], "vocab_size": 264}
+    model = save_quantized(tmp_path, writer, "qwen3_moe", special, **settings)
+    assert_serves(tmp_path, model, backend)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("preset", ["FP8_DYNAMIC", "FP8_BLOCK", "W8A8", "W4A16", "W4A16_ASYM"])
+def test_a_preset_as_compressed_tensors_saves_it(tmp_path, preset):
+    model = save_model(tmp_path, "llama", hidden_size=128, intermediate_size=256)
+    assert_serves(tmp_path, save_preset(tmp_path, model, preset))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "model_type", "settings"),
+    [("gptq-act-order", "mixtral", MIXTRAL), ("awq", "qwen2", {}), ("fp8-block", "llama", {})],
+)
+def test_two_ranks(monkeypatch, tmp_path, name, model_type, settings):
+    use_threads(monkeypatch)
+    model = save_quantized(tmp_path, WRITERS[name], model_type, **settings)
+    assert_serves(tmp_path, model, tensor_parallel_size=2, threads=torch.get_num_threads())
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("gptq-act-order", {}),
+        pytest.param("fp8-block", {}, marks=pytest.mark.slow),
+        pytest.param("ct-w4a16", {"quantization": "int8"}, marks=pytest.mark.slow),
+    ],
+)
+def test_the_same_answer_in_a_crowd(tmp_path, name, options):
+    save_quantized(tmp_path, WRITERS[name])
+    answers = []
+    for batch, chunk in ((crowd_of(5)[-1:], 128), (crowd_of(5), 19)):
+        with start(tmp_path, dtype="auto", max_num_batched_tokens=chunk, **options) as engine:
+            assert engine.backend.precision == WRITERS[name].config["quant_method"]
+            answers.append(answer(engine, batch))
+    assert answers[0] == answers[1]
 
 
 @pytest.mark.parametrize(
@@ -129,11 +183,15 @@ def test_transformers_modules_keep_their_linears_packed(tmp_path):
 
 @pytest.mark.parametrize(
     ("model_type", "settings"),
-    [("olmoe", QWEN | {"num_key_value_heads": 4}), ("gemma2", {"head_dim": 16})],
+    [
+        ("olmoe", QWEN | {"num_key_value_heads": 4}),
+        pytest.param("gemma2", {"head_dim": 16}, marks=pytest.mark.slow),
+    ],
     ids=["experts", "own cache"],
 )
 def test_what_transformers_modules_widen(tmp_path, monkeypatch, model_type, settings):
     model = save_quantized(tmp_path, WRITERS["awq"], model_type, **settings)
+    assert "widens" in load(tmp_path).info.warnings[0]
     assert_serves(tmp_path, model)
     monkeypatch.setattr(stand_ins, "available_memory", lambda: 1000)
     with pytest.raises(StartupError, match="widens its quantized weights"):

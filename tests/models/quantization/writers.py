@@ -9,13 +9,23 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 import transformers
 from compressed_tensors.compressors import (
+    ModelCompressor,
     NaiveQuantizationCompressor,
     PackedQuantizationCompressor,
 )
 from compressed_tensors.entrypoints.convert import FP8BlockDequantizer
-from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig, QuantizationScheme
+from compressed_tensors.quantization import (
+    QuantizationArgs,
+    QuantizationConfig,
+    QuantizationScheme,
+    apply_quantization_config,
+    disable_quantization,
+    preset_name_to_scheme,
+)
+from compressed_tensors.quantization.utils import calculate_qparams
 from safetensors.torch import load_file, save_file
 
 from tests.models.checks import edit_config, save_model
@@ -193,6 +203,27 @@ def save_quantized(folder, writer, model_type="llama", special=None, **settings)
     save_tensors(folder, stored)
     edit_config(folder, quantization_config=writer.config)
     return model
+
+
+def save_preset(folder, model, preset, **weights):
+    """All by compressed-tensors. `model` is returned as it unpacks it, with float activations."""
+    scheme = preset_name_to_scheme(preset, ["Linear"])
+    scheme.weights = scheme.weights.model_copy(update=weights)
+    config = QuantizationConfig(config_groups={"group_0": scheme}, ignore=["lm_head"])
+    apply_quantization_config(model, config)
+    for module in model.modules():
+        if hasattr(module, "weight_scale"):
+            args, weight = scheme.weights, module.weight.data
+            block = args.block_structure or (1, args.group_size or weight.shape[1])
+            peaks = (F.max_pool2d(w[None], block, ceil_mode=True)[0] for w in (-weight, weight))
+            scales, zeros = calculate_qparams(-next(peaks), next(peaks), args)
+            module.weight_scale.data, module.weight_zero_point.data = scales, zeros
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained(folder)
+    compressor.update_config(folder)
+    compressor.decompress_model(model)
+    return model.apply(disable_quantization)
 
 
 def save_tensors(folder, tensors):
