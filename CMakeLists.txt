@@ -18,6 +18,7 @@ set(source engine/backends/cpu/csrc)
 nanobind_add_module(_native NOMINSIZE
   ${source}/batch.cpp
   ${source}/cache.cpp
+  ${source}/delta.cpp
   ${source}/lora.cpp
   ${source}/machine.cpp
   ${source}/memory.cpp

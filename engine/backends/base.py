@@ -22,6 +22,7 @@ from headrace.engine.backends.sampling import SamplingBatch
 Activation = Literal["silu", "gelu_tanh", "clamped_swiglu"]
 """The last is for gpt-oss's experts: g * sigmoid(1.702 g) * (u + 1), with g <= 7 and |u| <= 7."""
 
+CONVOLUTION_TAPS = 4  # of a gated delta layer
 _CPU_CACHE_BYTES = 4 << 30
 
 
@@ -91,6 +92,51 @@ class Attention:
     key_norm: Norm | None = None
     # Learned, unlike a sequence's sink tokens: one more score in each softmax, with no value.
     sinks: Tensor | None = None  # float32 [heads], on the device; `scale` does not apply
+
+
+@dataclass(frozen=True, eq=False)
+class GatedDelta:
+    """A recurrent layer in attention's place. A value head keeps a matrix S [key_dim, value_dim].
+
+    A token's inputs are q, k, v and z for each head, and then its numbers b and a. The first three
+    pass through a causal convolution and SiLU; q and k, which neighbouring value heads share, are
+    then scaled to length 1. With S at 0 before the first token:
+
+        S *= exp(-decay_rate * softplus(a + step_bias))
+        S += k (v - S'k)' * sigmoid(b)
+        result = norm(S'q / sqrt(key_dim)) * silu(z)
+    """
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    # Float32, on the device.
+    convolution: Tensor  # [CONVOLUTION_TAPS, channels], the oldest tap first
+    decay_rate: Tensor  # [value_heads]
+    step_bias: Tensor  # [value_heads]
+    norm: Norm  # per head
+
+    @property
+    def outputs(self) -> int:
+        return self.value_heads * self.value_dim
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_dim + self.outputs
+
+    @property
+    def inputs(self) -> int:
+        return self.channels + self.outputs + 2 * self.value_heads
+
+    @property
+    def matrix_size(self) -> int:
+        return self.outputs * self.key_dim
+
+    @property
+    def state_size(self) -> int:
+        """Floats: the matrices, and then the convolution's latest inputs."""
+        return self.matrix_size + (CONVOLUTION_TAPS - 1) * self.channels
 
 
 @dataclass(frozen=True)
@@ -224,6 +270,20 @@ class Backend(ABC):
         `cache_layer` counts on through the batch's cache groups: see `CacheLayout`.
         What a query does not see must not reach its result, even if it is NaN.
         """
+
+    @abstractmethod
+    def gated_delta(
+        self, projected: Tensor, delta: GatedDelta, states: Tensor, layer: int, batch: StagedBatch
+    ) -> Tensor:
+        """[T, inputs] to [T, outputs], taking each sequence's state through its tokens.
+
+        `states` is float32 [slots, layers, state_size], in a layout of the backend's choosing.
+        `Batch.states` and `Batch.saves` name the slots.
+        """
+
+    @abstractmethod
+    def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        """x [T, N] * sigmoid(gates [T, N] or [T, 1]). `x` may be overwritten."""
 
     @abstractmethod
     def logits(self, hidden: Tensor, head: Linear) -> Tensor:

@@ -15,6 +15,7 @@ from headrace.engine.backends.base import (
     CacheShape,
     Expert,
     Experts,
+    GatedDelta,
     KVCache,
     Linear,
     Norm,
@@ -25,6 +26,7 @@ from headrace.engine.backends.base import (
 from headrace.engine.backends.batch import Batch
 from headrace.engine.backends.lora import LoraBank, ReferenceBank, ReferenceSlots
 from headrace.engine.backends.quantized import QuantizedWeight, Weight, concat
+from headrace.engine.backends.reference_delta import gated_delta
 from headrace.engine.backends.reference_sampling import resolve_pending, sample_row
 from headrace.engine.backends.sampling import SamplingBatch
 
@@ -220,6 +222,14 @@ class ReferenceBackend(Backend):
                 _attend(q[own], positions[own], stored, key_positions, sinks, window, attention)
             )
         return torch.cat(results).flatten(1)
+
+    def gated_delta(
+        self, projected: Tensor, delta: GatedDelta, states: Tensor, layer: int, batch: StagedBatch
+    ) -> Tensor:
+        return gated_delta(projected, delta, states[:, layer], batch.host)
+
+    def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        return x * gates.sigmoid()
 
     def logits(self, hidden: Tensor, head: Linear) -> Tensor:
         return self.linear(hidden, head)

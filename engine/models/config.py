@@ -6,7 +6,7 @@ import than a small model takes to load. A test holds the defaults to transforme
 
 from typing import Any
 
-from headrace.engine.backends.base import Activation
+from headrace.engine.backends.base import CONVOLUTION_TAPS, Activation
 from headrace.engine.models.families import FAMILIES, Config, Family
 
 _ACTIVATIONS: dict[str, Activation] = {
@@ -37,6 +37,7 @@ _WRAPPERS |= {
     name: f"{name}_text"
     for name in ("gemma4", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")
 }
+_WRAPPERS |= {"qwen3_5": "qwen3_5_text", "qwen3_5_moe": "qwen3_5_moe_text"}
 
 
 class ModelConfig:
@@ -62,6 +63,8 @@ class ModelConfig:
             self.chosen_experts = self.size("num_experts_per_tok")
             own_size = "moe_intermediate_size" in family.defaults
             self.expert_size = self.size("moe_intermediate_size") if own_size else self.mlp_size
+        shared = "shared_expert_intermediate_size"
+        self.shared_expert_size = self.size(shared) if shared in family.defaults else 0
         if self.chosen_experts > self.experts:
             raise ValueError(f"num_experts_per_tok is more than the {self.experts} experts")
 
@@ -115,7 +118,11 @@ class ModelConfig:
 
     def active_mlp_size(self, layer: int) -> int:
         """The width that one token passes through."""
-        return self.chosen_experts * self.expert_size if self.has_experts(layer) else self.mlp_size
+        experts = self.chosen_experts * self.expert_size + self.shared_expert_size
+        return experts if self.has_experts(layer) else self.mlp_size
+
+    def is_recurrent(self, layer: int) -> bool:
+        return self.family.recurrent(self.values, layer)
 
     def window(self, layer: int) -> int:
         return self.values["sliding_window"] or 0 if self.family.slides(self.values, layer) else 0
@@ -177,4 +184,8 @@ def find_model_config(config: Config) -> ModelConfig | None:
     if family is FAMILIES["mistral"] and config.get("layer_types"):  # a Ministral by another name
         return None
     found = ModelConfig(family, config)
+    if any(recurrent := [found.is_recurrent(layer) for layer in range(found.layers)]):
+        taps = found.size("linear_conv_kernel_dim")
+        if all(recurrent) or taps != CONVOLUTION_TAPS or found.activation != "silu":
+            return None
     return found if found.activation else None

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 
 from torch import Tensor
 
@@ -11,6 +12,7 @@ from headrace.engine.backends.base import (
     Backend,
     CacheShape,
     Experts,
+    GatedDelta,
     KVCache,
     Linear,
     Norm,
@@ -21,10 +23,19 @@ from headrace.engine.models.base import Model
 
 
 @dataclass(frozen=True)
+class SharedExpert:
+    """An MLP that every token takes beside its own experts, weighted by a sigmoid."""
+
+    gate_up: Linear
+    down: Linear
+    gate: Linear  # one output
+
+
+@dataclass(frozen=True)
 class Layer:
     input_norm: Norm
     qkv: Linear
-    attention: Attention
+    attention: Attention | GatedDelta  # the second has no keys and values, but a state
     attention_out: Linear
     mlp_norm: Norm
     gate_up: Linear | None = None
@@ -32,6 +43,8 @@ class Layer:
     attention_out_norm: Norm | None = None
     mlp_out_norm: Norm | None = None
     experts: Experts | None = None  # in place of `gate_up` and `down`
+    shared_expert: SharedExpert | None = None
+    attention_gate: Linear | None = None  # its sigmoid scales attention's result
 
 
 @dataclass(eq=False)
@@ -45,12 +58,15 @@ class Decoder(Model):
     embedding_scale: float = 1.0
 
     def __post_init__(self) -> None:
-        attention = self.layers[0].attention
-        self.cache_shape = CacheShape(len(self.layers), attention.kv_heads, attention.head_dim)
-        self.layer_windows = [layer.attention.window for layer in self.layers]
+        kinds = [layer.attention for layer in self.layers]
+        cached = [kind for kind in kinds if isinstance(kind, Attention)]
+        self.cache_shape = CacheShape(len(cached), cached[0].kv_heads, cached[0].head_dim)
+        self.layer_windows = [attention.window for attention in cached]
+        if sizes := [kind.state_size for kind in kinds if isinstance(kind, GatedDelta)]:
+            self.state_shape = len(sizes), max(sizes)
 
     def bind(self, cache: KVCache, cache_layers: Sequence[int] = ()) -> None:
-        places = cache_layers or range(len(self.layers))
+        places = cache_layers or range(self.cache_shape.layers)
         self._stack = self.backend.compile(partial(self._run_layers, cache, places))
 
     def embed(self, batch: StagedBatch) -> Tensor:
@@ -68,10 +84,15 @@ class Decoder(Model):
         ops = self.backend
         next_norms = [layer.input_norm for layer in self.layers[1:]] + [self.final_norm]
         x = ops.norm(residual, self.layers[0].input_norm)
-        for layer, cache_layer, next_norm in zip(
-            self.layers, cache_layers, next_norms, strict=True
-        ):
-            x = ops.attend(ops.linear(x, layer.qkv), layer.attention, cache, cache_layer, batch)
+        places, state_layers = iter(cache_layers), count()
+        for layer, next_norm in zip(self.layers, next_norms, strict=True):
+            qkv, gate = ops.linear(x, layer.qkv), layer.attention_gate
+            gates = None if gate is None else ops.linear(x, gate)
+            if isinstance(layer.attention, GatedDelta):
+                x = ops.gated_delta(qkv, layer.attention, self.states, next(state_layers), batch)
+            else:
+                x = ops.attend(qkv, layer.attention, cache, next(places), batch)
+            x = x if gates is None else ops.sigmoid_gate(x, gates)
             x = ops.project_residual(
                 x, layer.attention_out, residual, layer.mlp_norm, layer.attention_out_norm
             )
@@ -80,6 +101,11 @@ class Decoder(Model):
 
     def _feed_forward(self, layer: Layer, x: Tensor, residual: Tensor, next_norm: Norm) -> Tensor:
         ops = self.backend
+        if (shared := layer.shared_expert) is not None:
+            inner = ops.sigmoid_gate(
+                ops.gated_linear(x, shared.gate_up), ops.linear(x, shared.gate)
+            )
+            ops.project_residual(inner, shared.down, residual, next_norm, None)
         if layer.experts is not None:
             return ops.mix_experts(x, layer.experts, residual, next_norm)
         assert layer.gate_up is not None and layer.down is not None

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
 from headrace.engine.backends.base import Activation
 
@@ -54,6 +55,17 @@ def _qwen_sparse(config: Config, layer: int) -> bool:
     return not dense and (layer + 1) % config.get("decoder_sparse_step", 1) == 0
 
 
+def _qwen2_moe_slides(config: Config, layer: int) -> bool:
+    early = layer % 2 == 0 and layer < config["max_window_layers"]
+    return _if_enabled(config, layer) and _listed(config, layer, otherwise=early)
+
+
+def _qwen_recurrent(config: Config, layer: int) -> bool:
+    if types := config.get("layer_types"):
+        return bool(types[layer] == "linear_attention")
+    return bool((layer + 1) % config.get("full_attention_interval", 4))
+
+
 def _listed(config: Config, layer: int, *, otherwise: bool) -> bool:
     types = config.get("layer_types")
     return types[layer] == "sliding_attention" if types else otherwise
@@ -62,10 +74,12 @@ def _listed(config: Config, layer: int, *, otherwise: bool) -> bool:
 @dataclass(frozen=True, kw_only=True)
 class Family:
     architecture: str
+    builder: Literal["plain", "hybrid", "gemma4"] = "plain"  # what packs its weights: see loader.py
     defaults: Config = field(default_factory=dict)  # of config.json, where they are not Llama's
     slides: Callable[[Config, int], bool] = _never  # whether a layer has the sliding window
     rotates: Callable[[Config, int], bool] = _always  # whether it has RoPE
     sparse: Callable[[Config, int], bool] = _never  # whether its MLP is a mixture of experts
+    recurrent: Callable[[Config, int], bool] = _never  # whether it has a gated delta rule
     fused: bool = False  # Q, K and V are stored as one weight, and so are gate and up
     head_norms: bool = False  # on queries and keys
     mlp_norm: str = "post_attention_layernorm"
@@ -105,6 +119,25 @@ _QWEN2_VL_DEFAULTS = _QWEN_DEFAULTS | {
 }
 _QWEN3_VL_DEFAULTS = _QWEN_DEFAULTS | {"max_position_embeddings": 128000, "rope_theta": 5e5}
 _QWEN_MOE_DEFAULTS = {"hidden_size": 2048, "num_hidden_layers": 24}
+_HYBRID_DEFAULTS = {
+    "vocab_size": 248320,
+    "num_attention_heads": 16,
+    "head_dim": 256,
+    "max_position_embeddings": 32768,
+    "partial_rotary_factor": 0.25,
+    "linear_conv_kernel_dim": 4,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+}
+_HYBRID_MOE_DEFAULTS = _HYBRID_DEFAULTS | {
+    "hidden_size": 2048,
+    "num_key_value_heads": 2,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+}
+_hybrid = partial(Family, builder="hybrid", recurrent=_qwen_recurrent, norm_offset=1.0)
 _GEMMA_DEFAULTS = {
     "hidden_size": 2304,
     "intermediate_size": 9216,
@@ -134,6 +167,23 @@ FAMILIES = {
     "qwen2": Family(
         architecture="Qwen2ForCausalLM", defaults=_QWEN_DEFAULTS, slides=_from_max_window_layers
     ),
+    "qwen2_moe": Family(
+        architecture="Qwen2MoeForCausalLM",
+        defaults={
+            **_QWEN_DEFAULTS,
+            **_QWEN_MOE_DEFAULTS,
+            "intermediate_size": 5632,
+            "num_attention_heads": 16,
+            "num_key_value_heads": 16,
+            "moe_intermediate_size": 1408,
+            "shared_expert_intermediate_size": 5632,
+            "num_local_experts": 60,
+            "num_experts_per_tok": 4,
+            "norm_topk_prob": False,
+        },
+        slides=_qwen2_moe_slides,
+        sparse=_qwen_sparse,
+    ),
     "qwen3": Family(
         architecture="Qwen3ForCausalLM",
         defaults=_QWEN_DEFAULTS | {"head_dim": 128},
@@ -155,6 +205,33 @@ FAMILIES = {
         slides=_if_enabled,
         sparse=_qwen_sparse,
         head_norms=True,
+    ),
+    "qwen3_next": _hybrid(
+        architecture="Qwen3NextForCausalLM",
+        defaults={
+            **_HYBRID_MOE_DEFAULTS,
+            "vocab_size": 151936,
+            "intermediate_size": 5632,
+            "num_hidden_layers": 48,
+            "num_local_experts": 512,
+            "num_experts_per_tok": 10,
+            "norm_topk_prob": True,
+        },
+        sparse=_qwen_sparse,
+    ),
+    "qwen3_5_text": _hybrid(
+        architecture="Qwen3_5ForCausalLM",
+        defaults=_HYBRID_DEFAULTS | {"intermediate_size": 12288, "num_key_value_heads": 4},
+    ),
+    "qwen3_5_moe_text": _hybrid(
+        architecture="Qwen3_5MoeForCausalLM",
+        defaults={
+            **_HYBRID_MOE_DEFAULTS,
+            "num_hidden_layers": 40,
+            "num_local_experts": 256,
+            "num_experts_per_tok": 8,
+        },
+        sparse=_always,
     ),
     "qwen2_vl_text": Family(
         architecture="Qwen2VLForConditionalGeneration",
@@ -259,8 +336,9 @@ FAMILIES = {
         norm_offset=1.0,
         scales_embedding=True,
     ),
-    "gemma4_text": Family(  # gemma4.py has the rest
+    "gemma4_text": Family(
         architecture="Gemma4ForCausalLM",
+        builder="gemma4",
         defaults={
             **_GEMMA_DEFAULTS,
             "vocab_size": 262144,

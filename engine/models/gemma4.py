@@ -12,7 +12,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from headrace.engine.backends.base import CacheShape, Experts, KVCache, Linear, Norm, StagedBatch
+from headrace.engine.backends.base import (
+    Attention,
+    CacheShape,
+    Experts,
+    KVCache,
+    Linear,
+    Norm,
+    StagedBatch,
+)
 from headrace.engine.models.decoder import Decoder, Layer
 
 HeadShape = tuple[int, int]  # KV heads, and their size
@@ -129,7 +137,7 @@ class Gemma4(Decoder):
                 shared[index] = kv
             heads = _head_shape(layer)
             place = (cache.parts[heads], self._owners[heads].index(added.source))
-            x = ops.attend(torch.cat([queries, kv], dim=1), layer.attention, *place, batch)
+            x = ops.attend(torch.cat([queries, kv], dim=1), _attention(layer), *place, batch)
             x = ops.project_residual(
                 x, layer.attention_out, residual, layer.mlp_norm, layer.attention_out_norm
             )
@@ -169,4 +177,9 @@ class Gemma4(Decoder):
 
 
 def _head_shape(layer: Layer) -> HeadShape:
-    return layer.attention.kv_heads, layer.attention.head_dim
+    return _attention(layer).kv_heads, _attention(layer).head_dim
+
+
+def _attention(layer: Layer) -> Attention:
+    assert isinstance(layer.attention, Attention)
+    return layer.attention

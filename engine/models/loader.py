@@ -12,11 +12,10 @@ from headrace.engine.errors import StartupError
 from headrace.engine.models.base import Model
 from headrace.engine.models.checkpoint import Checkpoint
 from headrace.engine.models.config import ModelConfig, find_model_config
-from headrace.engine.models.decoder import Decoder
-from headrace.engine.models.families import FAMILIES
 from headrace.engine.models.gemma4_weights import Gemma4Weights
 from headrace.engine.models.gguf.locate import find_gguf
 from headrace.engine.models.hub import Repository, one_line
+from headrace.engine.models.hybrid_weights import HybridWeights
 from headrace.engine.models.looped import load_looped
 from headrace.engine.models.pooling import Pooling
 from headrace.engine.models.rank_counts import ONLY_TUNED, check_rank_count
@@ -24,6 +23,7 @@ from headrace.engine.models.weights import DecoderWeights
 from headrace.engine.options import EngineOptions
 
 _WITH_A_HEAD = ("ForCausalLM", "ForConditionalGeneration", "Model")
+_BUILDERS = {"plain": DecoderWeights, "hybrid": HybridWeights, "gemma4": Gemma4Weights}
 
 
 def load_model(options: EngineOptions, backend: Backend, vocab_size: int | None = None) -> Model:
@@ -81,9 +81,7 @@ def _build(checkpoint: Checkpoint, options: EngineOptions, backend: Backend) -> 
     config, pooling = checkpoint.config, Pooling.read(checkpoint.folder, backend.device)
     names = config.get("architectures") or ()
     if tuned := _tuned_config(checkpoint, pooling):
-        if tuned.family is FAMILIES["gemma4_text"]:
-            return Gemma4Weights(checkpoint, tuned, backend, options.max_model_len).load()
-        weights = DecoderWeights(checkpoint, tuned, backend, options.max_model_len)
+        weights = _BUILDERS[tuned.family.builder](checkpoint, tuned, backend, options.max_model_len)
         if config["model_type"] == "ouro":
             return load_looped(weights, options)
         if config["model_type"] == "idefics3":
@@ -92,7 +90,7 @@ def _build(checkpoint: Checkpoint, options: EngineOptions, backend: Backend) -> 
             return load_vision(weights)
         only_embeds = pooling is not None or any(name.endswith("Model") for name in names)
         if weights.has_head or not only_embeds:
-            return weights.build(Decoder, weights.describe())
+            return weights.load()
 
     if options.tensor_parallel_size > 1:
         raise StartupError(ONLY_TUNED)

@@ -13,7 +13,7 @@ from headrace.engine.errors import StartupError
 from headrace.engine.info import ModelInfo
 from headrace.engine.models.checkpoint import Checkpoint
 from headrace.engine.models.config import ModelConfig
-from headrace.engine.models.decoder import Decoder, Layer
+from headrace.engine.models.decoder import Decoder, Layer, SharedExpert
 from headrace.engine.models.expert_weights import load_experts
 from headrace.engine.models.rope import build_rope
 from headrace.engine.models.sharding import ShardPlan
@@ -81,6 +81,9 @@ class DecoderWeights:
             sampling_defaults=self.checkpoint.sampling_defaults(),
         )
 
+    def load(self) -> Decoder:
+        return self.build(Decoder, self.describe())
+
     def build(self, kind: Callable[..., D], info: ModelInfo) -> D:
         config = self.config
         if f"{self._body}layers.{config.layers}.input_layernorm.weight" in self.checkpoint:
@@ -103,6 +106,18 @@ class DecoderWeights:
         return self.shards.joined(next(iter(outputs)), packed)
 
     def _layer(self, index: int) -> Layer:
+        config, layer, at = self.config, self._attention_half(index), f"layers.{index}"
+        if not config.has_experts(index):
+            gate_up, down = self._mlp(f"{at}.mlp", config.mlp_size)
+            return replace(layer, gate_up=gate_up, down=down)
+        if inner := config.shared_expert_size:
+            gate = self.linear(config.hidden_size, {f"{at}.mlp.shared_expert_gate": 1})
+            shared = SharedExpert(*self._mlp(f"{at}.mlp.shared_expert", inner), gate)
+            layer = replace(layer, shared_expert=shared)
+        experts = load_experts(self.checkpoint, config, self.backend, self._body + at)
+        return replace(layer, experts=experts)
+
+    def _attention_half(self, index: int) -> Layer:
         config, family, at = self.config, self.config.family, f"layers.{index}"
         hidden, window = config.hidden_size, config.window(index)
         queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
@@ -129,12 +144,11 @@ class DecoderWeights:
         if family.branch_norms:
             first, second = (self._norm(f"{at}.{name}") for name in family.branch_norms)
             layer = replace(layer, attention_out_norm=first, mlp_out_norm=second)
-        if config.has_experts(index):
-            experts = load_experts(self.checkpoint, config, self.backend, self._body + at)
-            return replace(layer, experts=experts)
-        gate_up = self._gate_up(f"{at}.mlp", config.mlp_size)
-        down = self.linear(config.mlp_size, {f"{at}.mlp.down_proj": hidden})
-        return replace(layer, gate_up=gate_up, down=down)
+        return layer
+
+    def _mlp(self, at: str, inner: int) -> tuple[Linear, Linear]:
+        gate_up = self._gate_up(at, inner)
+        return gate_up, self.linear(inner, {f"{at}.down_proj": self.config.hidden_size})
 
     def _sinks(self, at: str) -> Tensor | None:
         if not self.config.family.learned_sinks:

@@ -18,6 +18,7 @@ from headrace.engine.backends.base import CacheShape, Expert, Norm
 from headrace.engine.backends.cuda import tiles
 from headrace.engine.backends.cuda.kernels.matmul import fixed_order_linear
 from headrace.engine.backends.cuda.paths import Paths
+from headrace.engine.backends.delta_check import run_delta_layer
 from headrace.engine.backends.sampling import Penalties, SampleRow, SamplingBatch
 from tests.backends.quantized_cases import random_weight
 from tests.experts import random_experts
@@ -68,6 +69,7 @@ def compile_all(capability, every_tile):
         launch_the_rest(ops)
         launch_lora(ops)
     launch_experts(ops)
+    launch_delta(ops)
     launch_packed(backend(), KINDS if every_tile else ["Q5_K"], every_tile)
     if every_tile:
         launch_attention(backend(Paths("one tile")), shapes[:1])
@@ -140,6 +142,13 @@ def launch_lora(ops):
     ops.linear(weight[:1], plain)
     ops.gated_linear(weight[:1], gated)
     bank.select(None)
+
+
+def launch_delta(ops):
+    run_delta_layer(ops, 16, 32, 128, 128, [1, 16, 3])
+    for rows in (1, 3, 16):
+        x = torch.zeros(rows, 4096, dtype=ops.dtype)
+        ops.sigmoid_gate(x, x)
 
 
 def launch_the_rest(ops):

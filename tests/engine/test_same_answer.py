@@ -63,7 +63,17 @@ def test_under_any_load(tiny_llama, options):
 
 
 @pytest.mark.parametrize(
-    "case", ["mixtral-window", "qwen3-moe-one-dense-layer", "granite-moe", "gpt-oss", "smollm3"]
+    "case",
+    [
+        "mixtral-window",
+        "qwen3-moe-one-dense-layer",
+        "granite-moe",
+        "gpt-oss",
+        "smollm3",
+        "qwen2-moe-window",
+        "qwen3.5-moe",
+        "qwen3-next-one-dense-layer",
+    ],
 )
 def test_other_families_under_load(tmp_path, case):
     model_type, settings = CASES[case]

@@ -34,6 +34,7 @@ CASES = {
     "gemma3_text": GEMMA | {"final_logit_softcapping": 2.0},  # more than the one decoder does
 }
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [2.0] * 8}
+UNTUNED_MIXTURE = {"num_experts": 4, "hidden_act": "relu"}
 CONVOLUTION = {"layer_types": ["conv", "full_attention"]}
 
 
@@ -77,7 +78,7 @@ def test_bfloat16_and_a_beam_search(tmp_path):
         ("llama4_text", {"attention_chunk_size": 8, "intermediate_size_mlp": 32}, "in chunks"),
         ("olmo", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic RoPE"),
         ("olmo", {"rope_parameters": LONGROPE}, "longrope RoPE"),
-        ("qwen2_moe", {"use_sliding_window": True, "sliding_window": 8, "num_experts": 4}, "mask"),
+        ("qwen2_moe", UNTUNED_MIXTURE | {"use_sliding_window": True, "sliding_window": 8}, "mask"),
         ("gemma2", {"head_dim": 16}, "soft-caps"),
         ("bloom", PLAIN, "another attention"),
     ],

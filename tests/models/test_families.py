@@ -47,6 +47,16 @@ QWEN_MIXTURE = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_si
 GRANITE = {"embedding_multiplier": 3, "attention_multiplier": 0.2, "residual_multiplier": 0.4}
 GRANITE |= {"logits_scaling": 0.8, "rms_norm_eps": 0.05}
 GPT_OSS = MIXTURE | {"head_dim": 16, "sliding_window": 9, "intermediate_size": 96}
+SHARED = QWEN_MIXTURE | {"shared_expert_intermediate_size": 40}
+DELTA = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
 
 CASES = {
     "llama": ("llama", {}),
@@ -74,6 +84,10 @@ CASES = {
         {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 15},
     ),
     "gpt-oss": ("gpt_oss", GPT_OSS),
+    "qwen2-moe-window": ("qwen2_moe", SHARED | {"use_sliding_window": True, "sliding_window": 8}),
+    "qwen3.5": ("qwen3_5_text", DELTA | {"attention_bias": True}),
+    "qwen3.5-moe": ("qwen3_5_moe_text", DELTA | SHARED),
+    "qwen3-next-one-dense-layer": ("qwen3_next", DELTA | SHARED | {"mlp_only_layers": [1]}),
 }
 
 
@@ -114,6 +128,7 @@ def test_shards_in_16_bits(tmp_path, backend, dtype):
         ("qwen2", {}, {"sliding_window": 5, "max_window_layers": 0, "use_sliding_window": False}),
         ("gemma3_text", GEMMA, {"sliding_window_pattern": 3, "rope_scaling": LINEAR}),
         ("gemma3_text", GEMMA, {"rope_local_base_freq": 50.0}),
+        ("qwen3_next", DELTA | SHARED, {"full_attention_interval": 2, "rope_theta": 500.0}),
         ("phi3", PHI_LONG, PHI_LONG | {"rope_scaling": LONGROPE | {"type": "su"}}),
     ],
 )
@@ -135,6 +150,8 @@ def test_defaults_are_those_of_transformers(model_type):
         windows = [plan.window(layer) for layer in range(plan.layers)]
         flags = [plan.values[key] for key in ("rms_norm_eps", "tie_word_embeddings")]
         flags += [(plan.has_experts(i), plan.family.rotates(plan.values, i)) for i in range(8)]
+        flags += [plan.is_recurrent(layer) for layer in range(plan.layers)]
+        flags += [plan.values[key] for key in plan.family.defaults if key.startswith("linear_")]
         flags += [plan.renormalizes, plan.embedding_scale]
         context = plan.context_length(None)
         return sizes, ropes, windows, flags, context, plan.activation, plan.attention_scale

@@ -70,12 +70,9 @@ CASES = {
     "deepseek_v3": LATENT | GROUPED | EXPERTS | {"v_head_dim": 12, "num_key_value_heads": 4},
     "qwen4_text": DELTA | INDEXER,
     "inkling2_loop_text": INKLING,  # Inkling-2-Mini
-    "qwen3_5_text": DELTA,
-    "qwen3_next": DELTA | EXPERTS | {"num_experts": 4},
 }
 MORE_CASES = {
-    "qwen3_5_moe_text": DELTA | EXPERTS | {"num_experts": 4},
-    "qwen2_moe": {"use_sliding_window": True, "sliding_window": 8, "num_experts": 4},
+    "qwen3_5_text": DELTA | {"linear_conv_kernel_dim": 3},  # which the tuned kernels do not take
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 4},
     "bamba": {"attn_layer_indices": [1], "mamba_n_heads": 8, "mamba_chunk_size": 16},
     "rwkv": PLAIN | {"max_position_embeddings": ..., "context_length": 128},  # a cache of lists

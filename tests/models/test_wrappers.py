@@ -8,7 +8,7 @@ import transformers
 from headrace.engine.models.decoder import Decoder
 from tests.models.checks import assert_matches, edit_config, load, logprobs_of, start
 from tests.models.test_experts import edit_weights
-from tests.models.test_families import QWEN_MIXTURE
+from tests.models.test_families import DELTA, QWEN_MIXTURE, SHARED
 from tests.tiny import SIZES, save_tokenizer, sharpen
 
 PIXTRAL = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1, "head_dim": 16}
@@ -23,6 +23,8 @@ WRAPPERS = {
     "qwen2_5_vl": (MROPE, LATER_TOWER),
     "qwen3_vl": (MROPE | {"head_dim": 16}, LATER_TOWER),
     "qwen3_vl_moe": (MROPE | QWEN_MIXTURE, LATER_TOWER),
+    "qwen3_5": (DELTA, LATER_TOWER),
+    "qwen3_5_moe": (DELTA | SHARED, LATER_TOWER),
 }
 
 

@@ -21,6 +21,7 @@ from headrace.engine.backends.base import (
     CacheShape,
     Expert,
     Experts,
+    GatedDelta,
     KVCache,
     Linear,
     Norm,
@@ -151,6 +152,8 @@ class CpuBackend(Backend):
             _native.Batch(batch.positions, slots, batch.starts, tables, *windows)
             for slots, tables in zip(batch.slots, batch.block_tables, strict=True)
         ]
+        if batch.states is not None and batch.saves is not None:
+            native[0].set_states(batch.states, batch.saves)
         return CpuBatch(batch, self.upload(batch.token_ids), native)
 
     def embed(self, table: Linear, token_ids: Tensor, scale: float = 1.0) -> Tensor:
@@ -199,6 +202,17 @@ class CpuBackend(Backend):
             return program.attend(qkv, _attention(attention), cache.native, layer, group)
 
         return self._apply(record, qkv, batch=batch)
+
+    def gated_delta(
+        self, projected: Tensor, delta: GatedDelta, states: Tensor, layer: int, batch: StagedBatch
+    ) -> Tensor:
+        def record(program: _native.Program, x: int) -> int:
+            return program.gated_delta(x, _delta(delta), states.numpy(), layer)
+
+        return self._apply(record, projected, batch=batch)
+
+    def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        return self._apply(_native.Program.sigmoid_gate, x, gates)
 
     def logits(self, hidden: Tensor, head: Linear) -> Tensor:
         return self.linear(hidden, head)
@@ -313,6 +327,13 @@ def _lora(linear: Linear) -> _native.LoraSlots | None:
 
 def _norm(norm: Norm) -> _native.Norm:
     return _native.Norm(_floats(norm.weight), norm.eps)
+
+
+def _delta(spec: GatedDelta) -> _native.GatedDelta:
+    weights = (spec.convolution, spec.decay_rate, spec.step_bias, spec.norm.weight)
+    convolution, rate, bias, norm = (weight.flatten().tolist() for weight in weights)
+    sizes = (spec.key_heads, spec.value_heads, spec.key_dim, spec.value_dim)
+    return _native.GatedDelta(*sizes, convolution, rate, bias, norm, spec.norm.eps)
 
 
 def _attention(spec: Attention) -> _native.Attention:

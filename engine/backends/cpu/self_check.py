@@ -5,6 +5,7 @@ from torch import Tensor
 
 from headrace.engine.backends.base import Attention, Backend, CacheShape, Expert, Norm, Rope, Router
 from headrace.engine.backends.batch import simple_batch
+from headrace.engine.backends.delta_check import run_delta_layer
 from headrace.engine.backends.quantized import Bits, Fp8Weight, IntegerWeight, Scales, concat
 from headrace.engine.backends.sampling import SampleRow, SamplingBatch
 
@@ -40,6 +41,8 @@ def _results(ops: Backend) -> dict[str, Tensor]:
         "quantized linear": _quantized(ops, x, weight),
         "mix_experts": _mix_experts(ops, x, weight, residual.clone(), norm),
         "attend": _attend(ops, random(_TOKENS, 4 * 80)),
+        "gated_delta": run_delta_layer(ops, 1, 2, 20, 70, [_TOKENS - 1, 1]),
+        "sigmoid_gate": ops.sigmoid_gate(x.clone(), x.flip(0)),
         "sample": draws,
         "logprobs": draws[:, -3:],
     }

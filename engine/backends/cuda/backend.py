@@ -21,6 +21,7 @@ from headrace.engine.backends.base import (
     DrawTokens,
     Expert,
     Experts,
+    GatedDelta,
     KVCache,
     Linear,
     Norm,
@@ -32,8 +33,9 @@ from headrace.engine.backends.batch import Batch, Floats
 from headrace.engine.backends.cuda import transfer
 from headrace.engine.backends.cuda.experts import StackedExperts
 from headrace.engine.backends.cuda.graphs import GraphedStack, decode_buckets, mixed_buckets
-from headrace.engine.backends.cuda.kernels.activation import gated_activation
+from headrace.engine.backends.cuda.kernels.activation import gated_activation, sigmoid_gate
 from headrace.engine.backends.cuda.kernels.attention import LARGEST_HEAD, paged_attention
+from headrace.engine.backends.cuda.kernels.delta import gated_delta
 from headrace.engine.backends.cuda.kernels.experts import mix
 from headrace.engine.backends.cuda.kernels.norm import rms_norm
 from headrace.engine.backends.cuda.kernels.packed import PackedLinear, packed_linear, packed_rows
@@ -44,7 +46,7 @@ from headrace.engine.backends.cuda.memory import profile_memory
 from headrace.engine.backends.cuda.paths import Paths, describe
 from headrace.engine.backends.cuda.sampler import GraphedDraw, Sampler
 from headrace.engine.backends.cuda.saved_tiles import SavedTiles
-from headrace.engine.backends.cuda.self_check import check_sampling
+from headrace.engine.backends.cuda.self_check import check_delta_layer, check_sampling
 from headrace.engine.backends.cuda.staging import DeviceBatch, Tiles, stage_batch
 from headrace.engine.backends.cuda.tiles import ROWS, Ladder, Tile, rung
 from headrace.engine.backends.cuda.tunables import ExpertsTunable, PackedTunable, Tunable
@@ -97,6 +99,7 @@ class CudaBackend(Backend):
         self.saved = SavedTiles()
         self.tunables: dict[str, Tunable] = {}  # those met, by the name of their saved tiles
         self._tiles: dict[tuple[object, ...], Ladder] = {}
+        self._checked_deltas: set[tuple[int, ...]] = set()  # by their sizes
         self._samplers: dict[int, Sampler] = {}  # by the width of the logits
         self._sequences = sequences = options.max_num_seqs or _SEQUENCES
         self._buckets = [] if paths.graphs == "none" else decode_buckets(sequences)
@@ -213,6 +216,19 @@ class CudaBackend(Backend):
         for tiles in group.tiles:
             self._attend_tiles(queries, keys, values, out, tiles, batch.block_tables, attention)
         return out
+
+    def gated_delta(
+        self, projected: Tensor, delta: GatedDelta, states: Tensor, layer: int, batch: StagedBatch
+    ) -> Tensor:
+        assert isinstance(batch, DeviceBatch) and batch.states is not None
+        sizes = (delta.key_heads, delta.value_heads, delta.key_dim, delta.value_dim)
+        if self.checks_shapes and sizes not in self._checked_deltas:
+            self._checked_deltas.add(sizes)  # first, since the check comes back here
+            check_delta_layer(self, sizes)
+        return gated_delta(projected, delta, states[:, layer], batch.states, self.dtype)
+
+    def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        return sigmoid_gate(x, gates)
 
     def logits(self, hidden: Tensor, head: Linear) -> Tensor:
         if isinstance(head, PackedLinear):

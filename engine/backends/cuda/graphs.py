@@ -3,7 +3,6 @@
 import gc
 import logging
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 
 from headrace.engine.backends.base import Stack, StagedBatch
-from headrace.engine.backends.batch import build_batch
+from headrace.engine.backends.batch import Batch, build_batch
 from headrace.engine.backends.cuda.paths import describe
 from headrace.engine.backends.cuda.staging import (
     CHUNK_TILE,
@@ -19,7 +18,7 @@ from headrace.engine.backends.cuda.staging import (
     GRAPH_CONTEXT,
     Bucket,
     DeviceBatch,
-    group_tables,
+    device_batch,
     stage_batch,
 )
 
@@ -78,7 +77,7 @@ class GraphedStack:
     def __call__(self, residual: Tensor, batch: StagedBatch) -> Tensor:
         assert isinstance(batch, DeviceBatch)
         if self._replays is None:  # only now is the residual's width known
-            self._replays = self._record_most(residual.shape[1], len(batch.groups), residual.device)
+            self._replays = self._record_most(residual.shape[1], batch.host, residual.device)
         replay, tables = self._replays.get(batch.bucket), batch.packed.whole
         if replay is None or len(tables) > len(self._tables):
             return self._stack(residual, batch)
@@ -87,7 +86,7 @@ class GraphedStack:
         return replay()[: len(residual)]
 
     def _record_most(
-        self, width: int, groups: int, device: torch.device
+        self, width: int, like: Batch, device: torch.device
     ) -> dict[Bucket | None, Step]:
         """Every graph; failing that, those of decodes; failing that, none."""
         rows = self._buckets[-1].tokens
@@ -103,7 +102,7 @@ class GraphedStack:
                 record = on_every_rank(recorder(device), self._unanimous)
                 # Smaller graphs then fit in the pool of the larger.
                 return {
-                    bucket: record(partial(self._run, self._blank(bucket, groups)))
+                    bucket: record(partial(self._run, self._blank(bucket, like)))
                     for bucket in reversed(buckets)
                 }
             except Exception as error:
@@ -118,15 +117,16 @@ class GraphedStack:
             self._hidden = hidden.new_empty(len(self._residual), *hidden.shape[1:])
         return self._hidden[: batch.rows].copy_(hidden)
 
-    def _blank(self, bucket: Bucket, groups: int) -> DeviceBatch:
+    def _blank(self, bucket: Bucket, like: Batch) -> DeviceBatch:
         """Fill the persistent tables with padding, which stores nothing."""
-        none = np.empty(0, np.int32)
+        none, groups = np.empty(0, np.int32), len(like.slots)
         no_tables, no_windows = np.empty((groups, 0, 1), np.int32), np.empty((3, 0), np.int32)
         empty = build_batch([], none, none, no_tables, no_windows, block_size=1)
+        if like.states is not None:
+            empty.states = empty.saves = none
         blank = stage_batch(empty, None, self._tables.device, [bucket])
         packed = blank.packed.moved_to(self._tables)
-        tables = group_tables(packed, (GRAPH_CONTEXT, GRAPH_CONTEXT))
-        return replace(blank, groups=tables, block_tables=packed.parts[-1], packed=packed)
+        return device_batch(empty, blank.token_ids, packed, bucket, (GRAPH_CONTEXT, GRAPH_CONTEXT))
 
 
 def recorder(device: torch.device) -> Callable[[Step], Step]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from headrace.engine.backends.base import Attention, Backend, CacheShape, Norm, Rope, StagedBatch
 from headrace.engine.backends.batch import Batch, Floats, Ints, pending_token
 from headrace.engine.backends.cuda.paths import uses_fp8
+from headrace.engine.backends.delta_check import run_delta_layer
 from headrace.engine.backends.reference import ReferenceBackend
 from headrace.engine.backends.reference_fp8 import Fp8ReferenceBackend
 from headrace.engine.backends.sampling import Penalties, SamplerOutput, SampleRow, SamplingBatch
@@ -96,6 +97,17 @@ def check_same_answer(backend: Backend) -> None:
     """The last tokens of a prompt: with the rest of it, in a short chunk, and decoded."""
     whole, chunk, decode = run_layer(backend, [((0, 70),), ((52, 17),), ((69, 1), (0, 1))])
     check_equal([whole[52:69], whole[69]], [chunk, decode[0]], "a token's bits depend on its batch")
+
+
+def check_delta_layer(backend: Backend, sizes: tuple[int, int, int, int]) -> None:
+    """Of a model's own sizes, since each has kernels of its own."""
+    whole, chunked = (run_delta_layer(backend, *sizes, chunks) for chunks in ([20], [17, 1, 2]))
+    check_equal([whole.numpy()], [chunked.numpy()], "a delta layer's bits depend on its chunks")
+    reference = ReferenceBackend(_CPU, backend.dtype)
+    reference.activation_dtype = backend.activation_dtype  # for the same inputs
+    expected = run_delta_layer(reference, *sizes, [20])
+    if not (whole - expected).abs().max() <= _TOLERANCES[backend.dtype] * expected.abs().max():
+        raise MismatchError("a delta layer differs from the reference")
 
 
 def check_equal(actual: list[Floats], expected: list[Floats], complaint: str) -> None:

@@ -46,12 +46,21 @@ class GroupTables:
     tiles: list[Tiles]
 
 
+class StateTables(NamedTuple):
+    """Of a model with recurrent layers."""
+
+    # [sequences, 4] first token, end (0 for padding), slot, whether that holds a state yet
+    sequences: Tensor
+    saves: Tensor  # [rows] see `Batch.saves`
+
+
 @dataclass(eq=False)
 class DeviceBatch(StagedBatch):
     groups: list[GroupTables]
     block_tables: Tensor  # flat, so that its width is no part of any kernel's arguments
     packed: Packed  # holds all of them, the block tables last
     bucket: Bucket | None  # if padded: then all the tables start where the bucket alone puts them
+    states: StateTables | None = None
 
     @property
     def rows(self) -> int:
@@ -87,6 +96,14 @@ def stage_batch(
             pad(decodes + table_start, room.decodes, 0),
             pad(chunks + table_start, room.chunks, 0),
         ]
+    if batch.states is not None and batch.saves is not None:
+        resumes = batch.positions[batch.starts[:-1]] > 0
+        columns = [batch.starts[:-1], batch.starts[1:], batch.states, resumes]
+        most = min(room.tokens, room.decodes + room.chunks) if bucket else 0
+        arrays += [
+            pad(np.stack(columns, axis=1, dtype=np.int32), most, 0),
+            pad(batch.saves, room.tokens, -1),
+        ]
     packed = upload([*arrays, batch.block_tables.ravel()], device)
     ids = packed.parts[0][:tokens]
     if (lowest := int(batch.token_ids.min(initial=0))) < 0:
@@ -94,16 +111,19 @@ def stage_batch(
         if previous is None or pending_token(lowest) >= len(previous):
             raise IndexError("a pending token names a row that the previous step did not draw")
         ids = resolve_pending(ids, previous)
-    return DeviceBatch(batch, ids, group_tables(packed, longest), packed.parts[-1], packed, bucket)
+    return device_batch(batch, ids, packed, bucket, longest)
 
 
-def group_tables(packed: Packed, longest: Sequence[int]) -> list[GroupTables]:
-    """`longest` is for the decodes, then the chunks."""
+def device_batch(
+    batch: Batch, ids: Tensor, packed: Packed, bucket: Bucket | None, longest: Sequence[int]
+) -> DeviceBatch:
+    """Names the parts of `packed`. `longest` is for the decodes, then the chunks."""
     parts, groups = packed.parts[1:-1], []
-    for first in range(0, len(parts), 3):
+    for first in range(0, 3 * len(batch.slots), 3):
         kinds = map(Tiles, (1, CHUNK_TILE), parts[first + 1 :], longest)
         groups.append(GroupTables(parts[first], [tiles for tiles in kinds if len(tiles.records)]))
-    return groups
+    states = None if batch.states is None else StateTables(*parts[-2:])
+    return DeviceBatch(batch, ids, groups, packed.parts[-1], packed, bucket, states)
 
 
 def _first_with_room(

@@ -56,6 +56,27 @@ void Batch::check_fits(const Cache& cache) const {
   }
 }
 
+void Batch::set_states(std::span<const int32_t> slots, std::span<const int32_t> saved) {
+  require(slots.size() + 1 == starts_.size() && saved.size() == tokens.size(),
+          "each sequence needs a state, and each token a save");
+  saves.assign(saved.begin(), saved.end());
+  recurrences.clear();
+  for (size_t s = 0; s < slots.size(); s++)
+    if (const int first = starts_[s]; first < starts_[s + 1])
+      recurrences.push_back({first, starts_[s + 1], slots[s], tokens[first].position == 0});
+}
+
+void Batch::check_states(size_t slots) const {
+  require(saves.size() == tokens.size(), "the batch has no states");
+  for (const Recurrence& sequence : recurrences)
+    require(size_t(sequence.slot) < slots, "there is no such state");
+  for (const int slot : saves) require(slot < 0 || size_t(slot) < slots, "there is no such state");
+}
+
+const Recurrence& Batch::recurrence_of(int row) const {
+  return *std::ranges::upper_bound(recurrences, row, {}, &Recurrence::end);
+}
+
 Bundles Batch::bundle(int group, int kv_heads, int threads) const {
   // Sorting by table brings sequences with a common prefix together.
   std::vector<int> sequences(starts_.size() - 1);

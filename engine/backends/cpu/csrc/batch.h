@@ -31,7 +31,14 @@ class Batch {
 
   Bundles bundle(int group, int kv_heads, int threads) const;
 
+  void set_states(std::span<const int32_t> slots, std::span<const int32_t> saves);
+  // Throws unless every sequence has a state, and every slot is among so many.
+  void check_states(size_t slots) const;
+  const Recurrence& recurrence_of(int row) const;
+
   std::vector<Token> tokens;
+  std::vector<Recurrence> recurrences;
+  std::vector<int32_t> saves;
 
  private:
   std::vector<int32_t> tables_, starts_;

@@ -17,6 +17,7 @@ constexpr int kCacheLine = 64;
 constexpr int kPage = 16;      // tokens whose keys, or values, are stored together
 constexpr int kKeyTile = 256;  // positions between two updates of the running softmax
 constexpr int kMostHeadDim = 1024;
+constexpr int kTaps = 4;  // of a delta layer's convolution
 constexpr int kMxfp4Block = 32, kMxfp4BlockBytes = 17;  // 4-bit weights, and their one exponent
 constexpr float kSmallestRange = 1e-30f;                // keeps the inverse of a scale finite
 
@@ -145,6 +146,33 @@ struct AttentionKernels {
   void (*attend)(const AttentionJob&, AttentionTask, AttentionTask next, char* scratch);
 };
 
+// A sequence's rows, and the slot of its state.
+struct Recurrence {
+  int first, end, slot;
+  bool fresh;  // the slot holds nothing yet
+};
+
+struct DeltaJob {
+  int key_heads, value_heads, key_dim, value_dim, channels;
+  const float *convolution, *decay_rate, *step_bias;
+  NormView norm;
+  float* states;  // this layer's, in slot 0
+  ptrdiff_t slot_stride;
+  const int32_t* saves;  // for each row, a slot for the state after it, or -1
+  Rows x;
+  Rows mixed;  // q, k and v after the convolution, and then each head's strength and decay
+  Rows y;
+};
+
+// Each must have ended for the whole batch before the next begins.
+struct DeltaKernels {
+  int strip_columns;
+  void (*convolve)(const DeltaJob&, const Recurrence&, int row);
+  void (*recur)(const DeltaJob&, const Recurrence&, int head, int strip);
+  // The gated norm. A sequence's last row also stores the convolution's history.
+  void (*conclude)(const DeltaJob&, const Recurrence&, int row);
+};
+
 struct LogitKernels {
   // +inf if any is NaN.
   float (*largest)(const float* x, int count);
@@ -165,6 +193,9 @@ struct Kernels {
   void (*norm)(const float* x, int width, NormView, bool add, float* y);
   // y += x * weight
   void (*add_scaled)(const float* x, int width, float weight, float* y);
+  // y *= sigmoid(gates)
+  void (*sigmoid_gate)(const float* gates, bool one_for_all, int width, float* y);
+  DeltaKernels delta;
 };
 
 extern const Kernels kAvx512Bf16Kernels, kAvx512VnniKernels, kAvx512Kernels, kAvx2Kernels,

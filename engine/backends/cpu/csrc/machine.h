@@ -19,8 +19,17 @@ struct InstructionSet {
 // Those that this processor can run, the fastest first.
 std::vector<InstructionSet> instruction_sets();
 
-enum Stage { kConvertStage, kLinearStage, kNormStage, kStoreStage, kAttendStage, kStages };
-constexpr const char* kStageNames[kStages] = {"convert", "linear", "norm", "store", "attend"};
+enum Stage {
+  kConvertStage,
+  kLinearStage,
+  kNormStage,
+  kStoreStage,
+  kAttendStage,
+  kRecurStage,
+  kStages
+};
+constexpr const char* kStageNames[kStages] = {"convert", "linear", "norm",
+                                              "store",   "attend", "recur"};
 
 struct Machine {
   Machine(const std::string& instruction_set, int threads);

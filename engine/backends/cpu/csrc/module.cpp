@@ -122,6 +122,15 @@ void run(const Program& program, const std::vector<Table>& arrays, const Batches
   program.run(matrices, batches);
 }
 
+// `states` is [slots, layers, size]. The program keeps it alive.
+int gated_delta(Program& program, int x, GatedDelta delta, const Array<float, 3>& states,
+                size_t layer) {
+  require(layer < states.shape(1), "the states have no such layer");
+  const size_t size = states.shape(2);
+  const States own{states.data() + layer * size, states.shape(0), states.shape(1) * size, size};
+  return program.gated_delta(x, std::move(delta), own);
+}
+
 nb::dict take_profile(Machine& machine) {
   const std::lock_guard lock(machine.running);
   nb::dict seconds;
@@ -176,6 +185,9 @@ void bind_data(nb::module_& m) {
                     std::optional<Norm>, std::vector<float>>(),
            "heads"_a, "kv_heads"_a, "head_dim"_a, "scale"_a, "window"_a, "rope"_a.none(),
            "query_norm"_a.none(), "key_norm"_a.none(), "learned_sinks"_a);
+  using Weight = std::vector<float>;
+  nb::class_<GatedDelta>(m, "GatedDelta")
+      .def(nb::init<int, int, int, int, Weight, Weight, Weight, Weight, float>());
   nb::class_<Experts>(m, "Experts")
       .def(nb::init<std::shared_ptr<const Weights>, Experts::Each, Experts::Each, int, bool>());
   nb::class_<Weights>(m, "Weights").def("embed", embed, "ids"_a, "scale"_a, "result"_a.noconvert());
@@ -197,6 +209,8 @@ void bind_data(nb::module_& m) {
           },
           nb::rv_policy::reference_internal);
   nb::class_<Batch>(m, "Batch")
+      .def("set_states", [](Batch& self, const Ints& slots,
+                            const Ints& saves) { self.set_states(span_of(slots), span_of(saves)); })
       .def("__init__", [](Batch* self, const Ints& positions, const Ints& slots, const Ints& starts,
                           const Array<const int32_t, 2>& tables, const Ints& sinks,
                           const Ints& windows, const Ints& dropped) {
@@ -237,6 +251,9 @@ NB_MODULE(_native, m) {
            "lora"_a = nb::none())
       .def("add_experts", &Program::add_experts)
       .def("attend", &Program::attend)
+      .def("gated_delta", gated_delta, "x"_a, "delta"_a, "states"_a.noconvert(), "layer"_a,
+           nb::keep_alive<1, 4>())
+      .def("sigmoid_gate", &Program::sigmoid_gate)
       .def("width", &Program::width)
       .def("finish", &Program::finish)
       .def("run", run, "arrays"_a.noconvert(), "batches"_a);

@@ -109,6 +109,22 @@ int Program::attend(int qkv, Attention a, std::shared_ptr<const Cache> cache, in
   return y;
 }
 
+int Program::gated_delta(int x, GatedDelta delta, States states) {
+  DeltaOp op{x, -1, std::move(delta), states};
+  op.check(width(x));
+  op.y = make_value(op.delta.outputs());
+  ops.push_back(op);
+  return op.y;
+}
+
+int Program::sigmoid_gate(int x, int gates) {
+  require(result_ < 0, "the program is finished");
+  require(x != gates && (width(gates) == width(x) || width(gates) == 1),
+          "there must be one gate for each column, or one for all");
+  ops.push_back(GateOp{gates, x});
+  return x;
+}
+
 void Program::finish(int result) {
   require(result_ < 0 && width(result) > 0, "the program is finished");
   result_ = result;

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "batch.h"
+#include "delta.h"
 #include "lora.h"
 #include "weights.h"
 
@@ -75,7 +76,7 @@ struct ExpertsOp {
   Experts experts;
 };
 
-using Op = std::variant<NormOp, LinearOp, AttendOp, ExpertsOp>;
+using Op = std::variant<NormOp, LinearOp, AttendOp, DeltaOp, GateOp, ExpertsOp>;
 
 struct Matrix {
   float* data;
@@ -94,6 +95,8 @@ class Program {
                   Lora);
   void add_experts(int x, Experts, int residual);
   int attend(int qkv, Attention, std::shared_ptr<const Cache>, int layer, int group);
+  int gated_delta(int x, GatedDelta, States);
+  int sigmoid_gate(int x, int gates);  // in place
 
   // Ends the recording, and gives each value between the inputs and `result` a place.
   void finish(int result);

@@ -66,6 +66,7 @@ class Replay {
     const size_t values = place(program.scratch_width * rows_ * sizeof(float));
     const size_t operand = place(operand_bytes_);
     const size_t expert_results = place(expert_result_bytes_);
+    const size_t mixed = place(mixed_bytes_);
     const size_t attention = place(attention_bytes_ * machine_.threads);
     const size_t turns = place(2 * program.ropes.size() * turn_floats_ * sizeof(float));
     const size_t ranks = place(rank_floats_ * rows_ * sizeof(float));
@@ -76,6 +77,7 @@ class Replay {
     ranks_ = {reinterpret_cast<float*>(scratch + ranks), ptrdiff_t(rank_floats_)};
     gates_ = reinterpret_cast<float*>(scratch + gates);
     expert_results_ = reinterpret_cast<float*>(scratch + expert_results);
+    mixed_ = reinterpret_cast<float*>(scratch + mixed);
     attention_scratch_ = scratch + attention;
     turns_ = reinterpret_cast<float*>(scratch + turns);
   }
@@ -90,6 +92,8 @@ class Replay {
         if (const auto* norm = std::get_if<NormOp>(&op)) run(worker, *norm);
         if (const auto* linear = std::get_if<LinearOp>(&op)) run(worker, *linear, ++next_linear);
         if (const auto* attend = std::get_if<AttendOp>(&op)) run(worker, *attend);
+        if (const auto* delta = std::get_if<DeltaOp>(&op)) run(worker, *delta);
+        if (const auto* gate = std::get_if<GateOp>(&op)) run(worker, *gate);
         if (const auto* experts = std::get_if<ExpertsOp>(&op))
           run(worker, *experts, ++next_linear, block_counts_[mixture++]);
       }
@@ -148,6 +152,16 @@ class Replay {
     }
     if (a.rope) turn_floats_ = std::max(turn_floats_, 2 * a.rope->frequencies.size() * rows_);
   }
+
+  void plan(const DeltaOp& op) {
+    require(!batches_.empty() && batches_[0] && batches_[0]->tokens.size() == size_t(rows_),
+            "the batch does not match the tensor");
+    batches_[0]->check_states(op.states.slots);
+    mixed_bytes_ = std::max(mixed_bytes_, op.mixed_stride() * sizeof(float) * rows_);
+    work_ += size_t(rows_) * op.delta.outputs() * op.delta.key_dim;
+  }
+
+  void plan(const GateOp& op) { work_ += size_t(rows_) * program_.width(op.y); }
 
   Rows rows_of(int number) const {
     const Program::Value& value = program_.values[number];
@@ -352,6 +366,32 @@ class Replay {
     });
   }
 
+  void run(Worker& worker, const DeltaOp& op) {
+    const Batch& batch = *batches_[0];
+    const DeltaKernels& kernels = machine_.kernels.delta;
+    const DeltaJob job = op.job(batch, rows_of(op.x), mixed_, rows_of(op.y));
+    const int64_t sequences = batch.recurrences.size();
+    const int strips = ceil_div(job.value_dim, kernels.strip_columns);
+    each_row(worker, kRecurStage,
+             [&](int row) { kernels.convolve(job, batch.recurrence_of(row), row); });
+    // By head first, so that each thread's share has a part of every long chunk.
+    phase(worker, kRecurStage, job.value_heads * sequences * strips, [&](int64_t task) {
+      const int64_t matrix = task / strips;
+      kernels.recur(job, batch.recurrences[matrix % sequences], int(matrix / sequences),
+                    int(task % strips));
+    });
+    each_row(worker, kRecurStage,
+             [&](int row) { kernels.conclude(job, batch.recurrence_of(row), row); });
+  }
+
+  void run(Worker& worker, const GateOp& op) {
+    const Rows gates = rows_of(op.x), y = rows_of(op.y);
+    each_row(worker, kNormStage, [&](int row) {
+      machine_.kernels.sigmoid_gate(gates.data + row * gates.stride, program_.width(op.x) == 1,
+                                    program_.width(op.y), y.data + row * y.stride);
+    });
+  }
+
   const Program& program_;
   Machine& machine_;
   const std::vector<Matrix>& arrays_;
@@ -361,13 +401,13 @@ class Replay {
   std::vector<const Weights*> linears_;
   std::map<std::tuple<const Cache*, int, int>, Bundles> bundles_;  // by cache group and heads
   size_t work_ = 0, operand_bytes_ = 0, attention_bytes_ = 0, turn_floats_ = 0;
-  size_t expert_result_bytes_ = 0;
+  size_t expert_result_bytes_ = 0, mixed_bytes_ = 0;
   size_t rank_floats_ = 0, gate_floats_ = 0;  // for adapters: of each row, and of each thread
   Rows ranks_;
   float* gates_;
   Routing routing_;
   std::vector<int> block_counts_;  // of each mixture of experts
-  float *values_, *turns_, *expert_results_ = nullptr;
+  float *values_, *turns_, *mixed_, *expert_results_ = nullptr;
   char *operand_, *attention_scratch_;
   alignas(kCacheLine) Clock::time_point lap_;
 };

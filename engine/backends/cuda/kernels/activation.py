@@ -1,5 +1,5 @@
 # mypy: disable-error-code="untyped-decorator"
-"""The gate of an MLP: activation(gate) * up in one pass."""
+"""Gates: an MLP's activation(gate) * up in one pass, and a sigmoid's."""
 
 import triton
 import triton.language as tl
@@ -25,6 +25,42 @@ def gated_activation(gate_up: Tensor, activation: Activation) -> Tensor:
         COLUMNS=_COLUMNS,
     )
     return out
+
+
+def sigmoid_gate(x: Tensor, gates: Tensor) -> Tensor:
+    """x [T, N] * sigmoid(gates [T, N] or [T, 1])."""
+    rows, width = x.shape
+    if gates.shape not in ((rows, width), (rows, 1)):
+        raise ValueError("there must be one gate for each column, or one for all")
+    out = x.new_empty(rows, width)
+    launch(
+        _sigmoid_gate_kernel,
+        (rows, triton.cdiv(width, _COLUMNS)),
+        x.contiguous(),
+        gates.contiguous(),
+        out,
+        WIDTH=width,
+        GATES=gates.shape[1],
+        COLUMNS=_COLUMNS,
+    )
+    return out
+
+
+@triton.jit
+def _sigmoid_gate_kernel(
+    x: tl.tensor,
+    gates: tl.tensor,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    GATES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    inside = columns < WIDTH
+    gate = tl.load(gates + row * GATES + columns % GATES, mask=inside, other=0.0).to(tl.float32)
+    gated = tl.load(x + row * WIDTH + columns, mask=inside, other=0.0) * tl.sigmoid(gate)
+    tl.store(out + row * WIDTH + columns, gated.to(out.dtype.element_ty), mask=inside)
 
 
 @triton.jit

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention.h"
+#include "delta.h"
 #include "codes.h"
 #include "linear.h"
 #include "lora.h"
@@ -24,6 +25,8 @@ constexpr Kernels kernel_table() {
       read_column,
       norm,
       add_scaled,
+      sigmoid_gate,
+      {kStripColumns, convolve, recur, conclude},
   };
 }
 
