@@ -38,10 +38,11 @@ class HybridWeights(DecoderWeights):
         config, size = self.config, self.config.head_dim
         queries, keys = config.heads * size, config.kv_heads * size
         stored = {f"{at}.q_proj": 2 * queries, f"{at}.k_proj": keys, f"{at}.v_proj": keys}
-        query_rows, gate_rows = _by_part(config.heads, [size, size])
-        qkv_rows = torch.cat([query_rows, 2 * queries + torch.arange(2 * keys)])
+        heads, kv_heads = self.shards.attention(at, config.heads, config.kv_heads, size, gated=True)
+        query_rows, gate_rows = _by_part(heads, [size, size])
+        qkv_rows = torch.cat([query_rows, 2 * heads * size + torch.arange(2 * kv_heads * size)])
         query_norm, key_norm = (self._norm(f"{at}.{part}_norm", size) for part in "qk")
-        shape = (config.heads, config.kv_heads, size, config.attention_scale)
+        shape = (heads, kv_heads, size, config.attention_scale)
         return Layer(
             input_norm,
             self._rows_of(stored, qkv_rows),
@@ -56,30 +57,38 @@ class HybridWeights(DecoderWeights):
         channels = 2 * key_heads * key_dim + heads * value_dim
 
         def stored(name: str, *shape: int) -> Tensor:
-            weight = self.checkpoint.weight(f"{self._body}{at}.{name}", *shape)
+            whole = self.checkpoint.weight(f"{self._body}{at}.{name}", *shape)
+            weight = self.shards.cut(f"{at}.{name}").rows_of(whole)
             return weight.to(self.backend.device, torch.float32, copy=True)
 
         delta = GatedDelta(
-            *sizes,
+            *self.shards.delta(at, *sizes),
+            key_dim,
+            value_dim,
             stored("conv1d.weight", channels, 1, CONVOLUTION_TAPS)[:, 0].T.contiguous(),
             stored("A_log", heads).exp(),
             stored("dt_bias", heads),
             Norm(stored("norm.weight", value_dim), self.config.norm_eps),  # the one with no offset
         )
-        out = self.linear(delta.outputs, {f"{at}.out_proj": self.config.hidden_size})
+        out = self.linear(heads * value_dim, {f"{at}.out_proj": self.config.hidden_size})
         return Layer(input_norm, self._delta_inputs(at, delta), delta, out, mlp_norm)
 
     def _delta_inputs(self, at: str, delta: GatedDelta) -> Linear:
-        heads, wide = delta.value_heads, delta.channels + delta.outputs
+        """`delta` is this rank's share, and the stored sizes are those of all ranks."""
+        ranks = self.shards.shard.size
+        heads, channels, outputs = (
+            ranks * n for n in (delta.value_heads, delta.channels, delta.outputs)
+        )
         if f"{self._body}{at}.in_proj_qkvz.weight" not in self.checkpoint:
-            parts = {"qkv": delta.channels, "z": delta.outputs, "b": heads, "a": heads}
+            parts = {"qkv": channels, "z": outputs, "b": heads, "a": heads}
             named = {f"{at}.in_proj_{part}": size for part, size in parts.items()}
             return self.linear(self.config.hidden_size, named)
-        group = heads // delta.key_heads  # Qwen3-Next stores them key head by key head
+        group = delta.value_heads // delta.key_heads  # Qwen3-Next stores them key head by key head
         qkvz = _by_part(delta.key_heads, [delta.key_dim] * 2 + [group * delta.value_dim] * 2)
         ba = _by_part(delta.key_heads, [group, group])
-        rows = torch.cat([*qkvz, wide + torch.cat(ba)])
-        return self._rows_of({f"{at}.in_proj_qkvz": wide, f"{at}.in_proj_ba": 2 * heads}, rows)
+        rows = torch.cat([*qkvz, delta.channels + delta.outputs + torch.cat(ba)])
+        stored = {f"{at}.in_proj_qkvz": channels + outputs, f"{at}.in_proj_ba": 2 * heads}
+        return self._rows_of(stored, rows)
 
     def _rows_of(self, outputs: dict[str, int], rows: Tensor) -> Linear:
         """As `linear`, but with only these of its outputs, in this order."""

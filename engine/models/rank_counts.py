@@ -1,5 +1,7 @@
 """How many ranks a model can be shared among."""
 
+import math
+
 from headrace.engine.backends import mxfp4
 from headrace.engine.backends.parallel.shard import Shard
 from headrace.engine.errors import StartupError
@@ -12,18 +14,24 @@ def check_rank_count(size: int, config: ModelConfig) -> None:
     shared, narrowest = _shared_heads(config), config.mlp_size
     if width := config.expert_size:  # may be in MXFP4, whose blocks cannot be cut
         narrowest = width if width % mxfp4.BLOCK else width // mxfp4.BLOCK
+    heads = f"{config.heads} heads and {config.kv_heads} KV heads"
+    unrepeated = config.heads
+    if any(map(config.is_recurrent, range(config.layers))):
+        key_heads = config.size("linear_num_key_heads")
+        heads += f", and {key_heads} key heads in its delta layers"
+        unrepeated = math.gcd(config.heads, key_heads)
 
     def works(size: int) -> bool:
         shard = Shard(size - 1, size)
         has_tokens = shard.tokens(config.vocab_size).start < config.vocab_size
-        even = config.heads % size == 0 and all(map(shard.divides, shared))
+        even = unrepeated % size == 0 and all(map(shard.divides, shared))
         return even and has_tokens and size <= narrowest
 
     if not works(size):
         *first, last = (str(size) for size in range(1, config.heads + 1) if works(size))
         raise StartupError(
-            f"tensor_parallel_size {size} cannot share out this model, with {config.heads} heads "
-            f"and {config.kv_heads} KV heads: use {', '.join(first)}{' or ' * bool(first)}{last}"
+            f"tensor_parallel_size {size} cannot share out this model, with {heads}: "
+            f"use {', '.join(first)}{' or ' * bool(first)}{last}"
         )
 
 

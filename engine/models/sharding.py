@@ -24,6 +24,10 @@ class Cut:
             return columns(weight, self.columns.start, self.columns.stop)
         return concat([weight[run] for run in self.rows]) if self.rows else weight
 
+    def rows_of(self, values: Tensor) -> Tensor:
+        """Of anything that has an entry for each row."""
+        return torch.cat([values[run] for run in self.rows]) if self.rows else values
+
 
 class ShardPlan:
     """The cut of each matrix, by its name. On a single rank, nothing is cut.
@@ -36,20 +40,42 @@ class ShardPlan:
         self.shard = backend.shard if isinstance(backend, ShardedBackend) else Shard()
         self._cuts: dict[str, Cut] = {}
 
-    def attention(self, at: str, heads: int, kv_heads: int, size: int) -> tuple[int, int]:
-        """Returns this rank's numbers of heads and KV heads."""
+    def attention(
+        self, at: str, heads: int, kv_heads: int, size: int, *, gated: bool = False
+    ) -> tuple[int, int]:
+        """Returns this rank's heads and KV heads. If `gated`, a head's gate follows its query."""
         shard = self.shard
         queries, keys = shard.heads(heads, size), shard.heads(kv_heads, size)
         fused = (queries, _after(heads * size, keys), _after((heads + kv_heads) * size, keys))
         self._plan(
             at,
-            q_proj=Cut((queries,)),
+            q_proj=Cut((shard.heads(heads, 2 * size) if gated else queries,)),
             k_proj=Cut((keys,)),
             v_proj=Cut((keys,)),
             qkv_proj=Cut(fused),
             o_proj=Cut(columns=queries),
         )
         return shard.head_count(heads), shard.head_count(kv_heads)
+
+    def delta(
+        self, at: str, key_heads: int, value_heads: int, key_dim: int, value_dim: int
+    ) -> tuple[int, int]:
+        """Returns this rank's key heads and value heads, of a gated delta layer."""
+        shard, group, width = self.shard, value_heads // key_heads, key_heads * key_dim
+        keys, values = shard.heads(key_heads, key_dim), shard.heads(value_heads, value_dim)
+        channels = Cut((keys, _after(width, keys), _after(2 * width, values)))
+        by_head = Cut((shard.heads(value_heads),))
+        self._plan(
+            at,
+            in_proj_qkv=channels,
+            in_proj_z=Cut((values,)),
+            in_proj_qkvz=Cut((shard.heads(key_heads, 2 * key_dim + 2 * group * value_dim),)),
+            in_proj_ba=Cut((shard.heads(value_heads, 2),)),
+            out_proj=Cut(columns=values),
+            **{"conv1d.weight": channels},
+            **dict.fromkeys(("in_proj_b", "in_proj_a", "A_log", "dt_bias"), by_head),
+        )
+        return shard.head_count(key_heads), shard.head_count(value_heads)
 
     def mlp(self, at: str, width: int) -> int:
         """Returns this rank's width."""
@@ -69,9 +95,7 @@ class ShardPlan:
     def bias(self, name: str, bias: Tensor) -> Tensor:
         """That of a sum across ranks is added by the first alone."""
         cut = self.cut(name)
-        if cut.columns and self.shard.rank:
-            return torch.zeros_like(bias)
-        return torch.cat([bias[run] for run in cut.rows]) if cut.rows else bias
+        return torch.zeros_like(bias) if cut.columns and self.shard.rank else cut.rows_of(bias)
 
     def joined(self, name: str, packed: Linear) -> Linear:
         """Marks a linear whose result must be added to the other ranks'."""

@@ -22,7 +22,7 @@ from tests.models.checks import (
 from tests.models.ouro import Ouro, save_ouro
 from tests.models.pictures import file_of, noise, save_idefics
 from tests.models.test_experts import save_in_mxfp4
-from tests.models.test_families import CASES
+from tests.models.test_families import CASES, DELTA
 from tests.models.test_gemma4 import save_gemma4
 from tests.models.test_vision import TEXT, WHOLE, prompt_of, stock
 from tests.tiers.moving import assert_blocks_can_move
@@ -54,6 +54,9 @@ def assert_ranks_match(folder, oracle, size, backend="cpu", **options):
         ("qwen3-moe-one-dense-layer", 4, "cpu"),
         ("granite-moe", 2, "cpu"),
         ("gpt-oss", 2, "cpu"),
+        ("qwen3.5", 2, "cpu"),
+        ("qwen3.5-moe", 2, "reference"),
+        ("qwen3-next-one-dense-layer", 2, "cpu"),
     ],
 )
 def test_families(followers, tmp_path, case, size, backend):
@@ -99,6 +102,18 @@ def test_the_same_answer_under_any_load(followers, monkeypatch, tiny_llama, size
     with engine(kv_cache_tokens=240, max_num_batched_tokens=29, speculative="ngram") as tight:
         assert answer(tight, crowd, BRIEF) == expected
         assert tight.stats().preemptions > 0
+
+
+@pytest.mark.slow
+def test_a_hybrid_shares_its_states_out_and_keeps_its_answer(followers, tmp_path):
+    save_model(tmp_path, "qwen3_5_text", **DELTA)
+    assert refusal(tmp_path, tensor_parallel_size=4).endswith("delta layers: use 1 or 2")
+    crowd, options = crowd_of(4), {"tensor_parallel_size": 2, "speculative": "ngram"}
+    with start(tmp_path) as alone, start(tmp_path, **options) as engine:
+        assert engine.limits.state_bytes == alone.limits.state_bytes
+        expected = answer(engine, crowd[-1:], BRIEF)
+        assert answer(engine, crowd, BRIEF) == expected
+        assert engine.stats().cached_tokens > 0
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ The groups are not torch's default one, which stays free for the program that em
 """
 
 import os
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import timedelta
@@ -80,8 +81,8 @@ class RankGroup:
 
     def abort(self) -> None:
         """From any thread, once a rank is gone. gloo notices that itself, and NCCL does not."""
-        if self._on_gpus:
-            self._device.abort()
+        if self._on_gpus:  # it frees waiting kernels at once, but may not return while graphs live
+            threading.Thread(target=self._device.abort, daemon=True).start()
 
 
 def _add_in_order(parts: Tensor) -> Tensor:
