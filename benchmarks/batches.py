@@ -95,7 +95,7 @@ async def measure(url: str, http: httpx.AsyncClient, load: Workload, seconds: fl
     await closed_loop(url, Workload(2, 2, 16, 4))
     began, batch = time.perf_counter(), await create(short)
     while (state := (await progress(batch))[0])["status"] != "completed":
-        await asyncio.sleep(0.05)
+        await asyncio.sleep(seconds / 100)  # each poll takes a core from a model on the CPU
     idle = state["usage"]["output_tokens"] / (time.perf_counter() - began)
     capacity, _ = await closed_loop(url, load)
     print(f"closed loop: {capacity:,.0f} tokens/s; a batch: {idle:,.0f} ({idle / capacity:.0%})")
