@@ -15,12 +15,16 @@ from headrace.engine.worker.block_io import BlockIO, Bytes
 class DeviceCache:
     """Safe from any thread."""
 
-    def __init__(self, cache: KVCacheManager, io: BlockIO, groups: int, hidden_bytes: int) -> None:
+    def __init__(
+        self, cache: KVCacheManager, io: BlockIO, groups: int, hidden_bytes: int, ranks: int
+    ) -> None:
+        """A row has a part from each rank, and each part starts with the hidden states."""
         self.io = io
         self.groups = groups
         self._pool = cache.pool
         self._states = cache.states.pool if cache.states else None
         self._hidden_bytes = hidden_bytes
+        self._ranks = ranks
 
     def new_row(self) -> Bytes:
         return np.empty(self.io.block_bytes, np.uint8)
@@ -51,7 +55,7 @@ class DeviceCache:
             return False
         self.io.export_block(before[0], row)
         if 0 < key.group < self.groups:  # it has no hidden states, so these are someone else's
-            row[: self._hidden_bytes] = 0
+            row.reshape(self._ranks, -1)[:, : self._hidden_bytes] = 0
         after = self._find(key)
         return after is not None and after[1] is before[1]
 

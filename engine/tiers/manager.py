@@ -42,7 +42,7 @@ class TierManager:
         io, cache, limits = runner.block_io(), queues.cache, description.limits
         hidden = description.info.hidden_size * runner.backend.activation_dtype.itemsize
         self._device = device = DeviceCache(
-            cache, io, limits.cache_groups, hidden * limits.block_size
+            cache, io, limits.cache_groups, hidden * limits.block_size, description.backend.ranks
         )
         stores = (
             self._host_store(options, io.block_bytes, limits.cache_blocks),
