@@ -178,7 +178,8 @@ class IntegerWeight(QuantizedWeight):
             for inputs in groups.argsort(stable=True).split(sizes.tolist())
         ]
         order = torch.cat(pieces)
-        stored = self._with(codes[:, order], groups[order[::group]] * self.group, group)
+        index = (order % len(groups)).expand(len(codes), -1)  # for gather, which beats indexing
+        stored = self._with(codes.gather(1, index), groups[order[::group]] * self.group, group)
         return replace(stored, inputs=len(groups), order=order)
 
     def _with(self, codes: Tensor, starts: Tensor, group: int) -> "IntegerWeight":

@@ -1,10 +1,12 @@
 """AWQ, in AutoAWQ's GEMM packing: (code - zero) * scale, with eight outputs to a word."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from headrace.engine.backends.quantized import Bits, IntegerWeight, Scales
 from headrace.engine.models.quantization.base import FLOATS, Config, Entry, Format, Grid, Tensors
+from headrace.engine.models.quantization.words import codes_of
 
 _NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # where each of a word's outputs lies
 
@@ -31,16 +33,25 @@ class Awq(Format):
         tensors.check(f"{at}.qzeros", [(grid.groups, words)], "I32")
 
         def read() -> IntegerWeight:
-            codes = Bits.of(_unpack(tensors.read(f"{at}.qweight")), 4)
+            codes = _transposed(tensors.read(f"{at}.qweight"))
             scales = Scales(tensors.scales(f"{at}.scales").T.contiguous(), grid.group)
-            zeros = _unpack(tensors.read(f"{at}.qzeros"))
+            zeros = _transposed(tensors.read(f"{at}.qzeros")).unpack()[:, : grid.groups]
             return IntegerWeight(inputs, grid.group, codes, scales, zeros)
 
         return Entry(grid.shape, grid.nbytes(4), read)
 
 
-def _unpack(words: Tensor) -> Tensor:
-    """int32 [R, N / 8] to uint8 [N, R]."""
-    words = words.T.contiguous()  # now, while there is an eighth as much to move
-    outputs = [(words >> 4 * nibble).to(torch.uint8) & 15 for nibble in _NIBBLES]
-    return torch.stack(outputs, dim=1).flatten(0, 1)
+def _transposed(words: Tensor) -> Bits:
+    """int32 [R, N / 8] to N rows of R nibbles.
+
+    Eight words are a square of nibbles, which three swaps transpose: of its halves, its quarters
+    and its eighths. That is several times faster than unpacking.
+    """
+    squares = F.pad(words, (0, 0, 0, -len(words) % 8)).unflatten(0, (-1, 8))  # a copy
+    for size, mask in ((4, 0x0000FFFF), (2, 0x00FF00FF), (1, 0x0F0F0F0F)):
+        upper, lower = squares.unflatten(1, (-1, 2, size)).unbind(2)
+        difference = (upper >> 4 * size).bitwise_xor_(lower).bitwise_and_(mask)
+        lower ^= difference
+        upper ^= difference.bitwise_left_shift_(4 * size)
+    rows = torch.stack([squares[:, nibble] for nibble in _NIBBLES], dim=2).flatten(1).T
+    return codes_of(rows, 4, len(words))

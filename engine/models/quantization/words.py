@@ -15,7 +15,7 @@ def word_count(codes: int, bits: int) -> int:
 
 def unpack(words: Tensor, bits: int, count: int) -> Tensor:
     """int32 [R, words] to uint8 [R, count]."""
-    data = words.contiguous().view(torch.uint8)
+    data = _bytes(words)
     if 8 % bits == 0:
         return Bits(data, bits).unpack()[:, :count]
     starts = torch.arange(count) * bits
@@ -27,5 +27,10 @@ def unpack(words: Tensor, bits: int, count: int) -> Tensor:
 def codes_of(words: Tensor, bits: int, count: int) -> Bits:
     """Four and eight bits are our layout as they stand. Others take the next of those."""
     if bits in (4, 8):
-        return Bits(words.contiguous().view(torch.uint8)[:, : math.ceil(count * bits / 8)], bits)
+        return Bits(_bytes(words)[:, : math.ceil(count * bits / 8)], bits)
     return Bits.of(unpack(words, bits, count), 4 if bits < 4 else 8)
+
+
+def _bytes(words: Tensor) -> Tensor:
+    """By way of one dimension: a single column counts as contiguous whatever its stride."""
+    return words.contiguous().flatten().view(torch.uint8).view(len(words), -1)
