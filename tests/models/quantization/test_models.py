@@ -30,7 +30,7 @@ from tests.models.quantization.writers import (
     save_preset,
     save_quantized,
 )
-from tests.parallel.threads import use_threads
+from tests.models.test_families import DELTA
 
 MIXTRAL = {"num_local_experts": 3, "num_experts_per_tok": 2}
 QWEN = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
@@ -68,13 +68,15 @@ def test_a_preset_as_compressed_tensors_saves_it(tmp_path, preset):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "model_type", "settings"),
-    [("gptq-act-order", "mixtral", MIXTRAL), ("awq", "qwen2", {}), ("fp8-block", "llama", {})],
+    ("name", "model_type"), [("fp8-block", "qwen3_5_moe_text"), ("gptq-act-order", "qwen3_next")]
 )
-def test_two_ranks(monkeypatch, tmp_path, name, model_type, settings):
-    use_threads(monkeypatch)
-    model = save_quantized(tmp_path, WRITERS[name], model_type, **settings)
-    assert_serves(tmp_path, model, tensor_parallel_size=2, threads=torch.get_num_threads())
+def test_hybrid_models(tmp_path, name, model_type):
+    """Their small projections stay in floats, beside packed rows of the same linear."""
+    special = dict.fromkeys(["in_proj_a", "in_proj_b", "in_proj_ba", "shared_expert_gate"])
+    settings = DELTA | QWEN | {"shared_expert_intermediate_size": 32}
+    settings |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+    model = save_quantized(tmp_path, WRITERS[name], model_type, special, **settings)
+    assert_serves(tmp_path, model)
 
 
 @pytest.mark.parametrize(

@@ -159,6 +159,7 @@ _fp8 = partial(compressed, "float-quantized", _by_token(type="float"), type="flo
 WRITERS = {
     "awq": awq(),
     "awq-whole-rows": awq(-1),
+    "awq-many-groups": awq(16),
     "gptq": gptq(symmetric=True),
     "gptq-asymmetric": gptq(),
     "gptq-v2": gptq(version="gptq_v2"),
