@@ -1,6 +1,6 @@
 """The tokenizer that a GGUF file describes, built so that it splits text as llama.cpp does."""
 
-import itertools
+import re
 from typing import Any, NamedTuple
 
 from gguf import TokenType
@@ -10,6 +10,7 @@ from tokenizers import pre_tokenizers as splitters
 from headrace.engine.models.gguf.container import Header
 
 _SPACE = "▁"  # as SentencePiece writes one
+_MARKER = re.compile(r"<.+>")
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
@@ -54,6 +55,24 @@ _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 _ENDS = {
     *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"),
     *("<|return|>", "<|call|>", "<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"),
+}
+
+_QUOTE = '<|"|>'
+# A file has no place for a `response_template`, which alone tells how Gemma 4 thinks and calls.
+_GEMMA4_REPLY = {
+    "start_anchor": ["<|turn>model\n", "<tool_response|>"],
+    "fields": {
+        "thinking": {"open": "<|channel>thought\n", "close": "<channel|>", "content": "text"},
+        "tool_calls": {
+            "open_pattern": r"<\|tool_call>call:(?P<name>[^{\s]+)(?=\{)",
+            "close": "<tool_call|>",
+            "content": "json",
+            "content_args": {"string_delims": [[_QUOTE, _QUOTE]], "unquoted_keys": True},
+            "transform": {"name": "{name}", "arguments": "{content}"},
+            "repeats": True,
+        },
+        "content": {"content": "text"},
+    },
 }
 
 
@@ -101,16 +120,17 @@ class Vocabulary:
         """What tokenizer_config.json would hold."""
         metadata, prefix = self._header.metadata, "tokenizer.chat_template"
         ids = {key: self.token_id(role) for key, role in _ROLES.items()}
-        # transformers would turn an ordinary token into a special one, to give it a role.
+        # transformers makes a special token of any that has a role, and some files' BOS is a comma.
         roles = {
             key: self.tokens[i]
             for key, i in ids.items()
-            if i is not None and (self._types[i] != TokenType.NORMAL or key[:3] in ("bos", "eos"))
+            if i is not None and (self._types[i] != TokenType.NORMAL or _MARKER.fullmatch(self.tokens[i]))
         }
         named = {k[len(prefix) + 1 :]: v for k, v in metadata.items() if k.startswith(f"{prefix}.")}
         default = metadata.get(prefix)
         templates = named | {"default": default} if default and named else named or default
-        return roles | {"chat_template": templates}
+        replies = {"response_template": _GEMMA4_REPLY} if self.kind == "gemma4" else {}
+        return {**roles, "chat_template": templates, **replies}
 
     def build(self) -> Tokenizer:
         self.check()
@@ -181,7 +201,6 @@ class Vocabulary:
         architecture = self._header.metadata.get("general.architecture")
         strips = self.kind == "llama" and architecture == "phi3"
         whole = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
-        is_whole = (kind in whole for kind in self._types)
         return [
             AddedToken(
                 token,
@@ -189,9 +208,8 @@ class Vocabulary:
                 normalized=False,
                 rstrip=strips and token not in ("<unk>", "<s>", "<|endoftext|>"),
             )
-            for token, kind in itertools.compress(
-                zip(self.tokens, self._types, strict=True), is_whole
-            )
+            for token, kind in zip(self.tokens, self._types, strict=True)
+            if kind in whole
         ]
 
     def _framing(self) -> processors.PostProcessor | None:
