@@ -14,6 +14,7 @@ from headrace.engine.models.config import find_model_config
 from headrace.engine.models.gguf import blocks
 from headrace.engine.models.gguf.config import find_architecture, read_config, sampling_defaults
 from headrace.engine.models.gguf.container import Header, read_model
+from headrace.engine.models.gguf.hybrid_tensors import HybridTensorMap
 from headrace.engine.models.gguf.locate import GgufSource
 from headrace.engine.models.gguf.pieces import Piece
 from headrace.engine.models.gguf.remote import read_remote_model
@@ -22,7 +23,7 @@ from headrace.engine.models.gguf.vocabulary import Vocabulary
 from headrace.engine.models.overrides import settle_config
 from headrace.engine.options import EngineOptions
 
-_TENSOR_MAPS: dict[str, type[TensorMap]] = {"gemma4_text": Gemma4TensorMap}
+_TENSOR_MAPS: dict[str, type[TensorMap]] = {"gemma4": Gemma4TensorMap, "hybrid": HybridTensorMap}
 _TOKEN_TABLES = ("token_embd.weight", "output.weight", "per_layer_token_embd.weight")
 
 
@@ -42,7 +43,7 @@ class GgufCheckpoint(Checkpoint):
             raise header.error("runs only on the tuned path, which hf_overrides has left")
         if (tokens := len(Vocabulary(header).tokens)) > config.vocab_size:
             raise header.error(f"has {tokens} tokens, but embeddings for {config.vocab_size}")
-        kind = _TENSOR_MAPS.get(architecture.model_type, TensorMap)
+        kind = _TENSOR_MAPS.get(config.family.builder, TensorMap)
         tensor_map = kind(header, config, pairs_neighbours=architecture.pairs_neighbours)
         self._pieces = tensor_map.build(range(config.layers, metadata.size("block_count")))
         if vocab_size:

@@ -111,6 +111,8 @@ def _renamed(name, values, names, architecture):
         "experts.down_proj": f"ffn_down_exps.{suffix}",
         "router.scale": "ffn_gate_inp.scale",
         "router.per_expert_scale": "ffn_down_exps.scale",
+        "dt_bias": "ssm_dt.bias",
+        "in_proj_qkvz": "ssm_in.weight",
         "router.": f"ffn_gate_inp.{suffix}",
     }
     if found := next((theirs for ours, theirs in special.items() if ours in name), None):

@@ -97,7 +97,29 @@ def _llama(meta: Metadata, config: Config) -> None:
 
 def _qwen_moe(meta: Metadata, config: Config) -> None:
     config["moe_intermediate_size"] = meta.size("expert_feed_forward_length")
-    config["norm_topk_prob"] = meta.get("expert_weights_norm", True)
+    config["norm_topk_prob"] = meta.get("expert_weights_norm", meta.architecture != "qwen2moe")
+    if "blk.0.ffn_up_shexp.weight" in meta.header.tensors:
+        shared = meta.size("expert_shared_feed_forward_length", config["intermediate_size"])
+        config["shared_expert_intermediate_size"] = shared
+
+
+def _hybrid(meta: Metadata, config: Config) -> None:
+    layers, interval = config["num_hidden_layers"], meta.size("full_attention_interval", 4)
+    usual = [(layer + 1) % interval > 0 for layer in range(layers)]
+    recurrent = meta.by_layer("attention.recurrent_layers", layers, usual)
+    key_heads, heads = meta.size("ssm.group_count"), meta.size("ssm.time_step_rank")
+    if heads % key_heads:
+        raise meta.unusable("ssm.group_count")
+    config |= {
+        "layer_types": ["linear_attention" if each else "full_attention" for each in recurrent],
+        "linear_conv_kernel_dim": meta.size("ssm.conv_kernel"),
+        "linear_num_key_heads": key_heads,
+        "linear_num_value_heads": heads,
+        "linear_key_head_dim": meta.size("ssm.state_size"),
+        "linear_value_head_dim": meta.size("ssm.inner_size") // heads,
+    }
+    if "num_local_experts" in config:
+        _qwen_moe(meta, config)
 
 
 def _granite(meta: Metadata, config: Config) -> None:
@@ -211,10 +233,14 @@ ARCHITECTURES = {
     "granitemoe": Architecture("granitemoe", _granite, pairs_neighbours=True),
     "qwen2": Architecture("qwen2"),
     "qwen2vl": Architecture("qwen2"),
+    "qwen2moe": Architecture("qwen2_moe", _qwen_moe),
     "qwen3": Architecture("qwen3"),
     "qwen3vl": Architecture("qwen3"),
     "qwen3moe": Architecture("qwen3_moe", _qwen_moe),
     "qwen3vlmoe": Architecture("qwen3_moe", _qwen_moe),
+    "qwen3next": Architecture("qwen3_next", _hybrid),
+    "qwen35": Architecture("qwen3_5_text", _hybrid),
+    "qwen35moe": Architecture("qwen3_5_moe_text", _hybrid),
     "phi3": Architecture("phi3", _phi3),
     "gpt-oss": Architecture("gpt_oss", _gpt_oss),
     "gemma3": Architecture("gemma3_text", _gemma3, rope_theta=1e6),
@@ -255,11 +281,12 @@ def read_config(architecture: Architecture, meta: Metadata) -> Config:
         varies = architecture.model_type == "gemma4_text"
         return meta.by_layer(key, layers, default)[0] if varies else meta.size(key, default)
 
+    expert_size = meta.size("expert_feed_forward_length", 0, least=0)
     config: Config = {
         "model_type": architecture.model_type,
         "vocab_size": embedding.rows,
         "hidden_size": hidden,
-        "intermediate_size": of_a_layer("feed_forward_length"),
+        "intermediate_size": of_a_layer("feed_forward_length", expert_size or _REQUIRED),
         "num_hidden_layers": layers,
         "num_attention_heads": heads,
         "num_key_value_heads": of_a_layer("attention.head_count_kv", heads),
@@ -287,8 +314,8 @@ def _rope(architecture: Architecture, meta: Metadata, config: Config) -> Config:
         "rope_type": "default",
         "rope_theta": meta.get("rope.freq_base", architecture.rope_theta),
     }
-    if width < size:
-        rope["partial_rotary_factor"] = (width + 0.5) / size if size & size - 1 else width / size
+    # With half to spare, because the width is rounded down when it is worked out again.
+    rope["partial_rotary_factor"] = min((width + 0.5) / size, 1.0)
     kind = meta.get("rope.scaling.type", "linear")
     # Llama 3's scaling is stored as a divisor for each frequency, which is what LongRoPE has.
     divisors = meta.factors("rope_freqs", width // 2)

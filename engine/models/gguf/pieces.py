@@ -5,11 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 from torch import Tensor
 
-from headrace.engine.backends.quantized import Weight
+from headrace.engine.backends.quantized import IntegerWeight, Weight
 from headrace.engine.models.gguf import blocks
 from headrace.engine.models.gguf.container import Bytes, TensorInfo
 
@@ -24,6 +25,7 @@ class Piece:
     shape: tuple[int, ...]
     span: range  # of the tensor's rows; a vector's rows are its values
     order: Order | None = None  # of those rows
+    columns: Order | None = None  # each input's place in a row
     adjust: Callable[[Tensor], Tensor] | None = None  # undoes what the converter did to the values
     is_expert: bool = False
 
@@ -64,12 +66,18 @@ class Piece:
         return self.size * itemsize
 
     def matrix(self) -> Weight:
-        if self.stays_packed:
-            return blocks.keep_packed(self._bytes(), self.tensor.type)
-        return self.values()
+        if not self.stays_packed:
+            return self.values()
+        weight = blocks.keep_packed(self._bytes(), self.tensor.type)
+        if self.columns is not None:  # which cut across blocks, so the kernel reorders its input
+            assert isinstance(weight, IntegerWeight)
+            return replace(weight, order=torch.from_numpy(self.columns.argsort()))
+        return weight
 
     def values(self) -> Tensor:
         values = blocks.widen(self._bytes(), self.tensor.type)
+        if self.columns is not None:
+            values = values[:, self.columns]
         return (self.adjust(values.float()) if self.adjust else values).reshape(self.shape)
 
     def _bytes(self) -> Bytes:

@@ -127,6 +127,9 @@ class TensorMap:
         hidden = self._config.hidden_size
         self._linear("ffn_gate_inp", "mlp.gate", count, hidden)
         self._expert_matrices("mlp.experts", count, inner)
+        if shared := self._config.shared_expert_size:
+            self._mlp(shared, "_shexp", "mlp.shared_expert")
+            self._linear("ffn_gate_inp_shexp", "mlp.shared_expert_gate", 1, hidden)
         if self._config.family.interleaves_gate:
             gate, up = (self._take(f"ffn_{p}_exps.bias", count, inner) for p in ("gate", "up"))
 

@@ -124,7 +124,8 @@ class Vocabulary:
         roles = {
             key: self.tokens[i]
             for key, i in ids.items()
-            if i is not None and (self._types[i] != TokenType.NORMAL or _MARKER.fullmatch(self.tokens[i]))
+            if i is not None
+            and (self._types[i] != TokenType.NORMAL or _MARKER.fullmatch(self.tokens[i]))
         }
         named = {k[len(prefix) + 1 :]: v for k, v in metadata.items() if k.startswith(f"{prefix}.")}
         default = metadata.get(prefix)
