@@ -1,6 +1,6 @@
 """What the tiers and the transfer share: a block's bytes, and places that can give them back."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -8,6 +8,9 @@ from xxhash import xxh3_128
 
 from headrace.engine.cache.events import BlockKey
 from headrace.engine.worker.block_io import Bytes
+
+Fill = Callable[[Bytes], bool]
+"""Puts a block into the row that it is given. False if it no longer has the block."""
 
 CHECKSUM_BYTES = 16
 _LEARNING_RATE = 0.25

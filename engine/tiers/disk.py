@@ -4,6 +4,7 @@ Nothing is synced and there is no index to keep in step: a file that a crash cut
 the disk has spoiled, fails its checksum and is a miss.
 """
 
+import errno
 import fcntl
 import logging
 import os
@@ -18,8 +19,10 @@ from functools import cache
 from hashlib import blake2b
 from pathlib import Path
 
+import numpy as np
+
 from headrace.engine.cache.events import BlockKey
-from headrace.engine.tiers.blocks import CHECKSUM_BYTES, Meter, checksum
+from headrace.engine.tiers.blocks import CHECKSUM_BYTES, Fill, Meter, checksum
 from headrace.engine.worker.block_io import Bytes
 
 logger = logging.getLogger("headrace")
@@ -56,6 +59,7 @@ class DiskStore:
         self._fingerprint = fingerprint.hex()
         self._files: OrderedDict[str, _File] = OrderedDict()  # least recently used first
         self._changing = threading.Lock()  # of `_files`; never held while the disk works
+        self._row = np.empty(block_bytes, np.uint8)  # the writer's
         self._failing = False
 
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -85,11 +89,13 @@ class DiskStore:
                 return
             yield key
 
-    def write(self, key: BlockKey, row: Bytes) -> bool:
+    def write(self, key: BlockKey, fill: Fill) -> bool:
+        if not fill(self._row):
+            return False
         name = self._name(key)
         try:
             self._make_room(self._file_size)
-            self._store(name, row)
+            self._store(name, self._row)
         except OSError as error:
             if not self._failing:
                 cause = error.strerror
@@ -144,9 +150,11 @@ class DiskStore:
             self._root.mkdir(mode=0o700, exist_ok=True)
             path.parent.mkdir(mode=0o700, exist_ok=True)
             descriptor = _create(path)
-        with os.fdopen(descriptor, "wb") as file:
-            file.write(_header(name, row))
-            file.write(row.data)
+        try:  # in one call, since each costs a turn at the GIL
+            if os.writev(descriptor, [_header(name, row), row.data]) < _HEADER_BYTES + row.nbytes:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        finally:
+            os.close(descriptor)
 
     def _scan(self) -> None:
         found = [file for folder in self._root.iterdir() for file in self._list(folder.name)]

@@ -1,17 +1,21 @@
 """Keeps a store filled with the cache's blocks, from a thread of its own."""
 
 import logging
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from itertools import islice
 from typing import Protocol
 
 from headrace.engine.cache.events import BlockKey
-from headrace.engine.tiers.blocks import BlockSource
+from headrace.engine.tiers.blocks import BlockSource, Fill
 from headrace.engine.tiers.device import DeviceCache
 from headrace.engine.worker.block_io import Bytes
 
 logger = logging.getLogger("headrace")
+
+_LONGEST_BACKLOG = 4096  # jobs; past that the disk hangs, and more would only fill memory
 
 
 class BlockStore(BlockSource, Protocol):
@@ -22,7 +26,7 @@ class BlockStore(BlockSource, Protocol):
     @property
     def used_bytes(self) -> int: ...
 
-    def write(self, key: BlockKey, row: Bytes) -> bool:
+    def write(self, key: BlockKey, fill: Fill) -> bool:
         """A block that it does not have. False if that failed."""
 
     def touch(self, key: BlockKey) -> None:
@@ -42,7 +46,7 @@ class Tier:
         self.store = store
         self.meter = store.meter
         self._device = device
-        self._row = device.new_row()
+        self._backlog = threading.Semaphore(_LONGEST_BACKLOG)
         self._writer = ThreadPoolExecutor(1, f"headrace-{store.meter.name}-tier")
         self._clearing: dict[str, Future[None]] = {}  # each tenant's latest
 
@@ -94,8 +98,8 @@ class Tier:
     def _save(self, keys: list[BlockKey]) -> int:
         store, saved = self.store, 0
         for key in keys:
-            if not store.has(key) and self._device.export(key, self._row):
-                if not store.write(key, self._row):
+            if not store.has(key) and self._device.has(key):
+                if not store.write(key, partial(self._device.export, key)):
                     break
                 saved += 1
                 self.meter.saved += 1
@@ -111,5 +115,7 @@ class Tier:
                 work()
             except Exception:
                 logger.exception("blocks could not be saved to the %s tier", self.meter.name)
+            self._backlog.release()
 
-        self._writer.submit(run)
+        if self._backlog.acquire(blocking=False):
+            self._writer.submit(run)

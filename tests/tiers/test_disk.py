@@ -177,7 +177,8 @@ def test_version_1_is_read_and_written(tmp_path):
     assert [row.tolist() for _ in old.read(keys, row)] == rows.tolist()
 
     new = DiskStore(tmp_path / "new", 1 << 20, 64, b"f" * 16)
-    assert all(map(new.write, keys, rows))
+    for key, block in zip(keys, rows, strict=True):
+        assert new.write(key, lambda out, block=block: not np.copyto(out, block))
     written, kept = (
         {path.relative_to(root): path.read_bytes() for path in block_files(root)}
         for root in (tmp_path / "new", FIXTURE)
