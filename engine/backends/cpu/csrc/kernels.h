@@ -69,21 +69,14 @@ struct LinearKernels {
   void (*multiply)(const LinearJob&, int output_panel, int first_row, int rows);
 };
 
-// One vector of an adapter's outputs, from `column` on, and the run of inputs that they read.
-struct Strip {
-  size_t offset;  // of its weights, in bytes
-  int first_input, inputs;
-  int column;
-  float scale;
-};
-
+// A strip holds an adapter's weights for one vector of columns. These lie one after another.
 struct StripJob {
-  const char* weights;
-  const Strip* strips;
-  int count;
+  const char* strips;
+  size_t strip_bytes;
+  int inputs, columns;
   Rows x, y;
-  int end_column;
   bool adds;  // y += scale * product; otherwise y = product
+  float scale;
 };
 
 struct LoraKernels {

@@ -9,40 +9,23 @@ namespace headrace {
 namespace {
 
 constexpr size_t kPieceRows = 24;  // whole tiles, of six rows or of eight
-
-// The rows of a matrix that some of a strip's lanes take.
-struct Source {
-  size_t offset;  // of the strip
-  const DenseMatrix* matrix;
-  int first_row, rows, first_lane;
-};
+constexpr int kTaskRanks = 48;     // and of any width
 
 // A strip is [input / 2][lane][input % 2] in bfloat16, and [input][lane] in float32.
 template <class From, class To>
-void fill(const Source& source, int lanes, To* strip) {
-  const size_t inputs = source.matrix->inputs;
-  const auto* from = static_cast<const From*>(source.matrix->data) + source.first_row * inputs;
+void fill(const DenseMatrix& matrix, int first_lane, int lanes, char* strips, size_t strip_bytes) {
   constexpr size_t kDepth = sizeof(float) / sizeof(To);
-  for (int lane = source.first_lane; lane < source.first_lane + source.rows; lane++)
-    for (size_t k = 0; k < inputs; k++)
-      narrow(widen(*from++), strip[(k / kDepth * lanes + lane) * kDepth + k % kDepth]);
+  const auto* from = static_cast<const From*>(matrix.data);
+  for (int lane = first_lane; lane < first_lane + matrix.outputs; lane++) {
+    To* to = reinterpret_cast<To*>(strips + lane / lanes * strip_bytes) + lane % lanes * kDepth;
+    for (size_t k = 0; k < size_t(matrix.inputs); k++)
+      narrow(widen(*from++), to[k / kDepth * lanes * kDepth + k % kDepth]);
+  }
 }
 
 template <class To>
-void fill(const Source& source, int lanes, char* weights) {
-  auto* strip = reinterpret_cast<To*>(weights + source.offset);
-  if (source.matrix->format == kFloat32) return fill<float, To>(source, lanes, strip);
-  fill<Bfloat16, To>(source, lanes, strip);
-}
-
-// Calls visit(vector, source) for each vector that a matrix reaches, if its rows start at `first`.
-template <class Visit>
-void for_each_vector(const DenseMatrix& matrix, int first, int lanes, Visit visit) {
-  for (int row = 0, rows; row < matrix.outputs; row += rows) {
-    const int lane = (first + row) % lanes;
-    rows = std::min(lanes - lane, matrix.outputs - row);
-    visit((first + row) / lanes, Source{0, &matrix, row, rows, lane});
-  }
+auto filler(Format from) {
+  return from == kFloat32 ? fill<float, To> : fill<Bfloat16, To>;
 }
 
 bool is_dense(Format format) { return format == kFloat32 || format == kBfloat16; }
@@ -96,63 +79,54 @@ void LoraSlots::load(int slot, std::span<const std::optional<LowRank>> parts) {
   require(parts.size() == widths_.size(), "an adapter needs an entry for each part");
   const int lanes = bank->kernels.lanes;
   const size_t element = bank->format == kFloat32 ? sizeof(float) : sizeof(Bfloat16);
-  Packed packed;
-  std::vector<Source> sources;
   size_t bytes = 0;
-  const auto add_strip = [&](std::vector<Strip>& to, int vector, int first, int count, float scale) {
-    to.push_back({bytes, first, count, vector * lanes, scale});
-    bytes += round_up(count, 2) * lanes * element;
+  const auto place = [&](Strips strips) {
+    strips.offset = bytes, strips.bytes_of_each = round_up(strips.inputs, 2) * lanes * element;
+    bytes += round_up(strips.end_column - strips.first_column, lanes) / lanes * strips.bytes_of_each;
+    return strips;
   };
-
-  // The parts' ranks lie side by side, so that two of rank 8 share a vector of 16.
-  std::vector<int> first_ranks{0};
-  for (size_t i = 0; i < parts.size(); i++) {
-    first_ranks.push_back(first_ranks[i] + (parts[i] ? parts[i]->a.outputs : 0));
+  Packed packed;
+  int rank = 0;
+  for (int i = 0, column = 0; i < int(parts.size()); column += gated_ ? 0 : widths_[i], i++) {
     if (!parts[i]) continue;
-    const auto& [a, b, _] = *parts[i];
+    const auto& [a, b, scale] = *parts[i];
     require(is_dense(a.format) && is_dense(b.format) && a.inputs == inputs_ &&
                 b.inputs == a.outputs && b.outputs == widths_[i],
             "an adapter does not fit its linear");
-    for_each_vector(a, first_ranks[i], lanes, [&](int vector, Source source) {
-      if (!source.first_lane) add_strip(packed.shrink, vector, 0, inputs_, 1);
-      source.offset = packed.shrink.back().offset;
-      sources.push_back(source);
-    });
+    packed.b.push_back(place({.first_input = rank,
+                              .inputs = b.inputs,
+                              .first_column = column - column % lanes,
+                              .end_column = column + b.outputs,
+                              .half = gated_ ? i : 0,
+                              .scale = scale}));
+    rank += a.outputs;
   }
-  // A vector of columns that two parts share has a strip for each.
-  for (size_t i = 0, column = 0; i < parts.size(); column += widths_[i++]) {
-    if (!parts[i]) continue;
-    const LowRank& part = *parts[i];
-    for_each_vector(part.b, gated_ ? 0 : int(column), lanes, [&](int vector, Source source) {
-      source.offset = bytes;
-      sources.push_back(source);
-      add_strip(packed.expand[gated_ ? i : 0], vector, first_ranks[i], part.b.inputs, part.scale);
-    });
-  }
-  const int outputs = gated_ ? widths_[0] : std::accumulate(widths_.begin(), widths_.end(), 0);
-  for (int half = 0; half < 2; half++)
-    for (int column = 0; column < outputs + lanes; column += lanes) {
-      const auto& strips = packed.expand[half];
-      const auto next = std::ranges::lower_bound(strips, column, {}, &Strip::column);
-      packed.before[half].push_back(int(next - strips.begin()));
-    }
+  packed.a = place({.inputs = inputs_, .end_column = int(round_up(rank, lanes))});
 
-  if (bytes) packed.weights = bank->arenas[slot].take(bytes);  // zeroed, as unused lanes must be
-  for (const Source& source : sources)
-    (bank->format == kFloat32 ? fill<float> : fill<Bfloat16>)(source, lanes, packed.weights.get());
+  if (bytes) packed.weights = bank->arenas[slot].take(bytes);  // which comes zeroed
+  const auto write = [&](const DenseMatrix& matrix, const Strips& to, int first_lane) {
+    const auto fill = bank->format == kFloat32 ? filler<float> : filler<Bfloat16>;
+    fill(matrix.format)(matrix, first_lane, lanes, packed.weights.get() + to.offset,
+                        to.bytes_of_each);
+  };
+  auto b = packed.b.begin();
+  for (const auto& part : parts) {
+    if (!part) continue;
+    write(part->a, packed.a, b->first_input);
+    write(part->b, *b, b->end_column - part->b.outputs - b->first_column);
+    ++b;
+  }
   slots_[slot] = std::move(packed);
-  most_shrink_strips_ = 0;
-  for (const Packed& each : slots_)
-    most_shrink_strips_ = std::max(most_shrink_strips_, int(each.shrink.size()));
+  rank_width_ = 0;
+  for (const Packed& each : slots_) rank_width_ = std::max(rank_width_, each.a.end_column);
 }
 
+int LoraSlots::shrink_tasks_of_piece() const { return (rank_width_ + kTaskRanks - 1) / kTaskRanks; }
+
 void LoraSlots::shrink(int64_t task, Rows x, Rows ranks) const {
-  const auto& [slot, rows] = bank->pieces[task / most_shrink_strips_];
-  const Packed& packed = slots_[slot];
-  const size_t strip = task % most_shrink_strips_;
-  if (strip >= packed.shrink.size()) return;
-  const StripJob job{packed.weights.get(), &packed.shrink[strip], 1, x, ranks, rank_width(), false};
-  bank->kernels.multiply[bank->format](job, rows.data(), int(rows.size()));
+  const auto& [slot, rows] = bank->pieces[task / shrink_tasks_of_piece()];
+  const int first = int(task % shrink_tasks_of_piece()) * kTaskRanks;
+  multiply_strips(slots_[slot], slots_[slot].a, first, first + kTaskRanks, x, ranks, rows);
 }
 
 void LoraSlots::multiply(const LinearKernels& linear, LinearJob job, int panel, int first_row,
@@ -180,19 +154,29 @@ void LoraSlots::multiply(const LinearKernels& linear, LinearJob job, int panel, 
 
 void LoraSlots::expand(int half, int first_row, int rows, int column, int end_column, Rows ranks,
                        Rows y) const {
-  const int lanes = bank->kernels.lanes, vector = column / lanes;
-  const int end_vector = (end_column + lanes - 1) / lanes;
   for (const auto& [slot, all] : bank->groups) {
-    const Packed& packed = slots_[slot];
-    if (packed.expand[half].empty()) continue;
-    const int first = packed.before[half][vector], count = packed.before[half][end_vector] - first;
-    const auto from = std::ranges::lower_bound(all, first_row);
-    const auto to = std::ranges::lower_bound(all, first_row + rows);
-    if (!count || from == to) continue;
-    const StripJob job{packed.weights.get(), &packed.expand[half][first], count, ranks, y,
-                       end_column, true};
-    bank->kernels.multiply[bank->format](job, &*from, int(to - from));
+    const std::span<const int> own(std::ranges::lower_bound(all, first_row),
+                                   std::ranges::lower_bound(all, first_row + rows));
+    for (const Strips& b : slots_[slot].b)
+      if (b.half == half) multiply_strips(slots_[slot], b, column, end_column, ranks, y, own);
   }
+}
+
+void LoraSlots::multiply_strips(const Packed& packed, const Strips& strips, int column,
+                                int end_column, Rows x, Rows y, std::span<const int> rows) const {
+  column = std::max(column, strips.first_column);
+  end_column = std::min(end_column, strips.end_column);
+  if (column >= end_column || rows.empty()) return;
+  const size_t skipped = (column - strips.first_column) / bank->kernels.lanes;
+  const StripJob job{.strips = packed.weights.get() + strips.offset + skipped * strips.bytes_of_each,
+                     .strip_bytes = strips.bytes_of_each,
+                     .inputs = strips.inputs,
+                     .columns = end_column - column,
+                     .x = {x.data + strips.first_input, x.stride},
+                     .y = {y.data + column, y.stride},
+                     .adds = &strips != &packed.a,
+                     .scale = strips.scale};
+  bank->kernels.multiply[bank->format](job, rows.data(), int(rows.size()));
 }
 
 }  // namespace headrace

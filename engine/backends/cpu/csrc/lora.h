@@ -55,9 +55,9 @@ class LoraSlots {
   bool fits(int inputs, int outputs, bool gated) const;
 
   // Floats in a row of A x.
-  int rank_width() const { return most_shrink_strips_ * bank->kernels.lanes; }
+  int rank_width() const { return rank_width_; }
 
-  int64_t shrink_tasks() const { return int64_t(bank->pieces.size()) * most_shrink_strips_; }
+  int64_t shrink_tasks() const { return int64_t(bank->pieces.size()) * shrink_tasks_of_piece(); }
   void shrink(int64_t task, Rows x, Rows ranks) const;
 
   // One task of the linear, with the adapters. `gates` has room for two panels of these rows.
@@ -67,12 +67,26 @@ class LoraSlots {
   const std::shared_ptr<LoraBank> bank;
 
  private:
+  // A matrix as strips. Its lanes before its first output, and after its last, hold zeros.
+  struct Strips {
+    size_t offset = 0, bytes_of_each = 0;
+    int first_input = 0, inputs = 0;
+    int first_column = 0, end_column = 0;  // the first is that of a whole vector
+    int half = 0;
+    float scale = 1;
+  };
+
   struct Packed {
     Memory weights;
-    std::vector<Strip> shrink;
-    std::vector<Strip> expand[2];  // of each half, by column
-    std::vector<int> before[2];    // how many of those lie before each vector of columns
+    Strips a;  // of all parts side by side, so that two of rank 8 share a vector of 16
+    std::vector<Strips> b;
   };
+
+  // Their share of these columns, if they have any.
+  void multiply_strips(const Packed&, const Strips&, int column, int end_column, Rows x, Rows y,
+                       std::span<const int> rows) const;
+
+  int shrink_tasks_of_piece() const;
 
   // Adds to these rows and columns of y. A gated linear's gate is half 0, and its up is half 1.
   void expand(int half, int first_row, int rows, int column, int end_column, Rows ranks,
@@ -82,7 +96,7 @@ class LoraSlots {
   const std::vector<int> widths_;
   const bool gated_;
   std::vector<Packed> slots_;
-  int most_shrink_strips_ = 0;
+  int rank_width_ = 0;
 };
 
 }  // namespace headrace

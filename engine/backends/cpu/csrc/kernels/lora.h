@@ -6,49 +6,59 @@
 namespace headrace {
 namespace {
 
-constexpr int kStripLead = 2048;  // bytes that the prefetcher runs ahead
+constexpr int kStripLead = 1536;  // bytes that the prefetcher runs ahead
 
-// Even and odd inputs have a sum each, so that one row alone does not wait on itself.
-template <class Dot, int R>
-ALWAYS_INLINE void multiply_strips(const StripJob& job, const int* rows) {
+// V strips, from `column` on. As in a linear, a lane takes its inputs one by one, rising.
+template <class Dot, int R, int V>
+ALWAYS_INLINE void multiply_strips(const StripJob& job, int column, const int* rows) {
   using Weight = typename Dot::Weight;
-  constexpr int kPairBytes = 2 * kLanes * sizeof(Weight);
   const float* x[R];
+  const Weight* weights[V];
+  Floats sums[R][V];
   UNROLL for (int r = 0; r < R; r++) x[r] = job.x.data + rows[r] * job.x.stride;
-  for (const Strip* strip = job.strips; strip < job.strips + job.count; strip++) {
-    const char* pair = job.weights + strip->offset;
-    Floats sums[2][R];
-    UNROLL for (int r = 0; r < R; r++) sums[0][r] = sums[1][r] = Floats{};
-    const auto take = [&](ptrdiff_t k, int odd) INLINE_LAMBDA {
-      const int skipped = Dot::kDepth == 1 ? odd * kLanes : 0;
-      const Floats weights = Dot::weights(reinterpret_cast<const Weight*>(pair) + skipped, odd);
-      UNROLL for (int r = 0; r < R; r++)
-        sums[odd][r] = mul_add(weights, splat(x[r][k + odd]), sums[odd][r]);
-    };
-    ptrdiff_t k = strip->first_input;
-    const ptrdiff_t end = k + strip->inputs;
-    for (; k + 2 <= end; k += 2, pair += kPairBytes) {
-      prefetch<kPairBytes>(pair + kStripLead);
-      take(k, 0);
-      take(k, 1);
-    }
-    if (k < end) take(k, 0);
+  UNROLL for (int v = 0; v < V; v++)
+    weights[v] = reinterpret_cast<const Weight*>(job.strips + (column / kLanes + v) * job.strip_bytes);
+  UNROLL for (int i = 0; i < R * V; i++) sums[i / V][i % V] = Floats{};
 
-    const Floats scale = splat(strip->scale);
-    const int left = job.end_column - strip->column;
+  const auto take = [&](ptrdiff_t k, int odd) INLINE_LAMBDA {
+    const ptrdiff_t at = (Dot::kDepth == 1 ? k + odd : k) * kLanes;
+    Floats w[V];
+    UNROLL for (int v = 0; v < V; v++) w[v] = Dot::weights(weights[v] + at, odd);
     UNROLL for (int r = 0; r < R; r++) {
-      float* y = job.y.data + rows[r] * job.y.stride + strip->column;
-      const Floats sum = sums[0][r] + sums[1][r];
-      store_up_to(y, left, job.adds ? mul_add(sum, scale, load_up_to(y, left)) : sum);
+      const Floats input = splat(x[r][k + odd]);
+      UNROLL for (int v = 0; v < V; v++) sums[r][v] = add_product(sums[r][v], w[v], input);
     }
+  };
+  const ptrdiff_t inputs = job.inputs;
+  for (ptrdiff_t k = 0; k + 1 < inputs; k += 2) {
+    UNROLL for (int v = 0; v < V; v++)
+      prefetch<2 * kLanes * sizeof(Weight)>(weights[v] + k * kLanes + kStripLead / sizeof(Weight));
+    take(k, 0);
+    take(k, 1);
   }
+  if (inputs % 2) take(inputs - 1, 0);
+
+  const Floats scale = splat(job.scale);
+  const Rows y{job.y.data + column, job.y.stride};
+  const bool adds = job.adds;
+  const auto finish = [&](int columns) INLINE_LAMBDA {
+    UNROLL for (int i = 0; i < R * V; i++) {
+      const int r = i / V, v = i % V, left = v + 1 < V ? kLanes : columns - v * kLanes;
+      float* to = y.data + rows[r] * y.stride + v * kLanes;
+      store_up_to(to, left, adds ? mul_add(sums[r][v], scale, load_up_to(to, left)) : sums[r][v]);
+    }
+  };
+  job.columns - column >= V * kLanes ? finish(V * kLanes) : finish(job.columns - column);
 }
 
 template <class Dot>
 void multiply_strips(const StripJob& job, const int* rows, int count) {
-  for_row_tiles<kTileRows>(0, count, [&]<int R>(int first) __attribute__((noinline)) {
-    multiply_strips<Dot, R>(job, rows + first);
-  });
+  for (int column = 0; column < job.columns; column += kPanelVectors * kLanes)
+    with_rows<kPanelVectors>(min(kPanelVectors, ceil_div(job.columns - column, kLanes)), [&]<int V>() {
+      for_row_tiles<kTileRows>(0, count, [&]<int R>(int first) __attribute__((noinline)) {
+        multiply_strips<Dot, R, V>(job, column, rows + first);
+      });
+    });
 }
 
 // The arithmetic of finish_tile, so that a row without an adapter keeps its bits.
