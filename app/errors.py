@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from headrace.engine.errors import (
+    AdapterNotFoundError,
     ContextLengthError,
     HeadraceError,
     InvalidRequestError,
@@ -79,6 +80,8 @@ def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, ApiError):
         return error
     message = str(error)
+    if isinstance(error, AdapterNotFoundError):
+        return ApiError(404, message, param=error.param, code="model_not_found")
     if isinstance(error, InvalidRequestError):
         code = "context_length_exceeded" if isinstance(error, ContextLengthError) else None
         return ApiError(400, message, param=error.param, code=code)

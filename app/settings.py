@@ -114,6 +114,9 @@ class Settings(EngineOptions):
         super().__post_init__()
         if self.root_path[:1] not in ("", "/") or self.root_path.startswith("//"):
             raise StartupError(f"root_path must be a path like /llm, not {self.root_path!r}")
+        for name in (self.served_model_name or self.model, *self.model_aliases):
+            if name in (self.lora_modules or {}):
+                raise StartupError(f"{name} names both the model and one of lora_modules")
         for origin in self.allowed_origins:
             if not _ORIGIN.fullmatch(origin):
                 form = "* or like https://example.com:8443, in lower case and with no path"

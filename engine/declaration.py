@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 from headrace.engine.errors import StartupError
 
 # The headings of --help, in order.
-Section = Literal["Server", "Device", "Batching", "Cache", "Decoding", "Access", "Limits"]
+Section = Literal["Server", "Device", "Batching", "Cache", "Decoding", "LoRA", "Access", "Limits"]
 _Value = TypeVar("_Value")
 
 

@@ -29,6 +29,17 @@ class ContextLengthError(InvalidRequestError):
         self.limit = limit
 
 
+class AdapterError(InvalidRequestError):
+    """A LoRA adapter's files or name cannot be used."""
+
+
+class AdapterNotFoundError(InvalidRequestError):
+    """No LoRA adapter is loaded under the name."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(f"No adapter named {name!r} is loaded.", "model")
+
+
 class OverloadedError(HeadraceError):
     """The request cannot be served in time. `reason` is a short label, fit for a metric."""
 

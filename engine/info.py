@@ -76,6 +76,13 @@ class BackendInfo:
 
 
 @dataclass(frozen=True)
+class AdapterInfo:
+    name: str
+    source: str  # the folder or hub id, as it was given
+    digest: bytes
+
+
+@dataclass(frozen=True)
 class EngineDescription:
     """What the core tells its client once it has loaded."""
 
@@ -83,6 +90,8 @@ class EngineDescription:
     limits: Limits
     backend: BackendInfo
     warnings: tuple[str, ...]
+    lora_slots: int = 0  # 0: LoRA is off
+    adapters: tuple[AdapterInfo, ...] = ()  # those loaded at the start
 
 
 @dataclass(frozen=True)
@@ -105,6 +114,8 @@ class Stats:
     used_blocks: int  # held by a sequence or a session; merely cached ones count as free
     total_blocks: int
     sessions: int
+    running_adapters: tuple[bytes, ...] = ()  # digests
+    waiting_adapters: tuple[bytes, ...] = ()
     steps: int
     prompt_tokens: int
     cached_tokens: int

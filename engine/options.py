@@ -134,6 +134,20 @@ class EngineOptions:
         "per-pass", "Decoding", "A looped model's cache; shared is smaller, and lossy."
     )
 
+    enable_lora: bool = setting(False, "LoRA", "Make room for adapters; the next two imply it.")
+    lora_modules: Mapping[str, Any] | None = setting(
+        None, "LoRA", "Adapters to serve, each as NAME=FOLDER or NAME=HUB_ID."
+    )
+    lora_dir: Path | None = setting(
+        None, "LoRA", "Let callers load and unload adapters, from this folder only."
+    )
+    max_loras: int | None = setting(
+        None, "LoRA", "Adapters in one batch; else those named, up to 8.", POSITIVE
+    )
+    max_lora_rank: int | None = setting(
+        None, "LoRA", "Largest rank; else that of those named, at least 16.", POSITIVE
+    )
+
     max_logprobs: int = setting(20, "Limits", "Alternatives for each token.", NOT_NEGATIVE)
     max_image_tiles: int = setting(5, "Limits", "Tiles of an image whose detail is high.", POSITIVE)
     max_sessions: int = setting(256, "Limits", "Open sessions.", NOT_NEGATIVE)
@@ -143,7 +157,7 @@ class EngineOptions:
 
     def __post_init__(self) -> None:
         check_settings(self)
-        for name in ("hf_overrides", "override_generation_config"):
+        for name in ("hf_overrides", "override_generation_config", "lora_modules"):
             if not isinstance(getattr(self, name), Mapping | None):
                 raise StartupError(f"{name} must be a dict")
         if self.speculative and self.draft_model:

@@ -78,3 +78,4 @@ class SessionInfo:
     sink_tokens: int
     window_tokens: int  # 0: it attends to everything
     eos_token_ids: frozenset[int]
+    adapter: str | None = None  # the name that its LoRA adapter had when it was created

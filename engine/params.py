@@ -79,6 +79,7 @@ class SamplingParams:
     allowed_token_ids: Sequence[int] | None = None
     bad_words: Sequence[str] = ()
     cache_salt: str = ""  # only requests with the same salt share cached prefixes
+    adapter: str | None = None  # the name of a LoRA adapter; None: the served model
 
     max_tokens: int | None = None  # None: the rest of the context
     min_tokens: int = 0
@@ -130,6 +131,8 @@ class SamplingParams:
             raise InvalidRequestError("bad_words must be a list of words, none empty", "bad_words")
         if self.allowed_token_ids is not None and not self.allowed_token_ids:
             raise InvalidRequestError("allowed_token_ids must not be empty", "allowed_token_ids")
+        if not isinstance(self.adapter, str | None):
+            raise InvalidRequestError("adapter must be an adapter's name", "adapter")
         if self.logprobs_mode not in ("raw", "processed"):
             raise InvalidRequestError("logprobs_mode must be raw or processed", "logprobs_mode")
 

@@ -16,7 +16,7 @@ router = APIRouter(route_class=JsonRoute)
 @router.post("/v1/messages")
 async def create_message(ctx: Admitted, request: MessagesRequest) -> Response:
     """Answer a conversation, in Anthropic's shape."""
-    ctx.gateway.check_model(request.model)
+    ctx.choose_model(request.model)
     conversation = request.conversation()
     turn = await begin_turn(
         ctx,
@@ -26,7 +26,7 @@ async def create_message(ctx: Admitted, request: MessagesRequest) -> Response:
         fields={},
         too_long=_too_long,
     )
-    writer = MessageWriter(ctx.gateway.model_name, turn, reports_cache=request.asks_for_caching)
+    writer = MessageWriter(ctx.model_name, turn, reports_cache=request.asks_for_caching)
     headers = omission_headers(conversation)
     if request.stream:
         return typed_stream(ctx, turn, writer, ApiError.anthropic_body, headers=headers)

@@ -85,4 +85,6 @@ class OfflineBatch:
         except OSError as error:
             raise StartupError(f"cannot read {error.filename}: {error.strerror}") from None
         digest.update(os.fsencode(self._settings.model))
+        if adapters := self._settings.lora_modules:
+            digest.update(os.fsencode(repr(sorted(adapters.items()))))
         return digest.hexdigest()[:32]

@@ -8,6 +8,7 @@ from typing import Annotated, Any, get_args, get_origin
 
 import typer
 
+from headrace.app.flags import lora
 from headrace.app.flags.values import read_object, read_size
 from headrace.app.settings import Settings
 from headrace.engine.declaration import PORT, Section, declaration_of
@@ -27,6 +28,9 @@ def to_settings(flags: dict[str, Any]) -> Settings:
         if field.default == ():
             items = ",".join(flags[field.name] or ()).split(",")
             flags[field.name] = tuple(filter(None, map(str.strip, items)))
+        elif field.name == "lora_modules" and (text := flags[field.name]) is not None:
+            words = [text] if text.lstrip().startswith("{") else text.split()  # of the variable
+            flags[field.name] = read_object(lora.modules_as_object(words), field.name)
         elif field.type == _OBJECT and flags[field.name] is not None:
             flags[field.name] = read_object(flags[field.name], field.name)
     return Settings(**flags)
@@ -40,7 +44,10 @@ def _parameter(field: Field[Any]) -> inspect.Parameter:
     if get_origin(hint) is tuple:
         hint, default = list[str] | None, None
     elif hint == _OBJECT:
-        hint, reading = str | None, {"metavar": "JSON"}
+        hint, reading = (
+            str | None,
+            {"metavar": "NAME=PATH..." if field.name == "lora_modules" else "JSON"},
+        )
     elif hint in (int, int | None) and declared.bounds is not PORT:
         reading = {"metavar": "N", "parser": partial(_size, may_be_auto=default is None)}
     flag = typer.Option(

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from headrace.app.flags import vllm
+from headrace.app.flags import lora, vllm
 from headrace.app.flags.values import read_object, read_size
 from headrace.engine.errors import StartupError
 
@@ -34,7 +34,10 @@ def rewrite(words: list[str], own: Mapping[str, bool]) -> tuple[list[str], list[
     lists = [values for flag, values in given if flag in _LISTS and len(values) > 1]
     if "--model" not in own:
         models += [model for flag, values in given if flag == "--model" for model in values]
-    given = _with_config_file(given, own)
+        for modules in (values for flag, values in given if flag == lora.FLAG):
+            if not models and len(modules) > 1 and not lora.is_module(modules[-1]):
+                models.append(modules.pop())
+    given = _with_modules_joined(_with_config_file(given, own))
     if "--model" not in own:
         models = models or next((values for flag, values in given if flag == "--model"), [])
         given = [each for each in given if each.flag != "--model"]
@@ -84,7 +87,7 @@ def _spelled(name: str) -> str:
 
 
 def _most_values(flag: str, own: Mapping[str, bool]) -> float:
-    if flag in _LISTS:
+    if flag in _LISTS or flag == lora.FLAG:
         return float("inf")
     if flag in own:
         return own[flag]
@@ -100,6 +103,13 @@ def _with_config_file(given: list[Given], own: Mapping[str, bool]) -> list[Given
     typed = {flag for flag, _ in given}
     filed = [each for path in paths for each in _read_config_file(Path(path), own)]
     return [each for each in filed if each.flag not in typed] + given
+
+
+def _with_modules_joined(given: list[Given]) -> list[Given]:
+    """So that repeating the flag adds adapters, and drops none."""
+    lists = [values for flag, values in given if flag == lora.FLAG]
+    joined = [Given(lora.FLAG, [word for values in lists for word in values])] if lists else []
+    return [each for each in given if each.flag != lora.FLAG] + joined
 
 
 def _read_config_file(path: Path, own: Mapping[str, bool]) -> Iterator[Given]:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable
 from typing import get_args, get_type_hints
 
+from headrace.app.flags import lora
 from headrace.app.flags.values import read_object
 from headrace.engine.errors import StartupError
 from headrace.engine.options import EngineOptions
@@ -22,7 +23,6 @@ SHORT = {
 }
 
 _QUANTIZATIONS = get_args(get_args(get_type_hints(EngineOptions)["quantization"])[0])
-_NO_LORA = "merge the adapter into the model's weights"
 _OWN_KERNELS = "the engine chooses its own kernels"
 _CHUNKED = "prompts always run in chunks, which --max-stall bounds"
 _FROM_FILES = "the model's files decide whether it generates or embeds"
@@ -49,6 +49,7 @@ _ALWAYS = (
 # Switches, and then flags with a value, that can be passed over without harm to a request.
 _NOTED_SWITCHES = {
     "--trust-remote-code": "a model's own code is never run",
+    "--fully-sharded-loras": "each rank holds what its share of a layer needs",
     "--enable-log-requests": "every request is logged, and never its text",
     "--enable-per-request-metrics": "each request's times are in its log line and its trace",
     "--enable-expert-parallel": "each rank holds a share of every expert",
@@ -60,6 +61,9 @@ _NOTED_SWITCHES = {
 _NOTED = {
     "--seed": "give each request its own seed",
     "--swap-space": "--kv-offload-gib keeps blocks in host memory",
+    "--max-cpu-loras": "every adapter stays in the host's memory",
+    "--lora-dtype": "adapters follow --dtype",
+    "--lora-extra-vocab-size": "an adapter with tokens of its own is refused",
     "--max-log-len": "a request's text is never logged",
     "--code-revision": "a model's own code is never run",
     "--api-server-count": "one process serves HTTP",
@@ -98,11 +102,7 @@ _ONLY = {
     "--logprobs-mode": (("raw_logprobs",), "send logprobs_mode with each request"),
 }
 _LACKING = {
-    "--enable-lora": _NO_LORA,
-    "--lora-modules": _NO_LORA,
-    "--max-loras": _NO_LORA,
-    "--max-lora-rank": _NO_LORA,
-    "--max-cpu-loras": _NO_LORA,
+    "--default-mm-loras": "name the adapter as each request's model",
     "--kv-events-config": "--grpc-port serves cache events to a router",
     "--kv-cache-memory-bytes": "use --kv-cache-tokens",
     "--num-gpu-blocks-override": "use --kv-cache-tokens",
@@ -220,6 +220,8 @@ def _respell(flag: str, values: list[str]) -> Flags:
     match flag, values:
         case "--served-model-name", [name, *aliases] if aliases:
             return {flag: [name], "--model-aliases": aliases}
+        case lora.FLAG, [_, *_]:
+            return {flag: [lora.modules_as_object(values)]}
         case "--api-key", [_, _, *_]:
             raise _lacking("--api-key with several keys", "list them in a file for --keys")
         case "--allowed-origins", [text] if text.startswith("["):

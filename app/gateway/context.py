@@ -6,6 +6,7 @@ import random
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Self
 
@@ -51,6 +52,15 @@ class RequestContext(RequestRecord):
                 message = "X-Max-Wait-Ms must be a number of milliseconds, 0 or more"
                 raise InvalidRequestError(message, "X-Max-Wait-Ms")
             self.max_wait = milliseconds / 1000
+
+    def choose_model(self, name: str | None) -> None:
+        """What a request's `model` names: the served model, or one of its adapters."""
+        self.gateway.check_model(name)
+        self.adapter = name if name and name not in self.gateway.model_names else None
+
+    @property
+    def model_name(self) -> str:
+        return self.adapter or self.gateway.model_name
 
     def response_headers(self) -> dict[str, str]:
         headers = {"x-request-id": self.id, **self.key.quota.headers()}
@@ -99,6 +109,7 @@ class RequestContext(RequestRecord):
         lengths = [len(prompt.token_ids) for prompt in tokenized]
         echo = echo or params.prompt_logprobs is not None
         params = bound_reply(settings, params, lengths, engine.limits.max_model_len, echo=echo)
+        params = replace(params, adapter=self.adapter) if self.adapter else params
         start = partial(engine.submit, tokenized, params)
         return await self.run(start, params, priority=priority, streamed=streamed)
 
@@ -171,7 +182,7 @@ class RequestContext(RequestRecord):
                 self.key.quota.spend("requests", -1)
         gateway.metrics.count_request(self)
         if gateway.tracing and not self.quiet:
-            gateway.tracing.record(self, gateway.model_name)
+            gateway.tracing.record(self, self.model_name)
         self.log()
 
     def _caller(self, priority: int, decode_seconds: float = 0.0) -> Caller:

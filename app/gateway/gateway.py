@@ -51,8 +51,9 @@ class Gateway:
 
     def check_model(self, name: str | None) -> None:
         """No name means the served model."""
-        if name and name not in self.model_names:
+        if name and name not in self.model_names and name not in self.engine.adapters.loaded:
             message = f"The model {name!r} is not served here. This server has {self.model_name!r}."
+            message += " /v1/models lists its adapters." if self.engine.adapters.loaded else ""
             raise ApiError(404, message, param="model", code="model_not_found")
 
     def check_text(self, characters: int, param: str, *, must_fit: bool = True) -> None:

@@ -27,7 +27,21 @@ async def create(
         sink_tokens=sink_tokens,
         window_tokens=window_tokens,
         eos_token_ids=eos_token_ids or None,
+        adapter=ctx.adapter,
     )
+
+
+async def check_model(ctx: RequestContext, session_id: str, name: str | None) -> None:
+    """A session keeps its adapter, even one that has been unloaded, and needs no `name`."""
+    engine, own = ctx.gateway.engine, None
+    if engine.adapters.slots:
+        own = (await engine.sessions.info(session_id, ctx.tenant)).adapter
+    if name and name != own:
+        ctx.choose_model(name)
+        if ctx.adapter != own:
+            message = f"The session was created for {own or ctx.gateway.model_name!r}."
+            raise InvalidRequestError(message, "model")
+    ctx.adapter = own
 
 
 async def append(

@@ -13,7 +13,7 @@ router = APIRouter(route_class=JsonRoute)
 @router.post("/v1/chat/completions")
 async def create_chat_completion(ctx: Admitted, request: ChatRequest) -> Response:
     """Answer a conversation, with text or with tool calls."""
-    ctx.gateway.check_model(request.model)
+    ctx.choose_model(request.model)
     conversation = request.conversation()
     limit = "max_completion_tokens" if request.max_completion_tokens else "max_tokens"
     turn = await begin_turn(

@@ -36,7 +36,7 @@ class ChatReply:
             "id": f"chatcmpl-{uuid.uuid4().hex}",
             "object": "chat.completion.chunk" if request.stream else "chat.completion",
             "created": int(time.time()),
-            "model": ctx.gateway.model_name,
+            "model": ctx.model_name,
         }
         self._calls: dict[int, int] = {}  # how many each choice has opened, once it has begun
         self._open_kinds: dict[int, str] = {}  # the type of each choice's latest call

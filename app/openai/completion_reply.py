@@ -76,7 +76,7 @@ class CompletionReply:
             "id": f"cmpl-{uuid.uuid4().hex}",
             "object": "text_completion",
             "created": int(time.time()),
-            "model": ctx.gateway.model_name,
+            "model": ctx.model_name,
             **(extra or {}),
         }
         self._shows_prompt = options.echo or options.prompt_logprobs is not None

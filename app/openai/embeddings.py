@@ -55,7 +55,7 @@ class EmbeddingRequest(Schema):
 async def create_embeddings(ctx: Admitted, request: EmbeddingRequest) -> Response:
     """A vector for each input, which is a text or a list of token ids."""
     gateway, engine = ctx.gateway, ctx.gateway.engine
-    gateway.check_model(request.model)
+    ctx.choose_model(request.model)
     if engine.info.classifier:
         message = f"{engine.info.architecture} is a classifier: use /v1/rerank, /score or /classify"
         raise InvalidRequestError(message, "model")
@@ -63,10 +63,10 @@ async def create_embeddings(ctx: Admitted, request: EmbeddingRequest) -> Respons
     if request.truncate is None:
         request.truncate = gateway.settings.truncate_embeddings
     prompts = await asyncio.to_thread(_tokenize, engine, request)
-    start = partial(engine.submit_embedding, prompts, param="input")
+    start = partial(engine.submit_embedding, prompts, param="input", adapter=ctx.adapter)
     generation = await ctx.run(start, priority=request.priority)
     await generation.results()
-    return await asyncio.to_thread(_reply, gateway.model_name, generation, request)
+    return await asyncio.to_thread(_reply, ctx.model_name, generation, request)
 
 
 def _check(gateway: Gateway, request: EmbeddingRequest) -> None:

@@ -13,8 +13,9 @@ router = APIRouter()
 
 @router.get("/v1/models")
 async def list_models(ctx: Authenticated) -> JsonReply:
-    """The one served model, under each of its names."""
-    cards = [_card(ctx.gateway, name) for name in ctx.gateway.model_names]
+    """The one served model, under each of its names, and then its adapters."""
+    names = [*ctx.gateway.model_names, *ctx.gateway.engine.adapters.loaded]
+    cards = [_card(ctx.gateway, name) for name in names]
     return JsonReply({"object": "list", "data": cards})
 
 
@@ -25,10 +26,12 @@ async def retrieve_model(ctx: Authenticated, model: str) -> JsonReply:
 
 
 def _card(gateway: Gateway, name: str) -> dict[str, Any]:
+    adapter = gateway.engine.adapters.loaded.get(name)
     return {
         "id": name,
         "object": "model",
         "created": int(gateway.started_at),
         "owned_by": "headrace",
         "max_model_len": gateway.engine.limits.max_model_len,
+        **({"parent": gateway.model_name, "root": adapter.source} if adapter else {}),
     }

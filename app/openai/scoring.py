@@ -155,7 +155,8 @@ def _check(
 async def _run(
     ctx: RequestContext, request: ScoringRequest, param: str, prompts: list[list[int]]
 ) -> Generation:
-    start = partial(ctx.gateway.engine.submit_embedding, prompts, param=param)
+    ctx.choose_model(request.model)
+    start = partial(ctx.gateway.engine.submit_embedding, prompts, param=param, adapter=ctx.adapter)
     generation = await ctx.run(start, priority=request.priority)
     await generation.results()
     return generation
@@ -163,5 +164,5 @@ async def _run(
 
 def _reply(ctx: RequestContext, kind: str, generation: Generation, **fields: Any) -> JsonReply:
     tokens = generation.prompt_tokens
-    head = {"id": f"{kind}-{ctx.id}", "created": int(time.time()), "model": ctx.gateway.model_name}
+    head = {"id": f"{kind}-{ctx.id}", "created": int(time.time()), "model": ctx.model_name}
     return JsonReply(head | fields | {"usage": {"prompt_tokens": tokens, "total_tokens": tokens}})

@@ -37,7 +37,7 @@ class SessionGenerateRequest(CompletionOptions):
 async def create_session(ctx: Metered, request: SessionRequest | None = None) -> JsonReply:
     """Without `window_tokens`, the session attends to everything, up to the context length."""
     request = request or SessionRequest()
-    ctx.gateway.check_model(request.model)
+    ctx.choose_model(request.model)
     return _describe(
         await sessions.create(
             ctx, request.sink_tokens, request.window_tokens, request.eos_token_ids
@@ -59,7 +59,7 @@ async def generate_in_session(
 ) -> Response:
     """A completion of the history. What is sampled joins it."""
     request = request or SessionGenerateRequest.model_validate({})
-    ctx.gateway.check_model(request.model)
+    await sessions.check_model(ctx, session_id, request.model)
     generation, before = await sessions.generate(
         ctx, session_id, request.to_params(), priority=request.priority, streamed=request.stream
     )

@@ -15,6 +15,7 @@ from headrace.app.http.middleware import RequestMiddleware
 from headrace.app.http.replies import JsonReply, error_reply
 from headrace.app.http.root_path import RootPathMiddleware
 from headrace.app.openai import (
+    adapters,
     chat,
     completions,
     embeddings,
@@ -37,6 +38,7 @@ _ROUTERS = (
     batches.router,
     batches.upload_router,
     models.router,
+    adapters.router,
     tokenize.router,
     status.router,
     web.router,

@@ -15,6 +15,7 @@ class SessionService:
     async def CreateSession(
         self, ctx: RequestContext, request: pb.CreateSessionRequest
     ) -> pb.SessionInfo:
+        ctx.choose_model(request.model)
         return _describe(
             await sessions.create(
                 ctx, request.sink_tokens, request.window_tokens, request.eos_token_ids
@@ -58,6 +59,7 @@ def _describe(info: SessionInfo) -> pb.SessionInfo:
         sink_tokens=info.sink_tokens,
         window_tokens=info.window_tokens,
         eos_token_ids=sorted(info.eos_token_ids),
+        adapter=info.adapter or "",
     )
 
 

@@ -28,6 +28,7 @@ class RequestRecord:
         self.quiet = False  # polled: logged only at debug level, and not traced
         self.status = 200
         self.error: ApiError | None = None
+        self.adapter: str | None = None  # the name of a LoRA adapter
         self.params: SamplingParams | None = None
         self.generations: list[Generation] = []
         self.began_at = time.monotonic()
@@ -48,6 +49,8 @@ class RequestRecord:
             "key": self.tenant,
             "seconds": round(time.monotonic() - self.began_at, 4),
         }
+        if self.adapter:
+            fields["adapter"] = self.adapter
         if self.error:
             # Never its message, which may quote the request.
             fields["error"] = self.error.code or HTTPStatus(self.error.status).name.lower()

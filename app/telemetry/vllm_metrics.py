@@ -1,5 +1,6 @@
 """vLLM's metrics, as its dashboards and the Kubernetes inference gateway read them."""
 
+import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -10,6 +11,7 @@ from headrace.app.telemetry.collectors import BulkHistogram
 from headrace.engine.errors import AbortedError
 from headrace.engine.frontend.async_engine import AsyncEngine
 from headrace.engine.frontend.generation import Generation
+from headrace.engine.info import Stats
 
 _LENGTHS = [first * 10**power for power in range(6) for first in (1, 2, 5)]  # tokens
 
@@ -103,8 +105,24 @@ class VllmMetrics(Collector):
         cache = gauge("vllm:cache_config_info", "The KV cache's sizes", labels=list(sizes))
         cache.add_metric(list(sizes.values()), 1)
         yield cache
+        if self._engine.adapters.slots:
+            yield self._adapters_in_use(stats)
         for name, histogram in self._histograms.items():
             yield histogram.family(f"vllm:{name}", self._labels)
+
+    def _adapters_in_use(self, stats: Stats) -> Metric:
+        """Its value is the time: of several such samples, a router takes the latest."""
+        adapters = self._engine.adapters
+        labels = {"max_lora": str(adapters.slots)}
+        for state, digests in (
+            ("running", stats.running_adapters),
+            ("waiting", stats.waiting_adapters),
+        ):
+            names = [name for name, each in adapters.loaded.items() if each.digest in digests]
+            labels[f"{state}_lora_adapters"] = ",".join(names)
+        family = GaugeMetricFamily("vllm:lora_requests_info", "Adapters in use", labels=[*labels])
+        family.add_metric(list(labels.values()), time.time())
+        return family
 
     def _observe(self, name: str, value: float) -> None:
         self._histograms[name].observe(value, 1)

@@ -37,11 +37,13 @@ class KVCacheManager:
         images: Sequence[ImageTile] = (),
         policy: CachePolicy | None = None,
         salt: str = "",
+        adapter: bytes = b"",
     ) -> Context:
-        """`policy` takes the place of every group's own."""
+        """`policy` takes the place of every group's own. `adapter` is a LoRA adapter's digest."""
         policies = [policy] * len(self._policies) if policy else self._policies
         # No text has the byte 0xFF, so no salt can lead into another tenant's blocks.
         root = b"\xff".join(part.encode() for part in ([tenant, salt] if salt else [tenant]))
+        root += b"\xfe" + adapter if adapter else b""  # nor has any text this byte
         hashes = BlockHashes(root, images, self._block_size)
         return Context(tenant, policies, hashes, self._info)
 

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 from headrace.engine.cache.events import CacheEvent
 from headrace.engine.cache.manager import KVCacheManager
 from headrace.engine.core import messages
+from headrace.engine.core.adapter_startup import plan_adapters
+from headrace.engine.core.adapters import AdapterRegistry
 from headrace.engine.core.input_processor import InputProcessor
 from headrace.engine.core.loop import EngineLoop
 from headrace.engine.core.output_processor import OutputProcessor
@@ -43,6 +45,8 @@ class EngineCore:
         cost: CostModel | None = None,
         on_loaded: Callable[[Path], None] | None = None,
     ) -> None:
+        plan = plan_adapters(options, is_loaded=model is not None)
+        options = plan.options
         # Loading runs on the worker too: each thread that runs kernels gets its own OpenMP pool.
         worker = ThreadPoolExecutor(1, "headrace-worker")
         start = start_ranks if options.tensor_parallel_size > 1 else start_runtime
@@ -50,14 +54,24 @@ class EngineCore:
             runtime = worker.submit(start, options, model, on_loaded).result()
         except MemoryError as error:
             raise StartupError("not enough memory to load the model") from error
-        self.description = runtime.description
+        try:
+            self.adapters = worker.submit(AdapterRegistry, plan, runtime.runner.model).result()
+        except StartupError:
+            runtime.runner.close()
+            raise
+        self.description = replace(
+            runtime.description,
+            warnings=runtime.description.warnings + plan.warnings,
+            lora_slots=plan.slots,
+            adapters=tuple(self.adapters.at_start),
+        )
         self.tokenizer = runtime.tokenizer
         self.runner = runtime.runner
         info, limits, cost = self.description.info, self.description.limits, cost or runtime.cost
 
         self.cache = KVCacheManager(info, limits, runtime.layout)
         self.queues = SequenceQueues(
-            self.cache, DemandEstimator(self.cache, cost), limits.max_num_seqs
+            self.cache, DemandEstimator(self.cache, cost), limits.max_num_seqs, plan.slots
         )
         self.speculator = None
         if options.speculative or options.draft_model:
@@ -82,7 +96,7 @@ class EngineCore:
             options.step_timeout,
             self.tiers,
         )
-        self.inputs = InputProcessor(info, self.tokenizer, self.loop)
+        self.inputs = InputProcessor(info, self.tokenizer, self.loop, self.adapters)
         self.sessions = SessionManager(self.description, options, self.cache, self.inputs)
 
     async def execute(self, command: messages.Command[Any]) -> Any:
@@ -102,6 +116,10 @@ class EngineCore:
             case messages.OfferBlocks(tenant, prompt):
                 sender = self.tiers and self.tiers.sender
                 return sender.offer(tenant, prompt) if sender else ""
+            case messages.LoadAdapter():
+                return await self.adapters.load(command)
+            case messages.UnloadAdapter(name):
+                self.adapters.unload(name)
             case messages.PrepareGrammars():
                 self.inputs.constraints.prepare()
             case _:
@@ -133,6 +151,8 @@ class EngineCore:
             used_blocks=pool.total - pool.free,
             total_blocks=pool.total,
             sessions=len(self.sessions),
+            running_adapters=self.queues.adapters.running,
+            waiting_adapters=self.queues.adapters.waiting,
             preemptions=self.queues.preemptions,
             drafted_tokens=speculator.drafted if speculator else 0,
             accepted_tokens=speculator.accepted if speculator else 0,

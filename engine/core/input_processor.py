@@ -6,6 +6,7 @@ import time
 from dataclasses import dataclass
 
 from headrace.engine.cache.context import Context
+from headrace.engine.core.adapters import AdapterRegistry
 from headrace.engine.core.loop import EngineLoop
 from headrace.engine.core.messages import Accepted, Submit
 from headrace.engine.core.request_state import GenerationState, RequestState
@@ -19,6 +20,7 @@ from headrace.engine.decoding.sampling import Endings, resolve_sampling
 from headrace.engine.decoding.stops import StopMatcher
 from headrace.engine.info import ModelInfo
 from headrace.engine.inputs import Caller, Prompt
+from headrace.engine.models.lora.adapter import Adapter
 from headrace.engine.models.tokenizer import Tokenizer
 from headrace.engine.params import SamplingParams
 from headrace.engine.scheduling.images import PendingImages
@@ -32,10 +34,14 @@ class PromptInput:
     max_tokens: int
     embeds: bool = False
     prerequisite: Prerequisite | None = None
+    adapter: Adapter | None = None
 
 
 class InputProcessor:
-    def __init__(self, info: ModelInfo, tokenizer: Tokenizer, loop: EngineLoop) -> None:
+    def __init__(
+        self, info: ModelInfo, tokenizer: Tokenizer, loop: EngineLoop, adapters: AdapterRegistry
+    ) -> None:
+        self.adapters = adapters
         self.constraints = ConstraintFactory(tokenizer, info)
         self._info = info
         self._tokenizer = tokenizer
@@ -45,9 +51,10 @@ class InputProcessor:
 
     async def submit(self, command: Submit) -> None:
         params, caller, eos = command.params, command.caller, self._info.eos_token_ids
+        adapter = self.adapters.find(params.adapter)
         constraint = await self.constraints.create(params, eos, caller.tenant)
         prompts = [
-            self._prompt_input(prompt, max_tokens, command)
+            self._prompt_input(prompt, max_tokens, command, adapter)
             for prompt, max_tokens in zip(command.prompts, command.max_tokens, strict=True)
         ]
         self.start(command.id, prompts, params, caller, eos, constraint)
@@ -100,14 +107,17 @@ class InputProcessor:
         loop.wake()
         loop.outputs.flush()
 
-    def _prompt_input(self, prompt: Prompt, max_tokens: int, command: Submit) -> PromptInput:
+    def _prompt_input(
+        self, prompt: Prompt, max_tokens: int, command: Submit, adapter: Adapter | None
+    ) -> PromptInput:
         tenant, salt = command.caller.tenant, command.params.cache_salt
-        context = self._queues.cache.new_context(tenant, prompt.images, salt=salt)
+        digest = adapter.digest if adapter else b""
+        context = self._queues.cache.new_context(tenant, prompt.images, salt=salt, adapter=digest)
         context.append_prompt(prompt.token_ids)
         images, vision = None, self._info.vision
         if prompt.images and vision:
             images = PendingImages(prompt.images, vision.slices_per_tile)
-        return PromptInput(context, context.length, max_tokens, command.embeds, images)
+        return PromptInput(context, context.length, max_tokens, command.embeds, images, adapter)
 
     def _sequence(
         self, prompt: PromptInput, params: SamplingParams, caller: Caller, constrained: bool
@@ -124,6 +134,7 @@ class InputProcessor:
             scored=context.length if params.prompt_logprobs is None else first_new,
             width=params.width if prompt.max_tokens else 1,
             embeds=prompt.embeds,
+            adapter=prompt.adapter,
             may_stop_early=not params.ignore_eos,
             lockstep=params.use_beam_search,
             plain=plain,

@@ -6,6 +6,7 @@ from typing import Generic, NamedTuple, TypeVar
 from headrace.engine.backends.batch import Floats
 from headrace.engine.cache.events import CacheEvent
 from headrace.engine.errors import HeadraceError
+from headrace.engine.info import AdapterInfo
 from headrace.engine.inputs import Caller, Prompt
 from headrace.engine.outputs import FinishReason, SessionInfo, TokenLogprobs
 from headrace.engine.params import SamplingParams
@@ -60,11 +61,24 @@ class OfferBlocks(Command[str]):
 
 
 @dataclass(frozen=True)
+class LoadAdapter(Command[AdapterInfo]):
+    name: str
+    path: str
+    replace: bool
+
+
+@dataclass(frozen=True)
+class UnloadAdapter(Command[None]):
+    name: str
+
+
+@dataclass(frozen=True)
 class CreateSession(Command[SessionInfo]):
     tenant: str
     sink_tokens: int
     window_tokens: int
     eos_token_ids: frozenset[int] | None
+    adapter: str | None = None
 
 
 @dataclass(frozen=True)

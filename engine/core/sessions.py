@@ -26,6 +26,7 @@ from headrace.engine.errors import (
     SessionNotFoundError,
 )
 from headrace.engine.info import EngineDescription
+from headrace.engine.models.lora.adapter import Adapter
 from headrace.engine.options import EngineOptions
 from headrace.engine.outputs import SessionInfo
 from headrace.engine.params import SamplingParams
@@ -39,6 +40,8 @@ class _Session:
     context: Context
     eos: frozenset[int]
     on_idle: Callable[["_Session"], None]
+    adapter: Adapter | None
+    adapter_name: str | None
     last_used: float = field(default_factory=time.monotonic)
     preparing: bool = False
     generation_id: int | None = None
@@ -86,14 +89,16 @@ class SessionManager:
         self._validator.check_token_ids(eos or (), "eos_token_ids")
         self._check_window(sinks, window)
         policy = SinkWindow(self._limits.block_size, sinks, window) if window else None
-        context = self._cache.new_context(command.tenant, policy=policy)
+        adapter = self._inputs.adapters.find(command.adapter)
+        digest = adapter.digest if adapter else b""
+        context = self._cache.new_context(command.tenant, policy=policy, adapter=digest)
         if window:
             self._check_reservation(context)
         if len(self._sessions) >= self._options.max_sessions:
             raise SessionLimitError(f"there are already {self._options.max_sessions} sessions")
         eos = self._info.eos_token_ids if eos is None else eos
         context.owner = session = _Session(
-            f"sess_{secrets.token_hex(16)}", context, eos, self._rest
+            f"sess_{secrets.token_hex(16)}", context, eos, self._rest, adapter, command.adapter
         )
         self._sessions[session.id] = session
         self._rest(session)
@@ -115,6 +120,7 @@ class SessionManager:
             sink_tokens=sinks,
             window_tokens=window,
             eos_token_ids=session.eos,
+            adapter=session.adapter_name,
         )
 
     async def _continue(self, command: ContinueSession) -> SessionInfo:
@@ -124,6 +130,8 @@ class SessionManager:
         if params.cache_salt:
             message = "cache_salt cannot change a session, whose blocks are already named"
             raise InvalidRequestError(message, "cache_salt")
+        if params.adapter not in (None, session.adapter_name):
+            raise InvalidRequestError("a session keeps the adapter that it began with", "adapter")
         self._validator.check_token_ids(token_ids, "token_ids")
         with self._claim(session):
             constraint = await self._inputs.constraints.create(params, session.eos, context.tenant)
@@ -137,7 +145,7 @@ class SessionManager:
             try:
                 self._inputs.start(
                     command.id,
-                    [PromptInput(context, len(token_ids), max_tokens)],
+                    [PromptInput(context, len(token_ids), max_tokens, adapter=session.adapter)],
                     params,
                     command.caller,
                     session.eos,

@@ -8,6 +8,7 @@ from pathlib import Path
 from headrace.engine.backends.base import Backend
 from headrace.engine.backends.select import select_backend
 from headrace.engine.cache.layout import CacheLayout
+from headrace.engine.core.adapter_startup import add_slots
 from headrace.engine.core.sizing import size_limits
 from headrace.engine.core.trial_steps import calibrate
 from headrace.engine.errors import StartupError
@@ -48,6 +49,8 @@ def start_runtime(
     model = model or (load or load_model)(options, backend)
     info = model.info
     _check_options(options, model)
+    if options.enable_lora:
+        add_slots(model, options)
     if on_loaded:
         on_loaded(tokenizer_folder or info.folder)
     tokenizer = Tokenizer(tokenizer_folder or info.folder)

@@ -123,6 +123,8 @@ class StepBuilder:
         new = NewRow(row, sampling, sequence.choice, request.prompt_length)
         if states := self._queues.cache.states:
             new.state = states.slot(context)
+        if request.adapter:
+            new.adapter_slot, new.adapter = self._queues.adapters.slot_for(request.adapter)
         if window := context.sink_window:
             new.sinks, new.window = window.sinks, window.window
         if sampling.penalties:

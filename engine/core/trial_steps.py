@@ -40,7 +40,9 @@ def run_largest_step(
         step.tasks.append((0, EncodeSlice(tile, last=True)))
     blocks = sequences * -(-length // limits.block_size)
     # One recurrent state will do for all rows, since nothing reads the results.
-    _run(Runner(model, draft, layout, replace(limits, cache_blocks=blocks, state_slots=1)), step)
+    runner = Runner(model, draft, layout, replace(limits, cache_blocks=blocks, state_slots=1))
+    _run(runner, step)
+    _run_adapted(runner, step)
 
 
 def calibrate(cost: CostModel, runner: Runner, limits: Limits) -> None:
@@ -55,6 +57,7 @@ def calibrate(cost: CostModel, runner: Runner, limits: Limits) -> None:
         _run(runner, step)
         return time.perf_counter() - started
 
+    _run_adapted(runner, _prompts(1, 1, limits, sampling))
     rounds = range(2 if is_gpu else 1)  # on a GPU the first step of a size compiles kernels
     many_tokens = min(seconds(many) for _ in rounds)
     cost.calibrate(min(seconds(1), seconds(1)), many_tokens, many)
@@ -72,6 +75,12 @@ def _prompts(
         step.table_edits.append(TableEdit(row, 0, [blocks] * limits.cache_groups))
         step.spans.append(Span(row, 0, [0] * length, [range(length)], draws, drafts))
     return step
+
+
+def _run_adapted(runner: Runner, step: Step) -> None:
+    """A step with adapters has kernels and graphs of its own. An empty slot will do."""
+    if runner.model.lora:
+        _run(runner, replace(step, added=[replace(new, adapter_slot=0) for new in step.added]))
 
 
 def _run(runner: Runner, step: Step) -> None:

@@ -8,6 +8,7 @@ from headrace.engine.cache.events import CacheEvent
 from headrace.engine.core import messages
 from headrace.engine.core.validation import Validator
 from headrace.engine.errors import AbortedError, InvalidRequestError
+from headrace.engine.frontend.adapters import Adapters
 from headrace.engine.frontend.generation import Generation, Observer
 from headrace.engine.frontend.router import OutputRouter
 from headrace.engine.frontend.sessions import Sessions
@@ -35,6 +36,7 @@ class AsyncEngine:
         self.tokenizer = client.tokenizer
         self._validator = Validator(self.info, self.limits, options.max_logprobs)
         self._router = OutputRouter(client)
+        self.adapters = Adapters(client)
         self.sessions = Sessions(client, self._router)
 
     async def submit(
@@ -61,9 +63,12 @@ class AsyncEngine:
         *,
         truncate_prompt_tokens: int | None = None,
         param: str = "prompt",
+        adapter: str | None = None,
     ) -> Generation:
         """As `submit`. Each result's `prompt.embedding` holds the vector. Errors name `param`."""
-        params = SamplingParams(max_tokens=0, truncate_prompt_tokens=truncate_prompt_tokens)
+        params = SamplingParams(
+            max_tokens=0, truncate_prompt_tokens=truncate_prompt_tokens, adapter=adapter
+        )
         fitted = [
             self._validator.fit_prompt(prompt, truncate_prompt_tokens, 0, param)
             for prompt in await self.tokenize(prompts, param)

@@ -1,6 +1,7 @@
 """The engine in the caller's process, with blocking calls that any thread can make."""
 
 import asyncio
+import os
 import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import aclosing
@@ -85,12 +86,13 @@ class Engine(AsyncEngine):
         texts: str | Iterable[PromptLike],
         *,
         truncate_prompt_tokens: int | None = None,
+        adapter: str | None = None,
         progress: bool | None = None,
     ) -> list[Floats]:
         """A float32 vector for each text, blocking."""
 
         async def run(prompt: Prompt) -> Floats:
-            (result,) = await (await self.submit_embedding([prompt])).results()
+            (result,) = await (await self.submit_embedding([prompt], adapter=adapter)).results()
             return cast(Floats, result.prompt.embedding)
 
         if self.info.classifier:
@@ -110,12 +112,13 @@ class Engine(AsyncEngine):
         documents: Iterable[str],
         *,
         truncate_prompt_tokens: int | None = -1,
+        adapter: str | None = None,
         progress: bool | None = None,
     ) -> list[RankedDocument]:
         """The documents with their scores, the most relevant first, blocking."""
 
         async def run(pair: Pair, prompts: list[list[int]]) -> float:
-            generation = await self.submit_embedding(prompts, param="documents")
+            generation = await self.submit_embedding(prompts, param="documents", adapter=adapter)
             await generation.results()
             return pair_scores(self.info, [pair], generation)[0]
 
@@ -144,6 +147,16 @@ class Engine(AsyncEngine):
         async with aclosing(self._loop_thread().relay(outputs())) as relayed:
             async for output in relayed:
                 yield output
+
+    def load_adapter(
+        self, name: str, path: str | os.PathLike[str], *, replace: bool = False
+    ) -> None:
+        """Load a LoRA adapter from a folder or a hub id, blocking. It needs `enable_lora`."""
+        self._loop_thread().run(self.adapters.load(name, path, replace=replace))
+
+    def unload_adapter(self, name: str) -> None:
+        """Requests that are using it go on."""
+        self._loop_thread().run(self.adapters.unload(name))
 
     def close(self) -> None:
         """Abort all work, and refuse any more."""

@@ -24,10 +24,13 @@ class Sessions:
         sink_tokens: int = 0,
         window_tokens: int = 0,
         eos_token_ids: Collection[int] | None = None,
+        adapter: str | None = None,
     ) -> SessionInfo:
         """Without a window, it attends to everything up to the context length."""
         eos = None if eos_token_ids is None else frozenset(eos_token_ids)
-        return await self._client.call(CreateSession(tenant, sink_tokens, window_tokens, eos))
+        return await self._client.call(
+            CreateSession(tenant, sink_tokens, window_tokens, eos, adapter)
+        )
 
     async def info(self, session_id: str, tenant: str = "") -> SessionInfo:
         return await self._client.call(GetSession(session_id, tenant))

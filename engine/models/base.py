@@ -9,6 +9,7 @@ from torch import Tensor
 from headrace.engine.backends.base import Backend, CacheShape, KVCache, StagedBatch
 from headrace.engine.backends.batch import Floats
 from headrace.engine.info import ModelInfo
+from headrace.engine.models.lora.targets import AdaptedLinears, Target
 
 
 class Model(ABC):
@@ -18,6 +19,8 @@ class Model(ABC):
     layer_windows: Sequence[int] = ()  # of each cache layer, if any has a sliding window
     state_shape = (0, 0)  # recurrent layers, and the floats in the state of each
     states: Tensor  # [slots, *state_shape]; the runner sets it before `bind`, if there are any
+    lora_targets: Sequence[Target] = ()  # the linears that can take adapters
+    lora: AdaptedLinears | None = None  # once they have been given slots
     usual_sequences: int | None = None  # the default of `max_num_seqs`, if not the device's
 
     def allocate_cache(self, shape: CacheShape, blocks: int, block_size: int) -> KVCache:

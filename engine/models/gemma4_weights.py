@@ -18,6 +18,7 @@ from headrace.engine.models.gemma4 import (
     LayerInputs,
     Mixture,
 )
+from headrace.engine.models.lora.targets import Target
 from headrace.engine.models.rope import build_rope
 from headrace.engine.models.weights import DecoderWeights
 
@@ -117,8 +118,11 @@ class Gemma4Weights(DecoderWeights):
         bias = torch.cat(
             [torch.zeros(size), torch.ones(size)]
         )  # so `up` is 1, and the gate is left
+        packed = self.backend.pack_gated(gate, torch.zeros_like(gate), activation, bias)
+        halves = self._parts(hidden, {f"{at}.per_layer_input_gate": size, "(no module)": size})
+        self._lora_targets.append(Target(packed, halves, gated=True))
         return InputBranch(
-            self.backend.pack_gated(gate, torch.zeros_like(gate), activation, bias),
+            packed,
             self.linear(size, {f"{at}.per_layer_projection": hidden}),
             self._norm(f"{at}.post_per_layer_input_norm"),
         )

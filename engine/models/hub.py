@@ -83,6 +83,24 @@ class Repository:
                 self._fetch_tokenizer(folder := self._first("tokenizer_config.json"))
             return folder
 
+    def has_cached(self, name: str) -> bool:
+        with self._explaining(name):
+            return self._cached(name) is not None
+
+    def locate_file(self, name: str) -> Path:
+        """The folder, which from the hub may have only this file yet."""
+        if self.is_local:
+            return Path(self.name)
+        with self._explaining(name):
+            return self._cached(name) or self._first(name)
+
+    def fetch_missing(self, folder: Path, name: str) -> bool:
+        """Whether there is such a file. The hub is asked only if the cache does not know."""
+        if self.is_local or try_to_load_from_cache(self.name, name, self.cache, folder.name):
+            return (folder / name).exists()
+        with self._explaining(name):
+            return self._fetch(folder, name)
+
     def read_header(self, folder: Path, name: str) -> bytes | None:
         """The JSON at the start of a safetensors file, without the rest. None if it is absent."""
         url = hf_hub_url(self.name, name, revision=folder.name)

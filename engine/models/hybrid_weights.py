@@ -9,6 +9,7 @@ from headrace.engine.backends.base import CONVOLUTION_TAPS, Attention, GatedDelt
 from headrace.engine.backends.quantized import concat
 from headrace.engine.info import ModelInfo
 from headrace.engine.models.decoder import Layer
+from headrace.engine.models.lora.targets import Target, take_rows
 from headrace.engine.models.weights import DecoderWeights
 
 
@@ -94,7 +95,9 @@ class HybridWeights(DecoderWeights):
         """As `linear`, but with only these of its outputs, in this order."""
         hidden, bias = self.config.hidden_size, self._bias(outputs)
         weight = concat([self._matrix(name, size, hidden) for name, size in outputs.items()])
-        return self.backend.pack(weight[rows], None if bias is None else bias[rows])
+        packed = self.backend.pack(weight[rows], None if bias is None else bias[rows])
+        self._lora_targets.append(Target(packed, take_rows(self._parts(hidden, outputs), rows)))
+        return packed
 
     def _delta_sizes(self) -> tuple[int, int, int, int]:
         names = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim")

@@ -15,6 +15,7 @@ from headrace.engine.models.checkpoint import Checkpoint
 from headrace.engine.models.config import ModelConfig
 from headrace.engine.models.decoder import Decoder, Layer, SharedExpert
 from headrace.engine.models.expert_weights import load_experts
+from headrace.engine.models.lora.targets import Part, Target, every_row, take_rows
 from headrace.engine.models.rope import build_rope
 from headrace.engine.models.sharding import ShardPlan
 
@@ -44,6 +45,7 @@ class DecoderWeights:
         self.config = config
         self.backend = backend
         self.shards = ShardPlan(backend)
+        self._lora_targets: list[Target] = []
         self._context = config.context_length(max_model_len)
         found = (body for body in _LAYOUTS if f"{body}embed_tokens.weight" in checkpoint)
         self._body = next(found, "model.")
@@ -97,12 +99,15 @@ class DecoderWeights:
         layers = [self._layer(index) for index in range(config.layers)]
         norm = self._norm("norm")
         norm = replace(norm, weight=norm.weight / config.multiplier("logits_scaling"))
-        return kind(info, self.backend, embedding, layers, norm, head, config.embedding_scale)
+        model = kind(info, self.backend, embedding, layers, norm, head, config.embedding_scale)
+        model.lora_targets = self._lora_targets
+        return model
 
     def linear(self, inputs: int, outputs: dict[str, int]) -> Linear:
         """One linear from those named, which share their input."""
         weights = [self._matrix(name, size, inputs) for name, size in outputs.items()]
         packed = self.backend.pack(concat(weights), self._bias(outputs))
+        self._lora_targets.append(Target(packed, self._parts(inputs, outputs)))
         return self.shards.joined(next(iter(outputs)), packed)
 
     def _layer(self, index: int) -> Layer:
@@ -168,7 +173,20 @@ class DecoderWeights:
             for half in self._matrix(name, size, config.hidden_size).split(own)
         )
         assert config.activation is not None
-        return self.backend.pack_gated(gate, up, config.activation, self._bias(outputs))
+        packed = self.backend.pack_gated(gate, up, config.activation, self._bias(outputs))
+        stored = self._parts(config.hidden_size, outputs)
+        halves = [take_rows(stored, rows)[0] for rows in every_row(2 * own).chunk(2)]
+        self._lora_targets.append(Target(packed, halves, gated=True))
+        return packed
+
+    def _parts(self, inputs: int, outputs: dict[str, int]) -> list[Part]:
+        """This rank's share of each of these modules, for an adapter to follow."""
+        parts = []
+        for name, size in outputs.items():
+            cut, rows = self.shards.cut(name), every_row(size)
+            rows = torch.cat([rows[run] for run in cut.rows]) if cut.rows else rows
+            parts.append(Part(name, (size, inputs), rows, cut.columns or slice(None)))
+        return parts
 
     def _norm(self, name: str, size: int | None = None) -> Norm:
         weight = self._weight(name, size or self.config.hidden_size)

@@ -88,7 +88,9 @@ class Admission:
         if sequences:
             first = sequences[0]
             demand = demands[0]._replace(places=first.least_places)
-            wait = self._predict(caller, demand, self._steps_past_share(first))
+            wait = self._predict(
+                caller, demand, max(self._steps_past_share(first), self._steps_to_slot(first))
+            )
         else:
             wait = self._predict(caller, _SMALLEST, 0)
         limit, left = self.wait_limit(caller), self.time_left(caller)
@@ -160,6 +162,15 @@ class Admission:
                 holdings = getattr(running, resource)
                 steps = max(steps, _steps_until_room(total, running.steps, holdings, 0, 0, wanted))
         return steps
+
+    def _steps_to_slot(self, sequence: Sequence) -> int:
+        """Until its adapter's turn."""
+        if not sequence.request.adapter:
+            return 0
+        queues = self._queues
+        return queues.adapters.steps_until_turn(
+            sequence, lambda each: queues.estimator.estimate(each).steps, queues.places
+        )
 
     def _all_running(self, *, to_the_end: bool) -> _Running:
         """`to_the_end`: as if none stopped before its `max_tokens`."""

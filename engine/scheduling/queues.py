@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary, WeakSet
 from headrace.engine.cache.context import Context
 from headrace.engine.cache.manager import KVCacheManager
 from headrace.engine.cache.prefix_index import NO_PREFIX, CachedPrefix
+from headrace.engine.scheduling.adapters import AdapterTurns
 from headrace.engine.scheduling.demand import DemandEstimator
 from headrace.engine.scheduling.fairness import Tenant, Tenants
 from headrace.engine.scheduling.restoring import PrefixRestorer
@@ -29,14 +30,18 @@ class _Turn:
     cursor: int = 0
     started: float = 0.0  # tokens, divided by the weight
     kept_places: int = 0  # for those that wait for a prefix
+    asked_for_slot: bool = False  # to be taken from others, for an adapter
     blocked: set[Request] = field(default_factory=set)
 
 
 class SequenceQueues:
     """A sequence waits, runs, or is retired. Its blocks go back only when no step uses them."""
 
-    def __init__(self, cache: KVCacheManager, estimator: DemandEstimator, places: int) -> None:
+    def __init__(
+        self, cache: KVCacheManager, estimator: DemandEstimator, places: int, lora_slots: int = 0
+    ) -> None:
         self.cache = cache
+        self.adapters = AdapterTurns(lora_slots)
         self.estimator = estimator
         self.places = places  # in the batch: max_num_seqs
         self.free_places = places
@@ -84,7 +89,7 @@ class SequenceQueues:
         if sequence in tenant.running:
             self._stop(sequence)
         else:
-            tenant.dequeue(sequence)
+            self._dequeue(sequence)
         if not tenant.running and not tenant.waiting:
             del self._class_of(sequence)[sequence.request.caller.tenant]
         if not sequence.in_flight:
@@ -113,7 +118,9 @@ class SequenceQueues:
         while turns and not (reserve and self._is_down_to_reserve()):
             tenant = min(turns, key=lambda tenant: tenant.served + turns[tenant].started)
             turn = turns[tenant]
-            sequence = tenant.waiting[turn.cursor]
+            if (sequence := self._next_with_a_slot(tenant, turn)) is None:
+                del turns[tenant]
+                continue
             fits = self._claim_places(sequence, turn)
             prefix = self._cached_prefix(sequence) if fits else NO_PREFIX
             if fits and self._awaits_prefix(sequence, prefix, computing(tenant), turn):
@@ -181,21 +188,49 @@ class SequenceQueues:
 
     def _enqueue(self, sequence: Sequence, tenant: Tenant) -> None:
         sequence.scheduled = sequence.context.computed
-        tenant.enqueue(sequence, self.estimator.estimate(sequence))
+        tenant.enqueue(sequence, demand := self.estimator.estimate(sequence))
+        if sequence.request.adapter:
+            self.adapters.note_queued(sequence, demand.steps)
+
+    def _dequeue(self, sequence: Sequence) -> None:
+        self._tenant_of(sequence).dequeue(sequence)
+        if sequence.request.adapter:
+            self.adapters.note_dequeued(sequence)
 
     def _start(self, sequence: Sequence) -> None:
         sequence.scheduled = sequence.context.computed
         self._tenant_of(sequence).running[sequence] = None
+        if sequence.request.adapter:
+            self.adapters.note_started(sequence)
         self.free_places -= sequence.places
         self.version += 1
 
     def _stop(self, sequence: Sequence) -> None:
         del self._tenant_of(sequence).running[sequence]
+        if sequence.request.adapter:
+            self.adapters.note_stopped(sequence)
         self.free_places += sequence.places
         self.version += 1
         if sequence.row is not None:
             self.vacated_rows.append(sequence.row)
             sequence.row = None
+
+    def _next_with_a_slot(self, tenant: Tenant, turn: _Turn) -> Sequence | None:
+        """Those that wait for their adapter's turn hold up nobody, however many they are."""
+        while turn.cursor < len(tenant.waiting):
+            sequence = tenant.waiting[turn.cursor]
+            if not sequence.request.adapter or self.adapters.claim(sequence):
+                return sequence
+            if not turn.asked_for_slot and self.adapters.lacks_slot(sequence):
+                turn.asked_for_slot = True
+                owed = self.adapters.must_yield_to(sequence)
+                if owed and all(map(self._preempt, owed)):
+                    self.adapters.put_first(sequence)
+                    return sequence
+                if self.must_drain:
+                    return None
+            turn.cursor += 1
+        return None
 
     def _claim_places(self, sequence: Sequence, turn: _Turn) -> bool:
         """Only the first in a tenant's queue may preempt; those behind it take what is free."""
@@ -268,7 +303,7 @@ class SequenceQueues:
             return False
         if sequence.request.cached_tokens is None:
             sequence.request.cached_tokens = sequence.context.computed
-        self._tenant_of(sequence).dequeue(sequence)
+        self._dequeue(sequence)
         self._overtakers.pop(sequence.request, None)
         self._assign_places(sequence)
         self._start(sequence)

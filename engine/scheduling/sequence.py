@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 from headrace.engine.cache.context import Context
 from headrace.engine.cache.recurrent import StateSave
 from headrace.engine.inputs import Caller
+from headrace.engine.models.lora.adapter import Adapter
 from headrace.engine.scheduling.cost import Work
 from headrace.engine.worker.step import EncodeSlice
 
@@ -59,6 +60,7 @@ class Request:
     scored: int  # position of the next prompt token to score; `prompt_length` if there is none
     width: int = 1
     embeds: bool = False
+    adapter: Adapter | None = None
     may_stop_early: bool = True
     lockstep: bool = False  # its sequences advance together, as beams do
     plain: bool = False  # how it draws depends on nothing that the host works out between tokens

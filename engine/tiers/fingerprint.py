@@ -24,6 +24,7 @@ _WITHOUT_EFFECT = {
     *("model", "revision", "draft_model", "download_dir"),  # their files count
     *("device", "backend", "dtype"),  # what they came to counts
     *("tokenizer", "tokenizer_revision", "max_image_tiles"),  # a digest covers tokens and pixels
+    *("enable_lora", "lora_modules", "lora_dir", "max_loras", "max_lora_rank"),  # and adapters
     *("threads", "gpu_memory_utilization", "kv_cache_tokens", "state_cache_gib"),
     *("max_num_seqs", "max_num_batched_tokens", "max_stall"),
     *("max_wait", "max_queued_requests", "step_timeout"),

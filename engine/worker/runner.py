@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -13,6 +14,7 @@ from headrace.engine.backends.sampling import SamplerOutput, SampleRow, Sampling
 from headrace.engine.cache.layout import CacheLayout
 from headrace.engine.info import Limits
 from headrace.engine.models.base import Model
+from headrace.engine.worker.adapters import AdapterRows
 from headrace.engine.worker.block_io import BlockIO, block_io
 from headrace.engine.worker.drafter import Drafter
 from headrace.engine.worker.images import ImageEncoder
@@ -39,6 +41,7 @@ class Runner:
             recurrent=bool(self.states.tensors),
         )
         self._images = ImageEncoder(model)
+        self._adapters = model.lora and AdapterRows(model.lora)
         self._drafter = draft and Drafter(draft, self._batch, blocks, block_size)
         self._launched: deque[Callable[[], StepOutput] | Exception] = deque()
         self._last_drawn: Tensor | None = None  # the table that pending tokens refer to
@@ -116,6 +119,8 @@ class Runner:
         return collect
 
     def _update_rows(self, step: Step) -> None:
+        if self._adapters:
+            self._adapters.update(step)
         self._batch.update(step)
         self._batch.sampling.record(step)
         for row in step.removed:
@@ -140,7 +145,9 @@ class Runner:
         if model.info.vision:
             for span, tokens in placed:
                 self._images.place(span, inputs[tokens])
-        hidden = model.forward(inputs, staged)
+        adapters = self._adapters
+        with adapters.applied(step.decodes, spans, batch) if adapters else nullcontext():
+            hidden = model.forward(inputs, staged)
         if model.info.generates:
             backend.store_rows(self._hidden, batch.slots[0], hidden)
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from headrace.engine.backends.batch import Floats, Ints
 from headrace.engine.backends.sampling import Bias, Mask, SamplerOutput
 from headrace.engine.inputs import ImageTile
+from headrace.engine.models.lora.adapter import Adapter
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -41,6 +42,8 @@ class NewRow:
     history_start: int = 0
     sinks: int = 0
     window: int = 0
+    adapter_slot: int | None = None
+    adapter: Adapter | None = None  # to load into that slot, if it is not there yet
     state: int = 0  # the slot of its recurrent state, if the model has any
 
 

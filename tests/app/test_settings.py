@@ -35,6 +35,8 @@ VALUES = {
     "model_aliases": ("a", "b"),
     "hf_overrides": {"rope_theta": 5},
     "override_generation_config": {"top_k": 5},
+    "lora_modules": {"a": "b"},
+    "lora_dir": Path("adapters"),
     "keys": Path("keys.toml"),
     "allowed_origins": ("https://a.example", "http://b.example:81"),
     "allowed_media_domains": ("a.example", "b.example"),

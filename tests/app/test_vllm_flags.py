@@ -90,7 +90,7 @@ def test_remote_code_is_accepted_with_a_note(run):
     ("line", "status", "said"),
     [
         ("-pp 4", 1, "--pipeline-parallel-size 4 is not supported: use --tensor-parallel-size"),
-        ("--enable-lora --lora-modules a=b c=d -pp 2", 1, "--lora-modules .* --pipeline-parallel"),
+        ("--logits-processors a b -pp 2", 1, "--logits-processors .* --pipeline-parallel"),
         ("--quantization awq", 1, "awq is not supported: use unquantized weights"),
         ("--kv-cache-dtype fp8_e5m2", 1, "use fp8"),
         ("--api-key sk-one sk-two", 1, "a file for --keys"),

@@ -37,7 +37,7 @@ Store = Annotated[ResponseStore, Depends(_store)]
 @router.post("/v1/responses")
 async def create_response(ctx: Admitted, store: Store, request: ResponsesRequest) -> Response:
     """Answer input items, which may continue a stored response."""
-    ctx.gateway.check_model(request.model)
+    ctx.choose_model(request.model)
     said = request.messages(partial(store.item, ctx.tenant))
     brought, before = own_tools(request.brought_tools()), None
     if previous := request.previous_response_id:
@@ -52,7 +52,7 @@ async def create_response(ctx: Admitted, store: Store, request: ResponsesRequest
         priority=request.priority,
         fields=_FIELDS,
     )
-    writer = ResponseWriter(ctx.gateway, request, turn)
+    writer = ResponseWriter(ctx, request, turn)
 
     def keep() -> bytes:
         body = orjson.dumps(writer.response)

@@ -7,7 +7,7 @@ from typing import Any
 
 from headrace.app.chat.events import Event
 from headrace.app.errors import ApiError
-from headrace.app.gateway.gateway import Gateway
+from headrace.app.gateway.context import RequestContext
 from headrace.app.gateway.turn import Piece, Turn
 from headrace.app.openai.chat_logprobs import chat_logprobs, content_scores
 from headrace.app.openai.responses.request import ResponsesRequest
@@ -28,10 +28,10 @@ _INPUTS = {"function_call": "arguments", "custom_tool_call": "input"}
 class ResponseWriter:
     """Events share objects with the response as it grows: render each before taking the next."""
 
-    def __init__(self, gateway: Gateway, request: ResponsesRequest, turn: Turn) -> None:
-        self._gateway = gateway
+    def __init__(self, ctx: RequestContext, request: ResponsesRequest, turn: Turn) -> None:
+        self._gateway = ctx.gateway
         self._turn = turn
-        self.response = _blank_response(gateway, request)
+        self.response = _blank_response(ctx.model_name, request)
         self._sequence = 0
         self._item: Json | None = None  # the open one
         self._part: Json = {}  # its content, unless it is a call
@@ -165,7 +165,7 @@ class ResponseWriter:
         return {"type": f"response.{name}", "sequence_number": self._sequence - 1, **fields}
 
 
-def _blank_response(gateway: Gateway, request: ResponsesRequest) -> Json:
+def _blank_response(model: str, request: ResponsesRequest) -> Json:
     echoed = request.model_dump(
         include={"tools", "tool_choice", "text", "reasoning"}, by_alias=True, exclude_none=True
     )
@@ -175,7 +175,7 @@ def _blank_response(gateway: Gateway, request: ResponsesRequest) -> Json:
         "id": _new_id("resp"),
         "object": "response",
         "created_at": int(time.time()),
-        "model": gateway.model_name,
+        "model": model,
         "status": "in_progress",
         "error": None,
         "incomplete_details": None,

@@ -51,10 +51,13 @@ class CreateSessionRequest(_message.Message):
     SINK_TOKENS_FIELD_NUMBER: _builtins.int
     WINDOW_TOKENS_FIELD_NUMBER: _builtins.int
     EOS_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     sink_tokens: _builtins.int
     """With a window, each token sees only the first `sink_tokens` and the last `window_tokens`."""
     window_tokens: _builtins.int
     """0: it sees everything, and the history is limited to the context length."""
+    model: _builtins.str
+    """The name of a LoRA adapter, for the whole session. Empty: the served model."""
     @_builtins.property
     def eos_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """In place of the model's own, unless empty."""
@@ -65,10 +68,11 @@ class CreateSessionRequest(_message.Message):
         sink_tokens: _builtins.int = ...,
         window_tokens: _builtins.int = ...,
         eos_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["eos_token_ids", b"eos_token_ids", "sink_tokens", b"sink_tokens", "window_tokens", b"window_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["eos_token_ids", b"eos_token_ids", "model", b"model", "sink_tokens", b"sink_tokens", "window_tokens", b"window_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -87,6 +91,7 @@ class SessionInfo(_message.Message):
     SINK_TOKENS_FIELD_NUMBER: _builtins.int
     WINDOW_TOKENS_FIELD_NUMBER: _builtins.int
     EOS_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     history_tokens: _builtins.int
     cached_tokens: _builtins.int
@@ -97,6 +102,8 @@ class SessionInfo(_message.Message):
     idle_seconds: _builtins.float
     sink_tokens: _builtins.int
     window_tokens: _builtins.int
+    adapter: _builtins.str
+    """Empty if it has no LoRA adapter."""
     @_builtins.property
     def eos_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
@@ -111,10 +118,11 @@ class SessionInfo(_message.Message):
         sink_tokens: _builtins.int = ...,
         window_tokens: _builtins.int = ...,
         eos_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        adapter: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_bytes", b"cached_bytes", "cached_tokens", b"cached_tokens", "dropped_tokens", b"dropped_tokens", "eos_token_ids", b"eos_token_ids", "history_tokens", b"history_tokens", "idle_seconds", b"idle_seconds", "session_id", b"session_id", "sink_tokens", b"sink_tokens", "window_tokens", b"window_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "cached_bytes", b"cached_bytes", "cached_tokens", b"cached_tokens", "dropped_tokens", b"dropped_tokens", "eos_token_ids", b"eos_token_ids", "history_tokens", b"history_tokens", "idle_seconds", b"idle_seconds", "session_id", b"session_id", "sink_tokens", b"sink_tokens", "window_tokens", b"window_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -5,7 +5,7 @@ import { call, curlCommand, streamChat, TIMEOUT_MS, Unreachable } from "./api.js
 import { Chat } from "./chat.js";
 import { copy } from "./clipboard.js";
 import { byId } from "./dom.js";
-import { buildRequest, showSettings, validateSettings } from "./settings.js";
+import { buildRequest, showAdapters, showSettings, validateSettings } from "./settings.js";
 import { keep, recall, withStorage } from "./storage.js";
 import { Strip } from "./strip.js";
 import { Turn } from "./turn.js";
@@ -71,7 +71,7 @@ async function send(example = null) {
   setInFlight(controller);
   try {
     for await (const chunk of streamChat(request, key(), controller.signal)) {
-      if (!turn.started && chunk.model !== byId("model").textContent) connect();
+      if (!turn.started && chunk.model !== (request.model ?? byId("model").textContent)) connect();
       turn.add(chunk);
     }
     byId("status").textContent = "Done";
@@ -87,6 +87,7 @@ async function send(example = null) {
 
 function explain(error) {
   report(error);
+  if (error.status === 404) connect(); // the adapter has been unloaded
   if (error.status !== 401) return;
   showSettings(true);
   byId("key").focus();
@@ -123,6 +124,7 @@ async function connect() {
     const { data } = await response.json();
     if (tried !== key()) return;
     byId("model").textContent = data[0].id;
+    showAdapters(data);
     if (problem instanceof Unreachable || problem?.status === 401) report(null);
   } catch (error) {
     if (tried === key()) byId("model").textContent = error.message;

@@ -10,6 +10,16 @@ const property = (field) => (field.type === "checkbox" ? "checked" : "value");
 
 export const showsMarkdown = () => form.elements.markdown.checked;
 
+/** Offers the adapters among the server's models. The choice stays for as long as it is served. */
+export function showAdapters(models) {
+  const menu = byId("adapter");
+  const names = models.filter((model) => model.parent).map((model) => model.id);
+  const chosen = recall("adapter");
+  menu.replaceChildren(new Option("None", ""), ...names.map((name) => new Option(name, name)));
+  menu.value = names.includes(chosen) ? chosen : "";
+  menu.closest("label").hidden = !names.length;
+}
+
 export function showSettings(open) {
   toggle.ariaExpanded = String(open);
   document.body.classList.toggle("settings-open", open);
@@ -27,6 +37,7 @@ export function buildRequest(conversation) {
   const { system, stop, logprobs } = form.elements;
   const preamble = system.value.trim() ? [{ role: "system", content: system.value }] : [];
   const request = { messages: [...preamble, ...conversation] };
+  if (byId("adapter").value) request.model = byId("adapter").value;
   for (const field of form.querySelectorAll("[type=number]:enabled")) {
     if (field.value !== "") request[field.name] = field.valueAsNumber;
   }
@@ -56,5 +67,6 @@ form.addEventListener("input", ({ target }) => {
   reconcile();
   keep("settings", Object.fromEntries(fields.map((field) => [field.name, field[property(field)]])));
 });
+byId("adapter").addEventListener("change", ({ target }) => keep("adapter", target.value));
 form.addEventListener("submit", (event) => event.preventDefault());
 toggle.addEventListener("click", () => showSettings(toggle.ariaExpanded !== "true"));

@@ -1,0 +1,53 @@
+"""vLLM's routes that load and unload LoRA adapters."""
+
+import logging
+
+from fastapi import APIRouter
+from fastapi.responses import PlainTextResponse
+
+from headrace.app.errors import ApiError
+from headrace.app.gateway.context import RequestContext
+from headrace.app.http.routing import JsonRoute, Metered, Schema
+from headrace.engine.errors import InvalidRequestError
+
+logger = logging.getLogger("headrace")
+router = APIRouter(route_class=JsonRoute)
+
+
+class UnloadAdapterRequest(Schema):
+    lora_name: str
+
+
+class LoadAdapterRequest(UnloadAdapterRequest):
+    lora_path: str
+    load_inplace: bool = False
+
+
+@router.post("/v1/load_lora_adapter", response_class=PlainTextResponse)
+async def load_lora_adapter(ctx: Metered, request: LoadAdapterRequest) -> str:
+    """Serve an adapter from within `--lora-dir`. With `load_inplace`, it may replace another."""
+    _check_allowed(ctx)
+    name = request.lora_name
+    if name in ctx.gateway.model_names:
+        raise InvalidRequestError(f"{name!r} is a name of the base model", "lora_name")
+    await ctx.gateway.engine.adapters.load(name, request.lora_path, replace=request.load_inplace)
+    return _report(ctx, name, "loaded")
+
+
+@router.post("/v1/unload_lora_adapter", response_class=PlainTextResponse)
+async def unload_lora_adapter(ctx: Metered, request: UnloadAdapterRequest) -> str:
+    """Forget an adapter's name. Requests and sessions that are using it go on."""
+    _check_allowed(ctx)
+    await ctx.gateway.engine.adapters.unload(request.lora_name)
+    return _report(ctx, request.lora_name, "unloaded")
+
+
+def _check_allowed(ctx: RequestContext) -> None:
+    if ctx.gateway.settings.lora_dir is None:
+        message = "Adapters can be loaded and unloaded only on a server started with --lora-dir."
+        raise ApiError(403, message, code="lora_updates_disabled")
+
+
+def _report(ctx: RequestContext, name: str, change: str) -> str:
+    logger.info(f"adapter {change}", extra={"fields": {"adapter": name, "key": ctx.tenant}})
+    return f"Success: LoRA adapter '{name}' {change}."

@@ -1,0 +1,106 @@
+"""What LoRA asks of start-up: a served adapter's base, the limits, and slots in the model."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+
+from headrace.engine.errors import AdapterError, StartupError
+from headrace.engine.models.base import Model
+from headrace.engine.models.hub import INDEX, WEIGHTS, Repository
+from headrace.engine.models.lora.files import AdapterFiles, holds_adapter, locate
+from headrace.engine.models.lora.targets import AdaptedLinears
+from headrace.engine.options import EngineOptions
+
+_USUAL_SLOTS, _USUAL_RANK = 8, 16
+_USUAL_TOKENS = 8192  # the largest default of max_num_batched_tokens
+
+
+@dataclass(frozen=True)
+class AdapterPlan:
+    """The adapters of a start. Their configs are read before the base, which may take minutes."""
+
+    options: EngineOptions  # with the base as `model`, and with LoRA's limits settled
+    named: dict[str, AdapterFiles] = field(default_factory=dict)
+    served: tuple[str, AdapterFiles] | None = None  # if `model` was an adapter: its name and files
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def slots(self) -> int:
+        return self.options.max_loras or 0 if self.options.enable_lora else 0
+
+
+def plan_adapters(options: EngineOptions, *, is_loaded: bool) -> AdapterPlan:
+    """`is_loaded`: the caller brings the model, so `options.model` is only a name."""
+    named = {}
+    for name, source in (options.lora_modules or {}).items():
+        with blaming_adapter(name):
+            named[name] = locate(Repository(str(source), cache=options.download_dir))
+    if options.lora_dir and not Path(options.lora_dir).is_dir():
+        raise StartupError(f"lora_dir {options.lora_dir} is not a folder")
+    plan, repository = AdapterPlan(options, named), _repository(options)
+    if not is_loaded and holds_adapter(repository):
+        with blaming_adapter(options.model):
+            plan = _with_base(plan, locate(repository))
+    files = [*named.values(), *([plan.served[1]] if plan.served else [])]
+    if not (files or options.enable_lora or options.lora_dir):
+        return plan
+    slots = min(len(files), _USUAL_SLOTS) if files and not options.lora_dir else _USUAL_SLOTS
+    rank = max([_USUAL_RANK, *(each.config.largest_rank for each in files)])
+    settled = replace(
+        plan.options,
+        enable_lora=True,
+        max_loras=options.max_loras or slots,
+        max_lora_rank=options.max_lora_rank or rank,
+    )
+    return replace(plan, options=settled)
+
+
+def add_slots(model: Model, options: EngineOptions) -> None:
+    """Before the cache is sized, so that it leaves them room."""
+    if not model.lora_targets:
+        raise StartupError(
+            f"LoRA adapters need a model on the tuned path, and {model.info.architecture} is not"
+        )
+    if model.info.passes > 1 and (options.loop_kv == "shared" or not model.info.output_cacheable):
+        raise StartupError("LoRA adapters cannot be used with early exit or a shared loop_kv")
+    slots, rank = options.max_loras or _USUAL_SLOTS, options.max_lora_rank or _USUAL_RANK
+    tokens = options.max_num_batched_tokens or max(_USUAL_TOKENS, options.max_num_seqs or 0)
+    try:
+        model.lora = AdaptedLinears(model.backend, model.lora_targets, slots, rank, tokens)
+    except (MemoryError, RuntimeError) as error:
+        message = f"not enough memory for {slots} adapters (max_loras) of rank {rank}"
+        raise StartupError(message) from error
+
+
+@contextmanager
+def blaming_adapter(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (AdapterError, StartupError) as error:
+        raise StartupError(f"the adapter {name} cannot be served: {error}") from error
+
+
+def _repository(options: EngineOptions) -> Repository:
+    return Repository(options.model, options.revision, options.download_dir)
+
+
+def _with_base(plan: AdapterPlan, files: AdapterFiles) -> AdapterPlan:
+    """As in transformers, weights beside the adapter outweigh the base that its config names."""
+    options, repository, folder = plan.options, _repository(plan.options), files.weights.parent
+    plan = replace(plan, served=(options.model, files))
+    has = partial(repository.fetch_missing, folder)
+    if has("config.json") and (has(INDEX) or has(WEIGHTS)):
+        warning = (
+            f"The adapter in {options.model} is applied to the weights beside it. "
+            "If it is already merged into them, remove its files."
+        )
+        return replace(plan, warnings=(warning,))
+    if not (base := files.config.base):
+        raise AdapterError("it names no base: serve the base, with --lora-modules NAME=FOLDER")
+    # A fine-tune often brings its own chat template.
+    if not options.tokenizer and has("tokenizer_config.json") and has("tokenizer.json"):
+        has("chat_template.jinja")
+        options = replace(options, tokenizer=str(folder), tokenizer_revision=None)
+    return replace(plan, options=replace(options, model=base, revision=files.config.base_revision))

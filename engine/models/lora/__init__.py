@@ -1,0 +1,1 @@
+"""LoRA adapters as PEFT saves them: finding, reading, and fitting them to a model."""

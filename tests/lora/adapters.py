@@ -1,0 +1,42 @@
+"""Random adapters that PEFT itself saves, and PEFT as their oracle."""
+
+import json
+import warnings
+from pathlib import Path
+
+import peft
+import torch
+import transformers
+
+from tests.models.checks import logprobs_of
+
+
+def load_base(folder):
+    auto = transformers.AutoModelForCausalLM
+    return auto.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+
+
+def save_adapter(base, folder, seed=0, strength=0.5, **config):
+    """`base` is a folder or a hub id. Returns the adapter's folder."""
+    config = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear"} | config
+    with warnings.catch_warnings(action="ignore"):
+        model = peft.get_peft_model(load_base(base), peft.LoraConfig(**config))
+        generator = torch.Generator().manual_seed(seed)
+        for name, weight in model.named_parameters():
+            if ".lora_" in name:
+                noise = torch.randn(weight.shape, generator=generator)
+                weight.data = noise * strength / weight.shape[-1] ** 0.5
+        model.save_pretrained(folder, save_embedding_layers=False)
+    return str(folder)
+
+
+def peft_oracle(base, adapter):
+    """`base` may be a model, which this changes."""
+    model = base if isinstance(base, torch.nn.Module) else load_base(base)
+    with warnings.catch_warnings(action="ignore"):
+        return logprobs_of(peft.PeftModel.from_pretrained(model, adapter).eval())
+
+
+def edit_adapter(folder, **changes):
+    path = Path(folder) / "adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
