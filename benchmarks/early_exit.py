@@ -8,7 +8,6 @@ show what leaving at some mean depth saves, and not how early a trained model wo
 
 import argparse
 import asyncio
-import json
 import random
 import statistics
 import tempfile
@@ -16,9 +15,8 @@ import time
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
-from tokenizers import Tokenizer, models
 
+from benchmarks.made_up import save_checkpoint
 from headrace.engine.backends.select import select_backend
 from headrace.engine.frontend.engine import Engine
 from headrace.engine.models.loader import load_model
@@ -42,7 +40,6 @@ def make_up_checkpoint(folder: Path, layers: int) -> None:
     torch.manual_seed(0)
     weights = {name: (torch.randn(n, k) / k**0.5).bfloat16() for name, (n, k) in shapes.items()}
     weights |= {name: torch.ones(HIDDEN) for name in norms}
-    save_file({f"{name}.weight": w for name, w in weights.items()}, folder / "model.safetensors")
     config = {
         "model_type": "ouro",
         "vocab_size": VOCABULARY,
@@ -51,9 +48,7 @@ def make_up_checkpoint(folder: Path, layers: int) -> None:
         "num_hidden_layers": layers,
         "num_attention_heads": HEADS,
     }
-    (folder / "config.json").write_text(json.dumps(config))
-    words = models.WordLevel({str(i): i for i in range(VOCABULARY)}, unk_token="0")
-    Tokenizer(words).save(str(folder / "tokenizer.json"))
+    save_checkpoint(folder, config, {f"{name}.weight": w for name, w in weights.items()})
 
 
 async def seconds_a_step(engine: Engine, sequences: int, tokens: int, seed: int) -> float:

@@ -7,16 +7,14 @@ Without --model it makes up a checkpoint in the shape of Qwen3.5-0.8B, but for a
 
 import argparse
 import asyncio
-import json
 import random
 import tempfile
 import time
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
-from tokenizers import Tokenizer, models
 
+from benchmarks.made_up import save_checkpoint
 from headrace.engine.backends.cpu.backend import CpuBackend
 from headrace.engine.frontend.engine import Engine
 from headrace.engine.params import SamplingParams
@@ -46,7 +44,6 @@ def make_up_checkpoint(folder: Path, layers: int) -> None:
             shapes |= {f"{at}.{kind}.{name}": (DELTA_HEADS,) for name in ("A_log", "dt_bias")}
     torch.manual_seed(0)
     weights = {f"model.{n}": (torch.randn(s) / s[-1] ** 0.5).bfloat16() for n, s in shapes.items()}
-    save_file(weights, folder / "model.safetensors")
     config = {
         "model_type": "qwen3_5_text",
         "vocab_size": VOCABULARY,
@@ -59,9 +56,7 @@ def make_up_checkpoint(folder: Path, layers: int) -> None:
         "tie_word_embeddings": True,
         "eos_token_id": END_OF_TURN,
     }
-    (folder / "config.json").write_text(json.dumps(config))
-    words = models.WordLevel({str(i): i for i in range(VOCABULARY)}, unk_token="0")
-    Tokenizer(words).save(str(folder / "tokenizer.json"))
+    save_checkpoint(folder, config, weights)
 
 
 async def ask(engine: Engine, name: str, prompt: list[int], tokens: int) -> tuple[float, list[int]]:

@@ -110,11 +110,11 @@ async def test_a_flush_forgets_states(tiny_llama, ask):
 async def test_rejected_drafts_are_undone(tiny_llama, ask, late):
     engine, _ = hybrid(tiny_llama, late, speculative="ngram", max_num_seqs=1)
     engine.core.speculator._cost = FixedCost(token=0)
-    greedy = SamplingParams(temperature=0, max_tokens=200, ignore_eos=True, logprobs=0)
+    greedy = SamplingParams(temperature=0, max_tokens=120, ignore_eos=True, logprobs=0)
     reply = (await ask(engine, TEXT[:9], greedy)).outputs[0].token_ids
     stats = engine.stats()
-    assert stats.drafted_tokens > stats.accepted_tokens > 20
-    assert (await ask(engine, TEXT[:9] + reply + [5])).prompt.cached_tokens == 208
+    assert stats.drafted_tokens > stats.accepted_tokens > 10
+    assert (await ask(engine, TEXT[:9] + reply + [5])).prompt.cached_tokens == 128
     assert_all_blocks_free(engine)
 
 

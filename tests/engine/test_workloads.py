@@ -4,6 +4,7 @@ import asyncio
 import random
 from collections import Counter
 from functools import cache, partial
+from itertools import product
 
 import pytest
 
@@ -82,8 +83,15 @@ def random_options(rng, seed):
     }
 
 
-@pytest.mark.parametrize("layer_windows", [(0,), (5, 0, 5), (7,), (RECURRENT, 0)], ids=str)
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize(
+    ("seed", "layer_windows"),
+    [
+        *product(range(12), [(0,), (5, 0, 5), (7,)]),
+        *product(range(4), [(RECURRENT, 0)]),
+        *(pytest.param(seed, (RECURRENT, 5, 0), marks=pytest.mark.slow) for seed in range(4, 16)),
+    ],
+    ids=str,
+)
 async def test_random_workload(tiny_llama, seed, layer_windows):
     rng, info = random.Random(seed), {"layer_windows": layer_windows}
     engine, model = ledger_engine(tiny_llama, seed % 2 == 1, info, **random_options(rng, seed))

@@ -70,9 +70,9 @@ CASES = {
     "deepseek_v3": LATENT | GROUPED | EXPERTS | {"v_head_dim": 12, "num_key_value_heads": 4},
     "qwen4_text": DELTA | INDEXER,
     "inkling2_loop_text": INKLING,  # Inkling-2-Mini
+    "qwen3_5_text": DELTA | {"linear_conv_kernel_dim": 3},  # which the tuned kernels do not take
 }
 MORE_CASES = {
-    "qwen3_5_text": DELTA | {"linear_conv_kernel_dim": 3},  # which the tuned kernels do not take
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 4},
     "bamba": {"attn_layer_indices": [1], "mamba_n_heads": 8, "mamba_chunk_size": 16},
     "rwkv": PLAIN | {"max_position_embeddings": ..., "context_length": 128},  # a cache of lists
@@ -118,7 +118,7 @@ def test_on_each_backend(hybrid, backend):
 
 
 def test_bfloat16_weights(tmp_path):
-    model = save_model(tmp_path, "qwen3_5_text", **DELTA)
+    model = save_model(tmp_path, "qwen3_5_text", **CASES["qwen3_5_text"])
     model.bfloat16().save_pretrained(tmp_path)
     model = type(model).from_pretrained(tmp_path, dtype=torch.float32)
     with start(tmp_path, dtype="bfloat16") as engine:
