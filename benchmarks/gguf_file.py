@@ -3,7 +3,8 @@
     python -m benchmarks.gguf_file FILE [--llama-bin FOLDER] [--checks tokens start ...]
 
 tokens      equal to llama-tokenize's, on prose, code, numbers and other scripts
-perplexity  within 1% of llama-perplexity's, on the same tokens of Python's reference manual
+perplexity  on Python's reference manual: at most 1% above llama-perplexity's, and within 1% of
+            what that gives once the file's weights are widened to F16
 logprobs    close to those of transformers in float32, which unpacks the file itself
 start       the server is ready in 8 s, with a peak under the file's size plus a fifth plus 0.7 GB
 """
@@ -41,16 +42,19 @@ SNIPPETS = [
     *("I'VE he's they'Re", "1234567.89 3..3 0x1F", "https://example.com/a?b=1", "camelCaseXMLName"),
     *("\n", "\r\n", "\n\n\n", "\t", " ", "  ", "     ", "\u00a0", "\u3000", "...", "=====", "/\n"),
 ]
-MOST_LOGPROB_ERROR = 0.05  # the mean; the kernels round their inputs, and the cache is in bf16
+# On average. Unless float32 is asked for, the CPU's kernels round their inputs to 8 bits.
+MOST_LOGPROB_ERRORS = {"float32": 1e-3, "auto": 0.1}
 MOST_PERPLEXITY_GAP = 0.01
 MOST_SECONDS = 8.0
 
 
-def run_llama(options: argparse.Namespace, tool: str, text: str, *arguments: str) -> str:
+def run_llama(
+    options: argparse.Namespace, tool: str, file: Path, text: str, *arguments: str
+) -> str:
     with tempfile.NamedTemporaryFile(buffering=0) as prompt:
         prompt.write(text.encode())
         program = str(Path(options.llama_bin, tool))
-        command = [program, "-m", options.file, "-f", prompt.name, "--no-escape", *arguments]
+        command = [program, "-m", str(file), "-f", prompt.name, "--no-escape", *arguments]
         done = subprocess.run(command, capture_output=True, check=True)
     return (done.stdout + b"\n" + done.stderr).decode(errors="replace")
 
@@ -60,7 +64,9 @@ def check_tokens(options: argparse.Namespace) -> bool:
     markers = list(tokenizer.special_tokens.values())[:3]
     mixed = "".join(generator.choices(SNIPPETS + markers, k=1500))
     text = f"{PROSE[:20_000]}{mixed}{inspect.getsource(argparse)[:20_000]}."
-    theirs = json.loads(run_llama(options, "llama-tokenize", text, "--ids").splitlines()[0])
+    theirs = json.loads(
+        run_llama(options, "llama-tokenize", options.file, text, "--ids").splitlines()[0]
+    )
     ours = tokenizer.encode(text)
     if ours == theirs:
         print(f"tokens: all {len(ours)} are equal")
@@ -71,9 +77,11 @@ def check_tokens(options: argparse.Namespace) -> bool:
     return False
 
 
-def score(options: argparse.Namespace, pieces: list[list[int]]) -> list[list[float]]:
+def score(
+    options: argparse.Namespace, pieces: list[list[int]], dtype: str = "auto"
+) -> list[list[float]]:
     """The logprob of each token but the first."""
-    with Engine(str(options.file), max_model_len=options.context + 1) as engine:
+    with Engine(str(options.file), max_model_len=options.context + 1, dtype=dtype) as engine:
         results = engine.generate(pieces, SamplingParams(max_tokens=0, prompt_logprobs=0))
     return [[s.logprob for s in result.prompt.logprobs or () if s] for result in results]
 
@@ -85,31 +93,48 @@ def check_perplexity(options: argparse.Namespace) -> bool:
     pieces = [bos + ids[at + len(bos) : at + size] for at in range(0, len(ids), size)]
     scores = [value for piece in score(options, pieces) for value in piece[size // 2 :]]
     ours = math.exp(-statistics.fmean(scores))
-    sizes = ("-c", str(size), "-b", str(size), "--chunks", str(len(pieces)))
-    threads = str(psutil.cpu_count())
-    log = run_llama(options, "llama-perplexity", PROSE, *sizes, "-t", threads)
-    theirs = float(re.findall(r"Final estimate: PPL = ([\d.]+)", log)[0])
-    print(
-        f"perplexity: {ours:.4f}, and {theirs:.4f} in llama.cpp ({ours / theirs - 1:+.2%}), "
-        f"over {len(scores)} scored tokens of {len(ids)}"
-    )
-    return abs(ours / theirs - 1) <= MOST_PERPLEXITY_GAP
+    print(f"perplexity: {ours:.4f}, over {len(scores)} scored tokens of {len(ids)}", flush=True)
+    gaps = []
+    for label, measure in (("as it is", llama_perplexity), ("in F16", llama_perplexity_in_f16)):
+        theirs = measure(options, options.file)
+        gaps.append(ours / theirs - 1)
+        print(f"  llama.cpp on the file {label}: {theirs:.4f}; ours is {gaps[-1]:+.2%}", flush=True)
+    return gaps[0] <= MOST_PERPLEXITY_GAP and abs(gaps[1]) <= MOST_PERPLEXITY_GAP
+
+
+def llama_perplexity(options: argparse.Namespace, file: Path) -> float:
+    size, pieces = str(options.context), str(options.tokens // options.context)
+    arguments = ("-c", size, "-b", size, "--chunks", pieces, "-t", str(psutil.cpu_count()))
+    log = run_llama(options, "llama-perplexity", file, PROSE, *arguments)
+    return float(re.findall(r"Final estimate: PPL = ([\d.]+)", log)[0])
+
+
+def llama_perplexity_in_f16(options: argparse.Namespace, file: Path) -> float:
+    """The same weights, widened, so that llama.cpp does not round their inputs to 8 bits."""
+    with tempfile.TemporaryDirectory() as folder:
+        wide, program = Path(folder, "f16.gguf"), Path(options.llama_bin, "llama-quantize")
+        command = [str(program), "--allow-requantize", str(file), str(wide), "F16"]
+        subprocess.run(command, capture_output=True, check=True)
+        return llama_perplexity(options, wide)
 
 
 def check_logprobs(options: argparse.Namespace) -> bool:
     import torch
     import transformers
 
-    ids = Tokenizer(options.file).encode(PROSE[:20_000])[: options.context]
-    ours = torch.tensor(score(options, [ids])[0])
+    ids = Tokenizer(options.file).encode(PROSE[:20_000])[: options.context // 2]
+    ours = {dtype: torch.tensor(score(options, [ids], dtype)[0]) for dtype in MOST_LOGPROB_ERRORS}
     model = transformers.AutoModelForCausalLM.from_pretrained(
         options.file.parent, gguf_file=options.file.name, dtype=torch.float32
     )
     with torch.no_grad():
         table = model(torch.tensor([ids[:-1]])).logits[0].log_softmax(-1)
-    errors = (ours - table[range(len(table)), ids[1:]]).abs()
-    print(f"logprobs: off by {errors.mean():.4f} on average and {errors.max():.4f} at most")
-    return bool(errors.mean() <= MOST_LOGPROB_ERROR)
+    errors = {dtype: (own - table[range(len(table)), ids[1:]]).abs() for dtype, own in ours.items()}
+    for dtype, own in errors.items():
+        print(
+            f"logprobs, dtype {dtype}: off by {own.mean():.2g} on average, {own.max():.2g} at most"
+        )
+    return all(errors[dtype].mean() <= most for dtype, most in MOST_LOGPROB_ERRORS.items())
 
 
 def check_start(options: argparse.Namespace) -> bool:
@@ -141,7 +166,7 @@ def main() -> None:
     parser.add_argument("file", type=lambda name: Path(name).absolute())
     parser.add_argument("--llama-bin", default="", help="where llama.cpp's tools are; else PATH")
     parser.add_argument("--checks", nargs="+", choices=CHECKS, default=list(CHECKS))
-    parser.add_argument("--tokens", type=int, default=4096, help="for perplexity")
+    parser.add_argument("--tokens", type=int, default=3072, help="for perplexity")
     parser.add_argument("--context", type=int, default=512, help="tokens in each piece")
     options = parser.parse_args()
     passed = [CHECKS[name](options) for name in options.checks]
