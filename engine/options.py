@@ -27,7 +27,7 @@ _SHORTEST_SECRET = 16  # characters; anyone who sees a ticket can try guesses ag
 class EngineOptions:
     """None means: chosen from the model and the device. See docs/configuration.md."""
 
-    model: str = setting(DEFAULT_MODEL, "Server", "A Hugging Face hub id, or a folder.")
+    model: str = setting(DEFAULT_MODEL, "Server", "A Hugging Face hub id, a folder or a GGUF file.")
     revision: str | None = setting(None, "Server", "The model's branch, tag or commit on the hub.")
     tokenizer: str | None = setting(None, "Server", "Take the tokenizer from this id or folder.")
     tokenizer_revision: str | None = setting(None, "Server", "As --revision, for the tokenizer.")
