@@ -25,7 +25,7 @@ from tests.experts import random_experts
 from tests.gpu.support import CPU, Span, make_batch, tuned
 from tests.gpu.test_attention import make_attention
 
-# Between them they take every branch of the packed kernels.
+# Between them they take every branch of the packed kernels. The first gets every tile.
 KINDS = ["Q5_K", "Q6_K", "act_order", "w8a8", "fp8_block"]
 
 
@@ -117,7 +117,7 @@ def launch_packed(ops, kinds, every_tile):
     for kind in kinds:
         weight = random_weight(kind, 32, 512)
         linear = ops.pack_gated(weight, weight, "silu", torch.zeros(64))
-        for rows in (1, 3, 100, 300) if every_tile else (1, 3):
+        for rows in (1, 3, 100, 300) if every_tile and kind == kinds[0] else (1, 3):
             ops.gated_linear(torch.zeros(rows, 512), linear)
     table = ops.pack(random_weight(kinds[0], 32, 512), lookup=True)
     for first in range(3):

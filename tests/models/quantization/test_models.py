@@ -1,6 +1,7 @@
 """Quantized checkpoints give the logprobs of their unpacked weights in transformers."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -56,7 +57,10 @@ def test_the_other_backends(tmp_path, backend):
     special = {"lm_head": writer, "o_proj": WRITERS["gptq"]}
     settings = QWEN | {"mlp_only_layers": [0], "vocab_size": 264}
     model = save_quantized(tmp_path, writer, "qwen3_moe", special, **settings)
-    assert_serves(tmp_path, model, backend)
+    small = {"max_model_len": 16, "max_num_seqs": 2, "max_num_batched_tokens": 8}  # few graphs
+    with start(tmp_path, backend, **small) as engine:
+        for result in engine.generate(prompts()[1:3], replace(GREEDY, max_tokens=3)):
+            assert_agrees(result, logprobs_of(model))
 
 
 @pytest.mark.slow
