@@ -23,6 +23,17 @@ SHORT = {
 }
 
 _QUANTIZATIONS = get_args(get_args(get_type_hints(EngineOptions)["quantization"])[0])
+# vLLM's names for the formats that a checkpoint's own files name.
+_STORED_FORMATS = (
+    "awq",
+    "awq_marlin",
+    "compressed-tensors",
+    "gguf",
+    "gptq",
+    "gptq_marlin",
+    "moe_wna16",
+    "mxfp4",
+)
 _OWN_KERNELS = "the engine chooses its own kernels"
 _CHUNKED = "prompts always run in chunks, which --max-stall bounds"
 _FROM_FILES = "the model's files decide whether it generates or embeds"
@@ -92,7 +103,7 @@ _ONLY = {
     "--data-parallel-size": (("1",), "start a server for each replica, behind a router"),
     "--cpu-offload-gb": (("0", "0.0"), "the weights must fit on the device"),
     "--kv-offloading-backend": (("native",), "use native, or --kv-cache-dir for a disk"),
-    "--load-format": (("auto", "safetensors"), _TRANSFORMERS),
+    "--load-format": (("auto", "safetensors", "gguf"), "use safetensors or a GGUF file"),
     "--config-format": (("auto", "hf"), _TRANSFORMERS),
     "--tokenizer-mode": (("auto", "hf", "slow"), "use a tokenizer.json, with --tokenizer"),
     "--task": (("auto", "generate", "embed", "embedding", "score"), _FROM_FILES),
@@ -197,6 +208,8 @@ def most_values(flag: str) -> float:
 
 def translate(flag: str, values: list[str], *, is_ours: bool) -> tuple[Flags, str | None]:
     """Our flags that do the same, and a note if there is cause for one."""
+    if flag == "--quantization" and values and values[0] in _STORED_FORMATS:
+        return {}, f"{flag} {values[0]} has no effect: a checkpoint's files say how it is quantized"
     if is_ours:
         return _respell(flag, values), None
     if reason := _NOTED_SWITCHES.get(flag) or _NOTED.get(flag):
@@ -230,7 +243,7 @@ def _respell(flag: str, values: list[str]) -> Flags:
         case "--quantization", ["None" | "none"]:
             return {}
         case "--quantization", [method] if method not in _QUANTIZATIONS:
-            advice = f"use unquantized weights, with {' or '.join(_QUANTIZATIONS)} to shrink them"
+            advice = f"use {' or '.join(_QUANTIZATIONS)}, or a checkpoint in AWQ, GPTQ, FP8 or GGUF"
             raise _lacking(f"{flag} {method}", advice)
         case "--kv-cache-dtype", ["fp8_e4m3"]:
             return {flag: ["fp8"]}

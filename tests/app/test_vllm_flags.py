@@ -77,6 +77,12 @@ def test_what_a_line_means(run, line, expected):
     assert (result.output, result.settings) == ("", Settings(model="m", **expected))
 
 
+def test_a_checkpoints_own_format_is_accepted_with_a_note(run):
+    result = run("m -q awq_marlin --load-format gguf")
+    assert result.settings == Settings(model="m")
+    assert "--quantization awq_marlin has no effect" in result.stderr
+
+
 def test_remote_code_is_accepted_with_a_note(run):
     result = run("--trust-remote-code m")
     assert result.settings == Settings(model="m")
@@ -91,7 +97,7 @@ def test_remote_code_is_accepted_with_a_note(run):
     [
         ("-pp 4", 1, "--pipeline-parallel-size 4 is not supported: use --tensor-parallel-size"),
         ("--logits-processors a b -pp 2", 1, "--logits-processors .* --pipeline-parallel"),
-        ("--quantization awq", 1, "awq is not supported: use unquantized weights"),
+        ("--quantization bitsandbytes", 1, "bitsandbytes is not supported: use int8 or fp8"),
         ("--kv-cache-dtype fp8_e5m2", 1, "use fp8"),
         ("--api-key sk-one sk-two", 1, "a file for --keys"),
         ("--hf-token sk-one", 1, "set HF_TOKEN"),

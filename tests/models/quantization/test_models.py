@@ -202,3 +202,16 @@ def test_what_transformers_modules_widen(tmp_path, monkeypatch, model_type, sett
     monkeypatch.setattr(stand_ins, "available_memory", lambda: 1000)
     with pytest.raises(StartupError, match="widens its quantized weights"):
         load(tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["awq", "gptq-act-order", "fp8-block"])
+def test_an_adapter_of_the_original_model(tmp_path, name):
+    from tests.lora.adapters import peft_oracle, save_adapter  # importing PEFT takes seconds
+
+    model = save_quantized(tmp_path / "quantized", WRITERS[name])
+    model.save_pretrained(tmp_path / "plain")
+    adapter = save_adapter(tmp_path / "plain", tmp_path / "adapter")
+    with start(tmp_path / "quantized", lora_modules={"own": adapter}) as engine:
+        (result,) = engine.generate(prompts()[:1], replace(GREEDY, adapter="own"))
+    assert_agrees(result, peft_oracle(model, adapter))
