@@ -34,8 +34,14 @@ OURS = "Headrace"
 BEGIN, END = "<!-- compare:begin -->", "<!-- compare:end -->"
 COLOURS = ("#0b72c4", "#cf5f08", "#0d8a6a", "#9a4bc9", "#c93670", "#77701a")
 
-GREEDY = {"temperature": 0}
-SAMPLED = {"temperature": 0.8, "top_p": 0.95, "top_k": 0, "min_p": 0, "logprobs": 5}
+GREEDY: dict[str, float] = {"temperature": 0}
+SAMPLED: dict[str, float] = {
+    "temperature": 0.8,
+    "top_p": 0.95,
+    "top_k": 0,
+    "min_p": 0,
+    "logprobs": 5,
+}
 WORKLOADS = {  # clients, requests, shared prefix, own prompt, output, sampling
     "single": (1, 3, 0, 128, 128, GREEDY),
     "batch": (16, 32, 0, 128, 128, GREEDY),

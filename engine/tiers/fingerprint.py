@@ -1,10 +1,8 @@
 """A hash of all that a block's bytes depend on, other than what its own digest covers."""
 
-import glob
 import hashlib
 import importlib.util
 import json
-import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
@@ -16,7 +14,8 @@ from xxhash import xxh3_128
 from headrace.engine import options as options_module
 from headrace.engine.backends.base import Backend
 from headrace.engine.cache.layout import CacheLayout
-from headrace.engine.models.hub import weight_files
+from headrace.engine.models.gguf.naming import splits_of
+from headrace.engine.models.hub import QUANTIZER_FILES, weight_files
 from headrace.engine.options import EngineOptions
 
 # Every other option counts, so a new one is safe until it is listed here.
@@ -35,7 +34,6 @@ _WITHOUT_EFFECT = {
 }
 _CODE = ("backends", "cache", "models", "worker")  # the engine's folders that shape a block
 _LIBRARIES = ("torch", "triton", "transformers")
-_SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 _READERS = 8
 
 
@@ -61,11 +59,9 @@ def fingerprint(
 
 def _model_files(model: Path) -> list[Path]:
     if model.is_dir():
-        settings = sorted([*model.glob("config.json"), *model.glob("*quant*config.json")])
-        return settings + [model / name for name in weight_files(model)]
-    if split := _SPLIT.fullmatch(model.name):
-        return sorted(model.parent.glob(f"{glob.escape(split[1])}-*-of-{split[2]}.gguf"))
-    return [model]
+        names = ("config.json", *QUANTIZER_FILES.values(), *weight_files(model))
+        return [model / name for name in names if (model / name).exists()]
+    return [model.with_name(name) for name in splits_of(model.name)]  # a GGUF file
 
 
 def _code_files() -> list[Path]:

@@ -2,6 +2,7 @@
 
 import re
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
 import httpx
 import pytest
@@ -10,6 +11,7 @@ from gguf import GGMLQuantizationType as Type
 from headrace.engine.inputs import Caller, Prompt
 from tests.app.live import wait_until
 from tests.batches.processes import headrace
+from tests.lora.adapters import save_adapter
 from tests.models.checks import GEMMA, GREEDY, random_ids, refusal, save_model, start
 from tests.models.gguf_files import convert
 from tests.models.ouro import save_ouro
@@ -77,6 +79,22 @@ def test_every_split_of_a_gguf_file_is_in_the_fingerprint(tmp_path):
     data[-100] ^= 1
     last.write_bytes(data)
     assert cached_tokens() == 0
+
+
+async def test_an_adapters_blocks_go_by_its_contents(tiny_llama, tmp_path):
+    first, second = (save_adapter(tiny_llama, tmp_path / f"{seed}", seed) for seed in (1, 2))
+
+    async def run(name, **adapters):
+        options = {"kv_cache_dir": tmp_path / "kv", "lora_modules": adapters or None}
+        with start_eager(tiny_llama, **options) as engine:
+            result = await ask(engine, random_ids(70), params=replace(GREEDY, adapter=name))
+        return result.prompt.cached_tokens, answer(result)
+
+    (_, base), (cached, adapted) = await run(None), await run("a", a=first)
+    assert cached == 0
+    assert await run("renamed", other=second, renamed=first) == (64, adapted)
+    assert (await run("a", a=second))[0] == 0
+    assert await run(None, a=first) == (64, base)
 
 
 def test_a_model_without_a_prefix_cache_is_refused(tmp_path):

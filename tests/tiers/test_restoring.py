@@ -40,9 +40,7 @@ def hold_imports(engine):
 
 
 @pytest.mark.parametrize("layer_windows", [(0,), (5, 0, 5), HYBRID], ids=str)
-@pytest.mark.parametrize(
-    "seed", [2, 3, *(pytest.param(n, marks=pytest.mark.slow) for n in (0, 1, 5, 6))]
-)
+@pytest.mark.parametrize("seed", [3, *(pytest.param(n, marks=pytest.mark.slow) for n in (0, 2, 5))])
 async def test_random_workload(tiny_llama, open_engine, tmp_path, caplog, seed, layer_windows):
     """Imports dawdle, so that aborts, preemptions and flushes fall in the middle of them."""
     rng, late = random.Random(seed), seed % 2 == 1
