@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from headrace.engine.backends.reference import QuantizedLinear
@@ -31,11 +32,13 @@ from tests.models.quantization.writers import (
     save_preset,
     save_quantized,
 )
+from tests.models.test_embeddings import PLAIN, assert_pools, unit_mean
 from tests.models.test_families import DELTA
+from tests.models.test_own_cache import CASES as OWN_CACHE
 
 MIXTRAL = {"num_local_experts": 3, "num_experts_per_tok": 2}
 QWEN = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-QUICK = ("awq", "gptq-act-order", "fp8-block", "ct-fp8-channel", "ct-w8a8", "ct-w4a16")
+QUICK = ("awq", "gptq-act-order", "fp8-block", "ct-w8a8")
 
 
 def assert_serves(folder, model, backend="cpu", **options):
@@ -142,6 +145,7 @@ def test_stacked_experts_in_fp8(tmp_path, inputs_first):
     assert_serves(tmp_path, model)
 
 
+@pytest.mark.slow
 def test_a_modules_tensors_in_different_shards_on_the_hub(hub, folder):
     model = save_quantized(folder, WRITERS["gptq"])
     tensors = load_file(folder / "model.safetensors")
@@ -168,6 +172,7 @@ def test_a_weight_that_does_not_fit_the_model(tmp_path):
     assert "gate_proj.weight has the shape [96, 64], but config.json implies" in refusal(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_draft_with_a_quantized_head_of_another_size(tmp_path, tiny_llama):
     writer = WRITERS["ct-w8a8"]
     save_quantized(tmp_path, writer, special={"lm_head": writer}, vocab_size=264)
@@ -215,3 +220,31 @@ def test_an_adapter_of_the_original_model(tmp_path, name):
     with start(tmp_path / "quantized", lora_modules={"own": adapter}) as engine:
         (result,) = engine.generate(prompts()[:1], replace(GREEDY, adapter="own"))
     assert_agrees(result, peft_oracle(model, adapter))
+
+
+@pytest.mark.slow
+async def test_an_encoder(tmp_path):
+    writer = replace(WRITERS["ct-w8a8"], skip=("embeddings",))
+    model = save_quantized(tmp_path, writer, "bert", auto=transformers.AutoModel, **PLAIN)
+    assert isinstance(load(tmp_path)._model.encoder.layer[0].output.dense.packed, QuantizedLinear)
+    await assert_pools(start(tmp_path), model, unit_mean)
+
+
+@pytest.mark.slow
+def test_deepseek_v3_in_block_fp8(tmp_path):
+    model = save_quantized(tmp_path, block_fp8(), "deepseek_v3", **OWN_CACHE["deepseek_v3"])
+    assert_serves(tmp_path, model)
+
+
+@pytest.mark.slow
+def test_gpt_2s_transposed_layers_are_refused(tmp_path):
+    save_model(tmp_path, "gpt2")
+
+    def quantize(tensors):
+        for name in [name for name in tensors if ".c_" in name and name.endswith("weight")]:
+            parts, _ = WRITERS["gptq"].write(*tensors.pop(name).T.shape, torch.Generator())
+            tensors |= {name.replace("weight", part): tensor for part, tensor in parts.items()}
+
+    edit_tensors(tmp_path, quantize)
+    edit_config(tmp_path, quantization_config=WRITERS["gptq"].config)
+    assert "has the shape [192, 64], but config.json implies [64, 192]" in refusal(tmp_path)
