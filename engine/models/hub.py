@@ -83,9 +83,11 @@ class Repository:
                 self._fetch_tokenizer(folder := self._first("tokenizer_config.json"))
             return folder
 
-    def has_cached(self, name: str) -> bool:
+    def known_to_have(self, name: str) -> bool | None:
+        """Whether the model has such a file, as far as the cache knows. None if it does not."""
         with self._explaining(name):
-            return self._cached(name) is not None
+            found = try_to_load_from_cache(self.name, name, self.cache, self.revision)
+        return None if found is None else isinstance(found, str)
 
     def locate_file(self, name: str) -> Path:
         """The folder, which from the hub may have only this file yet."""

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import shutil
+from contextlib import contextmanager
 
 import peft
 import pytest
@@ -10,7 +11,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from headrace.engine.errors import AdapterError
+from headrace.engine.models.hub import Repository
 from headrace.engine.models.lora.config import _HONOURED, _NO_SAY, AdapterConfig
+from headrace.engine.models.lora.files import holds_adapter
 from tests.lora.adapters import edit_adapter, peft_oracle
 from tests.models.checks import GREEDY, assert_agrees, random_ids, refusal, save_model, start
 from tests.models.mock_hub import mock_hub
@@ -160,14 +163,31 @@ def test_an_adapter_beside_its_base_is_applied(tiny_llama, adapter):
     assert not start(adapter).adapters.slots
 
 
-def test_an_adapter_from_the_hub_is_fetched_once(tiny_llama, adapter, tmp_path, monkeypatch):
+@pytest.fixture
+def hub_at(monkeypatch):
+    @contextmanager
+    def serve(folder):
+        with mock_hub(folder) as hub:
+            template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+            monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", template)
+            monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", hub.url)
+            yield hub
+
+    return serve
+
+
+def test_an_adapter_from_the_hub_is_fetched_once(tiny_llama, adapter, tmp_path, hub_at):
     oracle, cache = peft_oracle(tiny_llama, adapter), {"download_dir": tmp_path / "cache"}
-    with mock_hub(adapter) as hub:
-        template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", hub.url)
+    with hub_at(adapter) as hub:
         assert_serves(start("owner/model", **cache), oracle)
         hub.asked.clear()
         engine = start("owner/model", lora_modules={"a": "owner/model"}, **cache)
         assert engine.adapters.loaded["a"].source == "owner/model"
         assert hub.asked == []
+
+
+def test_the_hub_is_asked_only_once_whether_a_model_is_an_adapter(tmp_path, hub_at):
+    with hub_at(tmp_path) as hub:
+        for name in ("owner/model", "owner/model", "model.gguf"):
+            assert not holds_adapter(Repository(name, cache=tmp_path / "cache"))
+        assert hub.asked == ["adapter_config.json"]

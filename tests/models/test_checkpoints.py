@@ -80,7 +80,7 @@ def test_a_repository_in_another_format(hub, folder):
 def test_a_scheme_that_we_lack_is_refused_before_its_weights_are_fetched(hub, folder):
     edit_config(folder, quantization_config={"quant_method": "hqq"})
     assert "quantized with hqq" in refusal("owner/model")
-    assert set(hub.asked) == {"config.json"}
+    assert set(hub.asked) == {"adapter_config.json", "config.json"}
 
 
 @pytest.mark.parametrize(

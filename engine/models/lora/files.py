@@ -44,8 +44,11 @@ def holds_adapter(repository: Repository) -> bool:
         folder = Path(repository.name)
         has_weights = any((folder / name).exists() for name in (WEIGHTS, PICKLE))
         return (folder / CONFIG).exists() and (has_weights or not (folder / "config.json").exists())
+    if repository.name.lower().endswith(".gguf") or Path(repository.name).is_file():
+        return False
     with suppress(StartupError):  # whatever is wrong with the name, loading the model will say it
-        if repository.has_cached(CONFIG) or not repository.has_cached("config.json"):
+        known = repository.known_to_have(CONFIG)
+        if known or (known is None and not repository.known_to_have("config.json")):
             folder = repository.locate_file(CONFIG)
             is_alone = not repository.fetch_missing(folder, "config.json")
             return is_alone or repository.fetch_missing(folder, WEIGHTS)
