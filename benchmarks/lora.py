@@ -15,6 +15,7 @@ import statistics
 import tempfile
 import time
 from pathlib import Path
+from typing import cast
 
 import httpx
 import torch
@@ -55,7 +56,7 @@ async def run_round(url: str, models: list[str], vocabulary: int) -> float:
                 "ignore_eos": True,
                 "stream": True,
                 "stream_options": {"include_usage": True},
-                **sampling,
+                **cast(dict[str, object], sampling),
             }
             reply = (await http.post("/v1/completions", json=body)).raise_for_status()
             last = json.loads(reply.text.split("data: ")[-2])
@@ -78,6 +79,7 @@ def main() -> None:
     args = parser.parse_intermixed_args()
 
     checkpoint = Checkpoint(EngineOptions(model=args.model))
+    vocabulary = checkpoint.text_config["vocab_size"]
     names = [f"adapter-{index}" for index in range(args.adapters)]
     mixes = {"base": [args.model], "adapters": names}
     speeds: dict[str, list[float]] = {mix: [] for mix in mixes}
@@ -86,14 +88,10 @@ def main() -> None:
             save_adapter(Path(folder, name), checkpoint, args.rank)
         modules = [f"{name}={Path(folder, name)}" for name in names]
         with own_server([args.model, *args.flags, "--lora-modules", *modules]) as url:
-            for name in (args.model, *names):  # into their slots
-                body = {"model": name, "prompt": "Hello", "max_tokens": 1}
-                httpx.post(f"{url}/v1/completions", json=body, trust_env=False).raise_for_status()
+            asyncio.run(run_round(url, names, vocabulary))  # to warm up
             for index in range(args.rounds):
                 for mix in sorted(mixes, reverse=index % 2 == 1):
-                    speed = asyncio.run(
-                        run_round(url, mixes[mix], checkpoint.text_config["vocab_size"])
-                    )
+                    speed = asyncio.run(run_round(url, mixes[mix], vocabulary))
                     speeds[mix].append(speed)
                     print(f"round {index + 1}, {mix}: {speed:.0f} tokens/s", flush=True)
     base, adapted = (statistics.median(each) for each in speeds.values())

@@ -1,11 +1,14 @@
 """Adapters on every instruction set, against the reference and bit for bit against themselves."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 
 from headrace.engine.backends.lora import LowRank
 from tests.backends.cpu_cases import SCHEMES, assert_close, backends, every_isa
+from tests.backends.quantized_cases import KINDS, random_weight
 from tests.lora.products import AdaptedLinears, assert_rows_are_independent, mixed_rows
 
 
@@ -26,6 +29,15 @@ def test_adapters_match_the_reference_and_no_row_depends_on_another(isa, scheme,
 def test_rows_in_several_blocks_keep_their_bits(isa):
     linears = AdaptedLinears(backends(isa, "bfloat16")[0], inputs=2100)
     assert_rows_are_independent(linears, *mixed_rows(200, inputs=2100))
+
+
+@every_isa
+@pytest.mark.parametrize("kind", KINDS)
+def test_adapters_over_quantized_weights(isa, kind):
+    weight, (x, slots) = partial(random_weight, kind), mixed_rows(30, inputs=256)
+    ours, theirs = (AdaptedLinears(ops, 256, weight=weight) for ops in backends(isa, "bfloat16"))
+    assert_close(ours(x, slots), theirs(x, slots), ours.ops, tolerance=0.02)
+    assert_rows_are_independent(ours, x, slots)
 
 
 def test_shapes_and_slots_are_checked():

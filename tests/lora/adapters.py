@@ -31,10 +31,8 @@ def save_adapter(base, folder, seed=0, strength=0.5, **config):
 
 
 def peft_oracle(base, adapter):
-    """`base` may be a model, which this changes."""
-    model = base if isinstance(base, torch.nn.Module) else load_base(base)
     with warnings.catch_warnings(action="ignore"):
-        return logprobs_of(peft.PeftModel.from_pretrained(model, adapter).eval())
+        return logprobs_of(peft.PeftModel.from_pretrained(load_base(base), adapter).eval())
 
 
 def edit_adapter(folder, **changes):

@@ -1,6 +1,7 @@
 """Adapters give PEFT's logprobs, and the same bits whatever else is in the batch."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -18,6 +19,8 @@ from tests.models.checks import (
     save_model,
     start,
 )
+from tests.models.test_families import DELTA
+from tests.models.test_gemma4 import save_gemma4
 from tests.tiny import SMOL
 
 
@@ -54,7 +57,7 @@ def test_a_mixed_batch_matches_peft(tiny_llama, adapters, oracles, backend):
     [
         {"dtype": "bfloat16"},
         {"quantization": "int8", "max_loras": 1},
-        {"speculative": "ngram", "max_loras": 2, "kv_cache_tokens": 160},
+        pytest.param({"speculative": "ngram", "kv_cache_tokens": 160}, marks=pytest.mark.slow),
     ],
     ids=str,
 )
@@ -109,8 +112,8 @@ def test_weights_that_the_config_leaves_out_are_not_used(tiny_llama, adapter, ch
     assert_like_peft(tiny_llama, adapter)
 
 
-def assert_like_peft(base, adapter, model=None, **options):
-    oracle = peft_oracle(model or base, adapter)
+def assert_like_peft(base, adapter, **options):
+    oracle = peft_oracle(base, adapter)
     with start(base, lora_modules={"a": adapter}, **options) as engine:
         results = generate(engine, [(prompt, name) for prompt in prompts() for name in ("a", None)])
     for result in results[::2]:
@@ -118,7 +121,8 @@ def assert_like_peft(base, adapter, model=None, **options):
     assert errors(results[1], oracle)[0].max() > 0.05
 
 
-ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
+slow = partial(pytest.param, marks=pytest.mark.slow)
+NOT_EXPERTS = r".*_attn\.\w*proj\w*"
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 
 
@@ -126,10 +130,12 @@ EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 
     ("model_type", "settings", "targets"),
     [
         ("phi3", {}, "all-linear"),
-        ("qwen2", {}, "all-linear"),
-        ("granite", {"residual_multiplier": 0.3, "embedding_multiplier": 2.0}, "all-linear"),
-        ("gemma3_text", GEMMA, "all-linear"),
-        ("qwen3_moe", EXPERTS, ATTENTION),
+        ("qwen3_5_text", DELTA, "all-linear"),
+        slow("qwen3_next", DELTA | EXPERTS | {"shared_expert_intermediate_size": 24}, NOT_EXPERTS),
+        slow("qwen2", {}, "all-linear"),
+        slow("granite", {"residual_multiplier": 0.3, "embedding_multiplier": 2.0}, "all-linear"),
+        slow("gemma3_text", GEMMA, "all-linear"),
+        slow("qwen3_moe", EXPERTS, NOT_EXPERTS),
     ],
 )
 def test_families(tmp_path, model_type, settings, targets):
@@ -139,8 +145,15 @@ def test_families(tmp_path, model_type, settings, targets):
 
 
 @pytest.mark.slow
-def test_ranks_each_take_their_share(tmp_path):
-    save_model(tmp_path / "base", "phi3")
+def test_gemma4_with_an_embedding_for_each_layer(tmp_path):
+    save_gemma4(tmp_path / "base", "small")
+    assert_like_peft(tmp_path / "base", save_adapter(tmp_path / "base", tmp_path / "adapter"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("model_type", "settings"), [("phi3", {}), ("qwen3_5_text", DELTA)])
+def test_ranks_each_take_their_share(tmp_path, model_type, settings):
+    save_model(tmp_path / "base", model_type, **settings)
     adapter = save_adapter(tmp_path / "base", tmp_path / "adapter")
     assert_like_peft(tmp_path / "base", adapter, tensor_parallel_size=2)
 
