@@ -34,7 +34,7 @@ struct Coding {
 // The columns of a panel that have one coding. Any others read as zeros.
 //
 // Each cache line of a unit's [word][column] lies in a stream of its own, which runs on through
-// the next slab. The processor prefetches every stream, and a dozen fill its queue of misses.
+// the next slab. One stream alone would not fill the processor's queue of misses.
 struct Slab {
   const Coding* coding;
   const char *codes, *scales;

@@ -120,8 +120,7 @@ ALWAYS_INLINE Floats offset_of(const ScaleReader& scales, int v) {
   return mul_add(scales.scale[v], scales.zero[v], scales.min[v]);
 }
 
-// Adds to `out`. So few rows wait for memory, which only the processor's own prefetching keeps
-// busy enough.
+// Adds to `out`, with the codes unpacked in registers.
 template <class Dot, Code kCode, int R>
 __attribute__((noinline)) void multiply_slab(const Slab& slab, const char* x, ptrdiff_t stride,
                                              Floats (*out)[kPanelVectors]) {
@@ -131,6 +130,7 @@ __attribute__((noinline)) void multiply_slab(const Slab& slab, const char* x, pt
   Unit<kCode> unit{slab.codes, slab.stream_bytes};
   ScaleReader scales(slab);
   for (int k = 0, end = slab.coding->inputs; k < end; k += kUnitInputs[kCode]) {
+    unit.prefetch_ahead();
     scales.reach(k);
     UNROLL for (int v = 0; v < V; v++) offset[v] = offset_of(scales, v);
     multiply_unit<Dot, kCode>(unit, scales.scale, offset, x, stride, k, sums);

@@ -9,7 +9,8 @@ namespace {
 
 using Words = uint32_t __attribute__((vector_size(sizeof(Ints))));
 
-constexpr int kSlabRows = 80;  // that share the work of converting a slab
+constexpr int kSlabRows = 80;    // that share the work of converting a slab
+constexpr int kSlabLead = 1024;  // bytes that are prefetched in each stream; 2048 is slower
 constexpr int kStreamVectors = sizeof(Ints) < kCacheLine ? kPanelVectors : 1;
 constexpr int kStreamStep = kStreamVectors * sizeof(Ints);  // bytes of a unit in each stream
 
@@ -28,6 +29,11 @@ struct Unit {
     const int vector = index * kPanelVectors + v;
     return load<Words>(start + vector / kStreamVectors * stream_bytes +
                        vector % kStreamVectors * sizeof(Words));
+  }
+
+  ALWAYS_INLINE void prefetch_ahead() const {
+    UNROLL for (int i = 0; i < kUnitStreams<kCode>; i++)
+        prefetch<1>(start + i * stream_bytes + kSlabLead);
   }
 
   // A code in each byte.
@@ -57,6 +63,7 @@ class ScaleReader {
   ALWAYS_INLINE void reach(int input) {
     if (input != next_group_) return;
     next_group_ += coding_.group;
+    prefetch<2 * kCacheLine>(at_ + 2 * kSlabLead);
     if (input == next_span_) {
       next_span_ += coding_.span;
       read_values(span_scale_);

@@ -53,6 +53,7 @@ class Widener {
       for (int k = first; k < end; k += kUnitInputs[kCode]) {
         const Unit<kCode> unit{slab_.codes + k / kUnitInputs[kCode] * kStreamStep,
                                slab_.stream_bytes};
+        unit.prefetch_ahead();
         if constexpr (kCode <= kFp8) scales_.reach(k);
         _Pragma("GCC unroll 1") for (int v = first_vector_; v < end_vector_; v++)
             widen_unit(unit, scales_, v, weights + (k - first));
