@@ -92,6 +92,7 @@ class EngineDescription:
     warnings: tuple[str, ...]
     lora_slots: int = 0  # 0: LoRA is off
     adapters: tuple[AdapterInfo, ...] = ()  # those loaded at the start
+    rank_pids: tuple[int, ...] = ()  # the processes of the ranks after the first
 
 
 @dataclass(frozen=True)

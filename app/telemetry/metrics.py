@@ -62,7 +62,8 @@ class Metrics(Observer):
         registry.register(_EngineCollector(engine))
         self._vllm = VllmMetrics(engine, model_name, self._gap, _WAITS, _GAPS)
         registry.register(self._vllm)
-        registry.register(ProcessesCollector(engine.client.process_ids))
+        client = engine.client
+        registry.register(ProcessesCollector(client.process_ids + client.description.rank_pids))
 
     def first_token(self, generation: Generation) -> None:
         if generation.caller.background:  # it waits by design, and must not page or scale anyone

@@ -1,13 +1,16 @@
-"""Quantized checkpoints on several ranks, against transformers on the unpacked weights."""
+"""Quantized checkpoints and adapters on several ranks, against transformers and PEFT."""
 
 import pytest
 
 from tests.app.live import wait_until
+from tests.lora.adapters import save_adapter
+from tests.lora.test_answers import assert_like_peft
 from tests.models.checks import logprobs_of, save_model, start
 from tests.models.gguf_files import convert
 from tests.models.quantization.test_models import MIXTRAL, QWEN
 from tests.models.quantization.writers import WRITERS, save_quantized
 from tests.models.test_gguf import WIDE, q4_k_m
+from tests.models.test_gguf_hybrid import DELTA, EXPERTS, SHARED, convert_qwen3_5
 from tests.parallel.test_models import assert_ranks_match, weight_bytes
 
 pytestmark = pytest.mark.slow
@@ -36,3 +39,18 @@ def test_gguf_is_cut_within_its_blocks_and_stays_packed(followers, tmp_path):
         share = weight_bytes(followers[0].model) / weight_bytes(alone.core.runner.model)
     assert_ranks_match(path, logprobs_of(model), 4)
     assert share == pytest.approx(0.5, abs=0.03)
+
+
+def test_a_hybrid_from_gguf(followers, tmp_path):
+    model = save_model(tmp_path, "qwen3_5_moe_text", **DELTA | EXPERTS, intermediate_size=...)
+    path = convert_qwen3_5(model, "qwen35moe", SHARED).write(tmp_path / "model.gguf")
+    assert_ranks_match(path, logprobs_of(model), 2)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "size"), [("llama", {}, 4), ("qwen3_5_text", DELTA, 2)]
+)
+def test_adapters(followers, tmp_path, model_type, settings, size):
+    save_model(base := tmp_path / "base", model_type, **settings)
+    adapter = save_adapter(base, tmp_path / "adapter", target_modules="all-linear")
+    assert_like_peft(base, adapter, tensor_parallel_size=size, max_num_batched_tokens=128)

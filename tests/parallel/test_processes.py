@@ -34,6 +34,7 @@ def test_two_ranks_match_one_on_loopback_and_end_with_the_engine(tiny_llama):
         for ours, theirs in zip(engine.generate(prompts(2), GREEDY), expected, strict=True):
             assert scores(ours) == pytest.approx(scores(theirs), abs=1e-4)
         (rank,) = ranks_of(me)
+        assert engine.client.description.rank_pids == (rank.pid,)
         opened = [c for c in me.net_connections() + rank.net_connections() if c.laddr not in before]
         assert sum(each.status == psutil.CONN_LISTEN for each in opened) == 2
         assert {each.laddr.ip for each in opened} == {"127.0.0.1"}

@@ -1,5 +1,6 @@
 """Ranks as threads of this process, which start at once. Their collectives are still gloo's."""
 
+import os
 import socket
 import threading
 from contextlib import suppress
@@ -15,6 +16,8 @@ class RankThreads(RankProcesses):
 
 
 class _Child:
+    pid = os.getpid()
+
     def __init__(self, sockets):
         self._sockets = [each.dup() for each in sockets]
         ends = [Connection(each.dup().detach()) for each in sockets]

@@ -25,6 +25,7 @@ from headrace.engine.core.ranks.follower import (
 from headrace.engine.core.ranks.processes import RankProcesses
 from headrace.engine.core.startup import Runtime, start_runtime
 from headrace.engine.errors import GenerationError, StartupError
+from headrace.engine.info import EngineDescription
 from headrace.engine.models.base import Model
 from headrace.engine.models.loader import load_model, vet_model
 from headrace.engine.options import EngineOptions
@@ -52,16 +53,19 @@ def start_ranks(
             raise
         raise StartupError(starting.ranks.blame(describe_failure(0, error))) from error
     assert starting.ranks
-    facts, limits = runtime.description.backend, runtime.description.limits
-    facts, limits = (
-        replace(facts, ranks=size),
-        replace(limits, cache_bytes=size * limits.cache_bytes),
-    )
     return replace(
         runtime,
-        description=replace(runtime.description, backend=facts, limits=limits),
+        description=_of_all_ranks(runtime.description, starting.ranks.process_ids),
         runner=cast(Runner, LeadingRunner(runtime.runner, starting.ranks)),
     )
+
+
+def _of_all_ranks(own: EngineDescription, others: tuple[int, ...]) -> EngineDescription:
+    size, limits = 1 + len(others), own.limits
+    limits = replace(
+        limits, cache_bytes=size * limits.cache_bytes, state_bytes=size * limits.state_bytes
+    )
+    return replace(own, backend=replace(own.backend, ranks=size), limits=limits, rank_pids=others)
 
 
 class LeadingRunner:

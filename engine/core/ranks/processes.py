@@ -41,6 +41,10 @@ class RankProcesses:
         ).start()
         started.result()
 
+    @property
+    def process_ids(self) -> tuple[int, ...]:
+        return tuple(child.pid for child in self._children)
+
     def greetings(self) -> list[str]:
         """Waits for each rank's first message. Raises `ConnectionError` if one has ended."""
         return [greeting.result() for greeting in self._greetings]
