@@ -28,6 +28,8 @@ def check_rank_count(size: int, config: ModelConfig) -> None:
         return even and has_tokens and size <= narrowest
 
     if not works(size):
+        if size > narrowest:
+            heads += f", and a width of {config.expert_size or config.mlp_size} in its MLPs"
         *first, last = (str(size) for size in range(1, config.heads + 1) if works(size))
         raise StartupError(
             f"tensor_parallel_size {size} cannot share out this model, with {heads}: "

@@ -42,7 +42,8 @@ def test_gguf_is_cut_within_its_blocks_and_stays_packed(followers, tmp_path):
 
 
 def test_a_hybrid_from_gguf(followers, tmp_path):
-    model = save_model(tmp_path, "qwen3_5_moe_text", **DELTA | EXPERTS, intermediate_size=...)
+    sizes = DELTA | EXPERTS | {"moe_intermediate_size": 64}
+    model = save_model(tmp_path, "qwen3_5_moe_text", **sizes, intermediate_size=...)
     path = convert_qwen3_5(model, "qwen35moe", SHARED).write(tmp_path / "model.gguf")
     assert_ranks_match(path, logprobs_of(model), 2)
 

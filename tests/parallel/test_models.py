@@ -74,7 +74,7 @@ def test_gemma4(followers, tmp_path, variant, size):
 @pytest.mark.slow
 def test_experts_in_mxfp4(followers, tmp_path):
     assert_ranks_match(tmp_path, logprobs_of(save_in_mxfp4(tmp_path)), 2)
-    assert refusal(tmp_path, tensor_parallel_size=4).endswith("use 1 or 2")  # it has three blocks
+    assert refusal(tmp_path, tensor_parallel_size=4).endswith("96 in its MLPs: use 1 or 2")
 
 
 @pytest.mark.slow
