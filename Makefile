@@ -27,11 +27,14 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Two files at a time. Idle OpenMP threads sleep, so that they leave the other test its core.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+
 test: lint
-	$(BIN)/pytest
+	$(PYTEST)
 
 test-slow: install
-	$(BIN)/pytest -m 'slow and not gpu' --timeout 3600
+	$(PYTEST) -m 'slow and not gpu' --timeout 3600
 
 stubs: install
 	PATH="$(abspath $(BIN)):$$PATH" python -m grpc_tools.protoc -I. --python_out=. \
