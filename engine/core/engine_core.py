@@ -85,7 +85,11 @@ class EngineCore:
             propose_drafts=self.speculator.propose if self.speculator else None,
         )
         self.admission = Admission(self.scheduler, options.max_wait, options.max_queued_requests)
-        self.tiers = self._start_tiers(options, runtime, cost) if options.moves_blocks else None
+        try:
+            self.tiers = self._start_tiers(options, runtime, cost) if options.moves_blocks else None
+        except StartupError:
+            runtime.runner.close()
+            raise
         self.outputs = OutputProcessor(self.queues, self.speculator)
         self.loop = EngineLoop(
             self.scheduler,
@@ -174,7 +178,7 @@ class EngineCore:
                 f"and {description.info.architecture} runs without one"
             )
         stamp = fingerprint(options, runner.backend, runtime.layout, runtime.folders)
-        tiers = TierManager(options, description, runner, self.queues, cost, stamp)
+        tiers = TierManager(options, description, runner, runtime.layout, self.queues, cost, stamp)
         self.description = replace(description, warnings=description.warnings + tiers.warnings)
         return tiers
 

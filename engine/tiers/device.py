@@ -4,9 +4,12 @@ A saved recurrent state is many blocks large. Its pieces go by the digest of the
 it stands, and by group numbers that follow the cache's own. So no tier knows of states.
 """
 
+from collections import Counter
+
 import numpy as np
 
 from headrace.engine.cache.events import BlockKey
+from headrace.engine.cache.layout import CacheLayout
 from headrace.engine.cache.manager import KVCacheManager
 from headrace.engine.cache.states import STATE_GROUP
 from headrace.engine.worker.block_io import BlockIO, Bytes
@@ -16,15 +19,21 @@ class DeviceCache:
     """Safe from any thread."""
 
     def __init__(
-        self, cache: KVCacheManager, io: BlockIO, groups: int, hidden_bytes: int, ranks: int
+        self, cache: KVCacheManager, io: BlockIO, layout: CacheLayout, hidden_bytes: int, ranks: int
     ) -> None:
-        """A row has a part from each rank, and each part starts with the hidden states."""
+        """A row has a part from each rank: the hidden states, and then layer after layer."""
         self.io = io
-        self.groups = groups
+        self.groups = len(layout.windows)
         self._pool = cache.pool
         self._states = cache.states.pool if cache.states else None
         self._hidden_bytes = hidden_bytes
         self._ranks = ranks
+        size, cache_bytes = layout.layers_per_group, io.block_bytes // ranks - hidden_bytes
+        self._padding_starts = {  # in a part, for each group that its layers do not fill
+            group: hidden_bytes + cache_bytes // size * layers
+            for group, layers in Counter(layer // size for layer in layout.cache_layers).items()
+            if layers < size
+        }
 
     def new_row(self) -> Bytes:
         return np.empty(self.io.block_bytes, np.uint8)
@@ -54,8 +63,12 @@ class DeviceCache:
         if (before := self._find(key)) is None:
             return False
         self.io.export_block(before[0], row)
-        if 0 < key.group < self.groups:  # it has no hidden states, so these are someone else's
-            row.reshape(self._ranks, -1)[:, : self._hidden_bytes] = 0
+        # What its group never writes is still an earlier holder's, perhaps of another key.
+        parts = row.reshape(self._ranks, -1)
+        if 0 < key.group < self.groups:
+            parts[:, : self._hidden_bytes] = 0
+        if key.group in self._padding_starts:
+            parts[:, self._padding_starts[key.group] :] = 0
         after = self._find(key)
         return after is not None and after[1] is before[1]
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from headrace.engine.backends.memory import available_memory
 from headrace.engine.cache.context import Context
 from headrace.engine.cache.events import BlockKey
+from headrace.engine.cache.layout import CacheLayout
 from headrace.engine.errors import GenerationError, StartupError
 from headrace.engine.info import EngineDescription, TierStats
 from headrace.engine.options import EngineOptions
@@ -34,6 +35,7 @@ class TierManager:
         options: EngineOptions,
         description: EngineDescription,
         runner: Runner,
+        layout: CacheLayout,
         queues: SequenceQueues,
         cost: CostModel,
         fingerprint: bytes,
@@ -42,7 +44,7 @@ class TierManager:
         io, cache, limits = runner.block_io(), queues.cache, description.limits
         hidden = description.info.hidden_size * runner.backend.activation_dtype.itemsize
         self._device = device = DeviceCache(
-            cache, io, limits.cache_groups, hidden * limits.block_size, description.backend.ranks
+            cache, io, layout, hidden * limits.block_size, description.backend.ranks
         )
         stores = (
             self._host_store(options, io.block_bytes, limits.cache_blocks),
