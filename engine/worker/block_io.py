@@ -98,7 +98,9 @@ class DeviceBlocks(_Blocks[Tensor]):
 
     @contextmanager
     def _beside_the_steps(self) -> Iterator[None]:
-        with torch.inference_mode(), torch.cuda.stream(self._stream):
+        # A new thread is on GPU 0. Leaving the stream would select that, and open a context there.
+        own_device = torch.cuda.device_of(self._views[0])
+        with torch.inference_mode(), own_device, torch.cuda.stream(self._stream):
             yield
         if self._stream:
             self._stream.synchronize()
