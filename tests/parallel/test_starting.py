@@ -1,5 +1,7 @@
 """What is refused at the start, and how soon."""
 
+import threading
+
 import pytest
 import torch
 
@@ -8,6 +10,7 @@ from headrace.engine.core.ranks import follower, leader
 from headrace.engine.errors import StartupError
 from tests.models.checks import edit_config, load, refusal, save_model, start
 from tests.models.conftest import folder, hub  # noqa: F401
+from tests.parallel import threads
 
 
 @pytest.fixture
@@ -54,6 +57,35 @@ def test_ranks_take_the_gpus_from_the_chosen_one_on(monkeypatch):
 def test_ranks_on_different_kernels_are_refused(followers, monkeypatch, tiny_llama):
     monkeypatch.setattr(follower, "describe_kernels", lambda _: "reference (torch)")
     assert "and 1 reference (torch)" in refusal(tiny_llama, tensor_parallel_size=2)
+
+
+@pytest.mark.parametrize("stage", ["describe_kernels", "load_model"])
+def test_a_rank_that_hangs_while_it_loads_fails_the_start(
+    followers, monkeypatch, tiny_llama, stage
+):
+    ended = threading.Event()
+
+    def hang(*_):
+        assert ended.wait(20)
+        raise SystemError
+
+    def kill(child, kill=threads._Child.kill):
+        kill(child)
+        ended.set()
+
+    monkeypatch.setattr(follower, stage, hang)
+    monkeypatch.setattr(threads._Child, "kill", kill)
+    monkeypatch.setattr(leader, "_STARTING_GRACE", 0 if stage == "describe_kernels" else 1)
+    cause = refusal(tiny_llama, tensor_parallel_size=2, step_timeout=0.2)
+    assert cause.startswith("the wait for the other ranks to")
+
+
+def test_ranks_end_when_the_tiers_cannot_start(followers, monkeypatch, tiny_llama):
+    killed, kill = [], threads._Child.kill
+    monkeypatch.setattr(threads._Child, "kill", lambda child: killed.append(kill(child)))
+    with pytest.raises(StartupError, match="less than one block") as _held:  # as a REPL holds it
+        start(tiny_llama, tensor_parallel_size=2, kv_offload_gib=1e-6)
+    assert killed
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 import pickle
 import sys
 import tempfile
+import time
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
@@ -34,6 +35,7 @@ from headrace.engine.worker.runner import Runner
 from headrace.engine.worker.step import Step, StepOutput
 
 _CLOSED = "it was closed"
+_STARTING_GRACE = 120  # seconds, so that a short `step_timeout` fails no start
 
 
 def start_ranks(
@@ -119,14 +121,21 @@ class _Starting:
             connection.send((rank, replace(options, device=devices[rank])))
         _ = checkpoint.tensors  # downloaded once, while the others start
         own = describe_kernels(local)
-        for rank, theirs in enumerate(ranks.greetings(), 1):
+        with ranks.timing("the wait for the other ranks to start", _STARTING_GRACE):
+            greetings = ranks.greetings()
+        for rank, theirs in enumerate(greetings, 1):
             if theirs != own:
                 raise StartupError(f"ranks must be alike, but 0 runs {own} and {rank} {theirs}")
         with tempfile.TemporaryDirectory(prefix="headrace-ranks-") as folder:
             _send(ranks, Path(folder))
             group = RankGroup(Shard(0, size), local.device, Path(folder))
         ranks.on_fault = group.abort
-        return load_model(options, sharded(local, group))
+        began = time.monotonic()
+        model = load_model(options, sharded(local, group))
+        grace = _STARTING_GRACE + int(time.monotonic() - began)
+        with ranks.timing("the wait for the other ranks to load", grace):
+            group.unanimous(True)
+        return model
 
 
 def _devices(first: torch.device, size: int) -> list[str]:

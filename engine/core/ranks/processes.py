@@ -31,7 +31,8 @@ class RankProcesses:
         self.side_lock = threading.Lock()
         self._children: list[subprocess.Popen[bytes]] = []
         self._step_timeout = step_timeout
-        self._polls: dict[str, Iterator[int]] = {}  # and not a clock: the machine may be paused
+        # Each work's polls and its limit in seconds. Not a clock: the machine may be paused.
+        self._timed: dict[str, tuple[Iterator[int], float]] = {}
         self._greetings: list[Future[str]] = [Future() for _ in range(count)]
         self._stopping = threading.RLock()
         self._stopped = threading.Event()
@@ -50,13 +51,13 @@ class RankProcesses:
         return [greeting.result() for greeting in self._greetings]
 
     @contextmanager
-    def timing(self, work: str) -> Iterator[None]:
-        """Ends the ranks if it outlasts `step_timeout`, which frees the waiting thread."""
-        self._polls[work] = itertools.count()
+    def timing(self, work: str, grace: float = 0) -> Iterator[None]:
+        """Ends the ranks if it outlasts `step_timeout` and `grace`, which frees whoever waits."""
+        self._timed[work] = itertools.count(), self._step_timeout + grace
         try:
             yield
         finally:
-            del self._polls[work]
+            del self._timed[work]
 
     def stop(self, cause: str) -> None:
         """Returns once every process is gone. The first cause stands."""
@@ -121,9 +122,9 @@ class RankProcesses:
         for index, connection in enumerate(self.connections):
             if connection in ready:
                 self._receive(index)
-        for work, polls in self._polls.copy().items():
-            if next(polls) * _POLL > self._step_timeout:
-                self.stop(f"{work} has been running for more than {self._step_timeout:g} s")
+        for work, (polls, limit) in self._timed.copy().items():
+            if next(polls) * _POLL > limit:
+                self.stop(f"{work} has been running for more than {limit:g} s")
 
     def _receive(self, index: int) -> None:
         try:
