@@ -163,3 +163,21 @@ def test_gemma4s_thoughts_and_calls_are_parsed(tmp_path):
         texts[event.kind] += event.text
     assert json.loads(texts.pop("arguments")) == {"city": 'A"', "n": 2}
     assert texts == {"reasoning": "Hm.", "text": "So.", "call": "get-time"}
+
+
+def test_turn_markers_that_are_typed_as_ordinary_are_control_tokens(tmp_path):
+    tokenizer = sentencepiece(tmp_path, {"▁a": 0, "<start_of_turn>": 0, "<end_of_turn>": 0})
+    start, end = tokenizer.encode("<start_of_turn><end_of_turn>", add_special_tokens=False)
+    assert {start, end} <= tokenizer.special_tokens.keys()
+    assert Vocabulary(read_header(tokenizer.folder)).end_token_ids() == [2, end]
+
+
+@pytest.mark.parametrize("start", ["", "{{- bos_token }}", "<|im_start|>"])
+def test_a_chat_starts_with_one_bos_if_the_file_adds_one(tmp_path, start):
+    def chat(**keys):
+        base = BYTE_VOCABULARY | {"tokenizer.chat_template": start + "{{ messages[0].content }}"}
+        pretrained = Tokenizer(write(tmp_path, base=base, **keys)).pretrained
+        return pretrained.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False)
+
+    assert chat(add_bos_token=True) == "<|im_start|>a"
+    assert chat(add_bos_token=False) == ("<|im_start|>a" if start else "a")

@@ -11,6 +11,7 @@ from headrace.engine.models.gguf.container import Header
 
 _SPACE = "▁"  # as SentencePiece writes one
 _MARKER = re.compile(r"<.+>")
+_TEMPLATE = re.compile(r"tokenizer\.chat_template(\.|$)")
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
@@ -56,6 +57,8 @@ _ENDS = {
     *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"),
     *("<|return|>", "<|call|>", "<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"),
 }
+# Files of fine-tuned Gemma 3 often have these as ordinary tokens, which no text would then become.
+_CONTROLS = {*_ENDS, "<start_of_turn>"}
 
 _QUOTE = '<|"|>'
 # A file has no place for a `response_template`, which alone tells how Gemma 4 thinks and calls.
@@ -81,7 +84,11 @@ class Vocabulary:
         self._header = header
         self.kind: str = self._get("model", "none")
         self.tokens: list[str] = self._get("tokens", [])
-        self._types: list[int] = self._get("token_type", [TokenType.NORMAL] * len(self.tokens))
+        stated = self._get("token_type", [TokenType.NORMAL] * len(self.tokens))
+        self._types: list[int] = [
+            TokenType.CONTROL if token in _CONTROLS else kind
+            for token, kind in zip(self.tokens, stated, strict=False)
+        ]
 
     def check(self) -> None:
         """Raises if `build` is going to, at little cost."""
@@ -106,11 +113,7 @@ class Vocabulary:
         return token_id if token_id in range(len(self.tokens)) else None  # some write -1 for none
 
     def end_token_ids(self) -> list[int]:
-        ends = {
-            token: token_id
-            for token_id, (token, kind) in enumerate(zip(self.tokens, self._types, strict=False))
-            if token in _ENDS and kind != TokenType.NORMAL
-        }
+        ends = {token: token_id for token_id, token in enumerate(self.tokens) if token in _ENDS}
         if "<|return|>" in ends:  # in harmony, <|end|> closes a message within a reply
             ends.pop("<|end|>", None)
         stated = (self.token_id(role) for role in ("eos", "eot", "eom"))
@@ -127,8 +130,10 @@ class Vocabulary:
             if i is not None
             and (self._types[i] != TokenType.NORMAL or _MARKER.fullmatch(self.tokens[i]))
         }
-        named = {k[len(prefix) + 1 :]: v for k, v in metadata.items() if k.startswith(f"{prefix}.")}
-        default = metadata.get(prefix)
+        bos = roles.get("bos_token") if self._adds_bos() else None
+        stored = {k: _with_bos(v, bos) for k, v in metadata.items() if _TEMPLATE.match(k)}
+        named = {k[len(prefix) + 1 :]: v for k, v in stored.items() if k.startswith(f"{prefix}.")}
+        default = stored.get(prefix)
         templates = named | {"default": default} if default and named else named or default
         replies = {"response_template": _GEMMA4_REPLY} if self.kind == "gemma4" else {}
         return {**roles, "chat_template": templates, **replies}
@@ -205,7 +210,7 @@ class Vocabulary:
         return [
             AddedToken(
                 token,
-                special=kind != TokenType.USER_DEFINED or token in _ENDS,
+                special=kind != TokenType.USER_DEFINED,
                 normalized=False,
                 rstrip=strips and token not in ("<unk>", "<s>", "<|endoftext|>"),
             )
@@ -213,12 +218,12 @@ class Vocabulary:
             if kind in whole
         ]
 
-    def _framing(self) -> processors.PostProcessor | None:
+    def _adds_bos(self) -> bool:
         usual = self.kind != "gpt2" or _SPLITTINGS[self._get("pre")].adds_bos
-        wanted = {
-            "bos": self._get("add_bos_token", usual) or self.kind == "gemma4",
-            "eos": self._get("add_eos_token"),
-        }
+        return bool(self._get("add_bos_token", usual)) or self.kind == "gemma4"
+
+    def _framing(self) -> processors.PostProcessor | None:
+        wanted = {"bos": self._adds_bos(), "eos": self._get("add_eos_token")}
         ids = {role: self.token_id(role) for role, added in wanted.items() if added}
         frame = [
             {"id": role, "ids": [token_id], "tokens": [self.tokens[token_id]]}
@@ -228,3 +233,10 @@ class Vocabulary:
         before, after = ([role] * (ids.get(role) is not None) for role in wanted)
         single, second = ([*before, text, *after] for text in ("$A", "$B"))
         return processors.TemplateProcessing(single, single + second, frame) if frame else None
+
+
+def _with_bos(template: str, bos: str | None) -> str:
+    """llama.cpp adds BOS to a chat itself, so Unsloth's export takes it out of the template."""
+    if not (template and bos) or "bos_token" in template or bos in template:
+        return template
+    return "{{ bos_token }}" + template
