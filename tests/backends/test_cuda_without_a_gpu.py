@@ -23,6 +23,7 @@ QUICK_TARGETS = (89, 90)
 # `make gpu-check` must work where none of these is installed.
 ABSENT = ("headrace.app", "fastapi", "grpc", "hypothesis", "llguidance", "pydantic", "starlette")
 ABSENT += ("headrace.engine.backends.cpu._native", "orjson", "PIL", "psutil", "uvloop")
+ABSENT += ("accelerate", "compressed_tensors", "gguf", "peft", "xxhash")
 BARE_PYTEST = f"""
 import sys, pytest
 sys.modules.update(dict.fromkeys({ABSENT}))
