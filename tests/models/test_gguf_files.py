@@ -273,3 +273,8 @@ def test_ropes_divisors_are_read_ahead_of_the_download(gguf_hub, file, folder):
     checkpoint = loader.open_checkpoint(EngineOptions(model="owner/model:F32"))
     assert checkpoint.config["rope_parameters"]["long_factor"] == divisors.tolist()
     assert gguf_hub.downloaded == []
+
+
+def test_a_model_may_be_named_after_its_importance_matrix():
+    model = "NEO-Imatrix-Q4_K_M.gguf"
+    assert models_among([model, "NEO.imatrix.gguf", "imatrix_unsloth.gguf"]) == [model]

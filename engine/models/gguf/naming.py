@@ -8,7 +8,8 @@ DEFAULT_TAG = "Q4_K_M"
 
 _SPLIT = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 # Vision projectors, importance matrices, draft heads, and the copies of macOS's file attributes.
-_NOT_A_MODEL = re.compile(r"mmproj|imatrix|^(mtp|eagle3|dflash)-|^\._", re.IGNORECASE)
+# As in llama.cpp, "Imatrix" with a capital is part of a model's name.
+_NOT_A_MODEL = re.compile(r"mmproj|(?-i:imatrix)|^(mtp|eagle3|dflash)-|^\._", re.IGNORECASE)
 
 
 def is_gguf(name: str) -> bool:
