@@ -8,6 +8,7 @@ from pathlib import Path
 
 from headrace.engine.errors import AdapterError, StartupError
 from headrace.engine.models.base import Model
+from headrace.engine.models.gguf.locate import find_gguf
 from headrace.engine.models.hub import INDEX, WEIGHTS, Repository
 from headrace.engine.models.lora.files import AdapterFiles, holds_adapter, locate
 from headrace.engine.models.lora.targets import AdaptedLinears
@@ -15,6 +16,7 @@ from headrace.engine.options import EngineOptions
 
 _USUAL_SLOTS, _USUAL_RANK = 8, 16
 _USUAL_TOKENS = 8192  # the largest default of max_num_batched_tokens
+_SERVE_BASE = "serve the base, with --lora-modules NAME=FOLDER"
 
 
 @dataclass(frozen=True)
@@ -98,9 +100,19 @@ def _with_base(plan: AdapterPlan, files: AdapterFiles) -> AdapterPlan:
         )
         return replace(plan, warnings=(warning,))
     if not (base := files.config.base):
-        raise AdapterError("it names no base: serve the base, with --lora-modules NAME=FOLDER")
+        raise AdapterError(f"it names no base: {_SERVE_BASE}")
+    _check_base(Repository(base, files.config.base_revision, options.download_dir))
     # A fine-tune often brings its own chat template.
     if not options.tokenizer and has("tokenizer_config.json") and has("tokenizer.json"):
         has("chat_template.jinja")
         options = replace(options, tokenizer=str(folder), tokenizer_revision=None)
     return replace(plan, options=replace(options, model=base, revision=files.config.base_revision))
+
+
+def _check_base(base: Repository) -> None:
+    """A config often names a folder of the trainer's machine, which the user has never seen."""
+    try:
+        if not find_gguf(base.name, base.revision, base.cache):
+            base.locate_file("config.json")
+    except StartupError as error:
+        raise AdapterError(f"its base is not at hand ({error}): {_SERVE_BASE}") from error

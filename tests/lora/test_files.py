@@ -136,6 +136,8 @@ def test_a_start_that_cannot_work_says_why(tiny_llama, adapter, tmp_path):
     assert "need a model on the tuned path" in refusal(tmp_path / "gpt2", lora_modules=modules)
     edit_adapter(adapter, base_model_name_or_path=None)
     assert "names no base" in refusal(adapter)
+    edit_adapter(adapter, base_model_name_or_path="/trainer/runs/base")
+    assert "its base is not at hand (/trainer/runs/base is neither" in refusal(adapter)
     edit_adapter(adapter, use_dora=True)  # found before the model is looked for
     assert "adapter a cannot be served" in refusal(tmp_path / "absent", lora_modules=modules)
     with start(tiny_llama) as engine, pytest.raises(AdapterError, match="enable_lora"):
