@@ -119,7 +119,8 @@ class EngineCore:
                     await self.tiers.flushed(tenant)
             case messages.OfferBlocks(tenant, prompt):
                 sender = self.tiers and self.tiers.sender
-                return sender.offer(tenant, prompt) if sender else ""
+                digest = served.digest if (served := self.adapters.find(None)) else b""
+                return sender.offer(tenant, prompt, digest) if sender else ""
             case messages.LoadAdapter():
                 return await self.adapters.load(command)
             case messages.UnloadAdapter(name):

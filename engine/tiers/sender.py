@@ -61,10 +61,10 @@ class Sender:
         listen = partial(self._listener.serve_forever, poll_interval=0.1)
         threading.Thread(target=listen, name="headrace-transfer", daemon=True).start()
 
-    def offer(self, tenant: str, prompt: Prompt) -> str:
+    def offer(self, tenant: str, prompt: Prompt, adapter: bytes) -> str:
         """The ticket for what the cache has of a prompt; empty if that is less than a block."""
         cache, ttl, loop = self._cache, self._options.kv_transfer_ttl, asyncio.get_running_loop()
-        context = cache.new_context(tenant, prompt.images)
+        context = cache.new_context(tenant, prompt.images, adapter=adapter)
         context.append_prompt(prompt.token_ids)
         if not (prefix := cache.prefixes.find(context)).blocks:
             return ""

@@ -25,6 +25,13 @@ from tests.tiers.support import SECRET, answer, ask, block_files
 pytestmark = pytest.mark.slow
 
 KINDS = ["sliding_attention", "full_attention", "sliding_attention"]
+
+
+def save_served_adapter(folder):
+    save_model(folder / "base", "llama")
+    save_adapter(folder / "base", folder)
+
+
 MODELS = {
     "windows": lambda folder: save_model(folder, "gemma3_text", layer_types=KINDS, **GEMMA),
     "two shapes of head": lambda folder: save_gemma4(folder, "small"),
@@ -32,6 +39,7 @@ MODELS = {
     "looped": save_ouro,
     "images": save_idefics,
     "awq": lambda folder: save_quantized(folder, awq()),
+    "adapter": save_served_adapter,
 }
 
 
