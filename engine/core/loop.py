@@ -67,7 +67,12 @@ class EngineLoop:
 
     @property
     def busy(self) -> bool:
-        return bool(self.outputs.states or self._in_flight) or self._restoring
+        return self.has_steps or self._restoring
+
+    @property
+    def has_steps(self) -> bool:
+        """In flight, or to come. A restore that was given up may go on long after the last."""
+        return bool(self.outputs.states or self._in_flight)
 
     @property
     def _restoring(self) -> bool:

@@ -184,7 +184,8 @@ class Engine(AsyncEngine):
         async def run() -> list[T]:
             results = await run_items(name, items, 2 * self.limits.max_num_seqs, progress)
             # A step that ran ahead may be in flight, and the program may be about to exit.
-            while self.core.loop.busy and not self.core.outputs.generations and not self.fault():
+            core = self.core
+            while core.loop.has_steps and not core.outputs.generations and not self.fault():
                 await asyncio.sleep(0.001)
             return results
 

@@ -166,6 +166,18 @@ async def test_a_restore_that_hangs_is_given_up(open_engine, expected, monkeypat
     assert_all_blocks_free(engine)
 
 
+def test_a_blocking_call_does_not_wait_for_a_restore_that_hangs(open_engine, expected, monkeypatch):
+    monkeypatch.setattr(restorer, "_LEAST_PATIENCE", 0.1)
+    engine, _ = open_engine(kv_cache_tokens=128, **HOST)
+    engine.generate([PROMPT], PARAMS)
+    engine.core.tiers.tiers[0].written().result()
+    engine.core.cache.pool.flush("")
+    gate = hold_imports(engine)
+    assert answer(engine.generate([PROMPT], PARAMS)[0]) == expected
+    assert engine.core.tiers.restorer.pending
+    gate.open()
+
+
 async def test_a_flush_during_a_restore_leaves_nothing(evicted, expected):
     engine, _ = evicted
     gate = hold_imports(engine)
