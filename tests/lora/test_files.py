@@ -74,6 +74,7 @@ def test_no_field_of_peft_goes_unconsidered():
         ({"r": 8}, "has the shape [4, 112], but this model and a rank of 8 imply [8, 112]"),
         ({"r": 32}, "its rank is 32, and max_lora_rank is 16"),
         ({"lora_alpha": float("nan")}, "lora_alpha in adapter_config.json must be a number"),
+        ({"lora_alpha": None}, "lora_alpha in adapter_config.json must be a number"),
         ({"rank_pattern": {"(": 4}}, "rank_pattern in adapter_config.json has a bad pattern"),
         ({"alpha_pattern": ["q_proj"]}, "alpha_pattern in adapter_config.json must be an object"),
         ({"target_modules": ["c_attn"]}, "no weights for any of its target_modules"),

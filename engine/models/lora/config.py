@@ -78,7 +78,11 @@ class AdapterConfig:
             raise AdapterError(f"adapter_config.json is not JSON: {one_line(error)}") from None
         if not isinstance(stored, dict):
             raise AdapterError("adapter_config.json must hold a JSON object")
-        self._values = {name: value for name, value in stored.items() if value is not None}
+        self._values = {
+            name: value
+            for name, value in stored.items()
+            if value is not None or name in ("r", "lora_alpha")  # a default would change the scale
+        }
         if refused := [pair for pair in self._values.items() if not _is_supported(*pair)]:
             asked = ", ".join(f"{name!s:.60}={json.dumps(value):.60}" for name, value in refused)
             raise AdapterError(f"adapter_config.json has {asked}, which is not supported: {_MERGE}")
