@@ -18,8 +18,8 @@ def _device_present():
 @pytest.fixture(autouse=True)
 def _no_psutil(monkeypatch):
     """The oracle runs on the CPU, where the engine asks psutil, which a GPU image may lack."""
-    for module in ("headrace.engine.backends.base", "headrace.engine.models.loader"):
-        monkeypatch.setattr(f"{module}.available_memory", lambda: 1 << 30)
+    for module in ("backends.base", "models.loader", "models.lora.adapter"):
+        monkeypatch.setattr(f"headrace.engine.{module}.available_memory", lambda: 1 << 30)
 
 
 @pytest.fixture(scope="session")

@@ -219,7 +219,7 @@ def test_an_adapter_of_the_original_model(tmp_path, name):
     adapter = save_adapter(tmp_path / "plain", tmp_path / "adapter")
     with start(tmp_path / "quantized", lora_modules={"own": adapter}) as engine:
         (result,) = engine.generate(prompts()[:1], replace(GREEDY, adapter="own"))
-    assert_agrees(result, peft_oracle(model, adapter))
+    assert_agrees(result, peft_oracle(tmp_path / "plain", adapter))
 
 
 @pytest.mark.slow
