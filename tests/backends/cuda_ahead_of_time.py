@@ -25,8 +25,9 @@ from tests.experts import random_experts
 from tests.gpu.support import CPU, Span, make_batch, tuned
 from tests.gpu.test_attention import make_attention
 
-# Between them they take every branch of the packed kernels. The first gets every tile.
+# Between them they take every branch of the packed kernels.
 KINDS = ["Q5_K", "Q6_K", "act_order", "w8a8", "fp8_block"]
+WITH_EVERY_TILE = {"Q5_K", "w8a8"}  # codes that share a byte, and codes that fill one
 
 
 def compile_instead_of_launching(capability):
@@ -70,8 +71,12 @@ def compile_all(capability, every_tile):
         launch_lora(ops)
     launch_experts(ops)
     launch_delta(ops)
-    launch_packed(backend(), KINDS if every_tile else ["Q5_K"], every_tile)
+    kinds = dict.fromkeys(compiled)  # of the quantized weight that each binary was made for
+    for kind in KINDS if every_tile else KINDS[:1]:
+        launch_packed(backend(), kind, every_tile and kind in WITH_EVERY_TILE)
+        kinds = dict.fromkeys(compiled, kind) | kinds
     if every_tile:
+        launch_packed_experts(backend())
         launch_attention(backend(Paths("one tile")), shapes[:1])
         launch_tiles(backend())
     if capability >= 89:
@@ -80,7 +85,7 @@ def compile_all(capability, every_tile):
         if every_tile:
             launch_attention(ops, shapes[:1])
             launch_tiles(ops)
-    return list(compiled.values())
+    return [(binary, kinds.get(key)) for key, binary in compiled.items()]
 
 
 def launch_attention(ops, shapes):
@@ -113,24 +118,25 @@ def launch_experts(ops):
             ops.mix_experts(x, experts, x, Norm(torch.ones(256), 1e-5))
 
 
-def launch_packed(ops, kinds, every_tile):
-    for kind in kinds:
-        weight = random_weight(kind, 32, 512)
-        linear = ops.pack_gated(weight, weight, "silu", torch.zeros(64))
-        for rows in (1, 3, 100, 300) if every_tile and kind == kinds[0] else (1, 3):
-            ops.gated_linear(torch.zeros(rows, 512), linear)
-    table = ops.pack(random_weight(kinds[0], 32, 512), lookup=True)
+def launch_packed(ops, kind, every_tile):
+    weight = random_weight(kind, 32, 512)
+    linear = ops.pack_gated(weight, weight, "silu", torch.zeros(64))
+    for rows in (1, 3, 100, 300) if every_tile else (1, 3):
+        ops.gated_linear(torch.zeros(rows, 512), linear)
+    table = ops.pack(weight, lookup=True)
     for first in range(3):
         ops.embed(table, torch.zeros(4, dtype=torch.int32)[first:])
     if every_tile:
         ops.logits(torch.zeros(300, 512), table)
-        weight = random_weight("act_order", 256, 256)
-        experts = ops.pack_experts(
-            random_experts(256, 8)[0], [Expert(weight, weight, weight)] * 5, "silu"
-        )
-        for rows in (1, 200):
-            x = torch.zeros(rows, 256)
-            ops.mix_experts(x, experts, x, Norm(torch.ones(256), 1e-5))
+
+
+def launch_packed_experts(ops):
+    weight = random_weight("act_order", 256, 256)
+    router = random_experts(256, 8)[0]
+    experts = ops.pack_experts(router, [Expert(weight, weight, weight)] * 5, "silu")
+    for rows in (1, 200):
+        x = torch.zeros(rows, 256)
+        ops.mix_experts(x, experts, x, Norm(torch.ones(256), 1e-5))
 
 
 def launch_lora(ops):
@@ -178,4 +184,4 @@ def dot_of(binary):
 
 if __name__ == "__main__":
     binaries = compile_all(int(sys.argv[1]), every_tile="all" in sys.argv)
-    print(json.dumps([(b.name, b.metadata.shared, dot_of(b)) for b in binaries]))
+    print(json.dumps([(b.name, b.metadata.shared, dot_of(b), kind) for b, kind in binaries]))

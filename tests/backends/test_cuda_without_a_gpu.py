@@ -56,9 +56,10 @@ def check_binaries(binaries, target):
         {"_quantize_kernel"} if target < 89 else set()
     )
     assert [binary for binary in binaries if binary[1] > SHARED_MEMORY[target]] == []
-    # Tiles that widen a weight agree only if they use one instruction, in one way.
-    assert len({tuple(dot) for name, _, dot in binaries if name == "_packed_matmul_kernel"}) == 1
-    (version,) = {dot[-1] for name, _, dot in binaries if name == "_experts_kernel"}
+    # The tiles of one weight agree only if they use one instruction, in one way.
+    ways = {(kind, *dot) for name, _, dot, kind in binaries if name == "_packed_matmul_kernel"}
+    assert set(Counter(kind for kind, *_ in ways).values()) == {1}, ways
+    (version,) = {dot[-1] for name, _, dot, _ in binaries if name == "_experts_kernel"}
     assert version == f"versionMajor = {3 if target == 90 else 2}"
 
 
