@@ -93,6 +93,7 @@ async def measure(url: str, http: httpx.AsyncClient, load: Workload, seconds: fl
         await upload(http, load, 4 * load.requests),
     )
     await closed_loop(url, Workload(2, 2, 16, 4))
+    await asyncio.sleep(2.5)  # for 2 s after a live request, the server does not count as idle
     began, batch = time.perf_counter(), await create(short)
     while (state := (await progress(batch))[0])["status"] != "completed":
         await asyncio.sleep(seconds / 100)  # each poll takes a core from a model on the CPU
