@@ -5,8 +5,8 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Literal
 
-from headrace.engine.declaration import NOT_NEGATIVE, PORT, POSITIVE, setting
 from headrace.engine.errors import StartupError
+from headrace.engine.fields.declaration import NOT_NEGATIVE, PORT, POSITIVE, setting
 from headrace.engine.options import EngineOptions
 
 MIB = 1 << 20

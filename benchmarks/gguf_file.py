@@ -28,7 +28,7 @@ import psutil
 
 from benchmarks.serving import own_server
 from headrace import Engine, SamplingParams
-from headrace.engine.models.tokenizer import Tokenizer
+from headrace.engine.checkpoints.tokenizer import Tokenizer
 
 PROSE = "\n".join(topics.values())
 SNIPPETS = [

@@ -23,7 +23,7 @@ from safetensors.torch import save_file
 
 from benchmarks.compare import WORKLOADS, hardware
 from benchmarks.serving import own_server
-from headrace.engine.models.checkpoint import Checkpoint
+from headrace.engine.checkpoints.checkpoint import Checkpoint
 from headrace.engine.options import EngineOptions
 
 _LINEAR = re.compile(r"(.*\.layers\.\d+\.\w+\.\w+_proj)\.weight")

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from headrace.engine.declaration import (
+from headrace.engine.errors import StartupError
+from headrace.engine.fields.declaration import (
     NOT_NEGATIVE,
     PORT,
     POSITIVE,
@@ -14,7 +15,6 @@ from headrace.engine.declaration import (
     check_settings,
     setting,
 )
-from headrace.engine.errors import StartupError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from headrace.engine.coercion import coerce_fields
 from headrace.engine.errors import InvalidRequestError
+from headrace.engine.fields.coercion import coerce_fields
 
 
 @dataclass(frozen=True)

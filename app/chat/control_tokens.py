@@ -16,8 +16,8 @@ from typing import Any
 
 import tokenizers
 
+from headrace.engine.checkpoints.tokenizer import Tokenizer
 from headrace.engine.errors import InvalidRequestError
-from headrace.engine.models.tokenizer import Tokenizer
 
 
 class ControlTokens:

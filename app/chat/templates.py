@@ -18,8 +18,8 @@ from headrace.app.chat.rendering import Entry, TemplateTraits, adapt, as_definit
 from headrace.app.chat.response_template import ResponseTemplate
 from headrace.app.chat.tool_formats import HERMES, TOOL_FORMATS, ToolFormat
 from headrace.app.chat.verification import Loss, Skeleton, adapt_further
+from headrace.engine.checkpoints.tokenizer import Tokenizer
 from headrace.engine.errors import InvalidRequestError, StartupError
-from headrace.engine.models.tokenizer import Tokenizer
 from headrace.engine.params import Reasoning
 
 _T = TypeVar("_T")

@@ -11,7 +11,7 @@ import typer
 from headrace.app.flags import lora
 from headrace.app.flags.values import read_object, read_size
 from headrace.app.settings import Settings
-from headrace.engine.declaration import PORT, Section, declaration_of
+from headrace.engine.fields.declaration import PORT, Section, declaration_of
 
 _OBJECT = Mapping[str, Any] | None
 

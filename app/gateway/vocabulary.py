@@ -3,7 +3,7 @@
 import re
 from functools import cache, cached_property
 
-from headrace.engine.models.tokenizer import Tokenizer
+from headrace.engine.checkpoints.tokenizer import Tokenizer
 
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from headrace.engine.checkpoints.tokenizer import Tokenizer
 from headrace.engine.errors import InvalidRequestError
-from headrace.engine.models.tokenizer import Tokenizer
 
 _PREFIX, _SUFFIX = "prefix", "suffix"
 _LAYOUTS = (

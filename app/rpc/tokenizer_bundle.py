@@ -10,7 +10,7 @@ from pathlib import Path
 
 from smg_grpc_proto.generated import common_pb2
 
-from headrace.engine.models.tokenizer import Tokenizer
+from headrace.engine.checkpoints.tokenizer import Tokenizer
 
 _PIECE_BYTES = 64 * 1024
 # By name, because a model's folder may hold things that callers must not get.

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
+from headrace.engine.checkpoints.adapters.files import AdapterFiles, holds_adapter, locate
+from headrace.engine.checkpoints.gguf.locate import find_gguf
+from headrace.engine.checkpoints.hub import INDEX, WEIGHTS, Repository
 from headrace.engine.errors import AdapterError, StartupError
 from headrace.engine.models.base import Model
-from headrace.engine.models.gguf.locate import find_gguf
-from headrace.engine.models.hub import INDEX, WEIGHTS, Repository
-from headrace.engine.models.lora.files import AdapterFiles, holds_adapter, locate
-from headrace.engine.models.lora.targets import AdaptedLinears
+from headrace.engine.models.lora_targets import AdaptedLinears
 from headrace.engine.options import EngineOptions
 
 _USUAL_SLOTS, _USUAL_RANK = 8, 16

@@ -5,15 +5,15 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from weakref import WeakValueDictionary
 
+from headrace.engine.checkpoints.adapters.adapter import Adapter, AdapterReader
+from headrace.engine.checkpoints.adapters.files import locate, locate_within
+from headrace.engine.checkpoints.hub import Repository
 from headrace.engine.core.adapter_startup import AdapterPlan, blaming_adapter
 from headrace.engine.core.messages import LoadAdapter
 from headrace.engine.errors import AdapterError, AdapterNotFoundError, StartupError
 from headrace.engine.info import AdapterInfo
 from headrace.engine.models.base import Model
-from headrace.engine.models.hub import Repository
-from headrace.engine.models.lora.adapter import Adapter, AdapterReader
-from headrace.engine.models.lora.files import locate, locate_within
-from headrace.engine.models.lora.targets import module_shapes
+from headrace.engine.models.lora_targets import module_shapes
 
 _MOST_ADAPTERS = 4096
 _LONGEST_NAME = 256

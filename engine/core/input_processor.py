@@ -6,6 +6,8 @@ import time
 from dataclasses import dataclass
 
 from headrace.engine.cache.context import Context
+from headrace.engine.checkpoints.adapters.adapter import Adapter
+from headrace.engine.checkpoints.tokenizer import Tokenizer
 from headrace.engine.core.adapters import AdapterRegistry
 from headrace.engine.core.loop import EngineLoop
 from headrace.engine.core.messages import Accepted, Submit
@@ -20,8 +22,6 @@ from headrace.engine.decoding.sampling import Endings, resolve_sampling
 from headrace.engine.decoding.stops import StopMatcher
 from headrace.engine.info import ModelInfo
 from headrace.engine.inputs import Caller, Prompt
-from headrace.engine.models.lora.adapter import Adapter
-from headrace.engine.models.tokenizer import Tokenizer
 from headrace.engine.params import SamplingParams
 from headrace.engine.scheduling.images import PendingImages
 from headrace.engine.scheduling.sequence import Prerequisite, Request, Sequence

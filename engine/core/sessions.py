@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from headrace.engine.cache.context import Context
 from headrace.engine.cache.manager import KVCacheManager
 from headrace.engine.cache.policies import UNLIMITED, SinkWindow
+from headrace.engine.checkpoints.adapters.adapter import Adapter
 from headrace.engine.core.input_processor import InputProcessor, PromptInput
 from headrace.engine.core.messages import (
     CloseSession,
@@ -26,7 +27,6 @@ from headrace.engine.errors import (
     SessionNotFoundError,
 )
 from headrace.engine.info import EngineDescription
-from headrace.engine.models.lora.adapter import Adapter
 from headrace.engine.options import EngineOptions
 from headrace.engine.outputs import SessionInfo
 from headrace.engine.params import SamplingParams

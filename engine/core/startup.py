@@ -8,6 +8,8 @@ from pathlib import Path
 from headrace.engine.backends.base import Backend
 from headrace.engine.backends.select import select_backend
 from headrace.engine.cache.layout import CacheLayout
+from headrace.engine.checkpoints.overrides import chosen_generation_config
+from headrace.engine.checkpoints.tokenizer import Tokenizer, locate_tokenizer
 from headrace.engine.core.adapter_startup import add_slots
 from headrace.engine.core.sizing import size_limits
 from headrace.engine.core.trial_steps import calibrate
@@ -15,8 +17,6 @@ from headrace.engine.errors import StartupError
 from headrace.engine.info import BackendInfo, EngineDescription, ModelInfo
 from headrace.engine.models.base import Model
 from headrace.engine.models.loader import check_context, check_exists, load_model
-from headrace.engine.models.overrides import chosen_generation_config
-from headrace.engine.models.tokenizer import Tokenizer, locate_tokenizer
 from headrace.engine.options import EngineOptions
 from headrace.engine.scheduling.cost import CostModel
 from headrace.engine.worker.runner import Runner

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
 
+from headrace.engine.checkpoints.tokenizer import Tokenizer
 from headrace.engine.decoding.constraint import Constraint, WithOwnEos
 from headrace.engine.decoding.token_filter import TokenFilter
 from headrace.engine.errors import InvalidRequestError
 from headrace.engine.info import ModelInfo
-from headrace.engine.models.tokenizer import Tokenizer
 from headrace.engine.params import Grammar, Reasoning, SamplingParams
 from headrace.engine.scheduling.executor import FairExecutor
 

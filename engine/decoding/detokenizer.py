@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tokenizers.decoders import DecodeStream
 
-from headrace.engine.models.tokenizer import Tokenizer
+from headrace.engine.checkpoints.tokenizer import Tokenizer
 from headrace.engine.params import SamplingParams
 
 

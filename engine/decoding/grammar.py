@@ -10,13 +10,13 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
+from headrace.engine.checkpoints.tokenizer import Tokenizer
 from headrace.engine.decoding.constraint import Constraint
 from headrace.engine.decoding.grammar_lark import LarkWriter
 from headrace.engine.decoding.grammar_tags import write_grammar
 from headrace.engine.decoding.grammar_trial import try_grammar
 from headrace.engine.decoding.schemas.fitting import Fitted, fit, may_fail_late
 from headrace.engine.errors import InvalidRequestError
-from headrace.engine.models.tokenizer import Tokenizer
 from headrace.engine.params import Grammar, Reasoning
 
 MAX_GRAMMAR_CHARACTERS = 200_000

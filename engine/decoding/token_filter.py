@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from headrace.engine.backends.sampling import Mask
+from headrace.engine.checkpoints.tokenizer import Tokenizer
 from headrace.engine.decoding.constraint import Constraint, mask_of
-from headrace.engine.models.tokenizer import Tokenizer
 from headrace.engine.params import SamplingParams
 
 

@@ -11,7 +11,7 @@ from PIL import Image, ImageOps
 from headrace.engine.errors import ContextLengthError, InvalidRequestError
 from headrace.engine.info import ModelInfo
 from headrace.engine.inputs import ImageTile, Prompt
-from headrace.engine.models.processor import load_processor
+from headrace.engine.models.media.processor import load_processor
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 

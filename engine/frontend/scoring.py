@@ -10,12 +10,12 @@ from functools import cache, partial
 import numpy as np
 
 from headrace.engine.backends.batch import Floats
+from headrace.engine.checkpoints.hub import embedding_modules
+from headrace.engine.checkpoints.tokenizer import Tokenizer
 from headrace.engine.errors import ContextLengthError, GenerationError, InvalidRequestError
 from headrace.engine.frontend.async_engine import AsyncEngine
 from headrace.engine.frontend.generation import Generation
 from headrace.engine.info import ClassifierInfo, ModelInfo
-from headrace.engine.models.hub import embedding_modules
-from headrace.engine.models.tokenizer import Tokenizer
 
 Pair = tuple[str, str]  # a query and a document
 

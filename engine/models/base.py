@@ -9,7 +9,7 @@ from torch import Tensor
 from headrace.engine.backends.base import Backend, CacheShape, KVCache, StagedBatch
 from headrace.engine.backends.batch import Floats
 from headrace.engine.info import ModelInfo
-from headrace.engine.models.lora.targets import AdaptedLinears, Target
+from headrace.engine.models.lora_targets import AdaptedLinears, Target
 
 
 class Model(ABC):

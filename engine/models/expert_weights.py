@@ -9,8 +9,8 @@ from torch import Tensor
 from headrace.engine.backends import mxfp4
 from headrace.engine.backends.base import Backend, Expert, Experts, Router
 from headrace.engine.backends.quantized import Weight
+from headrace.engine.checkpoints.checkpoint import Checkpoint
 from headrace.engine.errors import StartupError
-from headrace.engine.models.checkpoint import Checkpoint
 from headrace.engine.models.config import ModelConfig
 
 _BLOCKS = ("mlp", "block_sparse_moe")

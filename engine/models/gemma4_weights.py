@@ -18,7 +18,7 @@ from headrace.engine.models.gemma4 import (
     LayerInputs,
     Mixture,
 )
-from headrace.engine.models.lora.targets import Target
+from headrace.engine.models.lora_targets import Target
 from headrace.engine.models.rope import build_rope
 from headrace.engine.models.weights import DecoderWeights
 

@@ -9,7 +9,7 @@ from headrace.engine.backends.base import CONVOLUTION_TAPS, Attention, GatedDelt
 from headrace.engine.backends.quantized import concat
 from headrace.engine.info import ModelInfo
 from headrace.engine.models.decoder import Layer
-from headrace.engine.models.lora.targets import Target, take_rows
+from headrace.engine.models.lora_targets import Target, take_rows
 from headrace.engine.models.weights import DecoderWeights
 
 

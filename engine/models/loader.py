@@ -8,16 +8,16 @@ import torch
 
 from headrace.engine.backends.base import Backend
 from headrace.engine.backends.memory import available_memory
+from headrace.engine.checkpoints.checkpoint import Checkpoint
+from headrace.engine.checkpoints.gguf.locate import find_gguf
+from headrace.engine.checkpoints.hub import Repository, one_line
 from headrace.engine.errors import StartupError
 from headrace.engine.models.base import Model
-from headrace.engine.models.checkpoint import Checkpoint
 from headrace.engine.models.config import ModelConfig, find_model_config
+from headrace.engine.models.fallback.pooling import Pooling
 from headrace.engine.models.gemma4_weights import Gemma4Weights
-from headrace.engine.models.gguf.locate import find_gguf
-from headrace.engine.models.hub import Repository, one_line
 from headrace.engine.models.hybrid_weights import HybridWeights
 from headrace.engine.models.looped import load_looped
-from headrace.engine.models.pooling import Pooling
 from headrace.engine.models.rank_counts import ONLY_TUNED, check_rank_count
 from headrace.engine.models.weights import DecoderWeights
 from headrace.engine.options import EngineOptions
@@ -64,7 +64,9 @@ def _explaining(options: EngineOptions) -> Iterator[None]:
 
 def open_checkpoint(options: EngineOptions, vocab_size: int | None = None) -> Checkpoint:
     if source := find_gguf(options.model, options.revision, options.download_dir):
-        from headrace.engine.models.gguf_checkpoint import GgufCheckpoint  # and the gguf package
+        from headrace.engine.checkpoints.gguf_checkpoint import (
+            GgufCheckpoint,  # and the gguf package
+        )
 
         return GgufCheckpoint(source, options, vocab_size)
     return Checkpoint(options, vocab_size)
@@ -85,7 +87,7 @@ def _build(checkpoint: Checkpoint, options: EngineOptions, backend: Backend) -> 
         if config["model_type"] == "ouro":
             return load_looped(weights, options)
         if config["model_type"] == "idefics3":
-            from headrace.engine.models.modules.vision import load_vision
+            from headrace.engine.models.media.idefics3 import load_vision
 
             return load_vision(weights)
         only_embeds = pooling is not None or any(name.endswith("Model") for name in names)
@@ -94,7 +96,7 @@ def _build(checkpoint: Checkpoint, options: EngineOptions, backend: Backend) -> 
 
     if options.tensor_parallel_size > 1:
         raise StartupError(ONLY_TUNED)
-    from headrace.engine.models.modules.select import load_from_modules
+    from headrace.engine.models.fallback.select import load_from_modules
 
     return load_from_modules(checkpoint, backend, pooling, options.max_model_len)
 

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from headrace.engine.backends.base import Attention, Backend, Linear, Norm
 from headrace.engine.backends.quantized import Weight, concat, dequantize
+from headrace.engine.checkpoints.checkpoint import Checkpoint
 from headrace.engine.errors import StartupError
 from headrace.engine.info import ModelInfo
-from headrace.engine.models.checkpoint import Checkpoint
 from headrace.engine.models.config import ModelConfig
 from headrace.engine.models.decoder import Decoder, Layer, SharedExpert
 from headrace.engine.models.expert_weights import load_experts
-from headrace.engine.models.lora.targets import Part, Target, every_row, take_rows
+from headrace.engine.models.lora_targets import Part, Target, every_row, take_rows
 from headrace.engine.models.rope import build_rope
 from headrace.engine.models.sharding import ShardPlan
 

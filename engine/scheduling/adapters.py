@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import islice
 
-from headrace.engine.models.lora.adapter import Adapter
+from headrace.engine.checkpoints.adapters.adapter import Adapter
 from headrace.engine.scheduling.sequence import Sequence
 
 

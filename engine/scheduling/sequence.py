@@ -6,8 +6,8 @@ from typing import NamedTuple, Protocol
 
 from headrace.engine.cache.context import Context
 from headrace.engine.cache.recurrent import StateSave
+from headrace.engine.checkpoints.adapters.adapter import Adapter
 from headrace.engine.inputs import Caller
-from headrace.engine.models.lora.adapter import Adapter
 from headrace.engine.scheduling.cost import Work
 from headrace.engine.worker.step import EncodeSlice
 

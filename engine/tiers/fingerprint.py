@@ -14,8 +14,8 @@ from xxhash import xxh3_128
 from headrace.engine import options as options_module
 from headrace.engine.backends.base import Backend
 from headrace.engine.cache.layout import CacheLayout
-from headrace.engine.models.gguf.naming import splits_of
-from headrace.engine.models.hub import QUANTIZER_FILES, weight_files
+from headrace.engine.checkpoints.gguf.naming import splits_of
+from headrace.engine.checkpoints.hub import QUANTIZER_FILES, weight_files
 from headrace.engine.options import EngineOptions
 
 # Every other option counts, so a new one is safe until it is listed here.

@@ -8,7 +8,7 @@ from headrace.engine.core.messages import Command, Notice, Reply, Update
 from headrace.engine.info import EngineDescription, Stats
 
 if TYPE_CHECKING:  # it takes a second to import, and a child process should start before that
-    from headrace.engine.models.tokenizer import Tokenizer
+    from headrace.engine.checkpoints.tokenizer import Tokenizer
 
 
 class EngineClient(ABC):

@@ -55,7 +55,7 @@ class ProcessClient(EngineClient):
 
     def wait_until_loaded(self) -> Self:
         """Raises the child's `StartupError`."""
-        from headrace.engine.models.tokenizer import Tokenizer  # while the child loads
+        from headrace.engine.checkpoints.tokenizer import Tokenizer  # while the child loads
 
         self.tokenizer = Tokenizer(self._receive())  # while the child sets up its cache
         self.description, self._status = self._receive()

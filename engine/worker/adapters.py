@@ -7,8 +7,8 @@ import numpy as np
 
 from headrace.engine.backends.batch import Batch
 from headrace.engine.backends.lora import NO_SLOT
-from headrace.engine.models.lora.adapter import Adapter
-from headrace.engine.models.lora.targets import AdaptedLinears
+from headrace.engine.checkpoints.adapters.adapter import Adapter
+from headrace.engine.models.lora_targets import AdaptedLinears
 from headrace.engine.worker.step import Decodes, Span, Step
 
 

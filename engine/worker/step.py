@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from headrace.engine.backends.batch import Floats, Ints
 from headrace.engine.backends.sampling import Bias, Mask, SamplerOutput
+from headrace.engine.checkpoints.adapters.adapter import Adapter
 from headrace.engine.inputs import ImageTile
-from headrace.engine.models.lora.adapter import Adapter
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

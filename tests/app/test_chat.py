@@ -7,8 +7,8 @@ from tokenizers import Tokenizer, processors
 
 from headrace.app.chat.conversation import Conversation, Message
 from headrace.app.chat.templates import ChatTemplate
+from headrace.engine.checkpoints.tokenizer import Tokenizer as EngineTokenizer
 from headrace.engine.errors import InvalidRequestError, StartupError
-from headrace.engine.models.tokenizer import Tokenizer as EngineTokenizer
 from tests.app.chatting import (
     ASK,
     CHAT,

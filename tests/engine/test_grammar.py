@@ -5,10 +5,10 @@ import jsonschema
 import pytest
 import transformers
 
+from headrace.engine.checkpoints.tokenizer import Tokenizer
 from headrace.engine.decoding.grammar import MAX_GRAMMAR_CHARACTERS, GrammarCompiler
 from headrace.engine.errors import InvalidRequestError
 from headrace.engine.frontend.engine import Engine
-from headrace.engine.models.tokenizer import Tokenizer
 from headrace.engine.params import Grammar, Reasoning, SamplingParams
 from tests.schemas import DIGIT, SCHEMAS, record
 from tests.tiny import EOS, SMOL, VOCAB, save_tokenizer

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 from huggingface_hub import hf_hub_download
 
+from headrace.engine.checkpoints.tokenizer import Tokenizer
 from headrace.engine.decoding.detokenizer import Detokenizer
 from headrace.engine.decoding.stops import StopMatcher
-from headrace.engine.models.tokenizer import Tokenizer
 from headrace.engine.params import Reasoning, SamplingParams
 from tests.tiny import SMOL
 

@@ -18,7 +18,7 @@ def _device_present():
 @pytest.fixture(autouse=True)
 def _no_psutil(monkeypatch):
     """The oracle runs on the CPU, where the engine asks psutil, which a GPU image may lack."""
-    for module in ("backends.base", "models.loader", "models.lora.adapter"):
+    for module in ("backends.base", "models.loader", "checkpoints.adapters.adapter"):
         monkeypatch.setattr(f"headrace.engine.{module}.available_memory", lambda: 1 << 30)
 
 

@@ -10,10 +10,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from headrace.engine.checkpoints.adapters.config import _HONOURED, _NO_SAY, AdapterConfig
+from headrace.engine.checkpoints.adapters.files import holds_adapter
+from headrace.engine.checkpoints.hub import Repository
 from headrace.engine.errors import AdapterError
-from headrace.engine.models.hub import Repository
-from headrace.engine.models.lora.config import _HONOURED, _NO_SAY, AdapterConfig
-from headrace.engine.models.lora.files import holds_adapter
 from tests.lora.adapters import edit_adapter, peft_oracle
 from tests.models.checks import GREEDY, assert_agrees, random_ids, refusal, save_model, start
 from tests.models.mock_hub import mock_hub

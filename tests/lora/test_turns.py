@@ -8,7 +8,7 @@ import pytest
 
 from headrace.engine.errors import AbortedError, GenerationError, OverloadedError
 from headrace.engine.inputs import Caller
-from headrace.engine.models.lora.targets import AdaptedLinears
+from headrace.engine.models.lora_targets import AdaptedLinears
 from headrace.engine.params import SamplingParams
 from tests.engine.ledger import FixedCost, finish, until
 from tests.engine.test_workloads import assert_all_blocks_free, random_request

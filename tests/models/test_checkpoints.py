@@ -11,9 +11,9 @@ import torch
 from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
+from headrace.engine.checkpoints.hub import Repository
+from headrace.engine.checkpoints.tokenizer import Tokenizer
 from headrace.engine.models import loader
-from headrace.engine.models.hub import Repository
-from headrace.engine.models.tokenizer import Tokenizer
 from tests.models.checks import edit_config, load, refusal, save_model, start
 from tests.tiny import EOS, save_llama, save_tokenizer
 

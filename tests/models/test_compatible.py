@@ -7,8 +7,8 @@ import torch
 import transformers
 
 from headrace.engine.errors import StartupError
-from headrace.engine.models.modules import compatibility
-from headrace.engine.models.modules.compatible import CompatibleDecoder
+from headrace.engine.models.fallback import compatibility
+from headrace.engine.models.fallback.compatible import CompatibleDecoder
 from headrace.engine.params import SamplingParams
 from tests.models.checks import (
     GEMMA,

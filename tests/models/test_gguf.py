@@ -8,7 +8,7 @@ from gguf import GGMLQuantizationType as Type
 
 from headrace.engine.backends import mxfp4
 from headrace.engine.backends.quantized import IntegerWeight, dequantize, parts_of
-from headrace.engine.models.gguf import blocks
+from headrace.engine.checkpoints.gguf import blocks
 from tests.engine.ledger import FixedCost
 from tests.models.checks import (
     GEMMA,

@@ -14,10 +14,10 @@ from huggingface_hub import constants
 
 from headrace.app.rpc.tokenizer_bundle import bundle_tokenizer
 from headrace.engine.backends.reference import ReferenceBackend
+from headrace.engine.checkpoints.gguf.naming import models_among, with_tag
+from headrace.engine.checkpoints.tokenizer import Tokenizer
 from headrace.engine.errors import InvalidRequestError, StartupError
 from headrace.engine.models import loader
-from headrace.engine.models.gguf.naming import models_among, with_tag
-from headrace.engine.models.tokenizer import Tokenizer
 from headrace.engine.options import EngineOptions
 from tests.models.checks import (
     GREEDY,

@@ -14,10 +14,10 @@ from tokenizers import Tokenizer as Original
 
 from headrace.app.chat.conversation import Tool
 from headrace.app.chat.response_template import ResponseTemplate
+from headrace.engine.checkpoints.gguf.container import read_header
+from headrace.engine.checkpoints.gguf.vocabulary import Vocabulary
+from headrace.engine.checkpoints.tokenizer import Tokenizer
 from headrace.engine.decoding.grammar import GrammarCompiler
-from headrace.engine.models.gguf.container import read_header
-from headrace.engine.models.gguf.vocabulary import Vocabulary
-from headrace.engine.models.tokenizer import Tokenizer
 from tests.models.gguf_files import BYTE_VOCABULARY, File
 from tests.tiny import SMOL
 
@@ -141,7 +141,7 @@ def test_named_templates(tmp_path):
 @pytest.mark.slow
 def test_the_gateway_reads_it_without_torch(tmp_path):
     code = (
-        "import pathlib, sys; from headrace.engine.models.tokenizer import Tokenizer; "
+        "import pathlib, sys; from headrace.engine.checkpoints.tokenizer import Tokenizer; "
         "Tokenizer(pathlib.Path(sys.argv[1])); sys.exit('torch' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code, write(tmp_path)], check=True)

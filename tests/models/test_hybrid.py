@@ -3,7 +3,7 @@
 import pytest
 
 from headrace import Engine, SamplingParams
-from headrace.engine.models.modules.own_cache import OwnCacheDecoder
+from headrace.engine.models.fallback.own_cache import OwnCacheDecoder
 from tests.engine.ledger import FixedCost
 from tests.engine.test_same_answer import answer, prompts
 from tests.models.checks import load, refusal, save_model

@@ -9,13 +9,13 @@ import transformers
 
 from headrace.app.process.announce import ready_message
 from headrace.engine.backends.select import select_backend
+from headrace.engine.checkpoints.checkpoint import Checkpoint
 from headrace.engine.errors import StartupError
 from headrace.engine.frontend.engine import Engine
 from headrace.engine.inputs import Caller
-from headrace.engine.models.checkpoint import Checkpoint
-from headrace.engine.models.modules.feeding import Feeder
-from headrace.engine.models.modules.own_cache import OwnCacheDecoder
-from headrace.engine.models.modules.states import StateCache
+from headrace.engine.models.fallback.cache_strategy import Feeder
+from headrace.engine.models.fallback.own_cache import OwnCacheDecoder
+from headrace.engine.models.fallback.states import StateCache
 from headrace.engine.options import EngineOptions
 from headrace.engine.params import SamplingParams
 from tests.app.live import LiveServer

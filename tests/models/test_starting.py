@@ -8,8 +8,8 @@ import torch
 import transformers
 from huggingface_hub import constants
 
+from headrace.engine.checkpoints.overrides import settle_config
 from headrace.engine.models import loader
-from headrace.engine.models.overrides import settle_config
 from headrace.engine.params import SamplingParams
 from tests.engine.ledger import FixedCost
 from tests.models.checks import (

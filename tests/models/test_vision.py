@@ -7,7 +7,7 @@ from PIL import Image
 
 from headrace.engine.errors import InvalidRequestError, StartupError
 from headrace.engine.frontend.images import Picture, build_prompt
-from headrace.engine.models.modules.vision import VisionDecoder
+from headrace.engine.models.media.idefics3 import VisionDecoder
 from tests.models.checks import GREEDY, assert_agrees, edit_config, load, start
 from tests.models.pictures import TILE, TOKENS_PER_TILE, file_of, noise, save_idefics
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from headrace.engine.backends import mxfp4
 from headrace.engine.backends.base import Activation, Expert, Experts, Router
+from headrace.engine.backends.cuda.kernels.dequantize import Planes
 from headrace.engine.backends.cuda.kernels.experts import StackedLinear
-from headrace.engine.backends.cuda.kernels.planes import Planes
 from headrace.engine.backends.cuda.packed import stack_planes
 from headrace.engine.backends.quantized import Weight, dequantize
 from headrace.engine.backends.reference import DenseLinear, dense_router

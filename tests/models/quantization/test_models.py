@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 
 from headrace.engine.backends.reference import QuantizedLinear
 from headrace.engine.errors import StartupError
-from headrace.engine.models.modules import stand_ins
-from headrace.engine.models.modules.packing import PackedLinear
+from headrace.engine.models.fallback import placeholder_weights
+from headrace.engine.models.fallback.packing import PackedLinear
 from tests.engine.test_same_answer import answer
 from tests.engine.test_same_answer import prompts as crowd_of
 from tests.models.checks import (
@@ -204,7 +204,7 @@ def test_what_transformers_modules_widen(tmp_path, monkeypatch, model_type, sett
     model = save_quantized(tmp_path, WRITERS["awq"], model_type, **settings)
     assert "widens" in load(tmp_path).info.warnings[0]
     assert_serves(tmp_path, model)
-    monkeypatch.setattr(stand_ins, "available_memory", lambda: 1000)
+    monkeypatch.setattr(placeholder_weights, "available_memory", lambda: 1000)
     with pytest.raises(StartupError, match="widens its quantized weights"):
         load(tmp_path)
 

@@ -7,10 +7,10 @@ import torch
 from safetensors.torch import load_file
 
 from headrace.engine.backends.quantized import QuantizedWeight
+from headrace.engine.checkpoints.checkpoint import Checkpoint
+from headrace.engine.checkpoints.quantization import files
 from headrace.engine.errors import StartupError
 from headrace.engine.models import loader
-from headrace.engine.models.checkpoint import Checkpoint
-from headrace.engine.models.quantization import files
 from headrace.engine.options import EngineOptions
 from tests.models.checks import edit_config, load
 from tests.models.quantization import writers

@@ -12,16 +12,16 @@ from torch import Tensor
 
 from headrace.engine.backends.base import Activation, Linear
 from headrace.engine.backends.cuda.kernels.activation import apply_gate
-from headrace.engine.backends.cuda.kernels.launch import launch
-from headrace.engine.backends.cuda.kernels.lora import gate_pairs
-from headrace.engine.backends.cuda.kernels.matmul import first_of_tile
-from headrace.engine.backends.cuda.kernels.planes import (
+from headrace.engine.backends.cuda.kernels.dequantize import (
     BLOCK,
     Planes,
     load_block,
     packed_product,
     scale_rows,
 )
+from headrace.engine.backends.cuda.kernels.launch import launch
+from headrace.engine.backends.cuda.kernels.lora import gate_pairs
+from headrace.engine.backends.cuda.kernels.matmul import first_of_tile
 from headrace.engine.backends.cuda.tiles import Tile
 
 _TOKENS = 16  # that one program looks up

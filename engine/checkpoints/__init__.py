@@ -1,0 +1,1 @@
+"""Reads the files of models and adapters as named tensors. It knows no architecture."""

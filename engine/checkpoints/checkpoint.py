@@ -1,0 +1,231 @@
+"""A model's files: its configuration, and weights that are read one at a time."""
+
+import json
+import math
+import re
+import tempfile
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from headrace.engine.backends.quantized import QuantizedWeight, Weight
+from headrace.engine.checkpoints.hub import Repository, one_line, read_json, weight_files
+from headrace.engine.checkpoints.overrides import SAMPLING_KEYS, settle_config
+from headrace.engine.checkpoints.quantization.base import Entry, Format, Tensors
+from headrace.engine.checkpoints.quantization.files import OpenFiles
+from headrace.engine.checkpoints.quantization.formats import (
+    find_entries,
+    format_beside,
+    read_format,
+    take_quantization,
+)
+from headrace.engine.checkpoints.tokenizer import Tokenizer
+from headrace.engine.errors import StartupError
+from headrace.engine.models.config import find_model_config
+from headrace.engine.options import EngineOptions
+
+_FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
+_BY_TOKEN = re.compile(r"embed|wte|lm_head")  # weights that may have a row for each token
+
+
+class Stored(NamedTuple):
+    path: Path
+    shape: tuple[int, ...]
+    dtype: str  # as safetensors spells it
+
+
+class Checkpoint:
+    """The weights are downloaded when the first is read, so every earlier refusal spares that.
+
+    Their names and shapes are known from the start. `vocab_size` pads or trims the token tables.
+    A quantized weight's tensors appear as one, under its name in an ordinary checkpoint.
+    """
+
+    quantized: Mapping[str, Entry] = {}
+    precision: str | None = None  # both as in `ModelInfo`
+    warnings: tuple[str, ...] = ()
+
+    def __init__(self, options: EngineOptions, vocab_size: int | None = None) -> None:
+        self._overrides = options.hf_overrides or {}
+        self._repository = Repository(options.model, options.revision, options.download_dir)
+        self.folder = self._repository.locate(
+            self._read_config, with_tokenizer=not options.tokenizer
+        )
+        self.config, format = self._read_config(self.folder)
+        self._absent = False  # some weights are still on the hub
+        self._stored: dict[str, Stored] = {}
+        for name in weight_files(self.folder):
+            self._stored |= self._read_header(name)
+        if format := format or format_beside(self.folder, self._stored):
+            self._gather_quantized(format)
+        for name, stored in self._stored.items():
+            is_weight = name.endswith(("weight", "weight_packed")) or stored.dtype.startswith("F8")
+            if is_weight and stored.dtype not in _FLOAT_TYPES and name not in self.quantized:
+                raise StartupError(
+                    f"{name} is quantized ({stored.dtype}), but config.json does not say how"
+                )
+        if self._absent and not options.tokenizer:
+            Tokenizer(self.folder)  # raises now, if it is ever going to
+        if vocab_size:
+            self._resize_vocabulary(vocab_size)
+
+    @cached_property
+    def tensors(self) -> dict[str, Stored]:
+        """Once their files are here."""
+        if self._absent:
+            self._repository.fetch_weights(self.folder)
+            for name in weight_files(self.folder):
+                read_header(self.folder / name)  # the whole file, this time
+        return self._stored
+
+    @property
+    def text_config(self) -> dict[str, Any]:
+        return self.config.get("text_config") or self.config
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._stored
+
+    def __getitem__(self, name: str) -> Tensor:
+        stored = self.tensors[name]
+        if name in self.quantized:
+            return self._read_quantized(name).dequantize().reshape(stored.shape)
+        tensor = read_tensor(stored.path, name)
+        if tensor.shape != stored.shape:  # a token table that has been resized
+            whole, tensor = tensor, tensor.new_zeros(stored.shape)
+            tensor[: len(whole)] = whole[: len(tensor)]
+        return tensor
+
+    def weight(self, name: str, *shape: int) -> Tensor:
+        """A view of the file, checked against what the configuration implies."""
+        self._check_shape(name, shape)
+        return self[name]
+
+    def matrix(self, name: str, outputs: int, inputs: int) -> Weight:
+        """As `weight`, for what a backend packs: a quantized one comes in one of our layouts."""
+        if name not in self.quantized:
+            return self.weight(name, outputs, inputs)
+        self._check_shape(name, (outputs, inputs))
+        return self._read_quantized(name)
+
+    def matrices(
+        self, name: str, count: int, outputs: int, inputs: int, *, transposed: bool = False
+    ) -> Sequence[Weight]:
+        """As `matrix`, for stacked experts. If `transposed`, they are stored inputs first."""
+        shape = (count, inputs, outputs) if transposed else (count, outputs, inputs)
+        if name not in self.quantized:
+            stacked = self.weight(name, *shape)
+            return (stacked.mT if transposed else stacked).unbind()
+        self._check_shape(name, shape)
+        return self._read_quantized(name, transposed=transposed).split(outputs)
+
+    def pretrained_config(self, **options: Any) -> Any:
+        """`config` as transformers' class. Only reading a file does all of its conversions."""
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "config.json").write_text(json.dumps(self.config), "utf-8")
+            return transformers.AutoConfig.from_pretrained(
+                folder, trust_remote_code=False, **options
+            )
+
+    def loaded_bytes(self, itemsize: int) -> int:
+        """With floats of this size. Quantized weights, and bytes as of MXFP4, stay as they are."""
+        return sum(entry.nbytes for entry in self.quantized.values()) + sum(
+            math.prod(stored.shape) * (1 if stored.dtype == "U8" else itemsize)
+            for name, stored in self._stored.items()
+            if name not in self.quantized
+        )
+
+    def eos_token_ids(self) -> frozenset[int]:
+        """The tokenizer adds those that end a turn of its chat template."""
+        generation = read_json(self.folder / "generation_config.json")
+        for source in (generation, self.config, self.config.get("text_config") or {}):
+            if (ids := source.get("eos_token_id")) is not None:
+                return frozenset([ids] if isinstance(ids, int) else ids)
+        return frozenset()
+
+    def sampling_defaults(self) -> dict[str, float]:
+        generation = read_json(self.folder / "generation_config.json")
+        return {key: generation[key] for key in SAMPLING_KEYS if generation.get(key) is not None}
+
+    def _read_config(self, folder: Path) -> tuple[dict[str, Any], Format | None]:
+        stored = read_json(folder / "config.json")
+        config = settle_config(stored, self._overrides) if isinstance(stored, dict) else {}
+        if "model_type" not in config:
+            raise StartupError(f"{folder} has no config.json that names a model_type")
+        if (stated := take_quantization(config)) is None:
+            return config, None
+        is_mxfp4 = isinstance(stated, dict) and stated.get("quant_method") == "mxfp4"
+        if is_mxfp4 and config["model_type"] == "gpt_oss" and find_model_config(config):
+            return config, None  # only the tuned path reads it, and by its tensors' names
+        return config, read_format(stated)
+
+    def _gather_quantized(self, format: Format) -> None:
+        paths = {name: stored.path for name, stored in self._stored.items()}
+        tensors = Tensors(self._stored, OpenFiles(paths).read)
+        self.quantized = find_entries(format, tensors)
+        self.precision = format.name if self.quantized else None
+        self._stored = {name: self._stored[name] for name in paths if name not in tensors.used}
+        for name, entry in self.quantized.items():
+            self._stored[name] = Stored(self.folder, entry.shape, format.name)
+
+    def _read_quantized(self, name: str, *, transposed: bool = False) -> QuantizedWeight:
+        entry, shape = self.quantized[name], self.tensors[name].shape
+        if transposed and entry.read_transposed:
+            return entry.read_transposed()
+        weight = entry.read()
+        if shape != entry.shape:  # a token table that has been resized
+            return weight[torch.arange(shape[0]).clamp(max=len(weight) - 1)]
+        return weight
+
+    def _check_shape(self, name: str, shape: tuple[int, ...]) -> None:
+        if (stored := self._stored.get(name)) is None:
+            raise StartupError(f"the checkpoint has no weight named {name}")
+        if stored.shape != shape:
+            raise StartupError(
+                f"{name} has the shape {list(stored.shape)}, but config.json implies {list(shape)}"
+            )
+
+    def _read_header(self, name: str) -> dict[str, Stored]:
+        path = self.folder / name
+        is_here = path.exists() or self._repository.is_local
+        if is_here or (header := self._repository.read_header(self.folder, name)) is None:
+            return read_header(path)
+        self._absent = True
+        try:
+            entries = json.loads(header)
+        except ValueError as error:
+            raise StartupError(f"{name} of {self._repository.name} is corrupt") from error
+        entries.pop("__metadata__", None)
+        return {key: Stored(path, tuple(e["shape"]), e["dtype"]) for key, e in entries.items()}
+
+    def _resize_vocabulary(self, size: int) -> None:
+        rows, self.text_config["vocab_size"] = self.text_config.get("vocab_size"), size
+        for name, stored in self._stored.items():
+            if stored.shape[:1] == (rows,) and _BY_TOKEN.search(name):
+                self._stored[name] = stored._replace(shape=(size, *stored.shape[1:]))
+
+
+def read_header(path: Path) -> dict[str, Stored]:
+    if not path.exists():
+        raise StartupError(f"{path} is missing: only weights in safetensors are loaded")
+    try:
+        with safe_open(path, "pt") as file:
+            slices = {name: file.get_slice(name) for name in file.offset_keys()}
+            return {
+                name: Stored(path, tuple(part.get_shape()), part.get_dtype())
+                for name, part in slices.items()
+            }
+    except (OSError, SafetensorError) as error:
+        raise StartupError(f"{path} is corrupt or cut short: {one_line(error)}") from error
+
+
+def read_tensor(path: Path, name: str) -> Tensor:
+    """Each tensor has a mapping of its own, so that its pages go as soon as it has been packed."""
+    with safe_open(path, "pt") as file:
+        tensor: Tensor = file.get_tensor(name)
+    return tensor

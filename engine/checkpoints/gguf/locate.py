@@ -1,0 +1,167 @@
+"""Finds the GGUF model that a name means: on disk, in the hub's cache, or by downloading it."""
+
+import os
+import re
+from collections.abc import Generator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from huggingface_hub import HfApi, get_session, hf_hub_download, hf_hub_url, snapshot_download
+from huggingface_hub.errors import HFValidationError, OfflineModeIsEnabled, RemoteEntryNotFoundError
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+
+from headrace.engine.checkpoints.gguf.naming import (
+    DEFAULT_TAG,
+    is_gguf,
+    models_among,
+    splits_of,
+    with_tag,
+)
+from headrace.engine.checkpoints.hub import INDEX, WEIGHTS, Repository, announce
+from headrace.engine.errors import StartupError
+
+_ON_THE_HUB = re.compile(r"(\w[\w.-]*/[\w.-]+)(?::([\w.-]+)|/(.+\.gguf))?", re.IGNORECASE)
+_LISTING_TIMEOUT = 10.0
+
+
+class GgufSource(NamedTuple):
+    first: str  # split: a path, or a file of `repository` that is yet to be downloaded
+    repository: "GgufRepository | None" = None
+
+
+class RemoteFile(NamedTuple):
+    name: str
+    commit: str
+    size: int
+    path: Path  # where a download puts it
+
+
+def find_gguf(name: str, revision: str | None, cache: Path | None) -> GgufSource | None:
+    """None if the name means a checkpoint in transformers' format, or nothing at all."""
+    folder, _, tag = name.rpartition(":")
+    if os.path.isfile(name):  # noqa: PTH113, because Path raises for a name that is too long
+        return GgufSource(splits_of(name)[0])
+    if os.path.isdir(name):  # noqa: PTH112
+        return _in_folder(Path(name), None)
+    if tag and os.path.isdir(folder):  # noqa: PTH112
+        return _in_folder(Path(folder), tag)
+    match = _ON_THE_HUB.fullmatch(name)
+    if is_gguf(name) and (not match or Path(name).parent.is_dir()):
+        raise StartupError(f"{name} is missing")
+    if not match:
+        return None
+    repository = GgufRepository(match[1], revision, cache)
+    file = splits_of(match[3])[0] if match[3] else repository.choose(match[2])
+    return repository.source(file) if file else None
+
+
+def _in_folder(folder: Path, tag: str | None) -> GgufSource | None:
+    """Nobody's choice is made for them among files that they put there."""
+    if not tag and _has_safetensors(folder):
+        return None
+    models = models_among(path.name for path in folder.glob("*"))
+    if tag:
+        models = [_choose(str(folder), models, tag)]
+    if len(models) > 1:
+        raise StartupError(f"{folder} has several GGUF models, so name one: {_listed(models)}")
+    return GgufSource(str(folder / models[0])) if models else None
+
+
+def _choose(place: str, models: list[str], tag: str | None) -> str:
+    if found := with_tag(models, tag or DEFAULT_TAG) or (None if tag else models):
+        return found[0]
+    others = f": it has {_listed(models)}" if models else ", nor any other"
+    raise StartupError(f"{place} has no GGUF file of the kind {tag}{others}")
+
+
+def _listed(models: list[str]) -> str:
+    return "".join(filter(str.isprintable, ", ".join(models[:40])))
+
+
+def _has_safetensors(folder: Path) -> bool:
+    return (folder / WEIGHTS).exists() or (folder / INDEX).exists()
+
+
+class GgufRepository(Repository):
+    def choose(self, tag: str | None) -> str | None:
+        """Without a tag, safetensors come first, and a hub that lists nothing may have those."""
+        snapshot = self._snapshot()
+        if snapshot and not tag and _has_safetensors(snapshot):
+            return None
+        files = [str(p.relative_to(snapshot)) for p in snapshot.rglob("*")] if snapshot else []
+        cached = [model for model in models_among(files) if {*splits_of(model)} <= {*files}]
+        if tag and (found := with_tag(cached, tag)):
+            return found[0]
+        try:
+            listed = self._list()
+        except StartupError as error:
+            if not tag:
+                return _choose(self.name, cached, None) if cached else None
+            hint = f"where a mirror lists no files, name one as {self.name}/FILE.gguf"
+            raise StartupError(f"{error}; {hint}") from error
+        models = models_among(listed)
+        if not tag and (not models or {WEIGHTS, INDEX} & {*listed}):
+            return None
+        return _choose(self.name, models, tag)
+
+    def source(self, first: str) -> GgufSource:
+        snapshot = self._snapshot()
+        if snapshot and all((snapshot / name).exists() for name in splits_of(first)):
+            return GgufSource(str(snapshot / first))
+        return GgufSource(first, self)
+
+    def describe(self, name: str) -> RemoteFile:
+        with self._explaining(name):
+            plan = hf_hub_download(
+                self.name, name, revision=self.revision, cache_dir=self.cache, dry_run=True
+            )
+        if plan.file_size is None:
+            raise StartupError(f"the hub does not say how large {name} of {self.name} is")
+        return RemoteFile(name, plan.commit_hash, plan.file_size, Path(plan.local_path))
+
+    def stream(self, file: RemoteFile, start: int, stop: int) -> Generator[bytes, None, None]:
+        """These bytes of it, from a mirror that ignores a Range too."""
+        url = hf_hub_url(self.name, file.name, revision=file.commit)
+        headers = build_hf_headers() | {"Range": f"bytes={start}-{min(stop, file.size) - 1}"}
+        with (
+            self._explaining(file.name),
+            get_session().stream("GET", url, headers=headers, timeout=60) as response,
+        ):
+            hf_raise_for_status(response)
+            at = start if response.status_code == 206 else 0
+            for piece in response.iter_bytes():
+                yield piece[max(start - at, 0) : stop - at]
+                if (at := at + len(piece)) >= stop:
+                    break
+
+    def download(self, first: str) -> None:
+        for number, name in enumerate(names := splits_of(first), 1):
+            announce(f"Downloading {name} ({number} of {len(names)})")
+            with self._explaining(name):
+                hf_hub_download(self.name, name, revision=self.revision, cache_dir=self.cache)
+
+    def _explain(self, error: Exception, first: str) -> str:
+        if isinstance(error, RemoteEntryNotFoundError):
+            return f"{self.name} has no {first}"
+        if isinstance(error, OfflineModeIsEnabled):
+            return f"{self.name} is not cached, and the hub cannot be reached: it is set offline"
+        return super()._explain(error, first)
+
+    def _snapshot(self) -> Path | None:
+        with suppress(OSError, HFValidationError):
+            return Path(
+                snapshot_download(
+                    self.name,
+                    revision=self.revision,
+                    cache_dir=self.cache,
+                    local_files_only=True,
+                    allow_patterns=[],  # or it objects to a snapshot with only some of the files
+                )
+            )
+        return None
+
+    def _list(self) -> list[str]:
+        with self._explaining():
+            info = HfApi().model_info(self.name, revision=self.revision, timeout=_LISTING_TIMEOUT)
+        return [file.rfilename for file in info.siblings or ()]

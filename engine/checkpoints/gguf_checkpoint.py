@@ -1,0 +1,133 @@
+"""A GGUF model as a `Checkpoint`: under transformers' names, with its rows in their order."""
+
+from collections import Counter
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+from gguf import LlamaFileType
+from torch import Tensor
+
+from headrace.engine.backends.quantized import Weight
+from headrace.engine.checkpoints.checkpoint import Checkpoint, Stored
+from headrace.engine.checkpoints.gguf import blocks
+from headrace.engine.checkpoints.gguf.config import (
+    find_architecture,
+    read_config,
+    sampling_defaults,
+)
+from headrace.engine.checkpoints.gguf.container import Header, read_model
+from headrace.engine.checkpoints.gguf.hybrid_tensors import HybridTensorMap
+from headrace.engine.checkpoints.gguf.locate import GgufSource
+from headrace.engine.checkpoints.gguf.pieces import Piece
+from headrace.engine.checkpoints.gguf.remote import read_remote_model
+from headrace.engine.checkpoints.gguf.tensors import Gemma4TensorMap, TensorMap
+from headrace.engine.checkpoints.gguf.vocabulary import Vocabulary
+from headrace.engine.checkpoints.overrides import settle_config
+from headrace.engine.models.config import find_model_config
+from headrace.engine.options import EngineOptions
+
+_TENSOR_MAPS: dict[str, type[TensorMap]] = {"gemma4": Gemma4TensorMap, "hybrid": HybridTensorMap}
+_TOKEN_TABLES = ("token_embd.weight", "output.weight", "per_layer_token_embd.weight")
+
+
+class GgufCheckpoint(Checkpoint):
+    """`folder` is the first split, which holds what a folder's small files would."""
+
+    def __init__(self, source: GgufSource, options: EngineOptions, vocab_size: int | None) -> None:
+        self._source, (first, repository) = source, source
+        header = read_remote_model(repository, first) if repository else read_model(Path(first))
+        self._header, self.folder, self._absent = header, header.path, repository is not None
+        architecture, metadata = find_architecture(header)
+        _check_types(header)
+        if not options.tokenizer:
+            Vocabulary(header).check()
+        self.config = settle_config(read_config(architecture, metadata), options.hf_overrides or {})
+        if (config := find_model_config(self.config)) is None:
+            raise header.error("runs only on the tuned path, which hf_overrides has left")
+        if (tokens := len(Vocabulary(header).tokens)) > config.vocab_size:
+            raise header.error(f"has {tokens} tokens, but embeddings for {config.vocab_size}")
+        kind = _TENSOR_MAPS.get(config.family.builder, TensorMap)
+        tensor_map = kind(header, config, pairs_neighbours=architecture.pairs_neighbours)
+        self._pieces = tensor_map.build(range(config.layers, metadata.size("block_count")))
+        if vocab_size:
+            self._resize_vocabulary(vocab_size)
+        self._stored = {
+            name: Stored(piece.tensor.path, piece.shape, piece.tensor.type.name)
+            for name, piece in self._pieces.items()
+        }
+        self.precision = self._precision()
+        self.warnings = self._widening()
+        if metadata.unread:
+            names = sorted(f"{metadata.architecture}.{key}" for key in metadata.unread)
+            unread = "".join(filter(str.isprintable, ", ".join(names)))
+            self.warnings += (f"These settings of the GGUF file are ignored: {unread}.",)
+
+    @cached_property
+    def tensors(self) -> dict[str, Stored]:
+        self._download()
+        return self._stored
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._piece(name).values()
+
+    def matrix(self, name: str, outputs: int, inputs: int) -> Weight:
+        if name in self and self._stored[name].shape == (outputs, inputs):
+            return self._piece(name).matrix()
+        return self.weight(name, outputs, inputs)  # which raises
+
+    def loaded_bytes(self, itemsize: int) -> int:
+        return sum(piece.loaded_bytes(itemsize) for piece in self._pieces.values())
+
+    def eos_token_ids(self) -> frozenset[int]:
+        return super().eos_token_ids() or frozenset(Vocabulary(self._header).end_token_ids())
+
+    def sampling_defaults(self) -> dict[str, float]:
+        return sampling_defaults(self._header)
+
+    def _download(self) -> None:
+        if self._absent and (repository := self._source.repository):
+            repository.download(self._source.first)
+            if not all(piece.tensor.path.exists() for piece in self._pieces.values()):
+                raise self._header.error("changed on the hub during its download: start again")
+            self._absent = False
+
+    def _piece(self, name: str) -> Piece:
+        self._download()
+        return self._pieces[name]
+
+    def _resize_vocabulary(self, size: int) -> None:
+        self.config["vocab_size"] = size
+        for name, piece in self._pieces.items():
+            if piece.tensor.name in _TOKEN_TABLES:
+                shape = (size, *piece.shape[1:])
+                self._pieces[name] = replace(piece, shape=shape, span=piece.span[:size])
+
+    def _precision(self) -> str | None:
+        """As the file calls itself, such as Q4_K_M, if any of it stays packed."""
+        packed = Counter(p.tensor.type.name for p in self._pieces.values() if p.stays_packed)
+        if not packed:
+            return None
+        names = {kind.value: kind.name.removeprefix("MOSTLY_") for kind in LlamaFileType}
+        return names.get(self._header.metadata.get("general.file_type", -1), max(packed))
+
+    def _widening(self) -> tuple[str, ...]:
+        def is_widened(piece: Piece) -> bool:
+            return not piece.stays_packed and piece.tensor.type not in blocks.FLOATS
+
+        if not (widened := [piece for piece in self._pieces.values() if is_widened(piece)]):
+            return ()
+        kinds = ", ".join(sorted({piece.tensor.type.name for piece in widened}))
+        count = sum(piece.size for piece in widened)
+        share = count / sum(piece.size for piece in self._pieces.values())
+        return (
+            f"The GGUF file's {kinds} weights, {share:.0%} of all, are widened to floats, which "
+            "take more memory and time. Q4_0, Q4_K_M, Q5_K_M, Q6_K and Q8_0 files stay packed.",
+        )
+
+
+def _check_types(header: Header) -> None:
+    for tensor in header.tensors.values():
+        if not blocks.is_readable(tensor.type):
+            kind = tensor.type.name
+            raise header.error(f"has {tensor.name!r} in {kind}, which gguf cannot unpack")

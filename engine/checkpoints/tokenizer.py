@@ -1,0 +1,119 @@
+"""Text to token ids and back."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+import transformers
+from transformers import PreTrainedTokenizerFast
+
+from headrace.engine.checkpoints.hub import Repository, one_line, read_json
+from headrace.engine.errors import InvalidRequestError, StartupError
+from headrace.engine.options import EngineOptions
+
+_REPLY = "Reply."  # to be found again in a rendered conversation
+
+
+class Tokenizer:
+    """Safe to use from several threads. `encode` releases the GIL while it works.
+
+    `folder` may also be a GGUF file.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        try:
+            self.pretrained: Any = _load(folder)
+            self.backend: tokenizers.Tokenizer = self.pretrained.backend_tokenizer
+        except Exception as error:  # the Rust library raises nothing narrower
+            message = f"the tokenizer in {folder} cannot be loaded: {one_line(error)}"
+            raise StartupError(message) from error
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        added = self.backend.get_added_tokens_decoder()
+        self.special_tokens: dict[int, str] = {
+            token_id: token.content for token_id, token in added.items() if token.special
+        }
+
+    def end_token_ids(self, chat_template: str | None = None) -> frozenset[int]:
+        """EOS, and the token that ends the assistant's turn, which configurations often omit."""
+        ends = {self.pretrained.eos_token_id} - {None}
+        turns = [{"role": "user", "content": "Ask."}, {"role": "assistant", "content": _REPLY}]
+        try:
+            text = self.pretrained.apply_chat_template(
+                turns, chat_template=chat_template, tokenize=False
+            )
+        except Exception:  # no template, or one that raises: chat reports that when it is used
+            return frozenset(ends)
+        _, found, after = text.rpartition(_REPLY)
+        closing = after.lstrip() if found else ""
+        ends |= {i for i, token in self.special_tokens.items() if closing.startswith(token)}
+        return frozenset(ends)
+
+    def encode(
+        self, text: str, *, add_special_tokens: bool = True, param: str = "prompt"
+    ) -> list[int]:
+        try:
+            (encoding,) = self.backend.encode_batch_fast(
+                [text], add_special_tokens=add_special_tokens
+            )
+        except TypeError as error:  # how the library meets a lone surrogate
+            raise InvalidRequestError("the text is not valid Unicode", param) from error
+        ids: list[int] = encoding.ids
+        return ids
+
+    def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
+        text: str = self.backend.decode(list(token_ids), skip_special_tokens=skip_special_tokens)
+        return text
+
+    @cached_property
+    def whole_texts(self) -> list[str]:
+        """By id, each ordinary token's text if no neighbour can change it; otherwise empty."""
+        if not isinstance(self.backend.decoder, tokenizers.decoders.ByteLevel):
+            return []
+        singles = [[token_id] for token_id in range(self.backend.get_vocab_size())]
+        texts = self.backend.decode_batch(singles, skip_special_tokens=True)
+        return ["" if "\ufffd" in text else text for text in texts]
+
+
+def locate_tokenizer(options: EngineOptions) -> Path | None:
+    """The folder of a tokenizer that the options put in place of the model's own."""
+    if not (options.tokenizer or options.tokenizer_revision):
+        return None
+    name = options.tokenizer or options.model
+    if Path(name).is_file():  # in GGUF
+        return Path(name)
+    revision = options.tokenizer_revision or (options.revision if name == options.model else None)
+    return Repository(name, revision, options.download_dir).locate_tokenizer()
+
+
+def _load(folder: Path) -> Any:
+    """tokenizer.json as it stands, which is what the model was trained with.
+
+    AutoTokenizer takes seconds to import, and rebuilds some pipelines without their special steps.
+    """
+    if folder.is_file():
+        return _load_gguf(folder)
+    if not (folder / "tokenizer.json").exists():
+        if not any(folder.glob("vocab.*")) and not any(folder.glob("*.model")):
+            raise FileNotFoundError("there is no tokenizer.json")
+        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    pretrained = PreTrainedTokenizerFast.from_pretrained(folder)
+    config = read_json(folder / "config.json")
+    for name in ("bos_token", "eos_token"):  # older files leave them to the tokenizer's class
+        token_id = config.get(f"{name}_id")
+        if getattr(pretrained, name) is None and token_id in list(pretrained.added_tokens_decoder):
+            setattr(pretrained, name, pretrained.convert_ids_to_tokens(token_id))
+    if pretrained.chat_template is None:
+        pretrained.chat_template = read_json(folder / "chat_template.json").get("chat_template")
+    return pretrained
+
+
+def _load_gguf(path: Path) -> Any:
+    from headrace.engine.checkpoints.gguf.container import read_header  # and the gguf package
+    from headrace.engine.checkpoints.gguf.vocabulary import Vocabulary
+
+    vocabulary = Vocabulary(read_header(path))
+    return PreTrainedTokenizerFast(tokenizer_object=vocabulary.build(), **vocabulary.settings())

@@ -1,0 +1,1 @@
+"""Declares the fields of dataclasses, and holds their values to those declarations."""

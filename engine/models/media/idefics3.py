@@ -1,0 +1,75 @@
+"""Idefics3 (SmolVLM): transformers' vision tower in front of the one decoder."""
+
+from collections.abc import Generator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.models.idefics3 import modeling_idefics3
+
+from headrace.engine.backends.batch import Floats
+from headrace.engine.errors import StartupError
+from headrace.engine.info import VisionInfo
+from headrace.engine.models.decoder import Decoder
+from headrace.engine.models.fallback.packing import pack_layers
+from headrace.engine.models.media.processor import load_processor
+from headrace.engine.models.weights import DecoderWeights
+
+
+@dataclass(eq=False, kw_only=True)
+class VisionDecoder(Decoder):
+    tower: Any
+    connector: Any
+
+    def encode_tile(self, pixels: Floats) -> Generator[None, None, Tensor]:
+        """A layer of the tower is a slice. Tiles are never padded, so no patch is masked."""
+        tower, device = self.tower, self.backend.device
+        side = tower.embeddings.num_patches_per_side
+        every_patch = torch.ones((1, side, side), dtype=torch.bool, device=device)
+        hidden = tower.embeddings(torch.tensor(pixels, device=device)[None].float(), every_patch)
+        for index, layer in enumerate(tower.encoder.layers):
+            if index:
+                yield
+            hidden = layer(hidden, None)
+        embeddings: Tensor = self.connector(tower.post_layernorm(hidden))[0]
+        return embeddings
+
+
+def load_vision(weights: DecoderWeights) -> VisionDecoder:
+    checkpoint = weights.checkpoint
+    config = checkpoint.pretrained_config(attn_implementation="sdpa")
+    with torch.device("meta"):
+        tower = modeling_idefics3.Idefics3VisionTransformer(config.vision_config)
+        connector = modeling_idefics3.Idefics3Connector(config)
+    sizes = config.vision_config
+    patches = (sizes.image_size // sizes.patch_size) ** 2
+    tokens = patches // config.scale_factor**2
+    multiplies = patches * _fill(tower, "model.vision_model", weights)
+    multiplies += tokens * _fill(connector, "model.connector", weights)
+    multiplies += 2 * sizes.num_hidden_layers * patches**2 * sizes.hidden_size
+    vision = VisionInfo(
+        image_token_id=config.image_token_id,
+        tokens_per_tile=tokens,
+        tile_shape=(sizes.num_channels, sizes.image_size, sizes.image_size),
+        tile_flops=2 * multiplies,
+        slices_per_tile=sizes.num_hidden_layers,
+    )
+    processor = load_processor(checkpoint.folder)
+    edge = processor.image_processor.max_image_size["longest_edge"]
+    stated = (processor.image_token_id, processor.image_seq_len, edge)
+    if stated != (vision.image_token_id, tokens, sizes.image_size):
+        raise StartupError("the processor and config.json disagree on the image token or tile size")
+    kind = partial(VisionDecoder, tower=tower, connector=connector)
+    return weights.build(kind, replace(weights.describe(), vision=vision))
+
+
+def _fill(module: Any, prefix: str, weights: DecoderWeights) -> int:
+    """Give a module on the meta device its weights. Returns how many a token is multiplied by."""
+    shapes = {name: empty.shape for name, empty in module.state_dict().items()}
+    module.load_state_dict(
+        {name: weights.checkpoint.weight(f"{prefix}.{name}", *shapes[name]) for name in shapes},
+        assign=True,
+    )
+    return pack_layers(module, weights.backend)
