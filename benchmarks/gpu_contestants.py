@@ -14,7 +14,8 @@ import transformers
 from tokenizers import Tokenizer, decoders, models
 from torch import Tensor
 
-from headrace.engine.backends.base import Attention, Backend, Norm, Rope
+from headrace.engine.backends.base import Backend
+from headrace.engine.backends.layers import Attention, Norm, Rope
 from headrace.engine.frontend.engine import Engine
 from headrace.engine.info import ModelInfo
 from headrace.engine.models.decoder import Decoder, Layer

@@ -14,9 +14,11 @@ from dataclasses import dataclass
 
 import torch
 
-from headrace.engine.backends.base import Attention, CacheShape, Linear, Norm, Rope, StagedBatch
+from headrace.engine.backends.base import CacheShape
 from headrace.engine.backends.batch import Batch, simple_batch
 from headrace.engine.backends.cpu.backend import CpuBackend
+from headrace.engine.backends.layers import Attention, Linear, Norm, Rope
+from headrace.engine.backends.operations import StagedBatch
 from headrace.engine.backends.sampling import SampleRow, SamplingBatch
 from headrace.engine.backends.select import select_backend
 from headrace.engine.options import EngineOptions

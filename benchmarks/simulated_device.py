@@ -14,12 +14,14 @@ import torch
 from torch import Tensor
 
 from benchmarks.simulated_gpu import STEP_SECONDS, TOKEN_SECONDS, VOCABULARY
-from headrace.engine.backends.base import CacheShape, KVCache, StagedBatch
+from headrace.engine.backends.base import CacheShape
 from headrace.engine.backends.batch import Batch, Floats, Ints
 from headrace.engine.backends.cuda.backend import CudaBackend, DeviceCache
 from headrace.engine.backends.cuda.paths import Paths
 from headrace.engine.backends.cuda.sampler import Sampler
 from headrace.engine.backends.cuda.sampler_tables import RowGroup
+from headrace.engine.backends.kv_cache import KVCache
+from headrace.engine.backends.operations import StagedBatch
 from headrace.engine.backends.sampling import SamplerOutput
 from headrace.engine.info import ModelInfo
 from headrace.engine.models.base import Model

@@ -3,7 +3,7 @@
 import torch
 
 from headrace.engine.backends import mxfp4
-from headrace.engine.backends.base import Expert, Norm, Router
+from headrace.engine.backends.layers import Expert, Norm, Router
 
 
 def random_experts(hidden, inner, count=5, chosen=3, *, packed=False, renormalize=True):

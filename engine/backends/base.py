@@ -1,197 +1,58 @@
-"""The seam: the operations that models are written against and that each backend implements.
+"""What a backend does besides its operations: it packs weights, stages batches and samples."""
 
-Shapes: T tokens, H hidden size, N outputs and K inputs of a linear, V vocabulary. The residual
-stream and logits are float32. Other activations have a float type of the backend's choosing,
-and every operation accepts float32 as well as what any other returns.
-"""
-
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Literal
+from functools import partial
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from headrace.engine.backends.batch import Batch, Floats, Ints
-from headrace.engine.backends.lora import LoraBank, LoraSlots
+from headrace.engine.backends.kv_cache import KVCache, dense_token_bytes
+from headrace.engine.backends.layers import (
+    Activation,
+    Expert,
+    GroupedLinear,
+    Linear,
+    PackedExperts,
+    PackedRouter,
+    Router,
+)
+from headrace.engine.backends.lora import LoraBank
 from headrace.engine.backends.memory import available_memory
+from headrace.engine.backends.operations import CompiledStack, Operations, Stack, StagedBatch
 from headrace.engine.backends.quantized import Weight
 from headrace.engine.backends.sampling import SamplingBatch
+from headrace.engine.cache.layout import CacheLayout
+from headrace.engine.cache.specs import TokenSpec
 
-Activation = Literal["silu", "gelu_tanh", "clamped_swiglu"]
-"""The last is for gpt-oss's experts: g * sigmoid(1.702 g) * (u + 1), with g <= 7 and |u| <= 7."""
-
-CONVOLUTION_TAPS = 4  # of a gated delta layer
 _CPU_CACHE_BYTES = 4 << 30
-
-
-@dataclass(eq=False)
-class Linear:
-    """A weight in its backend's layout. Backends subclass this; only they look inside."""
-
-    inputs: int
-    outputs: int
-    lora: LoraSlots | None = field(default=None, kw_only=True)  # set before any `compile`
-
-
-@dataclass(frozen=True, eq=False)
-class Router:
-    """Sends a token to the experts with the largest logits, weighted by their softmax."""
-
-    weight: Tensor  # [E, H]; never quantized, since a small error here changes the choice
-    bias: Tensor | None
-    chosen: int  # experts for each token; a tie goes to the lower number
-    renormalize: bool  # the softmax is over the chosen, not over all
-
-
-@dataclass(frozen=True, eq=False)
-class Expert:
-    """One MLP's weights: as `pack` takes them, or packed as `mxfp4` describes, which they stay."""
-
-    gate: Weight  # [N, H]
-    up: Weight  # [N, H]
-    down: Weight  # [H, N]
-    gate_up_bias: Tensor | None = None  # [2N]: gate's, then up's
-    down_bias: Tensor | None = None
-
-
-@dataclass(eq=False)
-class Experts:
-    """A router and its experts, in their backend's layout. Backends subclass this."""
-
-    chosen: int
-    renormalize: bool
-
-
-@dataclass(frozen=True, eq=False)
-class Norm:
-    """RMS norm: x / sqrt(mean(x * x) + eps) * weight."""
-
-    weight: Tensor  # float32, on the device
-    eps: float
-
-
-@dataclass(frozen=True, eq=False)
-class Rope:
-    """Rotates dimension i with i + R of each head, for i below R, with angles taken in float64."""
-
-    frequencies: Tensor  # float64 [R], on the device; 2R may be less than the head size
-    scale: float = 1.0  # multiplies cos and sin
-
-
-@dataclass(frozen=True, eq=False)
-class Attention:
-    heads: int
-    kv_heads: int
-    head_dim: int
-    scale: float
-    rope: Rope | None = None
-    window: int = 0  # the layer's own sliding window; 0: none
-    query_norm: Norm | None = None  # per head, before the rotation
-    key_norm: Norm | None = None
-    # Learned, unlike a sequence's sink tokens: one more score in each softmax, with no value.
-    sinks: Tensor | None = None  # float32 [heads], on the device; `scale` does not apply
-
-
-@dataclass(frozen=True, eq=False)
-class GatedDelta:
-    """A recurrent layer in attention's place. A value head keeps a matrix S [key_dim, value_dim].
-
-    A token's inputs are q, k, v and z for each head, and then its numbers b and a. The first three
-    pass through a causal convolution and SiLU; q and k, which neighbouring value heads share, are
-    then scaled to length 1. With S at 0 before the first token:
-
-        S *= exp(-decay_rate * softplus(a + step_bias))
-        S += k (v - S'k)' * sigmoid(b)
-        result = norm(S'q / sqrt(key_dim)) * silu(z)
-    """
-
-    key_heads: int
-    value_heads: int
-    key_dim: int
-    value_dim: int
-    # Float32, on the device.
-    convolution: Tensor  # [CONVOLUTION_TAPS, channels], the oldest tap first
-    decay_rate: Tensor  # [value_heads]
-    step_bias: Tensor  # [value_heads]
-    norm: Norm  # per head
-
-    @property
-    def outputs(self) -> int:
-        return self.value_heads * self.value_dim
-
-    @property
-    def channels(self) -> int:
-        return 2 * self.key_heads * self.key_dim + self.outputs
-
-    @property
-    def inputs(self) -> int:
-        return self.channels + self.outputs + 2 * self.value_heads
-
-    @property
-    def matrix_size(self) -> int:
-        return self.outputs * self.key_dim
-
-    @property
-    def state_size(self) -> int:
-        """Floats: the matrices, and then the convolution's latest inputs."""
-        return self.matrix_size + (CONVOLUTION_TAPS - 1) * self.channels
-
-
-@dataclass(frozen=True)
-class CacheShape:
-    """A cache layer holds the keys and values of one layer, or of one pass of a looped layer."""
-
-    layers: int
-    kv_heads: int
-    head_dim: int
-
-
-class KVCache(ABC):
-    """Paged keys and values, in a layout of the backend's choosing."""
-
-    block_size: int
-    layers: int
-
-    @abstractmethod
-    def copy_blocks(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        """Copy whole blocks in every layer, pair by pair in order."""
-
-    @abstractmethod
-    def copy_layers(self, slots: Sequence[int], sources: range, targets: range) -> None:
-        """Copy the given tokens from each source layer to its target layer."""
-
-    def block_views(self) -> list[Tensor]:
-        """All of the cache's memory, as uint8 views whose first dimension is the block."""
-        raise NotImplementedError(f"the blocks of a {type(self).__name__} cannot be exported")
-
-
-@dataclass(eq=False)
-class StagedBatch:
-    """A batch on the device. Backends subclass this to add what their kernels need."""
-
-    host: Batch
-    token_ids: Tensor  # [T] integers, pending tokens resolved
-
-
-Stack = Callable[[Tensor, StagedBatch], Tensor]
-"""Float32 residual [T, H], which it may overwrite, to final hidden states [T, H]."""
 
 DrawTokens = Callable[[Tensor, SamplingBatch, Tensor | None], Tensor]
 """`Backend.sample`, but from final hidden states [R, H] in place of logits."""
 
 
-class Backend(ABC):
+class Collectives(Protocol):
+    """Joins the results of the ranks of tensor parallelism."""
+
+    def sum(self, x: Tensor) -> Tensor: ...
+
+    def gather(self, x: Tensor) -> Tensor:
+        """Every rank's `x`, stacked along a new first dimension."""
+
+
+class Backend(Operations):
     name: str
     instruction_set: str
     device: torch.device
     dtype: torch.dtype  # of weights and cache
-    activation_dtype: torch.dtype  # of what `norm` and `project_residual` return
+    activation_dtype: torch.dtype  # of what `norm` returns
     block_multiple = 1  # the block size must be a multiple of this
     is_gpu = False  # sets the default limits
     overlaps = False  # operations return before they finish, so steps can be prepared ahead
     warnings: tuple[str, ...] = ()  # why a faster path was passed over; shown when ready
+    collectives: Collectives  # only under tensor parallelism
     # Whether this is true on every rank. A fallback that changes a step's collectives asks first.
     unanimous: Callable[[bool], bool] = bool
 
@@ -206,13 +67,19 @@ class Backend(ABC):
         """Pack two weights [N, K] for `gated_linear`; `bias` [2N] is gate's, then up's."""
 
     @abstractmethod
-    def pack_experts(
-        self, router: Router, experts: Sequence[Expert], activation: Activation
-    ) -> Experts:
-        """Take over experts of one shape, one for each of the router's outputs."""
+    def pack_grouped(self, weights: Sequence[Weight]) -> GroupedLinear:
+        """Pack weights of one shape [N, K] for `grouped_linear`."""
 
     @abstractmethod
-    def allocate_cache(self, shape: CacheShape, blocks: int, block_size: int) -> KVCache: ...
+    def pack_router(self, router: Router) -> PackedRouter: ...
+
+    @abstractmethod
+    def pack_experts(self, experts: Sequence[Expert], activation: Activation) -> PackedExperts:
+        """Take over experts of one shape."""
+
+    @abstractmethod
+    def allocate_cache(self, layout: CacheLayout, blocks: int, block_size: int) -> KVCache:
+        """`layout` is from `plan_cache`."""
 
     @abstractmethod
     def stage(self, batch: Batch, previous: Tensor | None = None) -> StagedBatch:
@@ -226,66 +93,6 @@ class Backend(ABC):
         """Rows of `table` times `scale`, as a fresh float32 [T, K]."""
 
     @abstractmethod
-    def norm(self, x: Tensor, norm: Norm) -> Tensor: ...
-
-    @abstractmethod
-    def linear(self, x: Tensor, weight: Linear) -> Tensor:
-        """[T, K] to [T, N], with the bias."""
-
-    @abstractmethod
-    def gated_linear(self, x: Tensor, weight: Linear) -> Tensor:
-        """activation(gate(x)) * up(x)."""
-
-    @abstractmethod
-    def project_residual(
-        self, x: Tensor, weight: Linear, residual: Tensor, norm: Norm, branch_norm: Norm | None
-    ) -> Tensor:
-        """Add branch_norm(linear(x)) to `residual` in place, and return norm(residual).
-
-        One operation, so that the add can fuse with the matmul or with the norm.
-        """
-
-    @abstractmethod
-    def mix_experts(self, x: Tensor, experts: Experts, residual: Tensor, norm: Norm) -> Tensor:
-        """Add each token's weighted experts to `residual` in place, and return norm(residual).
-
-        Only chosen experts are read, and a token's result does not depend on the others.
-        """
-
-    @abstractmethod
-    def attend(
-        self,
-        qkv: Tensor,
-        attention: Attention,
-        cache: KVCache,
-        cache_layer: int,
-        batch: StagedBatch,
-    ) -> Tensor:
-        """Norm and rotate, store all K and V, then attend. `qkv` may be overwritten.
-
-        [T, (heads + 2 * kv_heads) * head_dim] to [T, heads * head_dim]. The query at position p
-        sees the key at j <= p from p - j away, if that is less than the sequence's window. A
-        sink is seen whatever the window, by a query rotated at min(p, sinks + window - 1), and
-        from that far. The layer's own window then hides every key at least as far as it is long.
-        `cache_layer` counts on through the batch's cache groups: see `CacheLayout`.
-        What a query does not see must not reach its result, even if it is NaN.
-        """
-
-    @abstractmethod
-    def gated_delta(
-        self, projected: Tensor, delta: GatedDelta, states: Tensor, layer: int, batch: StagedBatch
-    ) -> Tensor:
-        """[T, inputs] to [T, outputs], taking each sequence's state through its tokens.
-
-        `states` is float32 [slots, layers, state_size], in a layout of the backend's choosing.
-        `Batch.states` and `Batch.saves` name the slots.
-        """
-
-    @abstractmethod
-    def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
-        """x [T, N] * sigmoid(gates [T, N] or [T, 1]). `x` may be overwritten."""
-
-    @abstractmethod
     def logits(self, hidden: Tensor, head: Linear) -> Tensor:
         """[R, H] to float32 [R, V]."""
 
@@ -297,12 +104,15 @@ class Backend(ABC):
     def lora_bank(self, slots: int, rank: int, tokens: int) -> LoraBank:
         """Room for so many adapters of up to this rank, in steps of up to so many tokens."""
 
-    def compile(self, stack: Stack) -> Stack:
-        """Record `stack`, which calls only this backend's operations, to replay it in one call.
+    def all_reduce(self, x: Tensor) -> Tensor:
+        return self.collectives.sum(x)
 
-        What the replay returns is good until its next call.
-        """
-        return stack
+    def all_gather(self, x: Tensor) -> Tensor:
+        return self.collectives.gather(x.contiguous()).transpose(0, 1).flatten(1)
+
+    def compile(self, stack: Stack) -> CompiledStack:
+        """A backend may record `stack`, fuse neighbouring operations, and replay it in one call."""
+        return partial(stack, self)
 
     def compile_draw(self, head: Callable[[Tensor], Tensor]) -> DrawTokens:
         """Join the sampler to `head`, a pure function from hidden states to logits."""
@@ -323,9 +133,12 @@ class Backend(ABC):
         """Start copying float32 tensors to the host; the function returned waits for them."""
         return lambda: [tensor.cpu().numpy() for tensor in tensors]
 
-    def token_bytes(self, shape: CacheShape) -> int:
-        """What one token takes in a cache of this shape."""
-        return 2 * shape.layers * shape.kv_heads * shape.head_dim * self.dtype.itemsize
+    def token_bytes(self, spec: TokenSpec) -> int:
+        """What one token takes in one layer's cache."""
+        return dense_token_bytes(spec, self.dtype.itemsize)
+
+    def plan_cache(self, specs: Sequence[TokenSpec], context: int | None = None) -> CacheLayout:
+        return CacheLayout.plan(specs, self.token_bytes, context)
 
     def cache_budget(self, largest_step: Callable[[], None]) -> tuple[int, int]:
         """The bytes that the cache should take by default, and the most that it may take.

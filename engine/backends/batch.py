@@ -41,6 +41,12 @@ class Batch:
     # For a model with recurrent layers. No slot is named twice.
     states: Ints | None = None  # [S] the slot of each state; from position 0, it starts afresh
     saves: Ints | None = None  # [T] a slot for a copy of the state after this token, or -1
+    # [T] what the tokens are rotated by, if not `positions`, which address the cache and the masks
+    rotary_positions: Ints | None = None
+
+    @property
+    def rotary(self) -> Ints:
+        return self.positions if self.rotary_positions is None else self.rotary_positions
 
 
 def build_batch(

@@ -6,8 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headrace.engine.backends.base import CONVOLUTION_TAPS, Backend, GatedDelta, Norm
+from headrace.engine.backends.base import Backend
 from headrace.engine.backends.batch import simple_batch
+from headrace.engine.backends.layers import CONVOLUTION_TAPS, GatedDelta, Norm
 
 
 def random_delta(

@@ -4,8 +4,8 @@ import torch
 
 from headrace.engine.backends.base import Backend
 from headrace.engine.backends.cpu.threads import default_threads
-from headrace.engine.backends.reference import ReferenceBackend
-from headrace.engine.backends.reference_fp8 import Fp8ReferenceBackend
+from headrace.engine.backends.reference.backend import ReferenceBackend
+from headrace.engine.backends.reference.fp8 import Fp8ReferenceBackend
 from headrace.engine.errors import StartupError
 from headrace.engine.options import EngineOptions
 

@@ -6,8 +6,10 @@ from collections.abc import Generator, Sequence
 import torch.nn.functional as F
 from torch import Tensor
 
-from headrace.engine.backends.base import Backend, CacheShape, KVCache, StagedBatch
+from headrace.engine.backends.base import Backend, CacheShape
 from headrace.engine.backends.batch import Floats
+from headrace.engine.backends.kv_cache import KVCache
+from headrace.engine.backends.operations import StagedBatch
 from headrace.engine.info import ModelInfo
 from headrace.engine.models.lora_targets import AdaptedLinears, Target
 

@@ -6,7 +6,7 @@ import than a small model takes to load. A test holds the defaults to transforme
 
 from typing import Any
 
-from headrace.engine.backends.base import CONVOLUTION_TAPS, Activation
+from headrace.engine.backends.layers import CONVOLUTION_TAPS, Activation
 from headrace.engine.models.families import FAMILIES, Config, Family
 
 _ACTIVATIONS: dict[str, Activation] = {

@@ -7,17 +7,10 @@ from itertools import count
 
 from torch import Tensor
 
-from headrace.engine.backends.base import (
-    Attention,
-    Backend,
-    CacheShape,
-    Experts,
-    GatedDelta,
-    KVCache,
-    Linear,
-    Norm,
-    StagedBatch,
-)
+from headrace.engine.backends.base import Backend, CacheShape, Experts
+from headrace.engine.backends.kv_cache import KVCache
+from headrace.engine.backends.layers import Attention, GatedDelta, Linear, Norm
+from headrace.engine.backends.operations import StagedBatch
 from headrace.engine.info import ModelInfo
 from headrace.engine.models.base import Model
 

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from headrace.engine.backends import mxfp4
-from headrace.engine.backends.base import Backend, Expert, Experts, Router
+from headrace.engine.backends.base import Backend, Experts
+from headrace.engine.backends.layers import Expert, Router
 from headrace.engine.backends.quantized import Weight
 from headrace.engine.checkpoints.checkpoint import Checkpoint
 from headrace.engine.errors import StartupError

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
 
-from headrace.engine.backends.base import Activation
+from headrace.engine.backends.layers import Activation
 
 Config = Mapping[str, Any]
 

@@ -12,15 +12,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from headrace.engine.backends.base import (
-    Attention,
-    CacheShape,
-    Experts,
-    KVCache,
-    Linear,
-    Norm,
-    StagedBatch,
-)
+from headrace.engine.backends.base import CacheShape, Experts
+from headrace.engine.backends.kv_cache import KVCache
+from headrace.engine.backends.layers import Attention, Linear, Norm
+from headrace.engine.backends.operations import StagedBatch
 from headrace.engine.models.decoder import Decoder, Layer
 
 HeadShape = tuple[int, int]  # KV heads, and their size

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from headrace.engine.backends import mxfp4
-from headrace.engine.backends.base import Attention, Expert, Norm, Router
+from headrace.engine.backends.layers import Attention, Expert, Norm, Router
 from headrace.engine.backends.quantized import IntegerWeight, Scales, Weight, dequantize
 from headrace.engine.models.decoder import Layer
 from headrace.engine.models.gemma4 import (

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from headrace.engine.backends.base import CONVOLUTION_TAPS, Attention, GatedDelta, Linear, Norm
+from headrace.engine.backends.layers import CONVOLUTION_TAPS, Attention, GatedDelta, Linear, Norm
 from headrace.engine.backends.quantized import concat
 from headrace.engine.info import ModelInfo
 from headrace.engine.models.decoder import Layer

@@ -10,8 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from headrace.engine.backends.base import KVCache, Linear, StagedBatch
 from headrace.engine.backends.batch import Batch, Ints
+from headrace.engine.backends.kv_cache import KVCache
+from headrace.engine.backends.layers import Linear
+from headrace.engine.backends.operations import StagedBatch
 from headrace.engine.models.decoder import Decoder
 from headrace.engine.models.weights import DecoderWeights
 from headrace.engine.options import EngineOptions

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from headrace.engine.backends.base import Backend, Linear
+from headrace.engine.backends.base import Backend
+from headrace.engine.backends.layers import Linear
 from headrace.engine.backends.lora import LowRank
 from headrace.engine.checkpoints.adapters.adapter import Adapter
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headrace.engine.backends.base import Rope
+from headrace.engine.backends.layers import Rope
 from headrace.engine.errors import StartupError
 
 Parameters = Mapping[str, Any]

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from headrace.engine.backends.base import Backend, Linear
+from headrace.engine.backends.base import Backend
+from headrace.engine.backends.layers import Linear
 from headrace.engine.backends.parallel.backend import PartialLinear, ShardedBackend
 from headrace.engine.backends.parallel.shard import Shard
 from headrace.engine.backends.quantized import Weight, columns, concat

@@ -7,7 +7,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from headrace.engine.backends.base import Attention, Backend, Linear, Norm
+from headrace.engine.backends.base import Backend
+from headrace.engine.backends.layers import Attention, Linear, Norm
 from headrace.engine.backends.quantized import Weight, concat, dequantize
 from headrace.engine.checkpoints.checkpoint import Checkpoint
 from headrace.engine.errors import StartupError

@@ -6,7 +6,7 @@ import torch
 
 from headrace.engine.backends.batch import Batch
 from headrace.engine.backends.cpu.reference_int8 import Int8ReferenceBackend
-from headrace.engine.backends.reference import ReferenceBackend
+from headrace.engine.backends.reference.backend import ReferenceBackend
 
 native = pytest.importorskip("headrace.engine.backends.cpu._native")
 

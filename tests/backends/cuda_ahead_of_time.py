@@ -14,11 +14,12 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from headrace.engine.backends.base import CacheShape, Expert, Norm
+from headrace.engine.backends.base import CacheShape
 from headrace.engine.backends.cuda import tiles
 from headrace.engine.backends.cuda.kernels.matmul import fixed_order_linear
 from headrace.engine.backends.cuda.paths import Paths
 from headrace.engine.backends.delta_check import run_delta_layer
+from headrace.engine.backends.layers import Expert, Norm
 from headrace.engine.backends.sampling import Penalties, SampleRow, SamplingBatch
 from tests.backends.quantized_cases import random_weight
 from tests.experts import random_experts

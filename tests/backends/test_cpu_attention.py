@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from headrace.engine.backends.base import Attention, CacheShape, Norm, Rope
+from headrace.engine.backends.base import CacheShape
+from headrace.engine.backends.layers import Attention, Norm, Rope
 from headrace.engine.models.decoder import Decoder, Layer
 from tests.backends.cpu_cases import SCHEMES, assert_close, backends, every_isa, make_batch, random
 

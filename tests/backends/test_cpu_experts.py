@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from headrace.engine.backends.base import Expert
+from headrace.engine.backends.layers import Expert
 from tests.backends.cpu_cases import SCHEMES, assert_close, backends, every_isa, native
 from tests.experts import mixed, random_experts
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from headrace.engine.backends.base import Norm
+from headrace.engine.backends.layers import Norm
 from tests.backends.cpu_cases import SCHEMES, assert_close, backends, every_isa, random
 
 pytestmark = every_isa

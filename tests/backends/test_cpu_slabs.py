@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from headrace.engine.backends.base import Expert, Norm, Router
+from headrace.engine.backends.layers import Expert, Norm, Router
 from headrace.engine.backends.quantized import Bits, IntegerWeight, Scales, concat, dequantize
 from tests.backends.cpu_cases import assert_close, backends, every_isa, random
 from tests.backends.quantized_cases import KINDS, random_weight

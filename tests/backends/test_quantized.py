@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from headrace.engine.backends.base import Expert, Norm, Router
+from headrace.engine.backends.layers import Expert, Norm, Router
 from headrace.engine.backends.quantized import (
     Bits,
     IntegerWeight,
@@ -14,7 +14,7 @@ from headrace.engine.backends.quantized import (
     concat,
     dequantize,
 )
-from headrace.engine.backends.reference import ReferenceBackend
+from headrace.engine.backends.reference.backend import ReferenceBackend
 from tests.backends.quantized_cases import KINDS, random_weight
 
 

@@ -2,8 +2,9 @@
 
 import torch
 
-from headrace.engine.backends.base import Attention, CacheShape
+from headrace.engine.backends.base import CacheShape
 from headrace.engine.backends.batch import simple_batch
+from headrace.engine.backends.layers import Attention
 from headrace.engine.backends.select import select_backend
 from headrace.engine.options import EngineOptions
 

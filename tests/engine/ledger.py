@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from headrace.engine.backends.base import CacheShape
-from headrace.engine.backends.reference import ReferenceBackend
+from headrace.engine.backends.reference.backend import ReferenceBackend
 from headrace.engine.frontend.async_engine import AsyncEngine
 from headrace.engine.frontend.engine import Engine
 from headrace.engine.info import ModelInfo

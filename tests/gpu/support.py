@@ -10,7 +10,7 @@ import torch
 from headrace.engine.backends.batch import Batch
 from headrace.engine.backends.cuda.paths import Paths
 from headrace.engine.backends.cuda.startup import build_backend
-from headrace.engine.backends.reference_fp8 import Fp8ReferenceBackend
+from headrace.engine.backends.reference.fp8 import Fp8ReferenceBackend
 from headrace.engine.options import EngineOptions
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"

@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from headrace.engine.backends.base import Attention, CacheShape, Norm, Rope
+from headrace.engine.backends.base import CacheShape
+from headrace.engine.backends.layers import Attention, Norm, Rope
 from tests.gpu.support import (
     DEVICE,
     HALF,

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from headrace.engine.backends.reference_fp8 import quantize_rows
+from headrace.engine.backends.reference.fp8 import quantize_rows
 from tests.experts import mixed, random_experts
 from tests.gpu.support import (
     HALF,

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from headrace.engine.backends.base import CacheShape, Norm
+from headrace.engine.backends.base import CacheShape
 from headrace.engine.backends.batch import pending_token
+from headrace.engine.backends.layers import Norm
 from headrace.engine.errors import StartupError
 from tests.gpu.support import (
     DEVICE,

@@ -6,8 +6,8 @@ from itertools import count
 import pytest
 import torch
 
-from headrace.engine.backends.base import Expert
 from headrace.engine.backends.cuda import tiles
+from headrace.engine.backends.layers import Expert
 from headrace.engine.backends.quantized import columns, concat
 from headrace.engine.errors import StartupError
 from tests.backends.quantized_cases import KINDS, random_weight

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from headrace.engine.backends.base import Norm
+from headrace.engine.backends.layers import Norm
 from headrace.engine.backends.lora import LowRank
 
 # Each slot's rank in each of three parts. None is a whole vector, and 0 leaves the part alone.

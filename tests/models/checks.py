@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from headrace.engine.backends.reference import ReferenceBackend
+from headrace.engine.backends.reference.backend import ReferenceBackend
 from headrace.engine.errors import StartupError
 from headrace.engine.frontend.engine import Engine
 from headrace.engine.models.loader import load_model

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from headrace.engine.backends.base import Rope
+from headrace.engine.backends.layers import Rope
 from headrace.engine.frontend.engine import Engine
 from headrace.engine.models.config import find_model_config
 from headrace.engine.models.decoder import Decoder

@@ -13,7 +13,7 @@ import pytest
 from huggingface_hub import constants
 
 from headrace.app.rpc.tokenizer_bundle import bundle_tokenizer
-from headrace.engine.backends.reference import ReferenceBackend
+from headrace.engine.backends.reference.backend import ReferenceBackend
 from headrace.engine.checkpoints.gguf.naming import models_among, with_tag
 from headrace.engine.checkpoints.tokenizer import Tokenizer
 from headrace.engine.errors import InvalidRequestError, StartupError

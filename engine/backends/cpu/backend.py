@@ -14,26 +14,23 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from headrace.engine.backends import mxfp4
-from headrace.engine.backends.base import (
-    Activation,
-    Attention,
-    Backend,
-    CacheShape,
-    Expert,
-    Experts,
-    GatedDelta,
-    KVCache,
-    Linear,
-    Norm,
-    Router,
-    Stack,
-    StagedBatch,
-)
+from headrace.engine.backends.base import Backend, CacheShape, Experts
 from headrace.engine.backends.batch import Batch, Floats, Ints
 from headrace.engine.backends.cpu import _native
 from headrace.engine.backends.cpu.lora import CpuBank, CpuSlots
 from headrace.engine.backends.cpu.slabs import pack_slabs
+from headrace.engine.backends.kv_cache import KVCache
+from headrace.engine.backends.layers import (
+    Activation,
+    Attention,
+    Expert,
+    GatedDelta,
+    Linear,
+    Norm,
+    Router,
+)
 from headrace.engine.backends.lora import LoraBank
+from headrace.engine.backends.operations import Stack, StagedBatch
 from headrace.engine.backends.quantized import QuantizedWeight, Weight
 from headrace.engine.backends.sampling import SamplingBatch
 

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from headrace.engine.backends.base import Linear
+from headrace.engine.backends.layers import Linear
 from headrace.engine.backends.quantized import Weight
-from headrace.engine.backends.reference import DenseLinear, ReferenceBackend
+from headrace.engine.backends.reference.backend import DenseLinear, ReferenceBackend
 
 GROUP = 32  # activations that share one scale
 

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from headrace.engine.backends.base import Attention, Backend, CacheShape, Expert, Norm, Rope, Router
+from headrace.engine.backends.base import Backend, CacheShape
 from headrace.engine.backends.batch import simple_batch
 from headrace.engine.backends.delta_check import run_delta_layer
+from headrace.engine.backends.layers import Attention, Expert, Norm, Rope, Router
 from headrace.engine.backends.quantized import Bits, Fp8Weight, IntegerWeight, Scales, concat
 from headrace.engine.backends.sampling import SampleRow, SamplingBatch
 

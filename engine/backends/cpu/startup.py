@@ -10,7 +10,7 @@ from headrace.engine.backends.cpu import _native
 from headrace.engine.backends.cpu.backend import CpuBackend
 from headrace.engine.backends.cpu.reference_int8 import Int8ReferenceBackend
 from headrace.engine.backends.cpu.self_check import first_disagreement
-from headrace.engine.backends.reference import ReferenceBackend
+from headrace.engine.backends.reference.backend import ReferenceBackend
 from headrace.engine.errors import StartupError
 
 ISA_VARIABLE = "HEADRACE_CPU_ISA"

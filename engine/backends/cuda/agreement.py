@@ -6,7 +6,6 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from headrace.engine.backends.base import Attention
 from headrace.engine.backends.batch import simple_batch
 from headrace.engine.backends.cuda.kernels.matmul import TiledLinear, fixed_order_linear
 from headrace.engine.backends.cuda.kernels.segmented_attention import SEGMENT, segmented_attention
@@ -18,7 +17,8 @@ from headrace.engine.backends.cuda.tiles import (
     Tile,
     plain_tile,
 )
-from headrace.engine.backends.reference_fp8 import quantize_rows
+from headrace.engine.backends.layers import Attention
+from headrace.engine.backends.reference.fp8 import quantize_rows
 
 FEW_DECODES = 32  # from here on, there are enough programs without sharing out the keys
 _ROWS = 67  # more than one plain tile

@@ -13,22 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from headrace.engine.backends.base import (
-    Activation,
-    Attention,
-    Backend,
-    CacheShape,
-    DrawTokens,
-    Expert,
-    Experts,
-    GatedDelta,
-    KVCache,
-    Linear,
-    Norm,
-    Router,
-    Stack,
-    StagedBatch,
-)
+from headrace.engine.backends.base import Backend, CacheShape, DrawTokens, Experts
 from headrace.engine.backends.batch import Batch, Floats
 from headrace.engine.backends.cuda import transfer
 from headrace.engine.backends.cuda.experts import StackedExperts
@@ -50,10 +35,22 @@ from headrace.engine.backends.cuda.self_check import check_delta_layer, check_sa
 from headrace.engine.backends.cuda.staging import DeviceBatch, Tiles, stage_batch
 from headrace.engine.backends.cuda.tiles import ROWS, Ladder, Tile, rung
 from headrace.engine.backends.cuda.tunables import ExpertsTunable, PackedTunable, Tunable
+from headrace.engine.backends.kv_cache import KVCache
+from headrace.engine.backends.layers import (
+    Activation,
+    Attention,
+    Expert,
+    GatedDelta,
+    Linear,
+    Norm,
+    Router,
+)
 from headrace.engine.backends.lora import LoraBank
+from headrace.engine.backends.operations import Stack, StagedBatch
 from headrace.engine.backends.quantized import Weight, dequantize
-from headrace.engine.backends.reference import DenseCache, DenseLinear
-from headrace.engine.backends.reference_fp8 import cache_dtype
+from headrace.engine.backends.reference.backend import DenseLinear
+from headrace.engine.backends.reference.cache import DenseCache
+from headrace.engine.backends.reference.fp8 import cache_dtype
 from headrace.engine.backends.sampling import SamplingBatch
 from headrace.engine.errors import StartupError
 from headrace.engine.options import EngineOptions

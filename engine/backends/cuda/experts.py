@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from headrace.engine.backends import mxfp4
-from headrace.engine.backends.base import Activation, Expert, Experts, Router
+from headrace.engine.backends.base import Experts
 from headrace.engine.backends.cuda.kernels.dequantize import Planes
 from headrace.engine.backends.cuda.kernels.experts import StackedLinear
 from headrace.engine.backends.cuda.packed import stack_planes
+from headrace.engine.backends.layers import Activation, Expert, Router
 from headrace.engine.backends.quantized import Weight, dequantize
-from headrace.engine.backends.reference import DenseLinear, dense_router
-from headrace.engine.backends.reference_fp8 import FP8, quantize_rows
+from headrace.engine.backends.reference.backend import DenseLinear, dense_router
+from headrace.engine.backends.reference.fp8 import FP8, quantize_rows
 
 _WeightAndScales = tuple[Tensor | tuple[Planes, ...], Tensor | None]
 

@@ -5,13 +5,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from headrace.engine.backends.base import Activation, Linear, Norm
 from headrace.engine.backends.cuda.invariant import InvariantBackend
 from headrace.engine.backends.cuda.kernels.fp8 import Quantized, quantize
 from headrace.engine.backends.cuda.kernels.matmul import TiledLinear
 from headrace.engine.backends.cuda.kernels.norm import rms_norm
+from headrace.engine.backends.layers import Activation, Linear, Norm
 from headrace.engine.backends.quantized import Weight, concat
-from headrace.engine.backends.reference_fp8 import FP8, quantize_rows, stored_rows
+from headrace.engine.backends.reference.fp8 import FP8, quantize_rows, stored_rows
 
 _ROWS_AT_ONCE = 4096  # of a weight, which is widened to float32 to be quantized
 

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headrace.engine.backends.base import Stack, StagedBatch
 from headrace.engine.backends.batch import Batch, build_batch
 from headrace.engine.backends.cuda.paths import describe
 from headrace.engine.backends.cuda.staging import (
@@ -21,6 +20,7 @@ from headrace.engine.backends.cuda.staging import (
     device_batch,
     stage_batch,
 )
+from headrace.engine.backends.operations import Stack, StagedBatch
 
 logger = logging.getLogger("headrace")
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from headrace.engine.backends.base import Activation, Attention, Expert, Experts, Linear, Router
+from headrace.engine.backends.base import Experts
 from headrace.engine.backends.cuda.agreement import (
     FEW_DECODES,
     AttentionTrial,
@@ -33,6 +33,7 @@ from headrace.engine.backends.cuda.tiles import (
     shipped_attention,
     shipped_ladder,
 )
+from headrace.engine.backends.layers import Activation, Attention, Expert, Linear, Router
 from headrace.engine.backends.quantized import Weight
 from headrace.engine.options import EngineOptions
 

@@ -10,7 +10,6 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from headrace.engine.backends.base import Activation, Expert, Router
 from headrace.engine.backends.cuda.experts import (
     StackedExperts,
     stack_experts,
@@ -20,6 +19,7 @@ from headrace.engine.backends.cuda.kernels.packed import PackedLinear
 from headrace.engine.backends.cuda.packed import UnevenError, pack_linear
 from headrace.engine.backends.cuda.paths import describe
 from headrace.engine.backends.cuda.tunables import ExpertsTunable, check_packed
+from headrace.engine.backends.layers import Activation, Expert, Router
 from headrace.engine.backends.quantized import Weight, parts_of
 from headrace.engine.errors import StartupError
 

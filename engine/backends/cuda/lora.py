@@ -7,11 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headrace.engine.backends.base import Linear, Stack, StagedBatch
 from headrace.engine.backends.batch import Ints
 from headrace.engine.backends.cuda import transfer
 from headrace.engine.backends.cuda.kernels.lora import RANK_BLOCK, TILE, Factors, add_low_rank
+from headrace.engine.backends.layers import Linear
 from headrace.engine.backends.lora import NO_SLOT, LoraBank, LoraSlots, LowRank
+from headrace.engine.backends.operations import Stack, StagedBatch
 
 
 class DeviceBank(LoraBank):

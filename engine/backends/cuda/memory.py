@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from headrace.engine.backends.reference_fp8 import Fp8ReferenceBackend
+from headrace.engine.backends.reference.fp8 import Fp8ReferenceBackend
 from headrace.engine.errors import StartupError
 from headrace.engine.options import EngineOptions
 

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 import triton.language as tl
 from torch import Tensor
 
-from headrace.engine.backends.base import Activation
 from headrace.engine.backends.cuda.kernels.dequantize import BLOCK, Planes
 from headrace.engine.backends.cuda.kernels.packed import PackedLinear, PackedPart
+from headrace.engine.backends.layers import Activation
 from headrace.engine.backends.quantized import (
     Bits,
     Fp8Weight,

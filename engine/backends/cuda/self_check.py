@@ -7,12 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headrace.engine.backends.base import Attention, Backend, CacheShape, Norm, Rope, StagedBatch
+from headrace.engine.backends.base import Backend, CacheShape
 from headrace.engine.backends.batch import Batch, Floats, Ints, pending_token
 from headrace.engine.backends.cuda.paths import uses_fp8
 from headrace.engine.backends.delta_check import run_delta_layer
-from headrace.engine.backends.reference import ReferenceBackend
-from headrace.engine.backends.reference_fp8 import Fp8ReferenceBackend
+from headrace.engine.backends.layers import Attention, Norm, Rope
+from headrace.engine.backends.operations import StagedBatch
+from headrace.engine.backends.reference.backend import ReferenceBackend
+from headrace.engine.backends.reference.fp8 import Fp8ReferenceBackend
 from headrace.engine.backends.sampling import Penalties, SamplerOutput, SampleRow, SamplingBatch
 from headrace.engine.options import EngineOptions
 

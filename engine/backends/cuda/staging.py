@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headrace.engine.backends.base import StagedBatch
 from headrace.engine.backends.batch import Batch, Ints, pending_token
 from headrace.engine.backends.cuda.transfer import Packed, pad, upload
-from headrace.engine.backends.reference_sampling import resolve_pending
+from headrace.engine.backends.operations import StagedBatch
+from headrace.engine.backends.reference.sampling import resolve_pending
 
 CHUNK_TILE = 64
 GRAPH_CONTEXT = 1 << 17  # a graph has room for the shares of this many keys; more run eagerly

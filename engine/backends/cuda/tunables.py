@@ -8,7 +8,6 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from headrace.engine.backends.base import Activation, Expert, Norm, Router
 from headrace.engine.backends.cuda import tiles
 from headrace.engine.backends.cuda.agreement import DisagreementError, random_rows, same_bits
 from headrace.engine.backends.cuda.experts import StackedExperts
@@ -16,8 +15,9 @@ from headrace.engine.backends.cuda.kernels.experts import mix
 from headrace.engine.backends.cuda.kernels.packed import PackedLinear, packed_linear, packed_rows
 from headrace.engine.backends.cuda.self_check import check_close
 from headrace.engine.backends.cuda.tiles import Ladder, Tile
+from headrace.engine.backends.layers import Activation, Expert, Norm, Router
 from headrace.engine.backends.quantized import Weight, dequantize
-from headrace.engine.backends.reference import ReferenceBackend
+from headrace.engine.backends.reference.backend import ReferenceBackend
 
 Call = Callable[[Tile], Tensor]
 

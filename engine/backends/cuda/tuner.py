@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from headrace.engine.backends.base import Attention, Backend
+from headrace.engine.backends.base import Backend
 from headrace.engine.backends.cuda.agreement import AttentionTrial, MatmulTrial, same_bits
 from headrace.engine.backends.cuda.graphs import Step, recorder
 from headrace.engine.backends.cuda.invariant import InvariantBackend
@@ -26,6 +26,7 @@ from headrace.engine.backends.cuda.tiles import (
     plain_tile,
 )
 from headrace.engine.backends.cuda.tunables import COLD_BYTES, MOST_COPIES, Tunable
+from headrace.engine.backends.layers import Attention
 from headrace.engine.errors import StartupError
 
 _Tile = TypeVar("_Tile")

@@ -13,16 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from headrace.engine.backends import mxfp4
-from headrace.engine.backends.base import (
-    Activation,
-    Backend,
-    Expert,
-    Experts,
-    Linear,
-    Norm,
-    Router,
-    Stack,
-)
+from headrace.engine.backends.base import Backend, Experts
+from headrace.engine.backends.layers import Activation, Expert, Linear, Norm, Router
+from headrace.engine.backends.operations import Stack
 from headrace.engine.backends.parallel.group import RankGroup
 from headrace.engine.backends.quantized import Weight, columns
 

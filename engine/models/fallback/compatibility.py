@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from headrace.engine.backends.base import Attention
+from headrace.engine.backends.layers import Attention
 
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
 _UNSUPPORTED_ARGUMENTS = {

@@ -8,8 +8,11 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from headrace.engine.backends.base import Attention, Backend, CacheShape, KVCache, StagedBatch
+from headrace.engine.backends.base import Backend, CacheShape
 from headrace.engine.backends.batch import simple_batch
+from headrace.engine.backends.kv_cache import KVCache
+from headrace.engine.backends.layers import Attention
+from headrace.engine.backends.operations import StagedBatch
 from headrace.engine.checkpoints.checkpoint import Checkpoint
 from headrace.engine.info import ModelInfo
 from headrace.engine.models.base import Model

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 from transformers import MODEL_MAPPING
 
-from headrace.engine.backends.base import Backend, CacheShape, KVCache, StagedBatch
+from headrace.engine.backends.base import Backend, CacheShape
+from headrace.engine.backends.kv_cache import KVCache
+from headrace.engine.backends.operations import StagedBatch
 from headrace.engine.checkpoints.checkpoint import Checkpoint
 from headrace.engine.info import ModelInfo
 from headrace.engine.models.base import Model

@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging
 
-from headrace.engine.backends.base import Backend, Linear
+from headrace.engine.backends.base import Backend
+from headrace.engine.backends.layers import Linear
 from headrace.engine.backends.quantized import dequantize
 from headrace.engine.checkpoints.checkpoint import Checkpoint
 from headrace.engine.errors import StartupError

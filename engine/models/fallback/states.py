@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from headrace.engine.backends.base import KVCache
 from headrace.engine.backends.batch import Ints
+from headrace.engine.backends.kv_cache import KVCache
 
 
 @dataclass

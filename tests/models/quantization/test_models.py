@@ -8,7 +8,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from headrace.engine.backends.reference import QuantizedLinear
+from headrace.engine.backends.reference.backend import QuantizedLinear
 from headrace.engine.errors import StartupError
 from headrace.engine.models.fallback import placeholder_weights
 from headrace.engine.models.fallback.packing import PackedLinear

@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.engine.backends.base import Activation
 from headrace.engine.backends.cuda.kernels.launch import launch
+from headrace.engine.backends.layers import Activation
 
 _COLUMNS = 1024
 

@@ -15,9 +15,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.engine.backends.base import Attention
 from headrace.engine.backends.cuda.kernels.launch import launch
 from headrace.engine.backends.cuda.staging import Tiles
+from headrace.engine.backends.layers import Attention
 
 LARGEST_HEAD = 512
 

@@ -10,9 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.engine.backends.base import GatedDelta
 from headrace.engine.backends.cuda.kernels.launch import launch
 from headrace.engine.backends.cuda.staging import StateTables
+from headrace.engine.backends.layers import GatedDelta
 
 _CHANNELS = 256  # of the convolution, for one program
 _ROWS = 8  # of a head's matrix [value_dim, key_dim]; the fastest on an H100, with one warp

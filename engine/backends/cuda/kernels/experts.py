@@ -14,11 +14,12 @@ import triton.language as tl
 from torch import Tensor
 
 from headrace.engine.backends import mxfp4
-from headrace.engine.backends.base import Activation, Experts
+from headrace.engine.backends.base import Experts
 from headrace.engine.backends.cuda.kernels.activation import apply_gate
 from headrace.engine.backends.cuda.kernels.dequantize import BLOCK, Planes, packed_product
 from headrace.engine.backends.cuda.kernels.launch import launch
 from headrace.engine.backends.cuda.tiles import Tile
+from headrace.engine.backends.layers import Activation
 
 _SUM_COLUMNS = 1024
 

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from headrace.engine.backends.cuda.kernels.launch import launch
-from headrace.engine.backends.reference_fp8 import FP8, FP8_MAX, LEAST_PEAK
+from headrace.engine.backends.reference.fp8 import FP8, FP8_MAX, LEAST_PEAK
 
 _MAX, _LEAST_PEAK = tl.constexpr(FP8_MAX), tl.constexpr(LEAST_PEAK)
 

@@ -13,9 +13,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.engine.backends.base import Activation
 from headrace.engine.backends.cuda.kernels.activation import apply_gate
 from headrace.engine.backends.cuda.kernels.launch import launch
+from headrace.engine.backends.layers import Activation
 
 TILE = 16  # tokens
 RANK_BLOCK = 16

@@ -16,7 +16,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from headrace.engine.backends.cuda.kernels.activation import apply_gate
 from headrace.engine.backends.cuda.kernels.launch import launch
 from headrace.engine.backends.cuda.tiles import Tile
-from headrace.engine.backends.reference import DenseLinear
+from headrace.engine.backends.reference.backend import DenseLinear
 
 _BAND = tl.constexpr(8)  # row tiles that run side by side, and so share each weight tile in L2
 

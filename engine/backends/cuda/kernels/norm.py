@@ -6,9 +6,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.engine.backends.base import Norm
 from headrace.engine.backends.cuda.kernels.fp8 import Quantized, store_quantized
 from headrace.engine.backends.cuda.kernels.launch import launch
+from headrace.engine.backends.layers import Norm
 
 
 def rms_norm(

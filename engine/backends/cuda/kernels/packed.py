@@ -10,7 +10,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.engine.backends.base import Activation, Linear
 from headrace.engine.backends.cuda.kernels.activation import apply_gate
 from headrace.engine.backends.cuda.kernels.dequantize import (
     BLOCK,
@@ -23,6 +22,7 @@ from headrace.engine.backends.cuda.kernels.launch import launch
 from headrace.engine.backends.cuda.kernels.lora import gate_pairs
 from headrace.engine.backends.cuda.kernels.matmul import first_of_tile
 from headrace.engine.backends.cuda.tiles import Tile
+from headrace.engine.backends.layers import Activation, Linear
 
 _TOKENS = 16  # that one program looks up
 

@@ -6,9 +6,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.engine.backends.base import Attention
 from headrace.engine.backends.cuda.kernels.launch import launch
-from headrace.engine.backends.reference_fp8 import FP8_MAX
+from headrace.engine.backends.layers import Attention
+from headrace.engine.backends.reference.fp8 import FP8_MAX
 
 _FP8_MAX = tl.constexpr(FP8_MAX)
 

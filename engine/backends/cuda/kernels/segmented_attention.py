@@ -17,11 +17,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.engine.backends.base import Attention
 from headrace.engine.backends.cuda.kernels.attention import keys_per_tile, padded_head
 from headrace.engine.backends.cuda.kernels.launch import launch
 from headrace.engine.backends.cuda.staging import Tiles
 from headrace.engine.backends.cuda.tiles import AttentionTile
+from headrace.engine.backends.layers import Attention
 
 SEGMENT = tl.constexpr(512)
 _UNLIMITED = tl.constexpr(2**31 - 1)

@@ -5,9 +5,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from headrace.engine.backends.base import Linear
+from headrace.engine.backends.layers import Linear
 from headrace.engine.backends.quantized import Fp8Weight, Weight
-from headrace.engine.backends.reference import DenseLinear, QuantizedLinear, ReferenceBackend
+from headrace.engine.backends.reference.backend import (
+    DenseLinear,
+    QuantizedLinear,
+    ReferenceBackend,
+)
 from headrace.engine.options import EngineOptions
 
 FP8 = torch.float8_e4m3fn

@@ -1,27 +1,53 @@
-"""The gated delta rule in plain torch, a sequence and a token at a time."""
+"""The recurrent operations in plain torch, a sequence and a token at a time."""
+
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from headrace.engine.backends.base import CONVOLUTION_TAPS, GatedDelta
 from headrace.engine.backends.batch import Batch
+from headrace.engine.backends.layers import CONVOLUTION_TAPS, Convolution, GatedDelta, SelectiveScan
 
 
-def gated_delta(projected: Tensor, delta: GatedDelta, states: Tensor, batch: Batch) -> Tensor:
-    """`states` is one layer's, [slots, state_size]."""
+def recur(
+    step: Callable[[Tensor, Tensor], Tensor], x: Tensor, states: Tensor, batch: Batch
+) -> Tensor:
+    """`step` takes one state through one token's row of `x` in place, and returns its result."""
     assert batch.states is not None and batch.saves is not None
     results = []
     for slot, first, end in zip(batch.states, batch.starts, batch.starts[1:], strict=False):
         state = states[slot] if batch.positions[first] else states[slot].zero_()
         for token in range(first, end):
-            results.append(_advance(state, projected[token].float(), delta))
+            results.append(step(state, x[token].float()))
             if (save := batch.saves[token]) >= 0:
                 states[save] = state
     return torch.stack(results)
 
 
-def _advance(state: Tensor, token: Tensor, delta: GatedDelta) -> Tensor:
+def convolution_step(convolution: Convolution, state: Tensor, token: Tensor) -> Tensor:
+    window = torch.cat([state, token])
+    state.copy_(window[len(token) :])
+    mixed = (window.view(convolution.weight.shape) * convolution.weight).sum(dim=0)
+    if convolution.bias is not None:
+        mixed += convolution.bias
+    return F.silu(mixed) if convolution.silu else mixed
+
+
+def scan_step(scan: SelectiveScan, state: Tensor, token: Tensor) -> Tensor:
+    """`token` has the raw steps behind its other inputs."""
+    x = token[: scan.outputs].view(scan.heads, scan.head_dim, 1)
+    shared = token[scan.outputs : scan.inputs].view(2, scan.groups, 1, scan.state_dim)
+    b, c = shared.repeat_interleave(scan.heads // scan.groups, dim=1)  # each [heads, 1, state_dim]
+    dt = F.softplus(token[scan.inputs :] + scan.step_bias).clamp(*scan.step_limits)
+
+    matrices = state.view(scan.heads, scan.head_dim, scan.state_dim)
+    matrices *= torch.exp(-scan.decay_rate * dt)[:, None, None]
+    matrices += dt[:, None, None] * x * b
+    return (matrices @ c.mT + scan.skip[:, None, None] * x).flatten()
+
+
+def delta_step(delta: GatedDelta, state: Tensor, token: Tensor) -> Tensor:
     heads, group = delta.value_heads, delta.value_heads // delta.key_heads
     matrices = state[: delta.matrix_size].view(heads, delta.key_dim, delta.value_dim)
     history = state[delta.matrix_size :][: (CONVOLUTION_TAPS - 1) * delta.channels]
