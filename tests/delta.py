@@ -1,5 +1,7 @@
 """Checks of a backend's gated delta rule, which hold on any device."""
 
+from functools import partial
+
 import numpy as np
 import torch
 
@@ -27,11 +29,12 @@ def run_steps(ops, sizes, *, compiled=False):
     """Sequences that start, go on, and resume from saved states, in the second of two layers."""
     delta, generator = random_delta(ops.device, *sizes), torch.Generator().manual_seed(2)
     states = torch.full((SLOTS, 2, delta.state_size), torch.nan, device=ops.device)
+    second = states[:, 1]
 
-    def layer(x, batch):
-        return ops.gated_delta(x, delta, states, 1, batch)
+    def layer(ops, x, batch):
+        return ops.gated_delta(x, delta, second, batch)
 
-    results, stack = [], ops.compile(layer) if compiled else layer
+    results, stack = [], ops.compile(layer) if compiled else partial(layer, ops)
     for sequences, saves in STEPS:
         batch = state_batch(sequences, saves)
         x = torch.randn(len(batch.token_ids), delta.inputs, generator=generator).to(ops.device)

@@ -3,10 +3,10 @@
 import torch
 
 from headrace.engine.backends import mxfp4
-from headrace.engine.backends.layers import Expert, Norm, Router
+from headrace.engine.backends.layers import Expert, Router
 
 
-def random_experts(hidden, inner, count=5, chosen=3, *, packed=False, renormalize=True):
+def random_experts(hidden, inner, count=5, chosen=3, *, packed=False, renormalize=True, gated=True):
     """Those in MXFP4 have biases too, and are large enough to be clamped, like gpt-oss's."""
     generator = torch.Generator().manual_seed(0)
 
@@ -21,17 +21,16 @@ def random_experts(hidden, inner, count=5, chosen=3, *, packed=False, renormaliz
         return mxfp4.join(codes, torch.randint(122, 126, shape, **kind))
 
     def expert():
-        biases = (random(2 * inner), random(hidden)) if packed else ()
-        return Expert(weight(inner, hidden), weight(inner, hidden), weight(hidden, inner), *biases)
+        biases = (random((1 + gated) * inner), random(hidden)) if packed else ()
+        gate = weight(inner, hidden) if gated else None
+        return Expert(gate, weight(inner, hidden), weight(hidden, inner), *biases)
 
     bias = random(count) if packed else None
     router = Router(random(count, hidden) / hidden**0.5, bias, chosen, renormalize)
     return router, [expert() for _ in range(count)]
 
 
-def mixed(ops, experts, x):
-    """What the experts add to a residual of zeros, and the norm of that."""
-    residual = torch.zeros(x.shape, device=ops.device)
-    norm = Norm(torch.ones(x.shape[1], device=ops.device), 1e-5)
-    normed = ops.mix_experts(x.to(ops.device), experts, residual, norm)
-    return residual.cpu(), normed.float().cpu()
+def mixed(ops, router, experts, x):
+    """The weighted sum of each token's experts, on the host. `router` and `experts` are packed."""
+    x = x.to(ops.device)
+    return ops.mix_experts(x, ops.route(x, router), experts).float().cpu()

@@ -31,13 +31,13 @@ def run_delta_layer(
     delta = random_delta(ops.device, key_heads, heads, key_dim, value_dim)
     inputs = torch.randn(sum(chunks), delta.inputs, generator=torch.Generator().manual_seed(1))
     inputs = inputs.to(ops.device, ops.activation_dtype)
-    states = torch.full((len(chunks) + 1, 1, delta.state_size), torch.nan, device=ops.device)
+    states = torch.full((len(chunks) + 1, delta.state_size), torch.nan, device=ops.device)
     results, first = [], 0
     for slot, count in enumerate(chunks):
         host = simple_batch([([0] * count, first, [0])], block_size=len(inputs))
         host.states = np.array([slot], np.int32)
         host.saves = np.array([-1] * (count - 1) + [slot + 1], np.int32)
         chunk = inputs[first : first + count].clone()  # aligned, as a projection's result is
-        results.append(ops.gated_delta(chunk, delta, states, 0, ops.stage(host)))
+        results.append(ops.gated_delta(chunk, delta, states, ops.stage(host)))
         first += count
     return torch.cat(results).float().cpu()

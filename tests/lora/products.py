@@ -44,10 +44,9 @@ class AdaptedLinears:
         self.bank.select(None if slots is None else np.array(slots, np.int32))
         results = [ops.linear(x, self.fused), ops.gated_linear(x, self.gated)]
         norm = Norm(torch.ones(self.down.outputs, device=ops.device), 1e-5)
-        for branch_norm in (None, norm):
-            residual = torch.ones(len(x), self.down.outputs, device=ops.device)
-            ops.project_residual(x, self.down, residual, norm, branch_norm)
-            results.append(residual)
+        residual = torch.ones(len(x), self.down.outputs, device=ops.device)
+        branch = ops.linear(x, self.down)
+        results += [ops.add(residual, branch), ops.add(residual, ops.norm(branch, norm))]
         self.bank.select(None)
         return torch.cat([result.float() for result in results], dim=1).cpu()
 
