@@ -4,7 +4,7 @@ import json
 import math
 import re
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,7 +27,6 @@ from headrace.engine.checkpoints.quantization.formats import (
 )
 from headrace.engine.checkpoints.tokenizer import Tokenizer
 from headrace.engine.errors import StartupError
-from headrace.engine.models.config import find_model_config
 from headrace.engine.options import EngineOptions
 
 _FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
@@ -50,6 +49,7 @@ class Checkpoint:
     quantized: Mapping[str, Entry] = {}
     precision: str | None = None  # both as in `ModelInfo`
     warnings: tuple[str, ...] = ()
+    has_raw_mxfp4 = False  # experts are stored as `_blocks` and `_scales`, and read as those
 
     def __init__(self, options: EngineOptions, vocab_size: int | None = None) -> None:
         self._overrides = options.hf_overrides or {}
@@ -90,6 +90,9 @@ class Checkpoint:
 
     def __contains__(self, name: str) -> bool:
         return name in self._stored
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._stored)
 
     def __getitem__(self, name: str) -> Tensor:
         stored = self.tensors[name]
@@ -159,10 +162,8 @@ class Checkpoint:
             raise StartupError(f"{folder} has no config.json that names a model_type")
         if (stated := take_quantization(config)) is None:
             return config, None
-        is_mxfp4 = isinstance(stated, dict) and stated.get("quant_method") == "mxfp4"
-        if is_mxfp4 and config["model_type"] == "gpt_oss" and find_model_config(config):
-            return config, None  # only the tuned path reads it, and by its tensors' names
-        return config, read_format(stated)
+        self.has_raw_mxfp4 = isinstance(stated, dict) and stated.get("quant_method") == "mxfp4"
+        return config, None if self.has_raw_mxfp4 else read_format(stated)
 
     def _gather_quantized(self, format: Format) -> None:
         paths = {name: stored.path for name, stored in self._stored.items()}

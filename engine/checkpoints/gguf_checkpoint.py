@@ -17,39 +17,38 @@ from headrace.engine.checkpoints.gguf.config import (
     sampling_defaults,
 )
 from headrace.engine.checkpoints.gguf.container import Header, read_model
-from headrace.engine.checkpoints.gguf.hybrid_tensors import HybridTensorMap
 from headrace.engine.checkpoints.gguf.locate import GgufSource
 from headrace.engine.checkpoints.gguf.pieces import Piece
 from headrace.engine.checkpoints.gguf.remote import read_remote_model
-from headrace.engine.checkpoints.gguf.tensors import Gemma4TensorMap, TensorMap
+from headrace.engine.checkpoints.gguf.tensors import TensorMap
+from headrace.engine.checkpoints.gguf.metadata import Metadata
+from headrace.engine.checkpoints.gguf.translation import GgufCatalog
 from headrace.engine.checkpoints.gguf.vocabulary import Vocabulary
 from headrace.engine.checkpoints.overrides import settle_config
-from headrace.engine.models.config import find_model_config
 from headrace.engine.options import EngineOptions
 
-_TENSOR_MAPS: dict[str, type[TensorMap]] = {"gemma4": Gemma4TensorMap, "hybrid": HybridTensorMap}
 _TOKEN_TABLES = ("token_embd.weight", "output.weight", "per_layer_token_embd.weight")
 
 
 class GgufCheckpoint(Checkpoint):
     """`folder` is the first split, which holds what a folder's small files would."""
 
-    def __init__(self, source: GgufSource, options: EngineOptions, vocab_size: int | None) -> None:
+    def __init__(self, source: GgufSource, options: EngineOptions, catalog: GgufCatalog, vocab_size: int | None) -> None:
         self._source, (first, repository) = source, source
         header = read_remote_model(repository, first) if repository else read_model(Path(first))
         self._header, self.folder, self._absent = header, header.path, repository is not None
-        architecture, metadata = find_architecture(header)
+        metadata = Metadata(header, find_architecture(header, catalog))
+        model_type, translation = catalog.translations[metadata.architecture]
         _check_types(header)
         if not options.tokenizer:
             Vocabulary(header).check()
-        self.config = settle_config(read_config(architecture, metadata), options.hf_overrides or {})
-        if (config := find_model_config(self.config)) is None:
-            raise header.error("runs only on the tuned path, which hf_overrides has left")
-        if (tokens := len(Vocabulary(header).tokens)) > config.vocab_size:
-            raise header.error(f"has {tokens} tokens, but embeddings for {config.vocab_size}")
-        kind = _TENSOR_MAPS.get(config.family.builder, TensorMap)
-        tensor_map = kind(header, config, pairs_neighbours=architecture.pairs_neighbours)
-        self._pieces = tensor_map.build(range(config.layers, metadata.size("block_count")))
+        stated = read_config(model_type, translation, metadata)
+        self.config = config = settle_config(stated, options.hf_overrides or {})
+        if (tokens := len(Vocabulary(header).tokens)) > config["vocab_size"]:
+            raise header.error(f"has {tokens} tokens, but embeddings for {config['vocab_size']}")
+        skipped = range(config["num_hidden_layers"], metadata.size("block_count"))
+        expected = catalog.expected_tensors(config)
+        self._pieces = TensorMap(header, translation, config, expected).build(skipped)
         if vocab_size:
             self._resize_vocabulary(vocab_size)
         self._stored = {

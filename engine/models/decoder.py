@@ -1,106 +1,113 @@
-"""The decoder-only transformer, written once against the backend's operations."""
+"""The one decoder: it loads a plan's blocks, and runs them in order."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
-from itertools import count
 
 from torch import Tensor
 
-from headrace.engine.backends.base import Backend, CacheShape, Experts
-from headrace.engine.backends.kv_cache import KVCache
-from headrace.engine.backends.layers import Attention, GatedDelta, Linear, Norm
-from headrace.engine.backends.operations import StagedBatch
+from headrace.engine.backends.base import Backend
+from headrace.engine.backends.operations import CompiledStack, Operations, StagedBatch
+from headrace.engine.checkpoints.checkpoint import Checkpoint
+from headrace.engine.errors import StartupError
 from headrace.engine.info import ModelInfo
-from headrace.engine.models.base import Model
+from headrace.engine.models.base import LayerCache, Model
+from headrace.engine.models.blocks.base import Block, ForwardContext
+from headrace.engine.models.parameters import dotted
+from headrace.engine.models.plan import DecoderPlan
+from headrace.engine.models.weights import Weights
+from headrace.engine.options import EngineOptions
+
+# Where checkpoints keep the decoder's body, and its head.
+_LAYOUTS = {
+    "model": "lm_head",
+    "model.text_model": "lm_head",
+    "model.language_model": "lm_head",
+    "language_model.model": "language_model.lm_head",
+    "backbone": "lm_head",
+    "": "lm_head",
+}
 
 
-@dataclass(frozen=True)
-class SharedExpert:
-    """An MLP that every token takes beside its own experts, weighted by a sigmoid."""
-
-    gate_up: Linear
-    down: Linear
-    gate: Linear  # one output
+def find_layout(plan: DecoderPlan, checkpoint: Checkpoint) -> tuple[str, str]:
+    """What the names of the body's weights start with in this checkpoint, and the head's name."""
+    table = f"{plan.embedding.table_name}.weight"
+    body = next((body for body in _LAYOUTS if dotted(body, table) in checkpoint), "model")
+    return body, _LAYOUTS[body]
 
 
-@dataclass(frozen=True)
-class Layer:
-    input_norm: Norm
-    qkv: Linear
-    attention: Attention | GatedDelta  # the second has no keys and values, but a state
-    attention_out: Linear
-    mlp_norm: Norm
-    gate_up: Linear | None = None
-    down: Linear | None = None
-    attention_out_norm: Norm | None = None
-    mlp_out_norm: Norm | None = None
-    experts: Experts | None = None  # in place of `gate_up` and `down`
-    shared_expert: SharedExpert | None = None
-    attention_gate: Linear | None = None  # its sigmoid scales attention's result
-
-
-@dataclass(eq=False)
 class Decoder(Model):
-    info: ModelInfo
-    backend: Backend
-    embedding: Linear
-    layers: list[Layer]
-    final_norm: Norm
-    head: Linear
-    embedding_scale: float = 1.0
+    def __init__(
+        self, plan: DecoderPlan, checkpoint: Checkpoint, backend: Backend, options: EngineOptions
+    ) -> None:
+        self.plan, self.backend = plan, backend
+        self.info = _describe(plan, checkpoint)
+        specs = plan.cache_specs()
+        self._cached_blocks, self.cache_specs = list(specs), list(specs.values())
+        body, head = find_layout(plan, checkpoint)
+        _check_depth(plan, checkpoint, body)
+        weights = Weights(checkpoint, backend, body, options.enable_lora)
+        self.lora_targets = weights.lora_targets
+        self._load(weights, head)
 
-    def __post_init__(self) -> None:
-        kinds = [layer.attention for layer in self.layers]
-        cached = [kind for kind in kinds if isinstance(kind, Attention)]
-        self.cache_shape = CacheShape(len(cached), cached[0].kv_heads, cached[0].head_dim)
-        self.layer_windows = [attention.window for attention in cached]
-        if sizes := [kind.state_size for kind in kinds if isinstance(kind, GatedDelta)]:
-            self.state_shape = len(sizes), max(sizes)
-
-    def bind(self, cache: KVCache, cache_layers: Sequence[int] = ()) -> None:
-        places = cache_layers or range(self.cache_shape.layers)
-        self._stack = self.backend.compile(partial(self._run_layers, cache, places))
+    def bind(self, caches: Sequence[LayerCache]) -> None:
+        self._stack = self._compile(caches)
 
     def embed(self, batch: StagedBatch) -> Tensor:
-        return self.backend.embed(self.embedding, batch.token_ids, self.embedding_scale)
+        return self.plan.embedding.look_up(self.backend, batch.token_ids)
 
     def forward(self, embeddings: Tensor, batch: StagedBatch) -> Tensor:
         return self._stack(embeddings, batch)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.backend.logits(hidden, self.head)
+        return self.plan.head.logits(self.backend, hidden)
 
-    def _run_layers(
-        self, cache: KVCache, cache_layers: Sequence[int], residual: Tensor, batch: StagedBatch
-    ) -> Tensor:
-        ops = self.backend
-        next_norms = [layer.input_norm for layer in self.layers[1:]] + [self.final_norm]
-        x = ops.norm(residual, self.layers[0].input_norm)
-        places, state_layers = iter(cache_layers), count()
-        for layer, next_norm in zip(self.layers, next_norms, strict=True):
-            qkv, gate = ops.linear(x, layer.qkv), layer.attention_gate
-            gates = None if gate is None else ops.linear(x, gate)
-            if isinstance(layer.attention, GatedDelta):
-                x = ops.gated_delta(qkv, layer.attention, self.states, next(state_layers), batch)
-            else:
-                x = ops.attend(qkv, layer.attention, cache, next(places), batch)
-            x = x if gates is None else ops.sigmoid_gate(x, gates)
-            x = ops.project_residual(
-                x, layer.attention_out, residual, layer.mlp_norm, layer.attention_out_norm
-            )
-            x = self._feed_forward(layer, x, residual, next_norm)
-        return x
+    def _load(self, weights: Weights, head: str) -> None:
+        """The largest weights go first, while there is the most room to hold one twice."""
+        embedding = self.plan.embedding
+        for name, block in self.plan.named_blocks():
+            own = weights.of(name, block.parameters)
+            block.load(own)
+            if block is embedding:
+                self.plan.head.load(head, embedding, own)
 
-    def _feed_forward(self, layer: Layer, x: Tensor, residual: Tensor, next_norm: Norm) -> Tensor:
-        ops = self.backend
-        if (shared := layer.shared_expert) is not None:
-            inner = ops.sigmoid_gate(
-                ops.gated_linear(x, shared.gate_up), ops.linear(x, shared.gate)
-            )
-            ops.project_residual(inner, shared.down, residual, next_norm, None)
-        if layer.experts is not None:
-            return ops.mix_experts(x, layer.experts, residual, next_norm)
-        assert layer.gate_up is not None and layer.down is not None
-        x = ops.gated_linear(x, layer.gate_up)
-        return ops.project_residual(x, layer.down, residual, next_norm, layer.mlp_out_norm)
+    def _compile(self, caches: Sequence[LayerCache]) -> CompiledStack:
+        by_block = dict(zip(self._cached_blocks, caches, strict=True))
+        ranks = self.backend.shard.size
+        return self.backend.compile(partial(_run_blocks, self.plan.stack(), by_block, ranks))
+
+
+def _run_blocks(
+    blocks: Sequence[Block],
+    caches: dict[Block, LayerCache],
+    ranks: int,
+    ops: Operations,
+    x: Tensor,
+    batch: StagedBatch,
+) -> Tensor:
+    context = ForwardContext(ops, batch, caches, ranks)
+    for block in blocks:
+        x = block.forward(x, context)
+    return x
+
+
+def _describe(plan: DecoderPlan, checkpoint: Checkpoint) -> ModelInfo:
+    config, stored = plan.config, checkpoint.config
+    return ModelInfo(
+        folder=checkpoint.folder,
+        architecture=(stored.get("architectures") or config["architectures"])[0],
+        model_type=stored["model_type"],
+        vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
+        context_length=config.context_length,
+        body_parameters=plan.multiplies,
+        attention_width=plan.attention_width,
+        eos_token_ids=checkpoint.eos_token_ids(),
+        sampling_defaults=checkpoint.sampling_defaults(),
+    )
+
+
+def _check_depth(plan: DecoderPlan, checkpoint: Checkpoint, body: str) -> None:
+    """A config.json with too few layers would otherwise load, and write nonsense."""
+    past = dotted(body, f"layers.{len(plan.layers) + plan.extra_layers}.")
+    if any(name.startswith(past) for name in checkpoint):
+        raise StartupError(f"the weights have more layers than the {len(plan.layers)} in config.json")

@@ -13,7 +13,7 @@ from headrace.engine.errors import StartupError
 Parameters = Mapping[str, Any]
 
 
-def build_rope(parameters: Parameters, head_dim: int, context: int, device: torch.device) -> Rope:
+def build_rope(parameters: Parameters, head_dim: int, context: int) -> Rope:
     """One rotation for the whole `context`: keys are cached rotated, so it may never change."""
     width = int(head_dim * parameters["partial_rotary_factor"])
     exponents = torch.arange(0, width, 2, dtype=torch.float64) / width
@@ -35,7 +35,7 @@ def build_rope(parameters: Parameters, head_dim: int, context: int, device: torc
             frequencies, scale = _longrope(frequencies, parameters, context)
         case other:
             raise StartupError(f"RoPE scaling of the type {other!r} is not supported")
-    return Rope(frequencies.to(device), scale)
+    return Rope(frequencies, scale)
 
 
 def _blend(frequencies: Tensor, factor: float, kept: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 
 from headrace.engine.backends.parallel import group as module
 from headrace.engine.backends.parallel.group import RankGroup
-from headrace.engine.backends.parallel.shard import Shard
+from headrace.engine.backends.shard import Shard
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

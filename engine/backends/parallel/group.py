@@ -16,7 +16,7 @@ import torch.distributed
 import torch.nn.functional as F
 from torch import Tensor
 
-from headrace.engine.backends.parallel.shard import Shard
+from headrace.engine.backends.shard import Shard
 
 dist: Any = torch.distributed  # its types leave out what a build may lack
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFReader, GGUFValueType, ReaderField
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFReader, GGUFValueType, ReaderField, quants
 from numpy.typing import DTypeLike, NDArray
 
 from headrace.engine.checkpoints.gguf.naming import splits_of
@@ -61,6 +61,10 @@ class Header:
     metadata: dict[str, Any]
     tensors: dict[str, TensorInfo]
     read: Callable[[TensorInfo], Bytes] = TensorInfo.map  # which works before a download too
+
+    def floats(self, tensor: TensorInfo) -> list[float]:
+        values: list[float] = quants.dequantize(self.read(tensor), tensor.type)[0].tolist()
+        return values
 
     def error(self, complaint: str) -> StartupError:
         return StartupError(f"{self.label} {complaint}")

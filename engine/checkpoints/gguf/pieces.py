@@ -13,8 +13,7 @@ from torch import Tensor
 from headrace.engine.backends.quantized import IntegerWeight, Weight
 from headrace.engine.checkpoints.gguf import blocks
 from headrace.engine.checkpoints.gguf.container import Bytes, TensorInfo
-
-Order = NDArray[np.intp]
+from headrace.engine.checkpoints.gguf.translation import Order
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,9 @@ class Piece:
         ]
 
     def experts(self) -> list["Piece"]:
-        """From [experts, N, K]."""
+        """From [experts, N, K], or from biases [experts, N]."""
+        if len(self.shape) == 2:
+            return [replace(each, shape=self.shape[1:]) for each in self.split(*[1] * self.shape[0])]
         count, outputs, inputs = self.shape
         matrix = replace(self, shape=(count * outputs, inputs), is_expert=True)
         return matrix.split(*[outputs] * count)

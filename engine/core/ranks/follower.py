@@ -12,7 +12,7 @@ from typing import cast
 from headrace.engine.backends.base import Backend
 from headrace.engine.backends.parallel.backend import ShardedBackend
 from headrace.engine.backends.parallel.group import RankGroup
-from headrace.engine.backends.parallel.shard import Shard
+from headrace.engine.backends.shard import Shard
 from headrace.engine.core.ranks.blocks import BlockServer
 from headrace.engine.core.ranks.processes import Failure
 from headrace.engine.core.startup import start_runtime

@@ -15,7 +15,7 @@ import torch
 from headrace.engine.backends.base import Backend
 from headrace.engine.backends.cpu.threads import default_threads
 from headrace.engine.backends.parallel.group import RankGroup
-from headrace.engine.backends.parallel.shard import Shard
+from headrace.engine.backends.shard import Shard
 from headrace.engine.core.ranks.blocks import GatheredBlocks
 from headrace.engine.core.ranks.follower import (
     advance_or_raise,

@@ -1,0 +1,44 @@
+"""What a file in `architectures` states about each type of model that it builds."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from headrace.engine.backends.base import Backend
+from headrace.engine.checkpoints.checkpoint import Checkpoint
+from headrace.engine.checkpoints.gguf.translation import GgufTranslation
+from headrace.engine.models.config import Config, ModelConfig
+from headrace.engine.models.decoder import Decoder
+from headrace.engine.models.plan import DecoderPlan
+from headrace.engine.options import EngineOptions
+
+LoadDecoder = Callable[[DecoderPlan, Checkpoint, Backend, EngineOptions], Decoder]
+
+
+@dataclass(frozen=True)
+class Architecture:
+    model_type: str  # as in config.json
+    class_name: str  # transformers', for a checkpoint that names none
+    build: Callable[[ModelConfig], DecoderPlan]  # may raise `UnsupportedError`
+    defaults: Config = field(default_factory=dict)  # of config.json, where they are not Llama's
+    gguf: Sequence[GgufTranslation] = ()
+    load: LoadDecoder = Decoder
+
+
+@dataclass(frozen=True)
+class Wrapper:
+    """A type of model that keeps a decoder under `text_config`, beside encoders of other media."""
+
+    model_type: str
+    text_type: str  # the decoder's, if it names none
+    tied: bool | None = None  # the wrapper's default of tie_word_embeddings; None: the decoder's
+    either_ties: bool = False  # the decoder's flag counts as well as the wrapper's
+    load: LoadDecoder | None = None  # in place of the decoder's own
+
+    def text_config(self, wrapper: Config) -> Config:
+        text = dict(wrapper.get("text_config") or wrapper)  # Qwen2-VL was once written flat
+        if text.get("model_type", self.model_type) == self.model_type:
+            text["model_type"] = self.text_type
+        tied = wrapper.get("tie_word_embeddings", self.tied)
+        if tied is None or (self.either_ties and text.get("tie_word_embeddings")):
+            return text
+        return text | {"tie_word_embeddings": tied}
