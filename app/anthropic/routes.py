@@ -38,9 +38,9 @@ async def create_message(ctx: Admitted, request: MessagesRequest) -> Response:
 @router.post("/v1/messages/count_tokens")
 async def count_tokens(ctx: Metered, request: CountRequest) -> Response:
     """How many tokens the prompt of such a request has."""
-    ctx.gateway.check_model(request.model)
+    ctx.choose_model(request.model)
     conversation = request.conversation()
-    chat = await render_prompt(ctx.gateway, conversation)
+    chat = await render_prompt(ctx.model, conversation)
     count = {"input_tokens": len(chat.prompt.token_ids)}
     return JsonReply(count, headers=omission_headers(conversation))
 

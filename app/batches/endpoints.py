@@ -78,7 +78,7 @@ class Endpoints:
                 failure = ctx.fail(error)
                 if failure.is_refusal:
                     raise failure from None
-                if gateway.closed or gateway.engine.fault():
+                if gateway.closed or gateway.fault():
                     raise ApiError(503, "The engine has stopped.", code="stopped") from None
                 status, reply = failure.status, orjson.dumps(failure.openai_body())
         large = len(reply) > _LARGE_REPLY

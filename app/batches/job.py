@@ -107,7 +107,7 @@ class Job:
     def _key(self) -> Key:
         """A server started with another model or other keys must not answer for this one."""
         gateway = self._endpoints.gateway
-        gateway.check_model(self._batch.model)
+        gateway.find_model(self._batch.model)
         if key := gateway.keys.named(self._batch.tenant):
             return key
         raise ApiError(403, "The key of this batch is no longer valid.", code="invalid_api_key")

@@ -124,7 +124,7 @@ async def create_batch(ctx: Metered, service: Service, request: BatchRequest) ->
     if not await service.open():
         raise no_such_file(request.input_file_id, "input_file_id")
     chosen = request.model_dump(exclude={"output_expires_after"})
-    chosen["model"] = ctx.gateway.model_name
+    chosen["model"] = ctx.model.name
     return JsonReply(await service.create(ctx.tenant, chosen, request.output_expires_after.seconds))
 
 

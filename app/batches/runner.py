@@ -30,7 +30,7 @@ class LineRunner:
         self._key = key
         self._store = store
         # A whole batch waits in the engine, so that a place is filled in the step that frees it.
-        window = 2 * endpoints.gateway.engine.limits.max_num_seqs
+        window = 2 * endpoints.gateway.default_model.engine.limits.max_num_seqs
         self._slots = asyncio.Semaphore(window)
         self._answers: asyncio.Queue[Answer] = asyncio.Queue(4 * window)
         self._turn = asyncio.Lock()  # at the key's quota

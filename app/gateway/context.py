@@ -33,6 +33,7 @@ class RequestContext(RequestRecord):
 
     def __init__(self, gateway: Gateway, protocol: str, route: str, request_id: str | None) -> None:
         self.gateway = gateway
+        self.model = gateway.default_model  # until `choose_model`
         self.key = gateway.keys.anonymous
         super().__init__(self.key.name, protocol, route, request_id)
         self.arrived_at = self.began_at  # all of it; the wait counts from then
@@ -54,13 +55,13 @@ class RequestContext(RequestRecord):
             self.max_wait = milliseconds / 1000
 
     def choose_model(self, name: str | None) -> None:
-        """What a request's `model` names: the served model, or one of its adapters."""
-        self.gateway.check_model(name)
-        self.adapter = name if name and name not in self.gateway.model_names else None
+        """Resolves a request's `model` field to a served model, and perhaps one of its adapters."""
+        self.model = self.gateway.find_model(name)
+        self.adapter = name if name and name not in self.model.names else None
 
     @property
     def model_name(self) -> str:
-        return self.adapter or self.gateway.model_name
+        return self.adapter or self.model.name
 
     def response_headers(self) -> dict[str, str]:
         headers = {"x-request-id": self.id, **self.key.quota.headers()}
@@ -82,15 +83,15 @@ class RequestContext(RequestRecord):
         """The cheap gate, before any tokenizing: `meter`, and then a full engine."""
         if self not in self.gateway.requests:
             self.meter()
-            await self.gateway.engine.check_capacity(self._caller(priority))
+            await self.model.engine.check_capacity(self._caller(priority))
 
     def check(self, params: SamplingParams, prompts: Sequence[PromptLike] = ()) -> None:
         """The stated limits. `submit` calls it; call it earlier to spare work on a prompt."""
-        check_request_size(self.gateway.settings, params, len(prompts))
+        check_request_size(self.model.settings, params, len(prompts))
         lengths = [len(prompt) for prompt in prompts if isinstance(prompt, str)]
-        self.gateway.check_text(sum(lengths), "prompt", must_fit=False)
+        self.model.check_text(sum(lengths), "prompt", must_fit=False)
         if params.truncate_prompt_tokens is None:
-            self.gateway.check_text(max(lengths, default=0), "prompt")
+            self.model.check_text(max(lengths, default=0), "prompt")
 
     async def submit(
         self,
@@ -102,7 +103,7 @@ class RequestContext(RequestRecord):
         echo: bool = False,
     ) -> Generation:
         """`run`, for a generation from prompts. With `echo`, each choice repeats its prompt."""
-        engine, settings = self.gateway.engine, self.gateway.settings
+        engine, settings = self.model.engine, self.model.settings
         self.check(params, prompts)
         await self.admit(priority)
         tokenized = await engine.tokenize(prompts)
@@ -130,7 +131,7 @@ class RequestContext(RequestRecord):
         await self.admit(priority)
         quota = self.key.quota
         quota.check("tokens")  # the last moment at which a refusal leaves a session as it was
-        silence = 0.0 if streamed or not params else self.gateway.decode_time.decode_seconds(params)
+        silence = 0.0 if streamed or not params else self.model.decode_time.decode_seconds(params)
         generation = await start(self._caller(priority, silence))
         self.generations.append(generation)
         self.params = params

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 from urllib.parse import unquote_to_bytes
 
 from headrace.app.chat.conversation import ImagePart
-from headrace.app.gateway.gateway import Gateway
 from headrace.app.gateway.limits import check_limit
+from headrace.app.gateway.served_model import ServedModel
 from headrace.app.settings import Settings
 from headrace.engine.errors import InvalidRequestError
 from headrace.engine.inputs import Prompt
@@ -29,13 +29,13 @@ _DECODER = ThreadPoolExecutor(1, "headrace-images")
 
 
 async def attach_images(
-    gateway: Gateway, token_ids: Sequence[int], images: Sequence[ImagePart]
+    model: ServedModel, token_ids: Sequence[int], images: Sequence[ImagePart]
 ) -> Prompt:
     """`token_ids` holds one image token for each image."""
     # Here, since a server of text never needs Pillow.
     from headrace.engine.frontend.images import Picture, build_prompt
 
-    engine, settings = gateway.engine, gateway.settings
+    engine, settings = model.engine, model.settings
     check_limit(settings, "max_images", len(images), "images", _PARAM)
     try:
         async with asyncio.timeout(_FETCH_SECONDS):

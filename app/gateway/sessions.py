@@ -19,10 +19,10 @@ _MOST_SAMPLED = 1 << 17  # under a window the context does not bound a reply, so
 async def create(
     ctx: RequestContext, sink_tokens: int, window_tokens: int, eos_token_ids: Sequence[int]
 ) -> SessionInfo:
-    gateway = ctx.gateway
+    model = ctx.model
     ctx.meter()
-    check_limit(gateway.settings, "max_logit_bias", len(eos_token_ids), "EOS ids", "eos_token_ids")
-    return await gateway.engine.sessions.create(
+    check_limit(model.settings, "max_logit_bias", len(eos_token_ids), "EOS ids", "eos_token_ids")
+    return await model.engine.sessions.create(
         ctx.tenant,
         sink_tokens=sink_tokens,
         window_tokens=window_tokens,
@@ -33,13 +33,13 @@ async def create(
 
 async def check_model(ctx: RequestContext, session_id: str, name: str | None) -> None:
     """A session keeps its adapter, even one that has been unloaded, and needs no `name`."""
-    engine, own = ctx.gateway.engine, None
+    engine, own = ctx.model.engine, None
     if engine.adapters.slots:
         own = (await engine.sessions.info(session_id, ctx.tenant)).adapter
     if name and name != own:
         ctx.choose_model(name)
         if ctx.adapter != own:
-            message = f"The session was created for {own or ctx.gateway.model_name!r}."
+            message = f"The session was created for {own or ctx.model.name!r}."
             raise InvalidRequestError(message, "model")
     ctx.adapter = own
 
@@ -47,7 +47,7 @@ async def check_model(ctx: RequestContext, session_id: str, name: str | None) ->
 async def append(
     ctx: RequestContext, session_id: str, text: str | None, token_ids: Sequence[int]
 ) -> SessionInfo:
-    sessions = ctx.gateway.engine.sessions
+    sessions = ctx.model.engine.sessions
     await ctx.admit()
     before = await sessions.info(session_id, ctx.tenant)
     if bool(text) == bool(token_ids):
@@ -73,7 +73,7 @@ async def generate(
     streamed: bool = True,
 ) -> tuple[Generation, SessionInfo]:
     """Returns at the first token, with the session as it was before that token."""
-    engine = ctx.gateway.engine
+    engine = ctx.model.engine
     ctx.check(params)
     if (params.max_tokens or 0) > (most := max(_MOST_SAMPLED, engine.limits.max_model_len)):
         raise InvalidRequestError(f"max_tokens must be at most {most} in one call", "max_tokens")
@@ -88,7 +88,7 @@ async def _tokenize(ctx: RequestContext, text: str, session: SessionInfo) -> lis
 
     def encode() -> list[int]:
         opens = session.history_tokens == 0
-        return ctx.gateway.engine.tokenizer.encode(text, add_special_tokens=opens)
+        return ctx.model.engine.tokenizer.encode(text, add_special_tokens=opens)
 
-    ctx.gateway.check_text(len(text), "text", must_fit=not session.window_tokens)
+    ctx.model.check_text(len(text), "text", must_fit=not session.window_tokens)
     return await asyncio.to_thread(encode) if len(text) > _LONG_TEXT else encode()

@@ -15,8 +15,8 @@ from headrace.app.chat.parser import ReplyParser, call_parser
 from headrace.app.chat.reasoning import ThoughtCounter
 from headrace.app.chat.tool_grammar import tool_grammar
 from headrace.app.gateway.context import RequestContext
-from headrace.app.gateway.gateway import Gateway
 from headrace.app.gateway.media import attach_images
+from headrace.app.gateway.served_model import ServedModel
 from headrace.engine.errors import InvalidRequestError
 from headrace.engine.frontend.generation import Generation
 from headrace.engine.inputs import Prompt
@@ -48,7 +48,7 @@ class Turn:
 
     def __init__(
         self,
-        gateway: Gateway,
+        model: ServedModel,
         conversation: Conversation,
         params: SamplingParams,
         generation: Generation,
@@ -58,9 +58,9 @@ class Turn:
     ) -> None:
         self.generation = generation
         self.completion_tokens = 0  # so far
-        self._token_text = gateway.vocabulary.token_text
+        self._token_text = model.vocabulary.token_text
         self.tools = {tool.name: tool for tool in conversation.callable_tools}
-        template, think = gateway.chat_template, params.reasoning
+        template, think = model.chat_template, params.reasoning
         tools, choice = list(self.tools.values()), conversation.tool_choice
         custom = {tool.name for tool in tools if tool.custom}
 
@@ -113,32 +113,32 @@ def omission_headers(conversation: Conversation) -> dict[str, str]:
 
 
 async def render_prompt(
-    gateway: Gateway, conversation: Conversation, *, must_fit: bool = False, answer: bool = False
+    model: ServedModel, conversation: Conversation, *, must_fit: bool = False, answer: bool = False
 ) -> ChatPrompt:
     """With `must_fit`, a text that is plainly too long for the context is refused unread.
 
     `answer` says that a grammar will shape the answer.
     """
-    if conversation.images and gateway.engine.info.vision is None:
+    if conversation.images and model.engine.info.vision is None:
         conversation = replace(conversation, messages=[*map(_blind, conversation.messages)])
         if conversation.images:
             raise InvalidRequestError("this model takes no images", conversation.param)
     messages, images = conversation.messages, conversation.images
     length = sum(len(part) for m in messages for part in m.parts if isinstance(part, str))
-    gateway.check_text(length, conversation.param, must_fit=must_fit)
+    model.check_text(length, conversation.param, must_fit=must_fit)
     # References to stored items can repeat these far beyond the size of the body.
     aside = sum(len(m.reasoning) + sum(len(c.arguments) for c in m.calls) for m in messages)
-    gateway.check_text(length + aside, conversation.param, must_fit=False)
+    model.check_text(length + aside, conversation.param, must_fit=False)
     constrained = answer or conversation.tool_choice.mode == "required"
     constrained = constrained or any(tool.strict for tool in conversation.callable_tools)
-    render = partial(gateway.chat_template.render, conversation, constrained=constrained)
+    render = partial(model.chat_template.render, conversation, constrained=constrained)
     extras = aside or conversation.tools or conversation.template_kwargs
     if extras or length > _LONG_TEXT or len(messages) > _MANY_MESSAGES:
         rendered = await asyncio.to_thread(render)
     else:
         rendered = render()
     ids = rendered.token_ids
-    prompt = await attach_images(gateway, ids, images) if images else Prompt(ids)
+    prompt = await attach_images(model, ids, images) if images else Prompt(ids)
     return ChatPrompt(prompt, rendered.reasoning, rendered.opening)
 
 
@@ -164,28 +164,28 @@ async def begin_turn(
 
     `too_long` words the protocol's own error, from the prompt's length and the context's.
     """
-    gateway, anchored = ctx.gateway, params.grammar is not None
+    model, anchored = ctx.model, params.grammar is not None
     try:
         ctx.check(params)
         must_fit = params.truncate_prompt_tokens is None and too_long is None
-        chat = await render_prompt(gateway, conversation, must_fit=must_fit, answer=anchored)
-        length, context = len(chat.prompt.token_ids), gateway.engine.limits.max_model_len
+        chat = await render_prompt(model, conversation, must_fit=must_fit, answer=anchored)
+        length, context = len(chat.prompt.token_ids), model.engine.limits.max_model_len
         if too_long and length >= context:
             raise too_long(length, context)
         if params.grammar and conversation.continue_final_message:
             prefill = conversation.messages[-1].text
             params = replace(params, grammar=replace(params.grammar, prefill=prefill))
-        if gateway.chat_template.is_harmony:
+        if model.chat_template.is_harmony:
             params = await asyncio.to_thread(harmony.decoding, conversation, params)
-        elif chat.opening is not None and (reader := gateway.chat_template.response_template):
-            kept = gateway.chat_template.markup_tokens(reader.markup)
+        elif chat.opening is not None and (reader := model.chat_template.response_template):
+            kept = model.chat_template.markup_tokens(reader.markup)
             params = replace(params, kept_special_tokens=kept)
         elif conversation.tools:
-            params = await asyncio.to_thread(_with_tools, gateway, conversation, params)
+            params = await asyncio.to_thread(_with_tools, model, conversation, params)
         # Offered a think block that it was never taught, a model could escape a grammar into it.
-        if not params.reasoning and (params.grammar is None or gateway.chat_template.thinks):
+        if not params.reasoning and (params.grammar is None or model.chat_template.thinks):
             params = replace(params, reasoning=chat.reasoning)
-        ends = gateway.chat_template.end_token_ids - gateway.engine.info.eos_token_ids
+        ends = model.chat_template.end_token_ids - model.engine.info.eos_token_ids
         if ends and not params.ignore_eos:
             params = replace(params, stop_token_ids=[*params.stop_token_ids, *ends])
         if (kept_length := params.truncate_prompt_tokens) is not None:
@@ -196,15 +196,15 @@ async def begin_turn(
     except InvalidRequestError as error:
         error.param = {"prompt": conversation.param, **fields}.get(error.param or "", error.param)
         raise
-    return Turn(gateway, conversation, params, generation, anchored=anchored, opening=chat.opening)
+    return Turn(model, conversation, params, generation, anchored=anchored, opening=chat.opening)
 
 
 def _with_tools(
-    gateway: Gateway, conversation: Conversation, params: SamplingParams
+    model: ServedModel, conversation: Conversation, params: SamplingParams
 ) -> SamplingParams:
-    layout = gateway.chat_template.tool_format
+    layout = model.chat_template.tool_format
     if not conversation.callable_tools:
-        marker = gateway.engine.tokenizer.backend.token_to_id(layout.marker)
+        marker = model.engine.tokenizer.backend.token_to_id(layout.marker)
         if marker is None:
             return params
         return replace(params, logit_bias={**params.logit_bias, marker: _BANNED})
@@ -212,6 +212,6 @@ def _with_tools(
     return replace(
         params,
         grammar=tool_grammar(conversation, layout, params.grammar),
-        kept_special_tokens=gateway.chat_template.markup_tokens(layout.markup),
+        kept_special_tokens=model.chat_template.markup_tokens(layout.markup),
         stop=() if forced else params.stop,  # they end an answer, and there will be none
     )

@@ -14,7 +14,7 @@ router = APIRouter()
 @router.head("/health", include_in_schema=False)
 async def health(ctx: Authenticated) -> JsonReply:
     """503 once the engine is stuck or dead. Load never turns it red."""
-    if fault := ctx.gateway.engine.fault():
+    if fault := ctx.gateway.fault():
         return JsonReply({"status": "failed", "reason": fault}, 503)
     return JsonReply({"status": "ok"})
 
@@ -50,8 +50,8 @@ async def load(ctx: Authenticated) -> JsonReply:
 @router.post("/reset_prefix_cache")
 async def reset_prefix_cache(ctx: Metered) -> JsonReply:
     """Forget this key's prompts, in every tier. Other keys and running requests keep theirs."""
-    ctx.gateway.engine.flush_cache(ctx.tenant)
-    await ctx.gateway.engine.cache_flushed(ctx.tenant)
+    ctx.model.engine.flush_cache(ctx.tenant)
+    await ctx.model.engine.cache_flushed(ctx.tenant)
     return JsonReply({"success": True})
 
 

@@ -28,9 +28,9 @@ async def load_lora_adapter(ctx: Metered, request: LoadAdapterRequest) -> str:
     """Serve an adapter from within `--lora-dir`. With `load_inplace`, it may replace another."""
     _check_allowed(ctx)
     name = request.lora_name
-    if name in ctx.gateway.model_names:
+    if name in ctx.model.names:
         raise InvalidRequestError(f"{name!r} is a name of the base model", "lora_name")
-    await ctx.gateway.engine.adapters.load(name, request.lora_path, replace=request.load_inplace)
+    await ctx.model.engine.adapters.load(name, request.lora_path, replace=request.load_inplace)
     return _report(ctx, name, "loaded")
 
 
@@ -38,12 +38,12 @@ async def load_lora_adapter(ctx: Metered, request: LoadAdapterRequest) -> str:
 async def unload_lora_adapter(ctx: Metered, request: UnloadAdapterRequest) -> str:
     """Forget an adapter's name. Requests and sessions that are using it go on."""
     _check_allowed(ctx)
-    await ctx.gateway.engine.adapters.unload(request.lora_name)
+    await ctx.model.engine.adapters.unload(request.lora_name)
     return _report(ctx, request.lora_name, "unloaded")
 
 
 def _check_allowed(ctx: RequestContext) -> None:
-    if ctx.gateway.settings.lora_dir is None:
+    if ctx.model.settings.lora_dir is None:
         message = "Adapters can be loaded and unloaded only on a server started with --lora-dir."
         raise ApiError(403, message, code="lora_updates_disabled")
 

@@ -30,8 +30,8 @@ class ChatReply:
         self._request = request
         self._turn = turn
         self._echoed = echoed
-        self._vocabulary = ctx.gateway.vocabulary
-        self._eos = ctx.gateway.engine.info.eos_token_ids
+        self._vocabulary = ctx.model.vocabulary
+        self._eos = ctx.model.engine.info.eos_token_ids
         self._shared = {
             "id": f"chatcmpl-{uuid.uuid4().hex}",
             "object": "chat.completion.chunk" if request.stream else "chat.completion",

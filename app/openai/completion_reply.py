@@ -70,8 +70,8 @@ class CompletionReply:
         self._options = options
         self._generation = generation
         self._texts = texts
-        self._tokenizer = ctx.gateway.engine.tokenizer
-        self._vocabulary = ctx.gateway.vocabulary
+        self._tokenizer = ctx.model.engine.tokenizer
+        self._vocabulary = ctx.model.vocabulary
         self._shared = {
             "id": f"cmpl-{uuid.uuid4().hex}",
             "object": "text_completion",

@@ -39,9 +39,9 @@ async def create_completion(ctx: Admitted, request: CompletionRequest) -> Respon
         if request.echo or params.truncate_prompt_tokens is not None:
             message = "suffix cannot be used with echo or truncate_prompt_tokens"
             raise InvalidRequestError(message, "suffix")
-        infill, bos = Infill.of(ctx.gateway.engine.tokenizer), request.add_special_tokens
+        infill, bos = Infill.of(ctx.model.engine.tokenizer), request.add_special_tokens
         ctx.check(params, prompts)
-        ctx.gateway.check_text(len(suffix) * len(prompts), "suffix", must_fit=False)
+        ctx.model.check_text(len(suffix) * len(prompts), "suffix", must_fit=False)
         prompts = await asyncio.to_thread(
             lambda: [infill.prompt(prefix, suffix, add_bos=bos) for prefix in request.prompts()]
         )
@@ -49,7 +49,7 @@ async def create_completion(ctx: Admitted, request: CompletionRequest) -> Respon
             params = replace(params, stop_token_ids=[*params.stop_token_ids, *infill.end_token_ids])
     elif texts and not request.add_special_tokens:
         ctx.check(params, texts)
-        encode = ctx.gateway.engine.tokenizer.encode
+        encode = ctx.model.engine.tokenizer.encode
         prompts = await asyncio.to_thread(
             lambda: [encode(text, add_special_tokens=False) for text in texts]
         )

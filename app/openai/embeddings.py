@@ -11,8 +11,8 @@ import orjson
 from fastapi import APIRouter, Response
 from pydantic import Field, StrictInt
 
-from headrace.app.gateway.gateway import Gateway
 from headrace.app.gateway.limits import check_limit
+from headrace.app.gateway.served_model import ServedModel
 from headrace.app.http.replies import JsonReply
 from headrace.app.http.routing import Admitted, JsonRoute, Schema
 from headrace.app.openai.sampling import Texts, TokenIds
@@ -54,14 +54,14 @@ class EmbeddingRequest(Schema):
 @router.post("/v1/embeddings")
 async def create_embeddings(ctx: Admitted, request: EmbeddingRequest) -> Response:
     """A vector for each input, which is a text or a list of token ids."""
-    gateway, engine = ctx.gateway, ctx.gateway.engine
     ctx.choose_model(request.model)
+    model, engine = ctx.model, ctx.model.engine
     if engine.info.classifier:
         message = f"{engine.info.architecture} is a classifier: use /v1/rerank, /score or /classify"
         raise InvalidRequestError(message, "model")
-    _check(gateway, request)
+    _check(model, request)
     if request.truncate is None:
-        request.truncate = gateway.settings.truncate_embeddings
+        request.truncate = model.settings.truncate_embeddings
     prompts = await asyncio.to_thread(_tokenize, engine, request)
     start = partial(engine.submit_embedding, prompts, param="input", adapter=ctx.adapter)
     generation = await ctx.run(start, priority=request.priority)
@@ -69,16 +69,16 @@ async def create_embeddings(ctx: Admitted, request: EmbeddingRequest) -> Respons
     return await asyncio.to_thread(_reply, ctx.model_name, generation, request)
 
 
-def _check(gateway: Gateway, request: EmbeddingRequest) -> None:
+def _check(model: ServedModel, request: EmbeddingRequest) -> None:
     inputs = request.inputs()
-    check_limit(gateway.settings, "max_prompts", len(inputs), "inputs", "input")
+    check_limit(model.settings, "max_prompts", len(inputs), "inputs", "input")
     if not all(inputs):
         raise InvalidRequestError("an input must not be empty", "input")
     if request.truncate_prompt_tokens == 0:
         raise InvalidRequestError("truncate_prompt_tokens must not be 0", "truncate_prompt_tokens")
     # Not against the context: an encoder's tokenizer may fold any number of spaces into nothing.
     characters = sum(len(item) for item in inputs if isinstance(item, str))
-    gateway.check_text(characters, "input", must_fit=False)
+    model.check_text(characters, "input", must_fit=False)
 
 
 def _tokenize(engine: AsyncEngine, request: EmbeddingRequest) -> list[list[int]]:

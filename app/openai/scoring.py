@@ -10,8 +10,8 @@ from fastapi import APIRouter, Response
 from pydantic import AliasChoices, Field, StrictInt
 
 from headrace.app.gateway.context import RequestContext
-from headrace.app.gateway.gateway import Gateway
 from headrace.app.gateway.limits import check_limit
+from headrace.app.gateway.served_model import ServedModel
 from headrace.app.http.replies import JsonReply
 from headrace.app.http.routing import Admitted, JsonRoute, Schema
 from headrace.app.openai.sampling import Texts, TokenIds
@@ -115,8 +115,9 @@ async def score(ctx: Admitted, request: ScoreRequest) -> Response:
 @router.post("/v1/classify")
 async def classify(ctx: Admitted, request: ClassifyRequest) -> Response:
     """Each input's likeliest label, and the probability of every label."""
-    engine, inputs = ctx.gateway.engine, request.inputs()
-    _check(ctx.gateway, request, "input", len(inputs), inputs)
+    ctx.choose_model(request.model)
+    engine, inputs = ctx.model.engine, request.inputs()
+    _check(ctx.model, request, "input", len(inputs), inputs)
     most = request.truncate_prompt_tokens
     prompts = await asyncio.to_thread(scoring.text_prompts, engine, inputs, most)
     generation = await _run(ctx, request, "input", prompts)
@@ -132,8 +133,9 @@ async def classify(ctx: Admitted, request: ClassifyRequest) -> Response:
 async def _score(
     ctx: RequestContext, request: PairRequest, queries: list[str], documents: list[str]
 ) -> tuple[list[float], Generation]:
-    engine = ctx.gateway.engine
-    _check(ctx.gateway, request, "documents", len(documents), queries + documents)
+    ctx.choose_model(request.model)
+    engine = ctx.model.engine
+    _check(ctx.model, request, "documents", len(documents), queries + documents)
     pairs = scoring.make_pairs(queries, documents)
     cuts = request.truncate_prompt_tokens, request.max_tokens_per_doc
     prompts = await asyncio.to_thread(scoring.pair_prompts, engine, pairs, *cuts)
@@ -145,18 +147,16 @@ async def _score(
 
 
 def _check(
-    gateway: Gateway, request: ScoringRequest, param: str, count: int, texts: Sequence[Sized]
+    model: ServedModel, request: ScoringRequest, param: str, count: int, texts: Sequence[Sized]
 ) -> None:
-    gateway.check_model(request.model)
-    check_limit(gateway.settings, "max_prompts", count, "inputs", param)
-    gateway.check_text(sum(map(len, texts)), param, must_fit=False)
+    check_limit(model.settings, "max_prompts", count, "inputs", param)
+    model.check_text(sum(map(len, texts)), param, must_fit=False)
 
 
 async def _run(
     ctx: RequestContext, request: ScoringRequest, param: str, prompts: list[list[int]]
 ) -> Generation:
-    ctx.choose_model(request.model)
-    start = partial(ctx.gateway.engine.submit_embedding, prompts, param=param, adapter=ctx.adapter)
+    start = partial(ctx.model.engine.submit_embedding, prompts, param=param, adapter=ctx.adapter)
     generation = await ctx.run(start, priority=request.priority)
     await generation.results()
     return generation

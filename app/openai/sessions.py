@@ -70,13 +70,13 @@ async def generate_in_session(
 @router.get("/v1/sessions/{session_id}")
 async def get_session(ctx: Authenticated, session_id: str) -> JsonReply:
     """Works on a busy session too, and does not put off its expiry."""
-    return _describe(await ctx.gateway.engine.sessions.info(session_id, ctx.tenant))
+    return _describe(await ctx.model.engine.sessions.info(session_id, ctx.tenant))
 
 
 @router.delete("/v1/sessions/{session_id}")
 async def delete_session(ctx: Authenticated, session_id: str) -> JsonReply:
     """Forget the history, and free its blocks."""
-    await ctx.gateway.engine.sessions.close(session_id, ctx.tenant)
+    await ctx.model.engine.sessions.close(session_id, ctx.tenant)
     return JsonReply({"id": session_id, "object": "session.deleted", "deleted": True})
 
 

@@ -41,19 +41,19 @@ class DetokenizeRequest(Schema):
 @router.post("/tokenize")
 async def tokenize(ctx: Metered, request: TokenizeRequest) -> JsonReply:
     """A text or a conversation as token ids."""
-    gateway, tokenizer = ctx.gateway, ctx.gateway.engine.tokenizer
-    gateway.check_model(request.model)
+    ctx.choose_model(request.model)
+    model, tokenizer = ctx.model, ctx.model.engine.tokenizer
     if request.prompt is None:
-        tokens = list((await render_prompt(gateway, request.conversation())).prompt.token_ids)
+        tokens = list((await render_prompt(model, request.conversation())).prompt.token_ids)
     else:
-        gateway.check_text(len(request.prompt), "prompt", must_fit=False)
+        model.check_text(len(request.prompt), "prompt", must_fit=False)
         tokens = await asyncio.to_thread(
             tokenizer.encode, request.prompt, add_special_tokens=request.add_special_tokens
         )
     pieces = None
     if request.return_token_strs:
         pieces = await asyncio.to_thread(lambda: [tokenizer.backend.id_to_token(t) for t in tokens])
-    context = gateway.engine.limits.max_model_len
+    context = model.engine.limits.max_model_len
     return JsonReply(
         {"count": len(tokens), "max_model_len": context, "tokens": tokens, "token_strs": pieces}
     )
@@ -62,8 +62,8 @@ async def tokenize(ctx: Metered, request: TokenizeRequest) -> JsonReply:
 @router.post("/detokenize")
 async def detokenize(ctx: Metered, request: DetokenizeRequest) -> JsonReply:
     """Token ids as text, special tokens included."""
-    ctx.gateway.check_model(request.model)
-    engine, tokens = ctx.gateway.engine, request.tokens
+    ctx.choose_model(request.model)
+    engine, tokens = ctx.model.engine, request.tokens
     if tokens and not 0 <= min(tokens) <= max(tokens) < engine.info.vocab_size:
         message = f"token ids must be in the vocabulary, 0 to {engine.info.vocab_size - 1}"
         raise InvalidRequestError(message, "tokens")
@@ -76,7 +76,7 @@ async def detokenize(ctx: Metered, request: DetokenizeRequest) -> JsonReply:
 @router.get("/tokenizer_info")
 async def tokenizer_info(ctx: Authenticated) -> JsonReply:
     """The special tokens, and the chat template in use."""
-    engine = ctx.gateway.engine
+    engine = ctx.model.engine
     pretrained = engine.tokenizer.pretrained
     roles = ("bos_token", "eos_token", "pad_token", "unk_token")
     return JsonReply(
@@ -84,6 +84,6 @@ async def tokenizer_info(ctx: Authenticated) -> JsonReply:
             "tokenizer_class": type(pretrained).__name__,
             **{role: getattr(pretrained, role) for role in roles},
             "model_max_length": engine.limits.max_model_len,
-            "chat_template": ctx.gateway.chat_template.source,
+            "chat_template": ctx.model.chat_template.source,
         }
     )

@@ -14,7 +14,8 @@ _EVERY_ADDRESS = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
 
 def ready_message(service: Service) -> str:
     gateway = service.gateway
-    engine, limits = gateway.engine, gateway.engine.limits
+    model = gateway.default_model
+    engine, limits = model.engine, model.engine.limits
     backend = engine.backend
     kernels = f"{backend.name} ({backend.instruction_set})"
     host = _EVERY_ADDRESS.get(gateway.settings.host, gateway.settings.host)
@@ -25,7 +26,7 @@ def ready_message(service: Service) -> str:
         f"{backend.ranks} ranks ({backend.device} first)" if backend.ranks > 1 else backend.device
     )
     facts = {
-        "model": f"{gateway.model_name}, with a context of {limits.max_model_len} tokens",
+        "model": f"{model.name}, with a context of {limits.max_model_len} tokens",
         "path": engine.info.path,
         "backend": f"{kernels} on {place}, {backend.precision}",
     }
@@ -52,7 +53,7 @@ def ready_message(service: Service) -> str:
 
 def _warnings(service: Service) -> list[str]:
     gateway, settings = service.gateway, service.gateway.settings
-    warnings = list(gateway.engine.warnings)
+    warnings = [warning for model in gateway.models for warning in model.engine.warnings]
     if is_loopback(settings.host):
         return warnings
     if not gateway.keys.required:
@@ -68,11 +69,11 @@ def _warnings(service: Service) -> list[str]:
 
 
 def _curl_line(service: Service, url: str) -> str:
-    gateway = service.gateway
-    path, body = _CHAT if gateway.chat_template.source else _COMPLETION
-    if classifier := gateway.engine.info.classifier:
+    gateway, model = service.gateway, service.gateway.default_model
+    path, body = _CHAT if model.chat_template.source else _COMPLETION
+    if classifier := model.engine.info.classifier:
         path, body = _CLASSIFY if len(classifier.labels) > 1 else _RERANK
-    elif not gateway.engine.info.generates:
+    elif not model.engine.info.generates:
         path, body = _EMBEDDING
     key = ' -H "Authorization: Bearer $HEADRACE_API_KEY"' if gateway.keys.required else ""
     return f"curl {url}{path}{key} -d '{body}'"

@@ -85,5 +85,5 @@ async def _run_until_stopped(batch: OfflineBatch, gateway: Gateway, bar: tqdm) -
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, task.cancel)
     with suppress(asyncio.CancelledError):
-        await gateway.engine.client.connect()
+        await gateway.default_model.engine.client.connect()
         await batch.run(gateway, bar.update)

@@ -69,9 +69,8 @@ class Service:
     async def run(self, on_ready: Callable[[], None]) -> None:
         gateway, settings = self.gateway, self.gateway.settings
         asyncio.get_running_loop().set_default_executor(FairExecutor("headrace-gateway"))
-        await gateway.engine.client.connect(on_stop_signal=self._begin_drain)
-        await gateway.engine.prepare_grammars()
-        _ = gateway.vocabulary.longest_token  # holds the GIL, so not among streams
+        for model in gateway.models:
+            await model.start(on_stop_signal=self._begin_drain)
         state = State()
         config = uvicorn.Config(
             create_app(gateway, state),

@@ -32,7 +32,8 @@ class Watchdog(threading.Thread):
         with suppress(RuntimeError):
             self._loop.call_soon_threadsafe(self._gateway.close)
         time.sleep(_RED_SECONDS)
-        self._gateway.engine.client.kill()
+        for model in self._gateway.models:
+            model.engine.client.kill()
         os._exit(1)  # an ordinary exit would wait for the stuck thread
 
     def _beat(self) -> None:
@@ -42,5 +43,5 @@ class Watchdog(threading.Thread):
         timeout = self._gateway.settings.step_timeout
         if self._silence > timeout + _RED_SECONDS:
             return f"the event loop has been blocked for more than {timeout:g} s"
-        fault = self._gateway.engine.fault()
+        fault = self._gateway.fault()
         return None if self._gateway.closed else fault

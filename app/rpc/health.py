@@ -14,7 +14,7 @@ _WATCH_INTERVAL = 0.1  # seconds; a stuck engine announces nothing, so it has to
 
 def ailment(gateway: Gateway) -> str | None:
     """Why new work should go elsewhere. Load is never a reason."""
-    return "the server is shutting down" if gateway.draining else gateway.engine.fault()
+    return "the server is shutting down" if gateway.draining else gateway.fault()
 
 
 class HealthService:

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from smg_grpc_proto.generated import common_pb2
 from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 
-from headrace.app.gateway.gateway import Gateway
 from headrace.app.gateway.limits import check_limit
+from headrace.app.gateway.served_model import ServedModel
 from headrace.app.rpc.interceptor import UnimplementedError
 from headrace.engine.errors import ContextLengthError, InvalidRequestError
 from headrace.engine.info import VisionInfo
@@ -23,14 +23,14 @@ _MASK_DTYPES = _PIXEL_DTYPES | {"int64": "<i8", "uint32": "<u4", "uint8": "u1", 
 
 
 def read_images(
-    gateway: Gateway, token_ids: Sequence[int], batches: list[pb.MultimodalInputs]
+    model: ServedModel, token_ids: Sequence[int], batches: list[pb.MultimodalInputs]
 ) -> list[ImageTile]:
-    if (vision := gateway.engine.info.vision) is None:
+    if (vision := model.engine.info.vision) is None:
         raise InvalidRequestError("this model takes no images", _PARAM)
-    if len(token_ids) > (context := gateway.engine.limits.max_model_len):
+    if len(token_ids) > (context := model.engine.limits.max_model_len):
         raise ContextLengthError(context, f"but the prompt needs {len(token_ids)}", "prompt")
     images = sum(len(batch.mm_placeholders) for batch in batches)
-    check_limit(gateway.settings, "max_images", images, "images", _PARAM)
+    check_limit(model.settings, "max_images", images, "images", _PARAM)
     ids = np.array(token_ids)
     tiles = [tile for batch in batches for tile in _tiles(batch, ids, vision)]
     return sorted(tiles, key=lambda tile: tile.start)

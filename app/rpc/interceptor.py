@@ -128,7 +128,7 @@ class Interceptor:
 
     def _failure(self, ctx: RequestContext, error: ApiError) -> _Failure:
         code = _CODES.get(error.status, grpc.StatusCode.INTERNAL)
-        going = self._gateway.draining or self._gateway.engine.fault()
+        going = self._gateway.draining or self._gateway.fault()
         if going and error.status in (500, 503):
             code = grpc.StatusCode.UNAVAILABLE
         details = str(error).encode()[:_LONGEST_DETAILS].decode(errors="ignore")

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 
 from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 
-from headrace.app.gateway.gateway import Gateway
+from headrace.app.gateway.served_model import ServedModel
 from headrace.app.rpc.interceptor import UnimplementedError
 from headrace.engine.frontend.generation import Generation
 from headrace.engine.inputs import Prompt
@@ -17,36 +17,36 @@ _CONNECTOR = "HeadraceConnector"
 _ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
 
 
-def describe(gateway: Gateway, info: pb.GetServerInfoResponse) -> None:
+def describe(model: ServedModel, info: pb.GetServerInfoResponse) -> None:
     """The router pairs only workers that agree on these."""
-    settings, backend = gateway.settings, gateway.engine.backend
+    settings, backend = model.settings, model.engine.backend
     if settings.kv_role:
         info.kv_connector, info.kv_role = _CONNECTOR, _ROLES[settings.kv_role]
         info.kv_cache_dtype = settings.kv_cache_dtype
         info.attention_backend = f"{backend.name}-{backend.instruction_set}"
 
 
-def read_ticket(gateway: Gateway, request: pb.GenerateRequest) -> str:
+def read_ticket(model: ServedModel, request: pb.GenerateRequest) -> str:
     ticket: str = request.kv_transfer_params_json
     if request.HasField("kv_transfer_params"):
         raise UnimplementedError("KV transfer needs kv_transfer_params_json; use a newer router.")
-    if ticket and gateway.settings.kv_role != "decode":
+    if ticket and model.settings.kv_role != "decode":
         raise UnimplementedError("KV transfer needs a worker started with --kv-role decode.")
     media = request.mm_inputs
     lacks_pixels = media.ListFields() and not media.HasField("pixel_values")
-    if lacks_pixels and gateway.settings.kv_role == "decode":  # so it could never compute them
+    if lacks_pixels and model.settings.kv_role == "decode":  # so it could never compute them
         raise UnimplementedError("KV transfer does not take images. Use workers without a role.")
     return ticket
 
 
-def is_prefill(gateway: Gateway, request: pb.GenerateRequest) -> bool:
+def is_prefill(model: ServedModel, request: pb.GenerateRequest) -> bool:
     is_one_token = request.sampling_params.max_tokens == 1 and not request.stream
-    return gateway.settings.kv_role == "prefill" and is_one_token
+    return model.settings.kv_role == "prefill" and is_one_token
 
 
 async def with_ticket(
     frames: AsyncIterator[pb.GenerateResponse],
-    gateway: Gateway,
+    model: ServedModel,
     generation: Generation,
     prompt: str | Prompt,
 ) -> AsyncIterator[pb.GenerateResponse]:
@@ -54,7 +54,7 @@ async def with_ticket(
     computed = Prompt(generation.prompts[0].token_ids, images)
     async for frame in frames:
         if frame.complete.index == 0 and frame.complete.finish_reason != "abort":
-            ticket = await gateway.engine.offer_blocks(computed, generation.caller.tenant)
+            ticket = await model.engine.offer_blocks(computed, generation.caller.tenant)
             if ticket:
                 frame.complete.kv_transfer_params_json = ticket
         yield frame

@@ -7,8 +7,8 @@ import numpy as np
 from google.protobuf.message import Message
 from smg_grpc_proto.generated import vllm_engine_pb2
 
-from headrace.app.gateway.gateway import Gateway
 from headrace.app.gateway.limits import check_limit
+from headrace.app.gateway.served_model import ServedModel
 from headrace.app.rpc.proto import sessions_pb2
 from headrace.app.settings import Settings
 from headrace.engine.params import Grammar, SamplingParams
@@ -20,12 +20,12 @@ _LIMITED_LISTS = {
 }
 
 
-def worker_params(message: vllm_engine_pb2.SamplingParams, gateway: Gateway) -> SamplingParams:
+def worker_params(message: vllm_engine_pb2.SamplingParams, model: ServedModel) -> SamplingParams:
     """Most of this message's fields cannot be absent, so zero stands for the neutral value."""
 
     def alternatives(name: str) -> int | None:
         count: int | None = _optional(message, name)
-        return gateway.engine.info.vocab_size if count == -1 else count
+        return model.engine.info.vocab_size if count == -1 else count
 
     temperature = _optional(message, "temperature")
     return SamplingParams(
@@ -42,11 +42,11 @@ def worker_params(message: vllm_engine_pb2.SamplingParams, gateway: Gateway) -> 
         truncate_prompt_tokens=_optional(message, "truncate_prompt_tokens"),
         logprobs=alternatives("logprobs"),
         prompt_logprobs=alternatives("prompt_logprobs"),
-        **_common_fields(message, gateway.settings),
+        **_common_fields(message, model.settings),
     )
 
 
-def session_params(message: sessions_pb2.SamplingParams, gateway: Gateway) -> SamplingParams:
+def session_params(message: sessions_pb2.SamplingParams, model: ServedModel) -> SamplingParams:
     return SamplingParams(
         temperature=_optional(message, "temperature"),
         top_p=_optional(message, "top_p"),
@@ -60,7 +60,7 @@ def session_params(message: sessions_pb2.SamplingParams, gateway: Gateway) -> Sa
             _optional(message, "spaces_between_special_tokens") is not False
         ),
         logprobs=_optional(message, "logprobs"),
-        **_common_fields(message, gateway.settings),
+        **_common_fields(message, model.settings),
     )
 
 

@@ -43,7 +43,7 @@ class GrpcServer:
         except RuntimeError as error:
             raise StartupError(f"cannot listen on {address} for gRPC; is it in use?") from error
         self._kv_events = KvEvents()
-        self._unwatch_cache = gateway.engine.watch_cache(self._kv_events.record)
+        self._unwatch_cache = gateway.default_model.engine.watch_cache(self._kv_events.record)
         self._add_services(gateway)
 
     async def start(self) -> None:

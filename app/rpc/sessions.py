@@ -32,19 +32,19 @@ class SessionService:
     async def Generate(
         self, ctx: RequestContext, request: pb.GenerateRequest
     ) -> AsyncIterator[pb.GenerateResponse]:
-        params = session_params(request.sampling_params, ctx.gateway)
+        params = session_params(request.sampling_params, ctx.model)
         generation, before = await sessions.generate(ctx, request.session_id, params)
         return _frames(generation, params, before)
 
     async def GetSessionInfo(
         self, ctx: RequestContext, request: pb.GetSessionInfoRequest
     ) -> pb.SessionInfo:
-        return _describe(await ctx.gateway.engine.sessions.info(request.session_id, ctx.tenant))
+        return _describe(await ctx.model.engine.sessions.info(request.session_id, ctx.tenant))
 
     async def CloseSession(
         self, ctx: RequestContext, request: pb.CloseSessionRequest
     ) -> pb.CloseSessionResponse:
-        await ctx.gateway.engine.sessions.close(request.session_id, ctx.tenant)
+        await ctx.model.engine.sessions.close(request.session_id, ctx.tenant)
         return pb.CloseSessionResponse()
 
 

@@ -41,10 +41,10 @@ class WorkerService:
         self, ctx: RequestContext, request: pb.GenerateRequest
     ) -> AsyncIterator[pb.GenerateResponse]:
         _check_supported(request)
-        ctx.kv_ticket = kv_transfer.read_ticket(self._gateway, request)
+        ctx.kv_ticket = kv_transfer.read_ticket(ctx.model, request)
         await self._begin(ctx, request.request_id)
-        params = worker_params(request.sampling_params, self._gateway)
-        prompt = await self._prompt(request)
+        params = worker_params(request.sampling_params, ctx.model)
+        prompt = await self._prompt(ctx, request)
         try:
             await ctx.submit([prompt], params, streamed=request.stream)
         except AbortedError:
@@ -56,15 +56,15 @@ class WorkerService:
         replies = frames(
             generation, stream=request.stream, abort_asked=lambda: ctx in self._aborted
         )
-        if kv_transfer.is_prefill(self._gateway, request):
-            return kv_transfer.with_ticket(replies, self._gateway, generation, prompt)
+        if kv_transfer.is_prefill(ctx.model, request):
+            return kv_transfer.with_ticket(replies, ctx.model, generation, prompt)
         return replies
 
     async def Embed(self, ctx: RequestContext, request: pb.EmbedRequest) -> pb.EmbedResponse:
         await self._begin(ctx, request.request_id)
         prompt = Prompt(request.tokenized.input_ids)
         try:
-            generation = await ctx.run(partial(self._gateway.engine.submit_embedding, [prompt]))
+            generation = await ctx.run(partial(ctx.model.engine.submit_embedding, [prompt]))
             (result,) = await generation.results()
         except AbortedError as error:
             if ctx in self._aborted:
@@ -90,7 +90,7 @@ class WorkerService:
         return pb.HealthCheckResponse(healthy=problem is None, message=problem or "ok")
 
     async def GetModelInfo(self, ctx: RequestContext, request: object) -> pb.GetModelInfoResponse:
-        return worker_info.model_info(self._gateway)
+        return worker_info.model_info(ctx.model)
 
     async def GetServerInfo(self, ctx: RequestContext, request: object) -> pb.GetServerInfoResponse:
         return worker_info.server_info(self._gateway, self._last_received_at)
@@ -104,8 +104,8 @@ class WorkerService:
     async def FlushCache(self, ctx: RequestContext, request: object) -> common.FlushCacheResponse:
         """Running requests keep their blocks, so only the tiers are waited for."""
         ctx.meter()
-        self._gateway.engine.flush_cache(ctx.tenant)
-        await self._gateway.engine.cache_flushed(ctx.tenant)
+        ctx.model.engine.flush_cache(ctx.tenant)
+        await ctx.model.engine.cache_flushed(ctx.tenant)
         return common.FlushCacheResponse(success=True, message="the prefix cache was flushed")
 
     async def GetTokenizer(
@@ -117,7 +117,7 @@ class WorkerService:
 
         async with self._bundling:
             if not self._tokenizer_pieces:
-                engine = self._gateway.engine
+                engine = ctx.model.engine
                 self._tokenizer_pieces = await asyncio.to_thread(
                     bundle_tokenizer, engine.tokenizer, engine.info.eos_token_ids
                 )
@@ -139,7 +139,7 @@ class WorkerService:
             self._request_ids[ctx] = request_id
         await ctx.admit()
 
-    async def _prompt(self, request: pb.GenerateRequest) -> str | Prompt:
+    async def _prompt(self, ctx: RequestContext, request: pb.GenerateRequest) -> str | Prompt:
         batches = (request.mm_inputs, *request.extra_mm_inputs)
         media = [batch for batch in batches if batch.ListFields()]
         if not request.HasField("tokenized"):
@@ -150,7 +150,7 @@ class WorkerService:
         token_ids = request.tokenized.input_ids
         if not media:
             return Prompt(token_ids)
-        tiles = await asyncio.to_thread(read_images, self._gateway, token_ids, media)
+        tiles = await asyncio.to_thread(read_images, ctx.model, token_ids, media)
         return Prompt(token_ids, tiles)
 
 

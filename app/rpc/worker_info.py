@@ -7,19 +7,20 @@ from datetime import UTC, datetime
 from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 
 from headrace.app.gateway.gateway import Gateway
+from headrace.app.gateway.served_model import ServedModel
 from headrace.app.rpc import kv_transfer
 from headrace.app.version import version
 
 _RATE_PERIOD = 1.0  # seconds; a shorter one would mostly measure where steps happen to end
 
 
-def model_info(gateway: Gateway) -> pb.GetModelInfoResponse:
-    engine = gateway.engine
+def model_info(model: ServedModel) -> pb.GetModelInfoResponse:
+    engine = model.engine
     info, tokenizer = engine.info, engine.tokenizer.pretrained
     defaults = dict(info.sampling_defaults)
     return pb.GetModelInfoResponse(
-        model_path=gateway.settings.model,
-        served_model_name=gateway.model_name,
+        model_path=model.settings.model,
+        served_model_name=model.name,
         tokenizer_path=str(engine.tokenizer.folder.absolute()),
         model_type=info.model_type,
         architectures=[info.architecture],
@@ -36,7 +37,7 @@ def model_info(gateway: Gateway) -> pb.GetModelInfoResponse:
 
 
 def server_info(gateway: Gateway, last_received_at: float) -> pb.GetServerInfoResponse:
-    engine = gateway.engine
+    engine = gateway.default_model.engine
     info = pb.GetServerInfoResponse(
         server_type="vllm-grpc",  # the protocol's name for itself
         active_requests=len(gateway.requests),
@@ -51,7 +52,7 @@ def server_info(gateway: Gateway, last_received_at: float) -> pb.GetServerInfoRe
     if engine.info.vision:
         info.mm_item_limits = f"image={gateway.settings.max_images}"
         info.multimodal_encoder_dtype = "float32"
-    kv_transfer.describe(gateway, info)
+    kv_transfer.describe(gateway.default_model, info)
     return info
 
 
@@ -61,11 +62,12 @@ class LoadMeter:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
         self._counted_at = time.monotonic()
-        self._counted = gateway.engine.stats().generated_tokens
+        self._engine = gateway.default_model.engine
+        self._counted = self._engine.stats().generated_tokens
         self._rate = 0.0
 
     def read(self) -> pb.GetLoadsResponse:
-        stats, limits = self._gateway.engine.stats(), self._gateway.engine.limits
+        stats, limits = self._engine.stats(), self._engine.limits
         load = pb.SchedulerLoad(
             num_running_reqs=stats.running,
             num_waiting_reqs=stats.waiting,

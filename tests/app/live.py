@@ -35,7 +35,8 @@ class LiveServer:
         self.service = Service(self.gateway, bind(settings))
         self.port = self.service.port
         self.url = f"http://127.0.0.1:{self.port}"
-        self.model = self.gateway.model_name
+        self.served = self.gateway.default_model
+        self.model = self.served.name
 
         self.loop, ready = uvloop.new_event_loop(), threading.Event()
         self._thread = threading.Thread(target=self._serve, args=[ready], daemon=True)

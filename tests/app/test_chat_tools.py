@@ -52,12 +52,12 @@ def family(tmp_path_factory, tiny_server):
 @pytest.fixture(params=["generic", *FAMILIES])
 def server(request, family):
     server = family(request.param)
-    assert server.gateway.chat_template.tool_format == TOOL_FORMATS.get(request.param, HERMES)
+    assert server.served.chat_template.tool_format == TOOL_FORMATS.get(request.param, HERMES)
     return server
 
 
 def written(server, calls):
-    return server.gateway.chat_template.tool_format.write(calls)
+    return server.served.chat_template.tool_format.write(calls)
 
 
 def history(**content):

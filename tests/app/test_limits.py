@@ -94,8 +94,8 @@ def test_the_default_limits_are_above_what_users_send(tiny_server):
 def test_a_large_request_is_prepared_while_others_stream(
     tiny_server, monkeypatch, path, part, method
 ):
-    gateway, began, may_end = tiny_server.gateway, threading.Event(), threading.Event()
-    owner = gateway.chat_template if part == "template" else gateway.engine.tokenizer
+    served, began, may_end = tiny_server.served, threading.Event(), threading.Event()
+    owner = served.chat_template if part == "template" else served.engine.tokenizer
     original = getattr(owner, method)
 
     def slowly(*arguments, **options):

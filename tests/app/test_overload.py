@@ -23,7 +23,7 @@ def test_a_full_queue_is_a_real_503_before_any_tokenizing(serve, ledger, monkeyp
     with held(ledger):
         requests = [accepted(server), accepted(server)]
         monkeypatch.setattr(server.engine.tokenizer, "encode", None)
-        monkeypatch.setattr(server.gateway.chat_template, "render", None)
+        monkeypatch.setattr(server.served.chat_template, "render", None)
         body = {"prompt": "a", "messages": ASK, "input": "a", "stream": True}
         reply = server.http.post(path, json=body)
         assert server.http.get("/ready").status_code == 200
@@ -69,7 +69,7 @@ def test_the_tightest_of_flag_header_and_timeout_limits_the_wait(serve, ledger, 
 
 def test_the_sdks_timeout_must_cover_a_whole_reply_that_is_not_streamed(serve, ledger):
     server = serve(ledger, max_wait=1e6)
-    server.gateway.decode_time._token_seconds = 1.0
+    server.served.decode_time._token_seconds = 1.0
     asked = {"model": server.model, "prompt": "a", "extra_body": {"ignore_eos": True}}
     with held(ledger):
         first = accepted(server)
@@ -195,7 +195,7 @@ def test_ten_times_the_queue_costs_ten_times_the_work(serve, ledger, monkeypatch
 
 def test_a_text_that_cannot_fit_is_refused_without_being_tokenized(tiny_server, monkeypatch):
     monkeypatch.setattr(tiny_server.engine.tokenizer, "encode", None)
-    monkeypatch.setattr(tiny_server.gateway.chat_template, "render", None)
+    monkeypatch.setattr(tiny_server.served.chat_template, "render", None)
     text = "a" * 1_000_000
     body = {"prompt": text, "messages": [{"role": "user", "content": text}]}
     for path in (COMPLETIONS, CHAT):

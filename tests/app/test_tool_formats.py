@@ -111,13 +111,13 @@ def test_what_is_no_call_stays_text_and_half_a_call_is_cut_short(name):
 @pytest.fixture(scope="module", params=FAMILIES)
 def server(request, tmp_path_factory):
     with LiveServer(save(tmp_path_factory.mktemp("model"), *FAMILIES[request.param])) as server:
-        assert server.gateway.chat_template.tool_format == TOOL_FORMATS[request.param]
+        assert server.served.chat_template.tool_format == TOOL_FORMATS[request.param]
         yield server
 
 
 def test_native_calls_come_back_as_calls_free_or_bound(server):
     strict = {"tools": tools(WEATHER, CLOCK, strict=True)}
-    with saying(server, server.gateway.chat_template.tool_format.write(CALLS)):
+    with saying(server, server.served.chat_template.tool_format.write(CALLS)):
         for body in ({}, strict, {"tool_choice": "required"}):
             (choice,) = both_ways(server, **{"tools": BOTH} | body)
             assert (choice["content"], choice["calls"], choice["finish"]) == (
@@ -141,7 +141,7 @@ def test_native_calls_come_back_as_calls_free_or_bound(server):
 
 def test_free_text_is_allowed_in_a_strict_call(server):
     function = {"name": "f", "parameters": TYPED, "strict": True}
-    with saying(server, server.gateway.chat_template.tool_format.write([F])):
+    with saying(server, server.served.chat_template.tool_format.write([F])):
         (choice,) = both_ways(server, tools=tools(function))
     assert json.loads(choice["calls"][0][1]) == json.loads(F[1])
 

@@ -57,7 +57,7 @@ def test_each_sampling_field_changes_the_answer_as_over_http(server, field):
 
 
 def test_floats_are_read_as_they_were_written(server):
-    params = worker_params(pb.SamplingParams(top_p=0.9, temperature=0.7), server.gateway)
+    params = worker_params(pb.SamplingParams(top_p=0.9, temperature=0.7), server.served)
     assert (params.top_p, params.temperature, params.n) == (0.9, 0.7, 1)
 
 

@@ -125,7 +125,7 @@ def test_the_header_follows_a_restart_under_another_name(visit, server, monkeypa
     expect(name).to_have_text("tiny")
     page.route("**/metrics", lambda route: route.abort())
     expect(visitor.alert).to_have_text("The server cannot be reached.")
-    monkeypatch.setattr(server.gateway, "model_names", ("other",))
+    monkeypatch.setattr(server.served, "names", ("other",))
     page.unroute("**/metrics")
     expect(name).to_have_text("other")
     expect(visitor.alert).to_be_hidden()

@@ -29,7 +29,7 @@ class ResponseWriter:
     """Events share objects with the response as it grows: render each before taking the next."""
 
     def __init__(self, ctx: RequestContext, request: ResponsesRequest, turn: Turn) -> None:
-        self._gateway = ctx.gateway
+        self._model = ctx.model
         self._turn = turn
         self.response = _blank_response(ctx.model_name, request)
         self._sequence = 0
@@ -72,8 +72,8 @@ class ResponseWriter:
         thought = turn.reasoning_tokens - (turn.completion_tokens - len(output.token_ids))
         if thought > 0:
             self._scores.clear()
-        scores = content_scores(output, self._gateway.engine.info.eos_token_ids)
-        self._scores += chat_logprobs(scores[max(0, thought) :], self._gateway.vocabulary)
+        scores = content_scores(output, self._model.engine.info.eos_token_ids)
+        self._scores += chat_logprobs(scores[max(0, thought) :], self._model.vocabulary)
 
     def _open(self, event: Event) -> Iterator[Json]:
         item: Json
