@@ -7,7 +7,14 @@ import torch
 import torch.nn.functional as F
 
 from headrace.engine.backends.base import Expert, Norm, Router
-from headrace.engine.backends.quantized import Bits, IntegerWeight, Scales, concat, dequantize
+from headrace.engine.backends.quantized import (
+    Bits,
+    IntegerWeight,
+    Scales,
+    concat,
+    dequantize,
+    parts_of,
+)
 from tests.backends.cpu_cases import assert_close, backends, every_isa, random
 from tests.backends.quantized_cases import KINDS, random_weight
 from tests.lora.products import AdaptedLinears, assert_rows_are_independent, mixed_rows
@@ -16,11 +23,17 @@ from tests.lora.products import AdaptedLinears, assert_rows_are_independent, mix
 every_dtype = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 
 
-def unroundable(rows, inputs):
-    """Rounding to int8 changes none: they are levels, with the largest in every group."""
+def unroundable(rows, *weights):
+    """Inputs that rounding to int8 does not change: levels, with the largest in every group.
+
+    A group is 32 inputs in the order that a weight stores them, which act-order shuffles.
+    """
+    inputs = weights[0].shape[1]
     levels = torch.randint(-127, 128, (rows, inputs))
-    levels = torch.where(torch.rand(rows, inputs) < 0.6, (levels > 0) * 254 - 127, levels)
-    levels[:, -1] = 127
+    for part in (part for weight in weights for part in parts_of(weight)):
+        order = getattr(part, "order", None)
+        for group in (torch.arange(inputs) if order is None else order).split(32):
+            levels[:, group.max()] = torch.randint(2, (rows,)) * 254 - 127  # padding is -1
     return levels * (torch.rand(rows, 1) + 0.1) / 100
 
 
@@ -50,7 +63,7 @@ def check_linear(ops, weight):
     whole, bias = dequantize(weight), random(len(weight))
     packed = ops.pack(weight, bias, lookup=True)
     assert torch.equal(ops.embed(packed, torch.arange(len(weight)), 2), whole * 2)
-    x = unroundable(90, weight.shape[1])
+    x = unroundable(90, weight)
     result = ops.linear(x, packed)
     expected = F.linear(x, whole, bias)
     torch.testing.assert_close(result, expected, rtol=0, atol=2e-5 * expected.abs().max())
@@ -146,7 +159,7 @@ def test_every_finite_scale_in_float16_and_every_fp8_value_is_read_exactly(isa):
 def test_gated_linears_and_residuals(isa, dtype):
     (ops, _), (exact, reference) = backends(isa, dtype), backends(isa, "float32")
     gate, up = random_weight("Q4_K", 70, 256), mixed(("act_order", "Q6_K"), (9, 61), 256)
-    x, bias, residual, norm = unroundable(11, 256), random(140), random(11, 70), random(70)
+    x, bias, residual, norm = unroundable(11, gate, up), random(140), random(11, 70), random(70)
 
     def results(ops):
         gated = ops.gated_linear(x, ops.pack_gated(gate, up, "silu", bias))
