@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from headrace.app.library import ChatChoice, ChatResult
     from headrace.engine.errors import (
         GenerationError,
         HeadraceError,
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
     from headrace.library import Engine
 
 __all__ = [
+    "ChatChoice",
+    "ChatResult",
     "Engine",
     "GenerationError",
     "Grammar",
@@ -34,6 +37,7 @@ _MODULES = (
     "headrace.engine.params",
     "headrace.engine.outputs",
     "headrace.library",
+    "headrace.app.library",
 )  # lightest first
 
 

@@ -14,7 +14,15 @@ import pytest
 from fastapi.testclient import TestClient
 from pydantic import BaseModel
 
-from headrace import Engine, GenerationError, Grammar, InvalidRequestError, SamplingParams
+from headrace import (
+    ChatChoice,
+    ChatResult,
+    Engine,
+    GenerationError,
+    Grammar,
+    InvalidRequestError,
+    SamplingParams,
+)
 from tests.app.live import LiveServer, wait_until
 from tests.engine.ledger import Ledger
 from tests.tiny import SMOL
@@ -155,6 +163,7 @@ def test_chat_and_embed_answer_as_http_does(engine, tiny_llama):
     ] == [text] * 2
     (result,) = engine.chat(ASK, SamplingParams(temperature=0, max_tokens=400), **forced)
     (choice,) = result.choices
+    assert (type(result), type(choice)) == (ChatResult, ChatChoice)
     assert [(c.name, c.arguments) for c in choice.tool_calls] == [
         ("paint", call.function.arguments)
     ]
