@@ -19,7 +19,7 @@ _FORKS.set_forkserver_preload(
 )
 
 
-def _main(arguments, output):
+def _main(arguments, output, patches):
     from tqdm import tqdm
 
     from headrace.app.cli import cli
@@ -27,14 +27,20 @@ def _main(arguments, output):
     tqdm.set_lock(threading.RLock())  # its own is a named semaphore here, which a kill would leak
     for stream in (sys.stdout, sys.stderr):
         os.dup2(output.fileno(), stream.fileno())
+    for patch in patches:
+        patch()
     cli(arguments)
 
 
 @contextmanager
-def headrace(*arguments):
-    """Leaving the block is a `kill -9`. The process's `output` is all that it prints."""
+def headrace(*arguments, flags=_FLAGS, patches=()):
+    """Leaving the block is a `kill -9`. The process's `output` is all that it prints.
+
+    `patches` are functions that the process calls before it runs the command.
+    """
+    arguments = [*map(str, arguments), *flags.split()]
     ours, theirs = _FORKS.Pipe(duplex=False)
-    process = _FORKS.Process(target=_main, args=([*map(str, arguments), *_FLAGS.split()], theirs))
+    process = _FORKS.Process(target=_main, args=(arguments, theirs, patches))
     with theirs:
         process.start()
     with ours, open(ours.fileno(), encoding="utf-8", closefd=False) as process.output:

@@ -1,0 +1,38 @@
+"""Changes that a server's process makes to itself before it starts."""
+
+from headrace.engine.cache.manager import KVCacheManager
+from headrace.engine.decoding.speculation import Speculator
+from headrace.engine.tiers.restorer import Restorer
+
+
+def make_shortcuts_pay():
+    """A tiny model computes so quickly that the engine would seldom choose to restore or draft."""
+    Restorer._saving = lambda self, plan: 1.0
+    propose = Speculator.propose
+
+    def propose_as_if_free(self, sequences):
+        self.draft_share = self.draft_share and 0.01
+        propose(self, sequences)
+
+    Speculator.propose = propose_as_if_free
+
+
+def ignore_adapters_in_block_hashes():
+    """A planted fault: a request hits blocks that another adapter computed."""
+    new_context = KVCacheManager.new_context
+    KVCacheManager.new_context = lambda *arguments, **named: new_context(
+        *arguments, **named | {"adapter": b""}
+    )
+
+
+def leak_blocks():
+    """A planted fault: the first sequence that ends never gives its blocks back."""
+    finish = KVCacheManager.finish
+
+    def finish_all_but_one(self, context):
+        if context.owner or not context.has_blocks:
+            finish(self, context)
+        else:
+            KVCacheManager.finish = finish
+
+    KVCacheManager.finish = finish_all_but_one
