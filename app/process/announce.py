@@ -27,6 +27,7 @@ def ready_message(service: Service) -> str:
     )
     facts = {
         "model": f"{model.name}, with a context of {limits.max_model_len} tokens",
+        **({"file": engine.info.folder.name} if engine.info.folder.is_file() else {}),
         "path": engine.info.path,
         "backend": f"{kernels} on {place}, {backend.precision}",
     }

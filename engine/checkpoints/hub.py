@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import get_session, hf_hub_download, hf_hub_url, try_to_load_from_cache
+from huggingface_hub import hf_hub_download, hf_hub_url, try_to_load_from_cache
 from huggingface_hub.errors import (
     EntryNotFoundError,
     GatedRepoError,
@@ -17,7 +17,11 @@ from huggingface_hub.errors import (
     LocalEntryNotFoundError,
     RevisionNotFoundError,
 )
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+from huggingface_hub.utils import (  # type: ignore[attr-defined]
+    build_hf_headers,
+    hf_raise_for_status,
+    http_stream_backoff,
+)
 
 from headrace.engine.errors import StartupError
 
@@ -110,7 +114,7 @@ class Repository:
         start, end = bytearray(), 8
         with (
             self._explaining(),
-            get_session().stream("GET", url, headers=headers, timeout=60) as response,
+            http_stream_backoff("GET", url, headers=headers, timeout=60) as response,
         ):
             if response.status_code == 404:
                 return None
@@ -121,6 +125,14 @@ class Repository:
                 if len(start) >= end or end > _LARGEST_HEADER:
                     break
         return bytes(start[8:end])
+
+    def has_weights(self, folder: Path) -> bool:
+        """Whether the model has safetensors, which are not downloaded to find that out."""
+        if self.fetch_missing(folder, INDEX) or (folder / WEIGHTS).exists():
+            return True
+        if self.is_local or try_to_load_from_cache(self.name, WEIGHTS, self.cache, folder.name):
+            return False
+        return self.read_header(folder, WEIGHTS) is not None
 
     def fetch_weights(self, folder: Path) -> None:
         names = weight_files(folder)

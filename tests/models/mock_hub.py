@@ -1,6 +1,7 @@
 """A hub on loopback."""
 
 import hashlib
+import itertools
 import json
 import threading
 from contextlib import contextmanager, suppress
@@ -15,6 +16,8 @@ class Handler(BaseHTTPRequestHandler):
     """Serves files by name. Like some mirrors, it ignores a Range, and may have no listing."""
 
     def do_GET(self):
+        if (self.path.startswith("/api/") or "Range" in self.headers) and self.is_refused():
+            return
         if self.path.startswith("/api/"):
             self.send_listing()
             return
@@ -54,6 +57,14 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
         return body
 
+    def is_refused(self):
+        """Every other request for a header or a listing gets the status `busy`, if that is set."""
+        if not self.server.busy or not next(self.server.turns):
+            return False
+        self.server.refused += 1
+        self.send_error(self.server.busy)
+        return True
+
     def send_listing(self):
         folder = self.server.tagged if self.path.endswith("/v1") else self.server.folder
         files = [{"rfilename": str(path.relative_to(folder))} for path in folder.rglob("*.*")]
@@ -76,6 +87,7 @@ def mock_hub(folder):
         server.asked, server.downloaded, server.flowing = [], [], threading.Event()
         server.absent = {"X-Error-Code": "EntryNotFound"}
         server.lists = False
+        server.busy, server.refused, server.turns = None, 0, itertools.cycle([True, False])
         server.url = f"http://127.0.0.1:{server.server_port}"
         server.flowing.set()
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()

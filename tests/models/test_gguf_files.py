@@ -12,13 +12,15 @@ import numpy as np
 import pytest
 from huggingface_hub import constants
 
+from headrace.app.process.announce import ready_message
 from headrace.app.rpc.tokenizer_bundle import bundle_tokenizer
 from headrace.engine.backends.reference import ReferenceBackend
-from headrace.engine.checkpoints.gguf.naming import models_among, with_tag
+from headrace.engine.checkpoints.gguf.naming import models_among, nearest_to_default, with_tag
 from headrace.engine.checkpoints.tokenizer import Tokenizer
 from headrace.engine.errors import InvalidRequestError, StartupError
 from headrace.engine.models import loader
 from headrace.engine.options import EngineOptions
+from tests.app.live import LiveServer
 from tests.models.checks import (
     GREEDY,
     assert_agrees,
@@ -236,6 +238,25 @@ def test_without_a_tag(gguf_hub, folder, tiny_llama):
     assert load("owner/model").info.folder.name == "m-Q8_0.gguf"
     shutil.copy(f"{tiny_llama}/model.safetensors", folder)
     assert load("owner/model").info.folder.is_dir()
+
+
+def test_without_q4_k_m_the_nearest_is_served_and_named(gguf_hub, file, folder):
+    shutil.rmtree(folder / "Q4_K_M")
+    file.write(folder / "m-BF16.gguf")
+    gguf_hub.busy = 429
+    with LiveServer("owner/model") as server:
+        assert "  file      m-Q8_0.gguf\n" in ready_message(server.service)
+    assert gguf_hub.downloaded == ["m-Q8_0.gguf"]
+    assert gguf_hub.refused >= 2  # the listing, and the header
+
+
+@pytest.mark.parametrize(
+    "kinds",
+    ["Q4_K_S Q4_0 Q5_K_M", "Q5_K_M Q3_K_M Q2_K Q8_0", "UD-Q4_K_XL IQ1_S Q6_K", "f16 F32 odd"],
+)
+def test_the_first_of_these_is_nearest_to_q4_k_m(kinds):
+    names = [f"m-{kind}.gguf" for kind in kinds.split()]
+    assert nearest_to_default(sorted(names)) == names[:1]
 
 
 def test_a_revision_and_a_download_dir(gguf_hub, file, tmp_path):

@@ -68,6 +68,13 @@ def test_a_model_without_a_tokenizer_is_not_downloaded_unless_given_one(hub, fol
     start("owner/model", tokenizer=tiny_llama).close()
 
 
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_busy_hub_is_asked_again_for_a_header(hub, status):
+    hub.busy = status
+    load("owner/model")
+    assert hub.refused == 2  # the listing, and the header
+
+
 def test_a_403_gives_the_hubs_own_reason(hub):
     assert refusal("owner/forbidden") == f"the hub answered 403 for owner/forbidden: {FORBIDDEN}"
 

@@ -6,15 +6,21 @@ from collections.abc import Generator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import quote
 
-from huggingface_hub import HfApi, get_session, hf_hub_download, hf_hub_url, snapshot_download
+from huggingface_hub import constants, hf_hub_download, hf_hub_url, snapshot_download
 from huggingface_hub.errors import HFValidationError, OfflineModeIsEnabled, RemoteEntryNotFoundError
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+from huggingface_hub.utils import (  # type: ignore[attr-defined]
+    build_hf_headers,
+    hf_raise_for_status,
+    http_backoff,
+    http_stream_backoff,
+)
 
 from headrace.engine.checkpoints.gguf.naming import (
-    DEFAULT_TAG,
     is_gguf,
     models_among,
+    nearest_to_default,
     splits_of,
     with_tag,
 )
@@ -23,6 +29,7 @@ from headrace.engine.errors import StartupError
 
 _ON_THE_HUB = re.compile(r"(\w[\w.-]*/[\w.-]+)(?::([\w.-]+)|/(.+\.gguf))?", re.IGNORECASE)
 _LISTING_TIMEOUT = 10.0
+_LISTING_RETRIES = 5  # as for a download
 
 
 class GgufSource(NamedTuple):
@@ -69,7 +76,7 @@ def _in_folder(folder: Path, tag: str | None) -> GgufSource | None:
 
 
 def _choose(place: str, models: list[str], tag: str | None) -> str:
-    if found := with_tag(models, tag or DEFAULT_TAG) or (None if tag else models):
+    if found := with_tag(models, tag) if tag else nearest_to_default(models):
         return found[0]
     others = f": it has {_listed(models)}" if models else ", nor any other"
     raise StartupError(f"{place} has no GGUF file of the kind {tag}{others}")
@@ -94,7 +101,7 @@ class GgufRepository(Repository):
         if tag and (found := with_tag(cached, tag)):
             return found[0]
         try:
-            listed = self._list()
+            listed = self._list(retries=0 if cached and not tag else _LISTING_RETRIES)
         except StartupError as error:
             if not tag:
                 return _choose(self.name, cached, None) if cached else None
@@ -126,7 +133,7 @@ class GgufRepository(Repository):
         headers = build_hf_headers() | {"Range": f"bytes={start}-{min(stop, file.size) - 1}"}
         with (
             self._explaining(file.name),
-            get_session().stream("GET", url, headers=headers, timeout=60) as response,
+            http_stream_backoff("GET", url, headers=headers, timeout=60) as response,
         ):
             hf_raise_for_status(response)
             at = start if response.status_code == 206 else 0
@@ -161,7 +168,17 @@ class GgufRepository(Repository):
             )
         return None
 
-    def _list(self) -> list[str]:
+    def _list(self, retries: int) -> list[str]:
+        """The hub client's own `model_info` gives up at the first 429 or 503."""
+        at = f"/revision/{quote(self.revision, safe='')}" if self.revision else ""
         with self._explaining():
-            info = HfApi().model_info(self.name, revision=self.revision, timeout=_LISTING_TIMEOUT)
-        return [file.rfilename for file in info.siblings or ()]
+            response = http_backoff(
+                "GET",
+                f"{constants.ENDPOINT}/api/models/{self.name}{at}",
+                headers=build_hf_headers(),
+                timeout=_LISTING_TIMEOUT,
+                max_retries=retries,
+                retry_on_exceptions=(),
+            )
+            hf_raise_for_status(response)
+        return [file["rfilename"] for file in response.json().get("siblings") or ()]

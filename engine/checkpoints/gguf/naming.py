@@ -4,7 +4,15 @@ import re
 from collections.abc import Iterable
 from pathlib import PurePosixPath
 
-DEFAULT_TAG = "Q4_K_M"
+# From the nearest to Q4_K_M on: first those that stay packed, by their distance in bits for each
+# weight. Then those that are held as floats, where fewer than 4 bits only lose accuracy.
+_PREFERRED_TAGS = (
+    *("Q4_K_M", "Q4_K_S", "Q4_K", "Q4_K_L", "Q4_K_XL", "Q4_1", "Q4_0", "MXFP4", "MXFP4_MOE"),
+    *("Q5_K_S", "Q5_0", "Q5_K_M", "Q5_K", "Q5_K_L", "Q5_K_XL", "Q5_1"),
+    *("Q6_K", "Q6_K_L", "Q6_K_XL", "Q8_0", "Q8_K_XL"),
+    *("IQ4_NL", "IQ4_XS", "BF16", "F16", "FP16", "F32", "FP32"),
+    *("Q3_K_XL", "Q3_K_L", "Q3_K_M", "Q3_K_S", "IQ3_M", "IQ3_S", "IQ3_XS", "IQ3_XXS", "Q2_K"),
+)
 
 _SPLIT = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 # Vision projectors, importance matrices, draft heads, and the copies of macOS's file attributes.
@@ -34,6 +42,11 @@ def with_tag(models: Iterable[str], tag: str) -> list[str]:
     """The tag as a whole word, so that F16 is not BF16, nor Q6_K Q6_K_L. The plainest is first."""
     word = re.compile(rf"(^|[-._/]){re.escape(tag)}[-./]", re.IGNORECASE)
     return sorted(filter(word.search, models), key=_stem_length)
+
+
+def nearest_to_default(models: list[str]) -> list[str]:
+    """The models of the kind that is nearest to Q4_K_M, or all if no name tells its kind."""
+    return next(filter(None, (with_tag(models, tag) for tag in _PREFERRED_TAGS)), models)
 
 
 def _stem_length(name: str) -> int:
