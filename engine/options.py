@@ -141,6 +141,9 @@ class EngineOptions:
     lora_dir: Path | None = setting(
         None, "LoRA", "Let callers load and unload adapters, from this folder only."
     )
+    bundled_adapter: Literal["ask", "apply", "ignore"] = setting(
+        "ask", "LoRA", "If MODEL has an adapter and full weights: ignore one that is merged in."
+    )
     max_loras: int | None = setting(
         None, "LoRA", "Adapters in one batch; else those named, up to 8.", POSITIVE
     )

@@ -1,5 +1,6 @@
 """What LoRA asks of start-up: a served adapter's base, the limits, and slots in the model."""
 
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -8,7 +9,7 @@ from pathlib import Path
 
 from headrace.engine.checkpoints.adapters.files import AdapterFiles, holds_adapter, locate
 from headrace.engine.checkpoints.gguf.locate import find_gguf
-from headrace.engine.checkpoints.hub import INDEX, WEIGHTS, Repository
+from headrace.engine.checkpoints.hub import Repository
 from headrace.engine.errors import AdapterError, StartupError
 from headrace.engine.models.base import Model
 from headrace.engine.models.lora_targets import AdaptedLinears
@@ -26,7 +27,6 @@ class AdapterPlan:
     options: EngineOptions  # with the base as `model`, and with LoRA's limits settled
     named: dict[str, AdapterFiles] = field(default_factory=dict)
     served: tuple[str, AdapterFiles] | None = None  # if `model` was an adapter: its name and files
-    warnings: tuple[str, ...] = ()
 
     @property
     def slots(self) -> int:
@@ -42,7 +42,7 @@ def plan_adapters(options: EngineOptions, *, is_loaded: bool) -> AdapterPlan:
     if options.lora_dir and not Path(options.lora_dir).is_dir():
         raise StartupError(f"lora_dir {options.lora_dir} is not a folder")
     plan, repository = AdapterPlan(options, named), _repository(options)
-    if not is_loaded and holds_adapter(repository):
+    if not is_loaded and options.bundled_adapter != "ignore" and holds_adapter(repository):
         with blaming_adapter(options.model):
             plan = _with_base(plan, locate(repository))
     files = [*named.values(), *([plan.served[1]] if plan.served else [])]
@@ -89,16 +89,18 @@ def _repository(options: EngineOptions) -> Repository:
 
 
 def _with_base(plan: AdapterPlan, files: AdapterFiles) -> AdapterPlan:
-    """As in transformers, weights beside the adapter outweigh the base that its config names."""
+    """Weights beside the adapter, if the user says they are its base, outweigh its config's."""
     options, repository, folder = plan.options, _repository(plan.options), files.weights.parent
     plan = replace(plan, served=(options.model, files))
     has = partial(repository.fetch_missing, folder)
-    if has("config.json") and (has(INDEX) or has(WEIGHTS)):
-        warning = (
-            f"The adapter in {options.model} is applied to the weights beside it. "
-            "If it is already merged into them, remove its files."
-        )
-        return replace(plan, warnings=(warning,))
+    if has("config.json") and repository.has_weights(folder):
+        if options.bundled_adapter != "apply":
+            command = f"headrace serve {shlex.quote(options.model)} --bundled-adapter"
+            raise AdapterError(
+                "there are full weights beside it, which may have it merged in already. If they "
+                f"do, run `{command} ignore`. If they are its base, run `{command} apply`"
+            )
+        return plan
     if not (base := files.config.base):
         raise AdapterError(f"it names no base: {_SERVE_BASE}")
     _check_base(Repository(base, files.config.base_revision, options.download_dir))

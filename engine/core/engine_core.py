@@ -61,7 +61,6 @@ class EngineCore:
             raise
         self.description = replace(
             runtime.description,
-            warnings=runtime.description.warnings + plan.warnings,
             lora_slots=plan.slots,
             adapters=tuple(self.adapters.at_start),
         )

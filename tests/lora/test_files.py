@@ -156,12 +156,14 @@ def test_a_served_adapter_finds_its_base_and_brings_its_own_template(tiny_llama,
     assert engine.tokenizer.pretrained.chat_template == "tuned"
 
 
-def test_an_adapter_beside_its_base_is_applied(tiny_llama, adapter):
+def test_an_adapter_beside_full_weights_needs_a_choice(tiny_llama, adapter):
     oracle = peft_oracle(tiny_llama, adapter)
     edit_adapter(adapter, base_model_name_or_path="/no/longer/there")
     shutil.copytree(tiny_llama, adapter, dirs_exist_ok=True)
-    assert_serves(engine := start(adapter), oracle)
-    assert "applied to the weights beside it" in engine.warnings[-1]
+    for choice in ("apply", "ignore"):
+        assert f"`headrace serve {adapter} --bundled-adapter {choice}`" in refusal(adapter)
+    assert_serves(start(adapter, bundled_adapter="apply"), oracle)
+    assert not start(adapter, bundled_adapter="ignore").adapters.slots
     (adapter / WEIGHTS).unlink()  # what a merge leaves behind
     assert not start(adapter).adapters.slots
 
@@ -177,6 +179,13 @@ def hub_at(monkeypatch):
             yield hub
 
     return serve
+
+
+def test_that_choice_comes_before_the_download(tiny_llama, adapter, tmp_path, hub_at):
+    shutil.copytree(tiny_llama, adapter, dirs_exist_ok=True)
+    with hub_at(adapter) as hub:
+        assert "--bundled-adapter" in refusal("owner/model", download_dir=tmp_path / "cache")
+    assert "model.safetensors" not in hub.downloaded
 
 
 def test_an_adapter_from_the_hub_is_fetched_once(tiny_llama, adapter, tmp_path, hub_at):
