@@ -4,7 +4,7 @@ import json
 import math
 import re
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -132,12 +132,16 @@ class Checkpoint:
                 folder, trust_remote_code=False, **options
             )
 
-    def loaded_bytes(self, itemsize: int) -> int:
-        """With floats of this size. Quantized weights, and bytes as of MXFP4, stay as they are."""
-        return sum(entry.nbytes for entry in self.quantized.values()) + sum(
+    def loaded_bytes(self, itemsize: int, is_widened: Callable[[str], object]) -> int:
+        """What the weights will take, where floats have this size. Bytes, as of MXFP4, stay bytes.
+
+        `is_widened` tells by its name whether a quantized weight will be held as floats.
+        """
+        packed = {name: e.nbytes for name, e in self.quantized.items() if not is_widened(name)}
+        return sum(packed.values()) + sum(
             math.prod(stored.shape) * (1 if stored.dtype == "U8" else itemsize)
             for name, stored in self._stored.items()
-            if name not in self.quantized
+            if name not in packed
         )
 
     def eos_token_ids(self) -> frozenset[int]:

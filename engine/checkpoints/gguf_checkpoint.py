@@ -1,6 +1,7 @@
 """A GGUF model as a `Checkpoint`: under transformers' names, with its rows in their order."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -76,8 +77,11 @@ class GgufCheckpoint(Checkpoint):
             return self._piece(name).matrix()
         return self.weight(name, outputs, inputs)  # which raises
 
-    def loaded_bytes(self, itemsize: int) -> int:
-        return sum(piece.loaded_bytes(itemsize) for piece in self._pieces.values())
+    def loaded_bytes(self, itemsize: int, is_widened: Callable[[str], object]) -> int:
+        return sum(
+            piece.size * itemsize if is_widened(name) else piece.loaded_bytes(itemsize)
+            for name, piece in self._pieces.items()
+        )
 
     def eos_token_ids(self) -> frozenset[int]:
         return super().eos_token_ids() or frozenset(Vocabulary(self._header).end_token_ids())

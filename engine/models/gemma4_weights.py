@@ -1,14 +1,14 @@
 """Packs a Gemma 4 checkpoint."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 
-from headrace.engine.backends import mxfp4
 from headrace.engine.backends.base import Attention, Expert, Norm, Router
-from headrace.engine.backends.quantized import IntegerWeight, Scales, Weight, dequantize
+from headrace.engine.backends.quantized import Fp8Weight, IntegerWeight, Scales, Weight, dequantize
 from headrace.engine.models.decoder import Layer
 from headrace.engine.models.gemma4 import (
     Additions,
@@ -137,8 +137,15 @@ class Gemma4Weights(DecoderWeights):
         def stored(name: str, *shape: int) -> Tensor:
             return self.checkpoint.weight(f"{self._body}{at}.{name}", *shape)
 
+        @cache
+        def stack(name: str, *shape: int) -> Sequence[Weight]:
+            return self.checkpoint.matrices(f"{self._body}{at}.experts.{name}", count, *shape)
+
         def expert(number: int, scale: Tensor) -> Expert:
             name = f"{at}.experts.{number}"
+            if stacked in self.checkpoint:
+                gate, up = stack("gate_up_proj", 2 * inner, hidden)[number].split(inner)
+                return Expert(gate, up, _scaled(stack("down_proj", hidden, inner)[number], scale))
             gate, up = (self._matrix(f"{name}.{p}_proj", inner, hidden) for p in ("gate", "up"))
             return Expert(
                 gate, up, _scaled(self._matrix(f"{name}.down_proj", hidden, inner), scale)
@@ -151,7 +158,8 @@ class Gemma4Weights(DecoderWeights):
         routing = stored("router.scale", hidden).float() * hidden**-0.5
         inputs = stored("pre_feedforward_layernorm_2.weight", hidden).float()
         scales, norm = stored("router.per_expert_scale", count), self._plain_norm(hidden)
-        if f"{self._body}{at}.experts.gate_up_proj" in self.checkpoint:
+        stacked = f"{self._body}{at}.experts.gate_up_proj"
+        if stacked in self.checkpoint and stacked not in self.checkpoint.quantized:
             gate_ups = stored("experts.gate_up_proj", count, 2 * inner, hidden)
             downs = stored("experts.down_proj", count, hidden, inner)
             experts = [folded(*each) for each in zip(gate_ups, downs, scales, strict=True)]
@@ -173,11 +181,13 @@ class Gemma4Weights(DecoderWeights):
 
 
 def _scaled(weight: Weight, factor: Tensor) -> Weight:
-    """An integer weight stays packed."""
+    """A quantized weight stays packed."""
 
     def times(scales: Scales) -> Scales:
         return replace(scales, values=scales.values.float() * factor)
 
     if isinstance(weight, IntegerWeight):
         return replace(weight, scales=times(weight.scales), mins=weight.mins and times(weight.mins))
-    return mxfp4.widen(dequantize(weight)) * factor
+    if isinstance(weight, Fp8Weight):
+        return replace(weight, scales=times(weight.scales))
+    return dequantize(weight).float() * factor

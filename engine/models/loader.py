@@ -1,5 +1,6 @@
 """Builds the model that a checkpoint describes, on the fastest path that is right for it."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -23,6 +24,7 @@ from headrace.engine.models.weights import DecoderWeights
 from headrace.engine.options import EngineOptions
 
 _WITH_A_HEAD = ("ForCausalLM", "ForConditionalGeneration", "Model")
+_WIDENED = re.compile(r"^model\.(vision_model|connector)\.|per_layer_input_gate")  # if quantized
 _BUILDERS = {"plain": DecoderWeights, "hybrid": HybridWeights, "gemma4": Gemma4Weights}
 
 
@@ -138,7 +140,8 @@ def _check_ranks(checkpoint: Checkpoint, options: EngineOptions) -> None:
 
 def _check_memory(checkpoint: Checkpoint, options: EngineOptions, backend: Backend) -> None:
     """Ahead of time, because a process that outgrows the host is killed without a word."""
-    needed = checkpoint.loaded_bytes(1 if options.quantization else backend.dtype.itemsize)
+    itemsize = 1 if options.quantization else backend.dtype.itemsize
+    needed = checkpoint.loaded_bytes(itemsize, _WIDENED.search)
     on_gpu = backend.device.type == "cuda"
     needed //= options.tensor_parallel_size if on_gpu else 1
     free = torch.cuda.mem_get_info(backend.device)[0] if on_gpu else available_memory()

@@ -150,6 +150,9 @@ class TensorMap:
             gates = self._take("ffn_gate_exps.weight", count, inner, hidden).experts()
             ups = self._take("ffn_up_exps.weight", count, inner, hidden).experts()
         downs = self._take("ffn_down_exps.weight", count, hidden, inner).experts()
+        if self._config.values.get("enable_moe_block"):
+            # Gemma 4 folds a scale into each, which MXFP4's powers of two cannot hold.
+            downs = [replace(piece, is_expert=False) for piece in downs]
         for part, pieces in {"gate": gates, "up": ups, "down": downs}.items():
             for number, piece in enumerate(pieces):
                 self._put(f"{ours}.{number}.{part}_proj.weight", piece)

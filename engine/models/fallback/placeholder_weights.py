@@ -4,7 +4,6 @@ Each is shown as a view of one column of zeros. Where that arrives unchanged as 
 the real one is read when the module is packed. One that transformers converts is widened instead.
 """
 
-import math
 from functools import partial
 from typing import Any
 
@@ -26,11 +25,11 @@ class PlaceholderWeights:
 
     def state_dict(self) -> dict[str, Any]:
         tensors = self._checkpoint.tensors
-        needed = sum(math.prod(tensors[name].shape) for name in self._widened)
-        if (needed := needed * self._dtype.itemsize) and needed > (free := available_memory()):
+        needed = self._checkpoint.loaded_bytes(self._dtype.itemsize, self._widened.__contains__)
+        if self._widened and needed > (free := available_memory()):
             raise StartupError(
-                f"not enough memory: this architecture widens its quantized weights, to"
-                f" {needed >> 20} MiB, and {max(free, 0) >> 20} MiB are free"
+                f"not enough memory: this architecture widens its quantized weights, and needs"
+                f" {needed >> 20} MiB where {max(free, 0) >> 20} MiB are free"
             )
         return {name: _Unread(partial(self._read, name)) for name in tensors}
 

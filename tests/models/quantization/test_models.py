@@ -2,14 +2,17 @@
 
 import json
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from headrace.engine.backends.reference import QuantizedLinear
+from headrace.engine.backends.quantized import Fp8Weight
+from headrace.engine.backends.reference import QuantizedLinear, ReferenceBackend
 from headrace.engine.errors import StartupError
+from headrace.engine.models import loader
 from headrace.engine.models.fallback import placeholder_weights
 from headrace.engine.models.fallback.packing import PackedLinear
 from tests.engine.test_same_answer import answer
@@ -34,6 +37,7 @@ from tests.models.quantization.writers import (
 )
 from tests.models.test_embeddings import PLAIN, assert_pools, unit_mean
 from tests.models.test_families import DELTA
+from tests.models.test_gemma4 import save_gemma4
 from tests.models.test_own_cache import CASES as OWN_CACHE
 
 MIXTRAL = {"num_local_experts": 3, "num_experts_per_tok": 2}
@@ -143,6 +147,52 @@ def test_stacked_experts_in_fp8(tmp_path, inputs_first):
     edit_config(tmp_path, quantization_config=writer.config)
     assert isinstance(load(tmp_path).layers[0].experts.down[0], QuantizedLinear)
     assert_serves(tmp_path, model)
+
+
+@pytest.mark.parametrize("stacked", [False, True])
+def test_gemma_4s_experts_in_fp8_stay_as_small_as_the_memory_check_counts(tmp_path, stacked):
+    model, writer = save_gemma4(tmp_path, "experts", moe_intermediate_size=32), block_fp8()
+    generator = torch.Generator().manual_seed(0)
+
+    def quantize(tensors):
+        for name, weight in model.named_parameters():
+            if weight.ndim != 3:
+                continue
+            del tensors[name]
+            at, _, kind = name.rpartition(".")
+            halves = ["down_proj"] if kind == "down_proj" else ["gate_proj", "up_proj"]
+            views = (
+                weight.data if stacked else weight.data.view(5 * len(halves), -1, weight.shape[2])
+            )
+            each = [writer.write(*view.shape, generator) for view in views]
+            views.copy_(torch.stack([unpacked for _, unpacked in each]))
+            for part in each[0][0]:
+                own = [stored[part] for stored, _ in each]
+                names = [f"{at}.{number}.{half}.{part}" for number in range(5) for half in halves]
+                whole = {name + part.removeprefix("weight"): torch.stack(own)}
+                tensors |= whole if stacked else dict(zip(names, own, strict=True))
+
+    edit_tensors(tmp_path, quantize)
+    edit_config(tmp_path, quantization_config=writer.config)
+    with patch.object(ReferenceBackend, "pack_experts", autospec=True) as pack_experts:
+        load(tmp_path)
+    experts = pack_experts.call_args.args[2]
+    assert {type(w) for e in experts for w in (e.gate, e.up, e.down)} == {Fp8Weight}
+    assert_serves(tmp_path, model)
+
+
+def test_the_memory_check_counts_a_widened_weight_as_floats(tmp_path, monkeypatch):
+    model, writer = save_gemma4(tmp_path, "small"), block_fp8()
+
+    def quantize(tensors):
+        for name in [name for name in tensors if "per_layer_input_gate" in name]:
+            parts, _ = writer.write(*tensors.pop(name).shape, torch.Generator().manual_seed(0))
+            tensors |= {name.replace("weight", part): tensor for part, tensor in parts.items()}
+
+    edit_tensors(tmp_path, quantize)
+    edit_config(tmp_path, quantization_config=writer.config)
+    monkeypatch.setattr(loader, "available_memory", lambda: 4 * model.num_parameters() - 1)
+    assert "not enough memory" in refusal(tmp_path)
 
 
 @pytest.mark.slow
