@@ -22,6 +22,14 @@ class ClassifierInfo:
 
 
 @dataclass(frozen=True, kw_only=True)
+class OwnCacheInfo:
+    """A model that keeps one cache object for each sequence, which no other can share."""
+
+    least_tokens: int  # that every sequence is charged, to pay for the part of fixed size
+    resumes_in_chunks: bool  # if not, each token after a prompt's first chunk takes a whole pass
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelInfo:
     folder: Path  # or a GGUF file
     architecture: str  # transformers' class name
@@ -38,6 +46,7 @@ class ModelInfo:
     output_cacheable: bool = True  # a generated token's keys and values are those of a prompt's
     rotary: bool = True  # positions are relative, so a windowed session can outrun the context
     passes: int = 1  # of a looped model
+    own_cache: OwnCacheInfo | None = None
     vision: VisionInfo | None = None
     classifier: ClassifierInfo | None = None  # then a prompt's embedding is its labels' logits
     path: str = "tuned"  # how it runs and what it lacks there, for the ready message
@@ -56,6 +65,7 @@ class Limits:
     cache_blocks: int
     cache_bytes: int
     cache_groups: int = 1  # a token takes a slot in each, until it leaves a group's window
+    least_tokens: int = 0  # that every sequence holds blocks for, as in `OwnCacheInfo`
     # For recurrent layers: a state for each sequence, some for drafts, and the saved ones.
     state_slots: int = 0
     saved_states: int = 0

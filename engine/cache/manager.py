@@ -6,7 +6,13 @@ from collections.abc import Callable, Iterable, Sequence
 from headrace.engine.cache.context import Context
 from headrace.engine.cache.hashes import BlockHashes
 from headrace.engine.cache.layout import CacheLayout
-from headrace.engine.cache.policies import UNLIMITED, BlockTable, CachePolicy, SlidingWindow
+from headrace.engine.cache.policies import (
+    UNLIMITED,
+    BlockTable,
+    CachePolicy,
+    OwnCache,
+    SlidingWindow,
+)
 from headrace.engine.cache.prefix_index import CachedPrefix, PrefixIndex
 from headrace.engine.cache.recurrent import RecurrentStates
 from headrace.engine.info import Limits, ModelInfo
@@ -16,6 +22,8 @@ from headrace.engine.inputs import ImageTile
 def layer_policies(layout: CacheLayout, limits: Limits) -> list[CachePolicy]:
     """For each cache group."""
     size, lookahead = limits.block_size, 2 * limits.max_num_batched_tokens  # two steps in flight
+    if limits.least_tokens:
+        return [OwnCache(size, limits.least_tokens)]
     return [SlidingWindow(size, w, lookahead) if w else CachePolicy(size) for w in layout.windows]
 
 
@@ -26,6 +34,7 @@ class KVCacheManager:
         self.pool = self.prefixes.pool
         self.idle: dict[Context, None] = {}  # the first to lose their blocks, oldest first
         self.on_finish: Callable[[Context], None] | None = None
+        self.own_cache = info.own_cache
         self._info = info
         self._block_size = limits.block_size
         self._policies = layer_policies(layout, limits)
@@ -94,6 +103,8 @@ class KVCacheManager:
 
     def fork_state(self, parent: Context, child: Context) -> bool:
         """Give a fork a copy of its parent's recurrent state, unless there is no room."""
+        if self.own_cache:
+            return self._unshare(child)
         if not self._has_state_for(child):
             return False
         if self.states:
@@ -182,6 +193,16 @@ class KVCacheManager:
         self.pool.flush(tenant)
         if self.states:
             self.states.pool.flush(tenant)
+
+    def _unshare(self, context: Context) -> bool:
+        """A model's own cache is copied whole for a fork, which must pay in blocks of its own."""
+        (table,) = context.tables
+        if not self.has_free(len(shared := table.blocks)):
+            return False
+        table.blocks = [self.pool.take() for _ in shared]
+        self._copies += zip(shared, table.blocks, strict=True)
+        self.pool.release(shared)
+        return True
 
     def _has_state_for(self, context: Context) -> bool:
         """Idle contexts give up theirs if that is needed."""

@@ -48,6 +48,20 @@ class CachePolicy:
         return []
 
 
+class OwnCache(CachePolicy):
+    """A model's own cache. Blocks for `least` tokens pay for the part of it that never grows."""
+
+    def __init__(self, block_size: int, least: int) -> None:
+        super().__init__(block_size)
+        self.least = least
+
+    def peak_blocks(self, length: int) -> int:
+        return self.blocks_for(max(length, self.least))
+
+    def admitted_tokens(self, length: int, computed: int) -> int:
+        return max(length, self.least)
+
+
 class SlidingWindow(CachePolicy):
     """A layer whose queries see only the latest `window` tokens."""
 

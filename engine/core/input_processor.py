@@ -123,7 +123,7 @@ class InputProcessor:
         self, prompt: PromptInput, params: SamplingParams, caller: Caller, constrained: bool
     ) -> Sequence:
         context, plain = prompt.context, not (params.use_beam_search or constrained)
-        if context.owner and self._queues.cache.states:
+        if context.owner and (self._queues.cache.states or self._info.own_cache):
             plain = False  # running ahead would take the state past the turn's last token
         first_new = max(1, context.length - prompt.new_tokens)
         request = Request(

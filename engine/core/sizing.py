@@ -30,6 +30,7 @@ def size_limits(
     if not info.generates:  # its blocks only count tokens; no memory stands behind them
         return replace(limits, max_num_batched_tokens=max(budget, context))
 
+    limits = replace(limits, least_tokens=info.own_cache.least_tokens if info.own_cache else 0)
     policies = layer_policies(layout, limits)
 
     def blocks_for(length: int) -> int:
@@ -45,14 +46,15 @@ def size_limits(
         taken = limits.state_slots * size
         usual, most = min(max(usual - taken, usual // 8), most - taken), most - taken
     if options.kv_cache_tokens:
-        blocks = groups * -(-options.kv_cache_tokens // block_size)
+        blocks = max(groups * -(-options.kv_cache_tokens // block_size), blocks_for(1))
     else:
         blocks = min(usual // block_bytes, groups * _MOST_BLOCKS)
         if blocks < blocks_for(context) <= most // block_bytes:
             blocks = blocks_for(context)
-    if blocks < groups or blocks * block_bytes > most:
+    if blocks < blocks_for(1) or blocks * block_bytes > most:
+        needed = max(blocks, blocks_for(1)) * block_bytes
         raise StartupError(
-            f"not enough memory: the KV cache needs {max(blocks, groups) * block_bytes >> 20} MiB, "
+            f"not enough memory: the KV cache needs {needed >> 20} MiB, "
             f"and {max(most, 0) >> 20} MiB are left"
         )
     context = bisect_right(range(1, context + 1), blocks, key=blocks_for)

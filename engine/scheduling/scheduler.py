@@ -87,6 +87,8 @@ class Scheduler:
         scores_from = request.scored - 1 if request.unscored else context.computed
         self._cache.settle(context, min(context.computed, scores_from))
         if sequence.retired and not sequence.in_flight:
+            if self._cache.own_cache and sequence.scheduled != context.computed:
+                self._cache.release(context)  # it cannot step back, so a session computes it anew
             self._cache.finish(context)
 
     def _add_all(self, plan: Plan, tenants: Tenants) -> float:
@@ -217,6 +219,8 @@ class Scheduler:
         count = self._affordable(
             plan, wanted, allowance, least, lambda n: plan.work.plus(n, before, n * bool(unscored))
         )
+        passes = self._affordable_passes(plan, allowance) if start else None
+        count = min(count, passes or count)
         if count < wanted and (self._whole_prompts or not count):
             return False
         if not self._cache.extend(context, start, start + count):
@@ -225,7 +229,14 @@ class Scheduler:
         final = count == sequence.gap
         plan.work = plan.work.plus(count, before, len(scores) + final)
         self._add(plan, Chunk(sequence, start, start + count, final, scores=scores))
-        return count == wanted
+        return count == wanted and not passes
+
+    def _affordable_passes(self, plan: Plan, allowance: float | None) -> int | None:
+        """How many tokens fit the step, where a model takes the rest of a prompt one at a time."""
+        own = self._cache.own_cache
+        if allowance is None or own is None or own.resumes_in_chunks:
+            return None
+        return max(1, int((allowance - self.cost.seconds(plan.work)) / self.cost.seconds(Work(1))))
 
     def _add_cached_scores(
         self, plan: Plan, sequence: Sequence, allowance: float | None, least: int

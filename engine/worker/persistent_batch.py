@@ -11,10 +11,17 @@ from headrace.engine.worker.step import Decodes, Span, Step, TableEdit
 
 class PersistentBatch:
     def __init__(
-        self, rows: int, cache_groups: int, block_size: int, *, recurrent: bool = False
+        self,
+        rows: int,
+        cache_groups: int,
+        block_size: int,
+        *,
+        recurrent: bool = False,
+        least_tokens: int = 0,
     ) -> None:
         self.sampling = SamplingRows(rows)
         self._block_size = block_size
+        self._least_width = -(-least_tokens // block_size)  # a model's own cache claims so many
         self._tables = np.zeros((cache_groups, rows, 1), np.int32)  # widened as needed
         self._windows = np.zeros((3, rows), np.int32)  # sinks, window, dropped
         self._states = np.zeros(rows, np.int32) if recurrent else None
@@ -48,7 +55,7 @@ class PersistentBatch:
             token_ids += span.token_ids
         windows = self._windows.take(rows, axis=1)
         width = (int((firsts + counts - windows[2]).max()) - 1) // self._block_size + 1
-        tables = np.ascontiguousarray(self._tables[:, rows, :width])
+        tables = np.ascontiguousarray(self._tables[:, rows, : max(width, self._least_width)])
         batch = build_batch(token_ids, firsts, counts, tables, windows, self._block_size)
 
         batch.sampled = np.ones(len(token_ids), np.bool_)

@@ -39,6 +39,7 @@ class Runner:
             len(layout.windows),
             block_size,
             recurrent=bool(self.states.tensors),
+            least_tokens=limits.least_tokens,
         )
         self._images = ImageEncoder(model)
         self._adapters = model.lora and AdapterRows(model.lora)

@@ -12,14 +12,17 @@ from headrace.engine.backends.select import select_backend
 from headrace.engine.checkpoints.checkpoint import Checkpoint
 from headrace.engine.errors import StartupError
 from headrace.engine.frontend.engine import Engine
-from headrace.engine.inputs import Caller
+from headrace.engine.inputs import Caller, Prompt
+from headrace.engine.models.fallback import cache_strategy, own_cache, packing
 from headrace.engine.models.fallback.cache_strategy import Feeder
 from headrace.engine.models.fallback.own_cache import OwnCacheDecoder
-from headrace.engine.models.fallback.states import StateCache
+from headrace.engine.models.fallback.states import StateCache, size_of
 from headrace.engine.options import EngineOptions
 from headrace.engine.params import SamplingParams
 from tests.app.live import LiveServer
+from tests.engine.ledger import FixedCost
 from tests.models.checks import (
+    CHUNK,
     GREEDY,
     assert_agrees,
     errors,
@@ -27,6 +30,7 @@ from tests.models.checks import (
     logprobs_of,
     prompts,
     random_ids,
+    refusal,
     save_model,
     start,
 )
@@ -183,9 +187,9 @@ def test_a_beam_search(hybrid):
 
 
 def test_preemption(hybrid):
-    with start(hybrid[0], kv_cache_tokens=96) as engine:
-        inputs = [random_ids(10, seed) for seed in range(4)]
-        for result in engine.generate(inputs, replace(GREEDY, max_tokens=40)):
+    with start(hybrid[0], kv_cache_tokens=128) as engine:
+        inputs = [random_ids(10, seed) for seed in range(2)]
+        for result in engine.generate(inputs, replace(GREEDY, max_tokens=70)):
             assert_agrees(result, logprobs_of(hybrid[1]))
         assert engine.stats().preemptions
 
@@ -209,16 +213,71 @@ async def test_a_session_keeps_its_state_between_turns(hybrid, fed):
 
 
 def test_a_lost_state_is_computed_again(hybrid, monkeypatch):
-    monkeypatch.setattr(StateCache, "evict", lambda self, spared: self._states.popitem())
+    monkeypatch.setattr(StateCache, "put", lambda *_: None)
     assert_matches(start(hybrid[0]), hybrid[1])
 
 
-def test_idle_states_stay_within_the_budget():
-    states, tables = StateCache(4, 16, budget=100), torch.arange(4).view(4, 1).numpy()
-    for table in tables:
-        states.put(table, 5, {"layers": [torch.zeros(10)]})
-        states.evict(spared=1)
-    assert [states.take(table, 5) is not None for table in tables] == [False, False, True, True]
+@pytest.mark.parametrize("model_type", ["mamba", "lfm2"])
+def test_the_states_never_outgrow_the_cache(tmp_path, monkeypatch, model_type):
+    """Short sequences each have a whole recurrent state, and forks each a copy of the prompt's."""
+    save_model(tmp_path, model_type, **CASES[model_type])
+    held, put = [], StateCache.put
+    monkeypatch.setattr(
+        StateCache, "put", lambda s, *a: put(s, *a) or held.append(size_of(s._states))
+    )
+    params = SamplingParams(max_tokens=3, ignore_eos=True, seed=0)
+    with start(tmp_path, kv_cache_tokens=512) as engine:
+        engine.generate([random_ids(2, seed) for seed in range(16)], params)
+        engine.generate([random_ids(100)], replace(params, n=8))
+    assert 0 < max(held) <= engine.limits.cache_bytes
+
+
+async def test_a_sessions_history_is_never_computed_in_one_step(hybrid, fed):
+    """Other requests leave their states behind, and then take the session's very blocks."""
+    params = SamplingParams(max_tokens=2, ignore_eos=True)
+    with start(hybrid[0], kv_cache_tokens=256) as engine:
+        session = await engine.sessions.create()
+        await (await engine.sessions.append(session.id, random_ids(90), Caller())).results()
+        fed.clear()
+        for length, n in (60, 2), (70, 2), (200, 1):
+            prompts = [Prompt(random_ids(length))]
+            await (await engine.submit(prompts, replace(params, n=n), Caller())).results()
+            await (await engine.sessions.generate(session.id, params, Caller())).results()
+    assert max(fed) == CHUNK
+
+
+def test_a_prompt_that_resumes_token_by_token_leaves_a_stream_its_steps(tmp_path, monkeypatch):
+    save_model(tmp_path, "mamba", **CASES["mamba"])
+    monkeypatch.setattr(own_cache, "choose_feeder", lambda m, _, h: Feeder(m, h, chunks=False))
+    steps, forward = [], OwnCacheDecoder.forward
+
+    def record(model, embeddings, batch):
+        if len(batch.host.starts) == 3 and batch.host.positions[1] > 0:
+            steps.append(len(embeddings) - 1)
+        return forward(model, embeddings, batch)
+
+    with start(tmp_path, max_stall=0.05) as engine:
+        engine.core.scheduler.cost = FixedCost(step=0.011, token=0.0001)
+        monkeypatch.setattr(OwnCacheDecoder, "forward", record)
+        engine.generate([[7], random_ids(60)], SamplingParams(max_tokens=30, ignore_eos=True))
+    assert max(steps[1:]) == 3  # passes of 11 ms, beside the stream's own
+
+
+def test_chunks_shrink_so_that_attention_holds_few_scores(hybrid, monkeypatch):
+    monkeypatch.setattr(cache_strategy, "_MOST_SCORES", 4 * 100 * 5)
+    model, sizes = load(hybrid[0]), []
+    model._model.model.get_input_embeddings().register_forward_hook(
+        lambda _, ids, __: sizes.append(ids[0].numel())
+    )
+    model._feeder.feed(torch.tensor(random_ids(100)), 0, None)
+    assert sizes == [5] * 20
+
+
+def test_weights_that_stay_in_float32_are_counted(tmp_path, monkeypatch):
+    model = save_model(tmp_path, "llama4_text", **CASES["llama4_text"])
+    experts = sum(w.nbytes for name, w in model.named_parameters() if ".experts." in name)
+    monkeypatch.setattr(packing, "available_memory", lambda: experts)
+    assert "MiB of weights in float32" in refusal(tmp_path)
 
 
 def test_the_ready_message_names_the_path_and_chat_works(hybrid):

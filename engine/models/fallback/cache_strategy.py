@@ -13,7 +13,8 @@ from headrace.engine.models.fallback.split import SplitModel
 
 TRIAL_TOKENS = 8
 
-_LONGEST_CHUNK = 512  # bounds the scores that eager attention holds
+_LONGEST_CHUNK = 512
+_MOST_SCORES = 1 << 25  # that eager attention holds at once, [heads, chunk, context]: 128 MiB
 _WRONG = 0.05  # a relative error that rounding does not explain
 _NOISE = 1e-4
 
@@ -21,6 +22,7 @@ _NOISE = 1e-4
 @dataclass(frozen=True)
 class Feeder:
     model: SplitModel
+    heads: int  # of attention
     caches: bool = True
     chunks: bool = True  # a cache that has seen tokens can take several more at once
     positions: bool = False  # the model does not work them out from its cache
@@ -29,7 +31,9 @@ class Feeder:
         """Hidden states [T, H] of the tokens from position `start` on, and the cache after them."""
         if not self.caches:
             return self.model.body(token_ids)[0], None
-        size = _LONGEST_CHUNK if self.chunks else 1 if start else len(token_ids)
+        scores = max(self.heads, 1) * (start + len(token_ids))  # for each token of a chunk
+        longest = min(_LONGEST_CHUNK, max(1, _MOST_SCORES // scores))
+        size = longest if self.chunks else 1 if start else len(token_ids)
         cache, parts = cache if start else self.model.new_cache(), []
         for chunk in token_ids.split(size):
             inputs = {"cache": cache}
@@ -41,7 +45,7 @@ class Feeder:
         return torch.cat(parts), cache
 
 
-def choose_feeder(model: SplitModel, prompts: Tensor) -> Feeder:
+def choose_feeder(model: SplitModel, prompts: Tensor, heads: int) -> Feeder:
     """The fastest that agrees with whole prompts [2, TRIAL_TOKENS], run without a cache."""
     whole = torch.stack([model.body(prompt)[0] for prompt in prompts])
     if not relative_error(model.body(prompts[0, :3])[0], whole[0, :3]) < _WRONG:
@@ -53,14 +57,14 @@ def choose_feeder(model: SplitModel, prompts: Tensor) -> Feeder:
         except Exception:  # its cache cannot be used in this way
             return math.inf
 
-    feeder, singly = Feeder(model), [3] + [1] * (TRIAL_TOKENS - 3)
+    feeder, singly = Feeder(model, heads), [3] + [1] * (TRIAL_TOKENS - 3)
     least = error(feeder, singly)
     if model.takes_positions and least > _NOISE:
         told = replace(feeder, positions=True)
         if (other := error(told, singly)) < least / 2:
             feeder, least = told, other
     if not least < _WRONG:
-        return Feeder(model, caches=False)
+        return Feeder(model, heads, caches=False)
     return replace(feeder, chunks=error(feeder, [3, 3, TRIAL_TOKENS - 6]) < 3 * least + _NOISE)
 
 

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from headrace.engine.backends.base import Backend, CacheShape, KVCache, StagedBatch
 from headrace.engine.backends.batch import Ints
 from headrace.engine.checkpoints.checkpoint import Checkpoint
-from headrace.engine.info import ModelInfo
+from headrace.engine.info import ModelInfo, OwnCacheInfo
 from headrace.engine.models.base import Model
 from headrace.engine.models.fallback.cache_strategy import (
     TRIAL_TOKENS,
@@ -21,6 +21,7 @@ from headrace.engine.models.fallback.cache_strategy import (
 )
 from headrace.engine.models.fallback.compatibility import IncompatibleError
 from headrace.engine.models.fallback.packing import (
+    check_room_for_float32,
     load_pretrained,
     pack_layers,
     pack_tables,
@@ -33,7 +34,7 @@ from headrace.engine.models.fallback.tracer import OperationTracer
 
 _CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 _UNSTATED_CONTEXT = 2048  # for a model without positions, unless more is asked for
-_TOKENS_PER_STATE = 256  # a state of fixed size is charged to so many tokens of the cache
+_TOKENS_PER_STATE = 256  # every sequence is charged so many, which pay for a state of fixed size
 _PREFILL_GAIN = 16  # about how many tokens of a prefill take the time of one that is fed alone
 
 
@@ -57,9 +58,11 @@ class OwnCacheDecoder(Model):
         with quiet():
             self._model, multiplied, packed = _load(kind, config, checkpoint, backend, prompts[0])
             prompts = prompts.to(backend.device)
-            self._feeder = choose_feeder(self._model, prompts)
+            self._feeder = choose_feeder(
+                self._model, prompts, getattr(text, "num_attention_heads", 0)
+            )
             hidden, _ = self._model.body(prompts[0])
-            self.cache_shape = self._measure_cache(prompts.flatten())
+            self.cache_shape, self._least_tokens = self._measure_cache(prompts.flatten())
         self._rope_switch = _rope_switch(text)
 
         lacks = "no batching, prefix cache, speculation, windowed sessions or bit-for-bit answers"
@@ -79,11 +82,14 @@ class OwnCacheDecoder(Model):
             prefix_cacheable=False,
             output_cacheable=False,  # a state cannot be taken back past a rejected draft
             rotary=False,
+            own_cache=OwnCacheInfo(
+                least_tokens=self._least_tokens, resumes_in_chunks=self._feeder.chunks
+            ),
             path=f"its own modules and cache, because {reason}; {lacks}",
         )
 
     def allocate_cache(self, shape: CacheShape, blocks: int, block_size: int) -> KVCache:
-        return StateCache(blocks, block_size, blocks * block_size * self.backend.token_bytes(shape))
+        return StateCache(blocks, block_size, self._least_tokens)
 
     def bind(self, cache: KVCache, cache_layers: Sequence[int] = ()) -> None:
         assert isinstance(cache, StateCache)
@@ -97,10 +103,10 @@ class OwnCacheDecoder(Model):
         host, token_ids, parts = batch.host, batch.token_ids.tolist(), []
         for table, (first, last) in zip(host.block_tables[0], pairwise(host.starts), strict=True):
             start = int(host.positions[first])
-            cache = self._states.take(table, start)
+            end = start + int(last - first)
+            cache = self._states.take(table, start, end)
             self._states.write(host.slots[0, first:last], token_ids[first:last])
-            parts.append(self._advance(table, start, start + int(last - first), cache))
-        self._states.evict(spared=len(parts))
+            parts.append(self._advance(table, start, end, cache))
         return torch.cat(parts).float()
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -120,14 +126,17 @@ class OwnCacheDecoder(Model):
             self._states.put(table, end, cache)
         return hidden[start - first :]
 
-    def _measure_cache(self, token_ids: Tensor) -> CacheShape:
-        """A shape that takes as many bytes for each token as the model's own cache does."""
+    def _measure_cache(self, token_ids: Tensor) -> tuple[CacheShape, int]:
+        """A shape for a token, and the least tokens, that together cover the model's own cache."""
         half = len(token_ids) // 2
         short, long = (size_of(self._feeder.feed(token_ids[:n], 0, None)[1]) for n in (half, None))
         growth = max(0, long - short) / half
-        per_token = growth + max(0, short - growth * half) / _TOKENS_PER_STATE
+        fixed = max(0, short - growth * half)
+        # A small fixed part is paid for by fewer tokens, each of which costs a 16th more.
+        least = min(_TOKENS_PER_STATE, int(16 * fixed / max(growth, 1)) + 1)
+        per_token = growth + fixed / least
         per_dimension = self.backend.token_bytes(CacheShape(1, 1, 1024)) / 1024
-        return CacheShape(1, 1, int(per_token / per_dimension) + 1)
+        return CacheShape(1, 1, int(per_token / per_dimension) + 1), least
 
 
 def _load(
@@ -140,6 +149,8 @@ def _load(
         eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
         # The tracer runs the model before it is packed, and so needs its real weights.
         model = load_pretrained(kind, config, checkpoint, widen_all=True, **eager)
+        if not packed:
+            check_room_for_float32(model, torch.device("cpu"))
         tracer = OperationTracer(model if packed else model.float(), prompt)
         _drop_towers(model, tracer.called)
         split, multiplied = SplitModel(model, tracer.called), 0

@@ -15,6 +15,7 @@ from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging
 
 from headrace.engine.backends.base import Backend, Linear
+from headrace.engine.backends.memory import available_memory
 from headrace.engine.backends.quantized import dequantize
 from headrace.engine.checkpoints.checkpoint import Checkpoint
 from headrace.engine.errors import StartupError
@@ -173,7 +174,19 @@ def pack_layers(root: nn.Module, backend: Backend, keep: Collection[nn.Module] =
     return multiplied
 
 
+def check_room_for_float32(root: nn.Module, device: torch.device) -> None:
+    """The check before loading counted these weights at the backend's own, narrower type."""
+    needed = torch.float32.itemsize * sum(weight.numel() for weight in root.parameters())
+    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else available_memory()
+    if needed > free:
+        raise StartupError(
+            f"not enough memory: this architecture keeps {needed >> 20} MiB of weights in float32,"
+            f" and {max(free, 0) >> 20} MiB are free on {device}"
+        )
+
+
 def to_float32(root: nn.Module, backend: Backend) -> None:
+    check_room_for_float32(root, backend.device)
     for parameter in root.parameters():  # copied, so that nothing still leans on the file
         dtype = torch.float32 if parameter.is_floating_point() else parameter.dtype
         parameter.data = dequantize(real_weight(parameter)).to(backend.device, dtype, copy=True)

@@ -16,29 +16,31 @@ from headrace.engine.backends.batch import Ints
 class _State:
     length: int  # the tokens that it has seen
     cache: Any
-    size: int  # bytes
 
 
 class StateCache(KVCache):
-    """A block holds token ids, and perhaps the model's cache as it was after the last of them.
+    """Blocks hold token ids, and pay for the model's own cache of the sequence that has them.
 
-    So a state follows its block through forks, preemption and sessions. Any state may be missing,
-    and is then computed again from the ids.
+    Such a state lasts until one of its blocks goes to another sequence. So a session never loses
+    its state, and all states together never take more bytes than the blocks stand for.
     """
 
     layers = 1
 
-    def __init__(self, blocks: int, block_size: int, budget: int) -> None:
+    def __init__(self, blocks: int, block_size: int, least_tokens: int) -> None:
+        """Every sequence has blocks for `least_tokens`, however short it is."""
         self.block_size = block_size
-        self._budget = budget  # bytes
+        self._least_tokens = least_tokens
         self._token_ids = np.zeros((blocks, block_size), np.int32)
-        self._states: dict[int, _State] = {}  # by block, the least recently used first
+        self._owners = np.full(blocks, -1)  # the first block of the sequence that each was last in
+        self._states: dict[int, _State] = {}  # by the first block
 
     def copy_blocks(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         for source, target in zip(sources, targets, strict=True):
+            self._drop_states([target])
             self._token_ids[target] = self._token_ids[source]
-            self._states.pop(target, None)
             if source in self._states:
+                self._owners[target] = target
                 self._states[target] = copy.deepcopy(self._states[source])
 
     def copy_layers(self, slots: Sequence[int], sources: range, targets: range) -> None:
@@ -47,35 +49,26 @@ class StateCache(KVCache):
     def token_ids(self, table: Ints, length: int) -> Ints:
         return self._token_ids[table].ravel()[:length]
 
-    def take(self, table: Ints, length: int) -> Any:
-        """The cache after a sequence's first `length` tokens, for it to change; or None."""
-        index = (length - 1) // self.block_size
-        state = self._states.get(int(table[index])) if length else None
-        if state is None or state.length != length:
-            return None
-        if length % self.block_size:
-            return self._states.pop(int(table[index])).cache
-        # A full block is shared by forks without being copied, so its state stays for a while.
-        if index:
-            self._states.pop(int(table[index - 1]), None)
-        return copy.deepcopy(state.cache)
+    def take(self, table: Ints, start: int, end: int) -> Any:
+        """The cache after a sequence's first `start` tokens, or None, with room to reach `end`."""
+        state = self._states.pop(int(table[0]), None)
+        blocks = table[: -(-max(end, self._least_tokens) // self.block_size)]
+        self._owners[self._owners == table[0]] = -1
+        self._drop_states(blocks.tolist())
+        self._owners[blocks] = table[0]
+        return state.cache if state and state.length == start else None
 
     def write(self, slots: Ints, token_ids: Sequence[int]) -> None:
         self._token_ids.ravel()[slots] = token_ids
-        for block in np.unique(slots // self.block_size).tolist():
-            self._states.pop(block, None)
 
     def put(self, table: Ints, length: int, cache: Any) -> None:
-        block = int(table[(length - 1) // self.block_size])
-        self._states[block] = _State(length, cache, size_of(cache))
+        self._states[int(table[0])] = _State(length, cache)
 
-    def evict(self, spared: int) -> None:
-        """Down to the budget, but not the latest `spared` states, whose sequences are running."""
-        excess = sum(state.size for state in self._states.values()) - self._budget
-        for block in list(self._states)[:-spared]:
-            if excess <= 0:
-                break
-            excess -= self._states.pop(block).size
+    def _drop_states(self, blocks: list[int]) -> None:
+        """Forget the sequences that had these blocks before."""
+        for owner in set(self._owners[blocks].tolist()) - {-1}:
+            self._states.pop(owner, None)
+            self._owners[self._owners == owner] = -1
 
 
 def size_of(cache: Any) -> int:
