@@ -51,7 +51,7 @@ PRINT_DEPENDENCIES := import tomllib; \
 	print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")
 gpu-check:
 	$(GPU_PYTEST) tests/gpu
-	$(GPU_PYTEST) -m gpu tests/models/test_families.py tests/models/test_experts.py
+	$(GPU_PYTEST) -m gpu tests/models/test_architectures.py tests/models/test_experts.py
 	$(GPU_PYTHON) -m benchmarks.gpu --shapes llama-3.1-8b
 	@# The server needs its web stack too. What the image lacks goes into .venv-gpu, on top of it.
 	if $(GPU_PYTHON) -c 'import headrace.app.process.service' 2>/dev/null; then \

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models
-from torch import Tensor
 
+from benchmarks.made_up import RandomCheckpoint
 from headrace.engine.backends.base import Backend
-from headrace.engine.backends.layers import Attention, Norm, Rope
 from headrace.engine.frontend.engine import Engine
-from headrace.engine.info import ModelInfo
-from headrace.engine.models.decoder import Decoder, Layer
+from headrace.engine.models.decoder import Decoder
+from headrace.engine.models.registry import plan_model
+from headrace.engine.options import EngineOptions
 from headrace.engine.params import SamplingParams
 
 Generate = Callable[[list[list[int]], int], list[list[float]]]
@@ -116,36 +116,17 @@ def _save_tokenizer(shape: Shape, folder: Path) -> None:
 
 
 def random_decoder(shape: Shape, ops: Backend, folder: Path) -> Decoder:
-    hidden, size = shape.hidden, shape.hidden // shape.heads
-
-    def weight(outputs: int, inputs: int = hidden) -> Tensor:
-        return torch.empty(outputs, inputs, dtype=ops.dtype, device=ops.device).normal_(std=0.02)
-
-    norm = Norm(torch.ones(hidden, device=ops.device), 1e-5)
-    exponents = torch.arange(0, size, 2, dtype=torch.float64, device=ops.device) / size
-    rope = Rope(_ROPE_THETA**-exponents)
-    layers = [
-        Layer(
-            input_norm=norm,
-            qkv=ops.pack(weight(hidden + 2 * shape.kv_width)),
-            attention=Attention(shape.heads, shape.kv_heads, size, size**-0.5, rope),
-            attention_out=ops.pack(weight(hidden)),
-            mlp_norm=norm,
-            gate_up=ops.pack_gated(weight(shape.intermediate), weight(shape.intermediate), "silu"),
-            down=ops.pack(weight(hidden, shape.intermediate)),
-        )
-        for _ in range(shape.layers)
-    ]
-    embedding = ops.pack(weight(shape.vocab), lookup=True)
-    head = embedding if shape.tied else ops.pack(weight(shape.vocab))
-    info = ModelInfo(
-        folder=folder,
-        architecture="LlamaForCausalLM",
-        model_type="llama",
-        vocab_size=shape.vocab,
-        hidden_size=hidden,
-        context_length=_CONTEXT,
-        body_parameters=shape.body_parameters,
-        attention_width=shape.layers * hidden,
-    )
-    return Decoder(info, ops, embedding, layers, norm, head)
+    config = {
+        "model_type": "llama",
+        "vocab_size": shape.vocab,
+        "hidden_size": shape.hidden,
+        "intermediate_size": shape.intermediate,
+        "num_hidden_layers": shape.layers,
+        "num_attention_heads": shape.heads,
+        "num_key_value_heads": shape.kv_heads,
+        "tie_word_embeddings": shape.tied,
+        "max_position_embeddings": _CONTEXT,
+        "rope_theta": _ROPE_THETA,
+    }
+    checkpoint = RandomCheckpoint(folder, config, ops.device, ops.dtype)
+    return Decoder(plan_model(config).plan, checkpoint, ops, EngineOptions(model=str(folder)))

@@ -14,17 +14,19 @@ import torch
 from torch import Tensor
 
 from benchmarks.simulated_gpu import STEP_SECONDS, TOKEN_SECONDS, VOCABULARY
-from headrace.engine.backends.base import CacheShape
 from headrace.engine.backends.batch import Batch, Floats, Ints
-from headrace.engine.backends.cuda.backend import CudaBackend, DeviceCache
+from headrace.engine.backends.cuda.backend import CudaBackend
 from headrace.engine.backends.cuda.paths import Paths
 from headrace.engine.backends.cuda.sampler import Sampler
 from headrace.engine.backends.cuda.sampler_tables import RowGroup
 from headrace.engine.backends.kv_cache import KVCache
 from headrace.engine.backends.operations import StagedBatch
+from headrace.engine.backends.reference.cache import DenseCache
 from headrace.engine.backends.sampling import SamplerOutput
+from headrace.engine.cache.layout import CacheLayout
+from headrace.engine.cache.specs import PagedKV
 from headrace.engine.info import ModelInfo
-from headrace.engine.models.base import Model
+from headrace.engine.models.base import LayerCache, Model
 from headrace.engine.options import EngineOptions
 
 _CACHE_BYTES = 54 << 30  # what an 80 GB card has left beside such a model
@@ -59,8 +61,8 @@ class SimulatedBackend(CudaBackend):
         self._tokens = 0  # of the step being launched
         self._busy_until = 0.0
 
-    def allocate_cache(self, shape: CacheShape, blocks: int, block_size: int) -> KVCache:
-        return DeviceCache(torch.empty(shape.layers, 2, blocks, block_size, 0, 0))
+    def allocate_cache(self, layout: CacheLayout, blocks: int, block_size: int) -> KVCache:
+        return DenseCache(layout, blocks, block_size, self.dtype, torch.device("meta"))
 
     def cache_budget(self, largest_step: Callable[[], None]) -> tuple[int, int]:
         return _CACHE_BYTES, _CACHE_BYTES
@@ -89,7 +91,7 @@ class SimulatedModel(Model):
 
     def __init__(self, options: EngineOptions) -> None:
         self.backend = SimulatedBackend(options)
-        self.cache_shape = CacheShape(32, 8, 128)
+        self.cache_specs = [PagedKV(8, 128)] * 32
         self.info = ModelInfo(
             folder=Path(options.model),
             architecture="Simulated",
@@ -101,8 +103,8 @@ class SimulatedModel(Model):
             attention_width=32 * 4096,
         )
 
-    def bind(self, cache: KVCache, cache_layers: Sequence[int] = ()) -> None:
-        self._stack = self.backend.compile(lambda residual, batch: residual)
+    def bind(self, caches: Sequence[LayerCache]) -> None:
+        self._stack = self.backend.compile(lambda ops, residual, batch: residual)
 
     def embed(self, batch: StagedBatch) -> Tensor:
         return torch.empty(len(batch.token_ids), 1)

@@ -24,6 +24,7 @@ from headrace.engine.backends.memory import available_memory
 from headrace.engine.backends.operations import CompiledStack, Operations, Stack, StagedBatch
 from headrace.engine.backends.quantized import Weight
 from headrace.engine.backends.sampling import SamplingBatch
+from headrace.engine.backends.shard import Shard
 from headrace.engine.cache.layout import CacheLayout
 from headrace.engine.cache.specs import TokenSpec
 
@@ -52,6 +53,7 @@ class Backend(Operations):
     is_gpu = False  # sets the default limits
     overlaps = False  # operations return before they finish, so steps can be prepared ahead
     warnings: tuple[str, ...] = ()  # why a faster path was passed over; shown when ready
+    shard = Shard()  # the part of a model that is loaded here
     collectives: Collectives  # only under tensor parallelism
     # Whether this is true on every rank. A fallback that changes a step's collectives asks first.
     unanimous: Callable[[bool], bool] = bool
@@ -59,6 +61,10 @@ class Backend(Operations):
     @abstractmethod
     def pack(self, weight: Weight, bias: Tensor | None = None, *, lookup: bool = False) -> Linear:
         """Take over a weight [N, K], float or quantized. With `lookup`, `embed` may read it."""
+
+    def pack_table(self, table: Weight, *, lookup: bool = False) -> Linear:
+        """As `pack`, for a weight with a row for each token: an embedding or a head."""
+        return self.pack(table, lookup=lookup)
 
     @abstractmethod
     def pack_gated(

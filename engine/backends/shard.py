@@ -6,15 +6,22 @@ from dataclasses import dataclass
 _ALIGNMENT = 32  # a block of MXFP4, and a group of most other quantized weights
 
 
+class UnshareableError(ValueError):
+    """A block cannot be cut between so many ranks. The message names what it has too few of."""
+
+
 @dataclass(frozen=True)
 class Shard:
     rank: int = 0
     size: int = 1  # how many ranks there are
 
+    def require(self, possible: bool, sizes: str) -> None:
+        if not possible:
+            raise UnshareableError(sizes)
+
     def heads(self, count: int, width: int = 1) -> slice:
         """Of `count` heads, each `width` wide. With too few, neighbouring ranks repeat one."""
-        if not self.divides(count):
-            raise ValueError(f"{count} heads cannot be shared among {self.size} ranks")
+        self.require(self.divides(count), f"{count} heads")
         first = self.rank * count // self.size
         return slice(first * width, (first + self.head_count(count)) * width)
 
@@ -26,6 +33,7 @@ class Shard:
 
     def neurons(self, count: int) -> slice:
         """Of an MLP's width. Shares may differ by a block, so that no block is cut."""
+        self.require(count >= self.size, f"a width of {count} in its MLPs")
         block = math.gcd(count, _ALIGNMENT)
         if count // block < self.size:
             block = 1

@@ -19,10 +19,10 @@ from headrace.engine.checkpoints.gguf.config import (
 )
 from headrace.engine.checkpoints.gguf.container import Header, read_model
 from headrace.engine.checkpoints.gguf.locate import GgufSource
+from headrace.engine.checkpoints.gguf.metadata import Metadata
 from headrace.engine.checkpoints.gguf.pieces import Piece
 from headrace.engine.checkpoints.gguf.remote import read_remote_model
 from headrace.engine.checkpoints.gguf.tensors import TensorMap
-from headrace.engine.checkpoints.gguf.metadata import Metadata
 from headrace.engine.checkpoints.gguf.translation import GgufCatalog
 from headrace.engine.checkpoints.gguf.vocabulary import Vocabulary
 from headrace.engine.checkpoints.overrides import settle_config
@@ -34,7 +34,13 @@ _TOKEN_TABLES = ("token_embd.weight", "output.weight", "per_layer_token_embd.wei
 class GgufCheckpoint(Checkpoint):
     """`folder` is the first split, which holds what a folder's small files would."""
 
-    def __init__(self, source: GgufSource, options: EngineOptions, catalog: GgufCatalog, vocab_size: int | None) -> None:
+    def __init__(
+        self,
+        source: GgufSource,
+        options: EngineOptions,
+        catalog: GgufCatalog,
+        vocab_size: int | None,
+    ) -> None:
         self._source, (first, repository) = source, source
         header = read_remote_model(repository, first) if repository else read_model(Path(first))
         self._header, self.folder, self._absent = header, header.path, repository is not None

@@ -10,7 +10,7 @@ from headrace.engine.errors import StartupError
 from headrace.engine.info import Limits
 from headrace.engine.models.base import Model
 from headrace.engine.options import EngineOptions
-from headrace.engine.worker.states import state_bytes
+from headrace.engine.worker.caches import state_bytes
 
 _MOST_BLOCKS = 1 << 18  # a tiny model would otherwise get more than are worth keeping track of
 _MOST_SAVED_STATES = 1 << 14
@@ -36,12 +36,13 @@ def size_limits(
     def blocks_for(length: int) -> int:
         return sum(policy.peak_blocks(length) for policy in policies)
 
-    block_bytes = _token_bytes(model, draft, layout) * block_size
+    hidden_bytes = info.hidden_size * backend.activation_dtype.itemsize  # kept for scoring
+    block_bytes = (layout.token_bytes + hidden_bytes) * block_size
     drafts = options.num_speculative_tokens if options.speculative or draft else 0
     usual, most = backend.cache_budget(
         lambda: run_largest_step(model, draft, layout, limits, drafts)
     )
-    if size := state_bytes([model, draft]):
+    if size := state_bytes([model, draft] if draft else [model]):
         limits = _with_states(options, replace(limits, state_bytes=size), drafts, usual, most)
         taken = limits.state_slots * size
         usual, most = min(max(usual - taken, usual // 8), most - taken), most - taken
@@ -84,11 +85,3 @@ def _with_states(
             f"{max(most, 0) >> 20} MiB are left. Lower max_num_seqs or state_cache_gib"
         )
     return replace(limits, max_num_seqs=sequences, state_slots=slots, saved_states=saved)
-
-
-def _token_bytes(model: Model, draft: Model | None, layout: CacheLayout) -> int:
-    """What one slot of a block takes: a group's keys and values, and a final hidden state."""
-    backend = model.backend
-    size = backend.token_bytes(replace(model.cache_shape, layers=layout.layers_per_group))
-    size += backend.token_bytes(draft.cache_shape) if draft else 0
-    return size + model.info.hidden_size * backend.activation_dtype.itemsize

@@ -19,6 +19,7 @@ from headrace.engine.models.base import Model
 from headrace.engine.models.loader import check_context, check_exists, load_model
 from headrace.engine.options import EngineOptions
 from headrace.engine.scheduling.cost import CostModel
+from headrace.engine.worker.caches import plan_caches, token_specs
 from headrace.engine.worker.runner import Runner
 
 
@@ -67,14 +68,13 @@ def start_runtime(
     draft = _load_draft(options, model, backend, tokenizer)
 
     context = options.max_model_len or info.context_length
-    windows = model.layer_windows or (0,) * model.cache_shape.layers
-    # A draft model's cache follows the first group's table, which must then stay whole.
-    layout = CacheLayout.plan([w if w < context and not draft else 0 for w in windows])
+    layout = plan_caches([model, draft] if draft else [model], context)
     limits = size_limits(options, model, draft, layout)
     if limits.state_slots and not limits.saved_states:
         info = replace(info, prefix_cacheable=False)
     runner = Runner(model, draft, layout, limits)
-    cost = CostModel(info, options.tensor_parallel_size * backend.token_bytes(model.cache_shape))
+    token_bytes = sum(map(backend.token_bytes, token_specs(model)))
+    cost = CostModel(info, options.tensor_parallel_size * token_bytes)
     calibrate(cost, runner, limits)
     warnings = backend.warnings  # only now: the trial steps may have made it fall back
     warnings += info.warnings + (draft.info.warnings if draft else ())

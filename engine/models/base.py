@@ -6,35 +6,34 @@ from collections.abc import Generator, Sequence
 import torch.nn.functional as F
 from torch import Tensor
 
-from headrace.engine.backends.base import Backend, CacheShape
+from headrace.engine.backends.base import Backend
 from headrace.engine.backends.batch import Floats
-from headrace.engine.backends.kv_cache import KVCache
+from headrace.engine.backends.kv_cache import CacheLayer, KVCache
 from headrace.engine.backends.operations import StagedBatch
+from headrace.engine.cache.layout import CacheLayout
+from headrace.engine.cache.specs import CacheSpec
 from headrace.engine.info import ModelInfo
 from headrace.engine.models.lora_targets import AdaptedLinears, Target
+
+LayerCache = CacheLayer | Tensor
+"""What one `CacheSpec` gets: a layer of the paged cache, or float32 states [slots, floats]."""
 
 
 class Model(ABC):
     info: ModelInfo
     backend: Backend
-    cache_shape: CacheShape  # no layers for an encoder
-    layer_windows: Sequence[int] = ()  # of each cache layer, if any has a sliding window
-    state_shape = (0, 0)  # recurrent layers, and the floats in the state of each
-    states: Tensor  # [slots, *state_shape]; the runner sets it before `bind`, if there are any
+    cache_specs: Sequence[CacheSpec] = ()  # none for an encoder
     lora_targets: Sequence[Target] = ()  # the linears that can take adapters
     lora: AdaptedLinears | None = None  # once they have been given slots
     usual_sequences: int | None = None  # the default of `max_num_seqs`, if not the device's
 
-    def allocate_cache(self, shape: CacheShape, blocks: int, block_size: int) -> KVCache:
-        """What `bind` will be given."""
-        return self.backend.allocate_cache(shape, blocks, block_size)
+    def allocate_cache(self, layout: CacheLayout, blocks: int, block_size: int) -> KVCache:
+        """Allocates the paged cache whose layers `bind` later attaches to this model."""
+        return self.backend.allocate_cache(layout, blocks, block_size)
 
     @abstractmethod
-    def bind(self, cache: KVCache, cache_layers: Sequence[int] = ()) -> None:
-        """Use this cache from now on, and let go of any earlier one.
-
-        `cache_layers` says where each layer's keys and values go, if not in the layers' order.
-        """
+    def bind(self, caches: Sequence[LayerCache]) -> None:
+        """Uses these from now on, one for each of `cache_specs`, and lets go of earlier ones."""
 
     @abstractmethod
     def embed(self, batch: StagedBatch) -> Tensor:

@@ -125,4 +125,6 @@ class ModelConfig:
         """LongRoPE has other factors for a long context, which are used only when asked for."""
         longest, rope = self.size("max_position_embeddings"), self.rope_parameters()
         original: int = rope["original_max_position_embeddings"]
-        return original if rope["rope_type"] == "longrope" and (wanted or 0) <= original else longest
+        return (
+            original if rope["rope_type"] == "longrope" and (wanted or 0) <= original else longest
+        )

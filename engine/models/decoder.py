@@ -110,4 +110,6 @@ def _check_depth(plan: DecoderPlan, checkpoint: Checkpoint, body: str) -> None:
     """A config.json with too few layers would otherwise load, and write nonsense."""
     past = dotted(body, f"layers.{len(plan.layers) + plan.extra_layers}.")
     if any(name.startswith(past) for name in checkpoint):
-        raise StartupError(f"the weights have more layers than the {len(plan.layers)} in config.json")
+        raise StartupError(
+            f"the weights have more layers than the {len(plan.layers)} in config.json"
+        )

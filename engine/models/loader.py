@@ -14,25 +14,27 @@ from headrace.engine.checkpoints.gguf.locate import find_gguf
 from headrace.engine.checkpoints.hub import Repository, one_line
 from headrace.engine.errors import StartupError
 from headrace.engine.models.base import Model
-from headrace.engine.models.config import ModelConfig, find_model_config
+from headrace.engine.models.config import UnsupportedError
+from headrace.engine.models.decoder import find_layout
 from headrace.engine.models.fallback.pooling import Pooling
-from headrace.engine.models.gemma4_weights import Gemma4Weights
-from headrace.engine.models.hybrid_weights import HybridWeights
-from headrace.engine.models.looped import load_looped
-from headrace.engine.models.rank_counts import ONLY_TUNED, check_rank_count
-from headrace.engine.models.weights import DecoderWeights
+from headrace.engine.models.registry import TunedModel, check_rank_count, gguf_catalog, plan_model
 from headrace.engine.options import EngineOptions
 
 _WITH_A_HEAD = ("ForCausalLM", "ForConditionalGeneration", "Model")
-_WIDENED = re.compile(r"^model\.(vision_model|connector)\.|per_layer_input_gate")  # if quantized
-_BUILDERS = {"plain": DecoderWeights, "hybrid": HybridWeights, "gemma4": Gemma4Weights}
+_WIDENED = re.compile(r"^model\.(vision_model|connector)\.")  # if they are quantized
 
 
 def load_model(options: EngineOptions, backend: Backend, vocab_size: int | None = None) -> Model:
     """`vocab_size` pads or trims the token tables."""
-    checkpoint = vet_model(options, backend, vocab_size)
+    checkpoint, tuned = vet_model(options, backend, vocab_size)
     with _explaining(options), torch.no_grad():
-        model = _build(checkpoint, options, backend)
+        if tuned:
+            model: Model = tuned.load(tuned.plan, checkpoint, backend, options)
+        else:  # transformers' modelling code takes seconds to import
+            from headrace.engine.models.fallback.select import load_from_modules
+
+            pooling = Pooling.read(checkpoint.folder, backend.device)
+            model = load_from_modules(checkpoint, backend, pooling, options.max_model_len)
         model.info = replace(
             model.info, precision=checkpoint.precision, warnings=checkpoint.warnings
         )
@@ -41,14 +43,18 @@ def load_model(options: EngineOptions, backend: Backend, vocab_size: int | None 
 
 def vet_model(
     options: EngineOptions, backend: Backend, vocab_size: int | None = None
-) -> Checkpoint:
-    """The refusals that need no weights."""
+) -> tuple[Checkpoint, TunedModel | None]:
+    """Makes the refusals that need no weights, and plans the model if it has a tuned path."""
     with _explaining(options):
         checkpoint = open_checkpoint(options, vocab_size)
         _check_options(checkpoint, options)
-        _check_ranks(checkpoint, options)
+        try:
+            tuned = _plan(checkpoint, options, backend)
+        except UnsupportedError as reason:
+            tuned = None
+            _check_untuned(checkpoint, options, reason)
         _check_memory(checkpoint, options, backend)
-        return checkpoint
+        return checkpoint, tuned
 
 
 @contextmanager
@@ -57,6 +63,10 @@ def _explaining(options: EngineOptions) -> Iterator[None]:
         yield
     except StartupError:
         raise
+    except UnsupportedError as reason:
+        raise StartupError(
+            f"{options.model} is a GGUF file, which needs the tuned path, but {reason}"
+        ) from reason
     except (MemoryError, torch.OutOfMemoryError) as error:
         raise StartupError(f"not enough memory for the weights of {options.model}") from error
     except Exception as error:  # the files can hold anything, and libraries read them too
@@ -66,11 +76,9 @@ def _explaining(options: EngineOptions) -> Iterator[None]:
 
 def open_checkpoint(options: EngineOptions, vocab_size: int | None = None) -> Checkpoint:
     if source := find_gguf(options.model, options.revision, options.download_dir):
-        from headrace.engine.checkpoints.gguf_checkpoint import (
-            GgufCheckpoint,  # and the gguf package
-        )
+        from headrace.engine.checkpoints.gguf_checkpoint import GgufCheckpoint  # and gguf itself
 
-        return GgufCheckpoint(source, options, vocab_size)
+        return GgufCheckpoint(source, options, gguf_catalog(), vocab_size)
     return Checkpoint(options, vocab_size)
 
 
@@ -80,35 +88,29 @@ def check_exists(model: str, options: EngineOptions) -> None:
         Repository(model, cache=options.download_dir).locate(vet=lambda _: None)
 
 
-def _build(checkpoint: Checkpoint, options: EngineOptions, backend: Backend) -> Model:
-    """transformers' modelling code is imported only by the paths that need it: it takes seconds."""
-    config, pooling = checkpoint.config, Pooling.read(checkpoint.folder, backend.device)
-    names = config.get("architectures") or ()
-    if tuned := _tuned_config(checkpoint, pooling):
-        weights = _BUILDERS[tuned.family.builder](checkpoint, tuned, backend, options.max_model_len)
-        if config["model_type"] == "ouro":
-            return load_looped(weights, options)
-        if config["model_type"] == "idefics3":
-            from headrace.engine.models.media.idefics3 import load_vision
-
-            return load_vision(weights)
-        only_embeds = pooling is not None or any(name.endswith("Model") for name in names)
-        if weights.has_head or not only_embeds:
-            return weights.load()
-
-    if options.tensor_parallel_size > 1:
-        raise StartupError(ONLY_TUNED)
-    from headrace.engine.models.fallback.select import load_from_modules
-
-    return load_from_modules(checkpoint, backend, pooling, options.max_model_len)
-
-
-def _tuned_config(checkpoint: Checkpoint, pooling: Pooling | None) -> ModelConfig | None:
+def _plan(checkpoint: Checkpoint, options: EngineOptions, backend: Backend) -> TunedModel:
     names = checkpoint.config.get("architectures") or ()
+    pooling = Pooling.read(checkpoint.folder, torch.device("cpu"))
     if not all(name.endswith(_WITH_A_HEAD) for name in names):
-        return None
-    tuned = find_model_config(checkpoint.config)
-    return tuned if pooling is None or pooling.is_a_decoders else None
+        raise UnsupportedError("it is not a text decoder")
+    if pooling is not None and not pooling.is_a_decoders:
+        raise UnsupportedError("it pools as an encoder does")
+    if options.tensor_parallel_size > 1:
+        check_rank_count(checkpoint.config, options.tensor_parallel_size)
+    tuned = plan_model(checkpoint.config, backend.shard, options.max_model_len)
+    _, head = find_layout(tuned.plan, checkpoint)
+    only_embeds = pooling is not None or any(name.endswith("Model") for name in names)
+    if only_embeds and not (tuned.plan.head.may_tie or f"{head}.weight" in checkpoint):
+        raise UnsupportedError("it has no head")
+    return tuned
+
+
+def _check_untuned(checkpoint: Checkpoint, options: EngineOptions, reason: Exception) -> None:
+    where = f"this model runs on transformers' modules, because {reason}"
+    if options.tensor_parallel_size > 1:
+        raise StartupError(f"tensor parallelism needs the tuned path, and {where}")
+    if checkpoint.has_raw_mxfp4:
+        raise StartupError(f"mxfp4 weights need the tuned path, and {where}")
 
 
 def check_context(options: EngineOptions, context: int) -> None:
@@ -127,15 +129,6 @@ def _check_options(checkpoint: Checkpoint, options: EngineOptions) -> None:
         raise StartupError(
             f"early_exit_threshold and loop_kv are for looped models; {options.model} is not one"
         )
-
-
-def _check_ranks(checkpoint: Checkpoint, options: EngineOptions) -> None:
-    if (size := options.tensor_parallel_size) == 1:
-        return
-    tuned = _tuned_config(checkpoint, Pooling.read(checkpoint.folder, torch.device("cpu")))
-    if tuned is None:
-        raise StartupError(ONLY_TUNED)
-    check_rank_count(size, tuned)
 
 
 def _check_memory(checkpoint: Checkpoint, options: EngineOptions, backend: Backend) -> None:

@@ -3,19 +3,23 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from headrace.engine.backends.base import Backend
 from headrace.engine.backends.batch import Batch, Ints
-from headrace.engine.backends.kv_cache import KVCache
-from headrace.engine.backends.layers import Linear
+from headrace.engine.backends.kv_cache import CacheLayer
 from headrace.engine.backends.operations import StagedBatch
+from headrace.engine.cache.specs import PagedKV
+from headrace.engine.checkpoints.checkpoint import Checkpoint
+from headrace.engine.models.base import LayerCache
 from headrace.engine.models.decoder import Decoder
-from headrace.engine.models.weights import DecoderWeights
+from headrace.engine.models.parameters import Matrix
+from headrace.engine.models.plan import DecoderPlan
+from headrace.engine.models.weights import Weights
 from headrace.engine.options import EngineOptions
 
 _LEAST_DEPTH = 2
@@ -23,29 +27,34 @@ _LEAST_DEPTH = 2
 Rows = NDArray[np.intp]  # of a batch's tokens, ascending
 
 
-@dataclass(eq=False, kw_only=True)
 class LoopedDecoder(Decoder):
     """Each pass has its own cache layers, unless `shared`: then it overwrites the last's."""
 
-    gate: Linear
-    threshold: float
-    shared: bool
-    exit_depths: Counter[int] = field(default_factory=Counter)  # how often the gate chose each
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.layer_windows = ()  # one cache group, within which early exit copies layers
-        self.cache_shape = replace(
-            self.cache_shape, layers=self._cache_layers(self.info.passes).stop
+    def __init__(
+        self, plan: DecoderPlan, checkpoint: Checkpoint, backend: Backend, options: EngineOptions
+    ) -> None:
+        super().__init__(plan, checkpoint, backend, options)
+        passes, info = plan.config.size("total_ut_steps"), self.info
+        self.threshold = options.early_exit_threshold or plan.config["early_exit_threshold"] or 1.0
+        self.shared = options.loop_kv == "shared"
+        self.exit_depths: Counter[int] = Counter()  # how often the gate chose each
+        self.info = replace(
+            info,
+            body_parameters=passes * info.body_parameters,
+            attention_width=passes * info.attention_width,
+            passes=passes,
+            output_cacheable=self.threshold >= 1,
+            prefix_cacheable=not self.shared,
         )
+        # No windows, so that there is one cache group, within which early exit copies layers.
+        specs = [replace(spec, window=0) for spec in self.cache_specs if isinstance(spec, PagedKV)]
+        self.cache_specs = specs * (1 if self.shared else passes)
 
-    def bind(self, cache: KVCache, cache_layers: Sequence[int] = ()) -> None:
-        self._cache = cache
+    def bind(self, caches: Sequence[LayerCache]) -> None:
+        assert isinstance(caches[0], CacheLayer)
+        self._cache = caches[0].cache
         every_pass = {self._cache_layers(depth) for depth in range(1, self.info.passes + 1)}
-        self._stacks = {
-            layers: self.backend.compile(partial(self._run_layers, cache, layers))
-            for layers in every_pass
-        }
+        self._stacks = {own: self._compile(caches[own.start : own.stop]) for own in every_pass}
 
     def forward(self, embeddings: Tensor, batch: StagedBatch) -> Tensor:
         """A prompt's tokens take every pass. The gate decides for the others, each time alike."""
@@ -61,9 +70,14 @@ class LoopedDecoder(Decoder):
             self.exit_depths.update(depths[gated].tolist())
         return embeddings
 
+    def _load(self, weights: Weights, head: str) -> None:
+        super()._load(weights, head)
+        declared = {"early_exit_gate": Matrix(1, self.plan.config.hidden_size)}
+        self.gate = weights.of("", declared).linear(*declared)
+
     def _cache_layers(self, depth: int) -> range:
-        first = 0 if self.shared else (depth - 1) * len(self.layers)
-        return range(first, first + len(self.layers))
+        first = 0 if self.shared else (depth - 1) * len(self.plan.layers)
+        return range(first, first + len(self.plan.layers))
 
     def _rounds(self, batch: Batch) -> list[Rows]:
         """In a shared cache, a token must finish all its passes before the next one reads it."""
@@ -138,22 +152,4 @@ def _part_of(batch: Batch, rows: Rows) -> Batch:
         sinks=batch.sinks[owners],
         windows=batch.windows[owners],
         dropped=batch.dropped[owners],
-    )
-
-
-def load_looped(weights: DecoderWeights, options: EngineOptions) -> LoopedDecoder:
-    config, info = weights.config, weights.describe()
-    passes, shared = config.size("total_ut_steps"), options.loop_kv == "shared"
-    threshold = options.early_exit_threshold or config.values["early_exit_threshold"] or 1.0
-    info = replace(
-        info,
-        body_parameters=passes * info.body_parameters,
-        attention_width=passes * info.attention_width,
-        passes=passes,
-        output_cacheable=threshold >= 1,
-        prefix_cacheable=not shared,
-    )
-    gate = weights.linear(config.hidden_size, {"early_exit_gate": 1})
-    return weights.build(
-        partial(LoopedDecoder, gate=gate, threshold=threshold, shared=shared), info
     )

@@ -30,7 +30,9 @@ def model_types() -> Mapping[str, Architecture | Wrapper]:
     return {each.model_type: each for f in files for each in import_module(f.name).ARCHITECTURES}
 
 
-def plan_model(stored: Config, shard: Shard = _ALONE, max_model_len: int | None = None) -> TunedModel:
+def plan_model(
+    stored: Config, shard: Shard = _ALONE, max_model_len: int | None = None
+) -> TunedModel:
     """Raises `UnsupportedError` for a model that must run on transformers' modules."""
     found, load = model_types().get(stored["model_type"]), None
     if isinstance(found, Wrapper):

@@ -71,7 +71,11 @@ class Weights:
         def whole(name: str) -> Tensor:
             size, bias = self._matrix(name).outputs, dotted(name, "bias")
             stored = bias in self
-            return self.checkpoint.weight(self.stored_name(bias), size) if stored else torch.zeros(size)
+            return (
+                self.checkpoint.weight(self.stored_name(bias), size)
+                if stored
+                else torch.zeros(size)
+            )
 
         return torch.cat([self.cut_bias(whole(name), name) for name in names])
 

@@ -4,8 +4,6 @@ A saved recurrent state is many blocks large. Its pieces go by the digest of the
 it stands, and by group numbers that follow the cache's own. So no tier knows of states.
 """
 
-from collections import Counter
-
 import numpy as np
 
 from headrace.engine.cache.events import BlockKey
@@ -28,12 +26,10 @@ class DeviceCache:
         self._states = cache.states.pool if cache.states else None
         self._hidden_bytes = hidden_bytes
         self._ranks = ranks
-        size, cache_bytes = layout.layers_per_group, io.block_bytes // ranks - hidden_bytes
-        self._padding_starts = {  # in a part, for each group that its layers do not fill
-            group: hidden_bytes + cache_bytes // size * layers
-            for group, layers in Counter(layer // size for layer in layout.cache_layers).items()
-            if layers < size
-        }
+        block_size = (io.block_bytes // ranks - hidden_bytes) // layout.token_bytes
+        # In a part, for each group: its layers may not fill a block.
+        filled = map(layout.filled_bytes, range(self.groups))
+        self._padding_starts = [hidden_bytes + block_size * size for size in filled]
 
     def new_row(self) -> Bytes:
         return np.empty(self.io.block_bytes, np.uint8)
@@ -67,7 +63,7 @@ class DeviceCache:
         parts = row.reshape(self._ranks, -1)
         if 0 < key.group < self.groups:
             parts[:, : self._hidden_bytes] = 0
-        if key.group in self._padding_starts:
+        if key.group < self.groups:
             parts[:, self._padding_starts[key.group] :] = 0
         after = self._find(key)
         return after is not None and after[1] is before[1]

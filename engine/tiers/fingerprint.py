@@ -32,7 +32,13 @@ _WITHOUT_EFFECT = {
     *("kv_offload_gib", "kv_cache_dir", "kv_cache_dir_gib", "kv_role"),
     *("kv_transfer_secret", "kv_transfer_host", "kv_transfer_port", "kv_transfer_ttl"),
 }
-_CODE = ("backends", "cache", "models", "worker")  # the engine's folders that shape a block
+_CODE = (
+    "backends",
+    "cache",
+    "checkpoints",
+    "models",
+    "worker",
+)  # the engine's folders that shape a block
 _LIBRARIES = ("torch", "triton", "transformers")
 _READERS = 8
 

@@ -1,4 +1,4 @@
-"""A small model that guesses the target's next tokens, in a cache with the same block numbers."""
+"""A small model that guesses the target's next tokens, with its cache in the target's blocks."""
 
 from dataclasses import replace
 
@@ -7,6 +7,7 @@ from torch import Tensor
 
 from headrace.engine.backends.sampling import SamplerOutput
 from headrace.engine.models.base import Model
+from headrace.engine.worker.caches import state_bytes
 from headrace.engine.worker.persistent_batch import PersistentBatch
 from headrace.engine.worker.step import Decodes, Span, Step
 
@@ -14,11 +15,10 @@ from headrace.engine.worker.step import Decodes, Span, Step
 class Drafter:
     """Sees every token that the target does, so shared and cached blocks are valid for both."""
 
-    def __init__(self, model: Model, batch: PersistentBatch, blocks: int, block_size: int) -> None:
-        self.cache = model.allocate_cache(model.cache_shape, blocks, block_size)
-        model.bind(self.cache)
+    def __init__(self, model: Model, batch: PersistentBatch) -> None:
         self._model = model
         self._batch = batch
+        self._is_recurrent = state_bytes([model]) > 0
         self._unfed: dict[int, tuple[int, int]] = {}  # by row: its last guess's position and id
 
     def guess(self, step: Step, previous: Tensor | None) -> dict[int, list[int]]:
@@ -45,7 +45,7 @@ class Drafter:
                 guesses[span.row].append(token)
                 self._batch.sampling.record_tokens(span.row, position, [token])
                 # A recurrent state must pass the last guess in this step, while it can be undone.
-                if span.drafts > 1 or self._model.state_shape[0]:
+                if span.drafts > 1 or self._is_recurrent:
                     fed.append(Span(span.row, position, [token], drafts=span.drafts - 1))
                 else:
                     self._unfed[span.row] = position, token

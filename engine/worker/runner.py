@@ -16,10 +16,10 @@ from headrace.engine.info import Limits
 from headrace.engine.models.base import Model
 from headrace.engine.worker.adapters import AdapterRows
 from headrace.engine.worker.block_io import BlockIO, block_io
+from headrace.engine.worker.caches import Caches, state_bytes
 from headrace.engine.worker.drafter import Drafter
 from headrace.engine.worker.images import ImageEncoder
 from headrace.engine.worker.persistent_batch import PersistentBatch
-from headrace.engine.worker.states import StateCache
 from headrace.engine.worker.step import Decodes, Draw, Scoring, Span, Step, StepOutput
 
 SCORING_ROWS = 96  # logits held at once while a prompt is scored
@@ -33,23 +33,21 @@ class Runner:
         self.backend = backend = model.backend
         blocks, block_size = limits.cache_blocks, limits.block_size
         self._block_size = block_size
-        self.states = StateCache([model, draft], limits.state_slots)
+        models = [model, draft] if draft else [model]
         self._batch = PersistentBatch(
             limits.max_num_seqs,
             len(layout.windows),
             block_size,
-            recurrent=bool(self.states.tensors),
+            recurrent=bool(state_bytes(models)),
             least_tokens=limits.least_tokens,
         )
         self._images = ImageEncoder(model)
         self._adapters = model.lora and AdapterRows(model.lora)
-        self._drafter = draft and Drafter(draft, self._batch, blocks, block_size)
+        self._drafter = draft and Drafter(draft, self._batch)
         self._launched: deque[Callable[[], StepOutput] | Exception] = deque()
         self._last_drawn: Tensor | None = None  # the table that pending tokens refer to
         if model.info.generates:
-            shape = replace(model.cache_shape, layers=layout.layers_per_group)
-            self._cache = model.allocate_cache(shape, blocks, block_size)
-            model.bind(self._cache, layout.cache_layers)
+            self.caches = Caches(models, layout, blocks, block_size, limits.state_slots)
             self._draw = backend.compile_draw(model.logits)
             # Each cached token's final hidden state, in its slot of the first cache group, so
             # that scoring a cached prompt needs only the head.
@@ -74,9 +72,9 @@ class Runner:
     def block_io(self) -> BlockIO:
         """For other threads, which copy blocks while the steps go on."""
         views = [self._hidden.view(torch.uint8).unflatten(0, (-1, self._block_size))]
-        views += self._cache.block_views()
-        views += self._drafter.cache.block_views() if self._drafter else []
-        return block_io(views, [each.view(torch.uint8).flatten(1) for each in self.states.tensors])
+        states = self.caches.states
+        state_views = [states.view(torch.uint8)] if states.numel() else []
+        return block_io(views + self.caches.paged.block_views(), state_views)
 
     @property
     def launch_error(self) -> Exception | None:
@@ -130,7 +128,8 @@ class Runner:
                 self._drafter.remove(row)
         if step.copies:
             self._copy_blocks(step.copies)
-        self.states.copy(step.state_copies)
+        if step.state_copies:
+            self.caches.copy_states(step.state_copies)
 
     def _forward(self, step: Step, output: StepOutput) -> tuple[list[Tensor], list[Tensor]]:
         """The sampler's table, if anything is drawn, and the embeddings."""
@@ -194,9 +193,7 @@ class Runner:
 
     def _copy_blocks(self, copies: list[tuple[int, int]]) -> None:
         sources, targets = zip(*copies, strict=True)
-        self._cache.copy_blocks(sources, targets)
-        if self._drafter:
-            self._drafter.cache.copy_blocks(sources, targets)
+        self.caches.paged.copy_blocks(sources, targets)
         by_block = self._hidden.unflatten(0, (-1, self._block_size))
         for source, target in copies:
             by_block[target] = by_block[source]

@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from headrace.engine.backends.base import CacheShape
 from headrace.engine.backends.reference.backend import ReferenceBackend
+from headrace.engine.cache.specs import PagedKV, RecurrentState
 from headrace.engine.frontend.async_engine import AsyncEngine
 from headrace.engine.frontend.engine import Engine
 from headrace.engine.info import ModelInfo
@@ -65,10 +65,10 @@ class Ledger(Model):
         self.backend = (
             LateBackend() if late else ReferenceBackend(torch.device("cpu"), torch.float32)
         )
-        self.state_shape = (layer_windows.count(RECURRENT), 2)
-        layer_windows = [window for window in layer_windows if window is not RECURRENT]
-        self.cache_shape = CacheShape(len(layer_windows), 1, 1)
-        self.layer_windows = layer_windows
+        self.cache_specs = [
+            RecurrentState(2) if window is RECURRENT else PagedKV(1, 1, window)
+            for window in layer_windows
+        ]
         facts = {"context_length": 512, "eos_token_ids": frozenset([EOS])} | info
         self.info = ModelInfo(
             folder=Path(folder),
@@ -89,8 +89,9 @@ class Ledger(Model):
         self.gate = threading.Event()  # cleared, it holds the next step
         self.gate.set()
 
-    def bind(self, cache, cache_layers=()):
-        self.cache, self.cache_layers = cache, cache_layers
+    def bind(self, caches):
+        self.layers = [each for each in caches if not isinstance(each, torch.Tensor)]
+        self.states = [each.numpy() for each in caches if isinstance(each, torch.Tensor)]
 
     def embed(self, batch):
         return batch.token_ids[:, None].float()
@@ -101,18 +102,19 @@ class Ledger(Model):
         if CRASH_TOKEN in tokens:
             raise RuntimeError("a secret of another request")
         self.computed += len(tokens)
-        layers = zip(self.cache_layers, self.layer_windows, strict=True)
-        states = np.array([self.attend(tokens, batch.host, *layer) for layer in layers])
-        if self.state_shape[0]:
-            states = np.vstack([states, self.recur(tokens, batch.host)])
+        paged = [self.attend(tokens, batch.host, layer) for layer in self.layers]
+        states = np.array(paged + [self.recur(tokens, batch.host, own) for own in self.states])
         mixed = np.where((states < 0).any(axis=0), -1, states.sum(axis=0) % STATES)
         return torch.tensor(np.stack([tokens, mixed], axis=1), dtype=torch.float32)
 
-    def attend(self, tokens, host, cache_layer, layer_window):
-        size, (group, layer) = self.cache.block_size, divmod(cache_layer, self.cache.layers)
-        stored_tokens, stored_positions = self.cache.data[layer].view(2, -1).numpy()
-        stored_tokens[host.slots[group]] = tokens
-        stored_positions[host.slots[group]] = host.positions
+    def attend(self, tokens, host, layer):
+        size, group, layer_window = layer.cache.block_size, layer.group, layer.spec.window
+        # Each [blocks, block_size]: a token in its key's place, and its position in its value's.
+        stored_tokens, stored_positions = (
+            p[..., 0, 0].numpy() for p in layer.cache.pages[layer.index]
+        )
+        stored_tokens[np.divmod(host.slots[group], size)] = tokens
+        stored_positions[np.divmod(host.slots[group], size)] = host.positions
         states = []
         for s, table in enumerate(host.block_tables[group]):
             sinks, window, dropped = host.sinks[s], host.windows[s], host.dropped[s]
@@ -123,18 +125,18 @@ class Ledger(Model):
                 if layer_window:
                     seen = seen[seen > position - layer_window]
                 index = np.where(seen < sinks, seen, seen - dropped)
-                slots = table[index // size] * size + index % size
+                slots = table[index // size], index % size
                 assert (stored_positions[slots] == seen).all()
                 state = int(stored_tokens[slots].astype(int) @ (seen + 1)) % STATES
                 states.append(-1 if NAN_TOKEN in stored_tokens[slots] else state)
         return states
 
-    def recur(self, tokens, host):
+    def recur(self, tokens, host, slots):
         named = [*host.states, *host.saves[host.saves >= 0]]
         assert len(set(named)) == len(named)
-        slots, hashes = self.states.numpy(), []
+        hashes = []
         for slot, first, end in zip(host.states, host.starts, host.starts[1:], strict=False):
-            count, digest = map(int, slots[slot, 0]) if host.positions[first] else (0, 0)
+            count, digest = map(int, slots[slot]) if host.positions[first] else (0, 0)
             assert count == host.positions[first]
             for token, save in zip(tokens[first:end], host.saves[first:end], strict=True):
                 count, digest = count + 1, (31 * digest + int(token)) % 1_000_003

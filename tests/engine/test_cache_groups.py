@@ -3,8 +3,13 @@
 import pickle
 
 import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
+from headrace.engine.backends.reference.cache import DenseCache
 from headrace.engine.cache.layout import CacheLayout
+from headrace.engine.cache.specs import PagedKV
 from headrace.engine.params import SamplingParams
 from tests.engine.ledger import finish, ledger_engine
 
@@ -23,10 +28,34 @@ PARAMS = SamplingParams(max_tokens=60, ignore_eos=True, seed=1, logprobs=1)
     ],
 )
 def test_layers_fall_into_groups_of_one_kind(windows, groups, layers_per_group):
-    layout = CacheLayout.plan(windows)
-    assert (layout.windows, layout.layers_per_group) == (groups, layers_per_group)
-    assert len(set(layout.cache_layers)) == len(windows)
-    assert [groups[layer // layers_per_group] for layer in layout.cache_layers] == windows
+    layout = CacheLayout.plan([PagedKV(1, 1, window) for window in windows], lambda spec: 1)
+    assert (layout.windows, layout.token_bytes) == (groups, layers_per_group)
+    assert len({(layer.group, layer.start) for layer in layout.layers}) == len(windows)
+    assert [groups[layer.group] for layer in layout.layers] == windows
+
+
+@given(st.lists(st.tuples(st.integers(1, 9), st.sampled_from([0, 5, 7])), min_size=1, max_size=40))
+def test_layers_of_any_sizes_never_overlap(layers):
+    specs = [PagedKV(1, size, window) for size, window in layers]
+    layout = CacheLayout.plan(specs, lambda spec: 2 * spec.head_dim)
+    cache = DenseCache(layout, 2, 3, torch.uint8, torch.device("cpu"))
+    for group, window in enumerate(layout.windows):
+        own = [index for index, place in enumerate(layout.layers) if place.group == group]
+        cache.data.zero_()
+        for index in own:
+            assert specs[index].window == window
+            for pages in cache.pages[index]:
+                pages[1] = index + 1
+        expected = [index + 1 for index in own for _ in range(3 * 2 * specs[index].head_dim)]
+        first, second = cache.block_views()[0].flatten(1).tolist()
+        assert second == expected + [0] * 3 * (layout.token_bytes - layout.filled_bytes(group))
+        assert not any(first)
+
+
+def test_gemma4s_two_shapes_of_head_share_blocks_without_padding():
+    specs = ([PagedKV(16, 256, 1024)] * 5 + [PagedKV(4, 512)]) * 10
+    layout = CacheLayout.plan(specs, lambda spec: spec.kv_heads * spec.head_dim)
+    assert (layout.windows, layout.token_bytes) == ((0, *[1024] * 10), 10 * 4 * 512)
 
 
 def windowed(folder, windows, **options):

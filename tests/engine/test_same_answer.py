@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from headrace import Engine, SamplingParams
+from tests.architectures import CASES
 from tests.engine.ledger import FixedCost, engine_in_a_child
 from tests.models.checks import save_model
-from tests.models.test_families import CASES
 from tests.tiny import SMOL, save_llama
 
 PARAMS = SamplingParams(

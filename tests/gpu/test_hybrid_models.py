@@ -7,9 +7,9 @@ from headrace.engine.frontend.engine import Engine
 from headrace.engine.models.loader import load_model
 from headrace.engine.options import EngineOptions
 from headrace.engine.params import SamplingParams
+from tests.architectures import DELTA, SHARED
 from tests.gpu.support import tuned
 from tests.models.checks import assert_agrees, logprobs_of, random_ids, save_model
-from tests.models.test_families import DELTA, SHARED
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 

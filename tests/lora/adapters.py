@@ -1,6 +1,7 @@
 """Random adapters that PEFT itself saves, and PEFT as their oracle."""
 
 import json
+import re
 import warnings
 from pathlib import Path
 
@@ -8,12 +9,18 @@ import peft
 import torch
 import transformers
 
-from tests.models.checks import logprobs_of
+from tests.models.checks import EAGER, logprobs_of
 
 
 def load_base(folder):
     auto = transformers.AutoModelForCausalLM
-    return auto.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    return auto.from_pretrained(folder, dtype=torch.float32, **EAGER)
+
+
+def adaptable_linears(model):
+    """All but the head, routers and routed experts."""
+    linears = (name for name, each in model.named_modules() if type(each) is torch.nn.Linear)
+    return [name for name in linears if not re.search(r"\b(lm_head|router|gate|experts)\b", name)]
 
 
 def save_adapter(base, folder, seed=0, strength=0.5, **config):

@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 
+from tests.architectures import DELTA
 from tests.lora.adapters import edit_adapter, load_base, peft_oracle, save_adapter
 from tests.models.checks import (
     BACKENDS,
@@ -19,8 +20,6 @@ from tests.models.checks import (
     save_model,
     start,
 )
-from tests.models.test_families import DELTA
-from tests.models.test_gemma4 import save_gemma4
 from tests.tiny import SMOL
 
 
@@ -142,12 +141,6 @@ def test_families(tmp_path, model_type, settings, targets):
     save_model(tmp_path / "base", model_type, **settings)
     adapter = save_adapter(tmp_path / "base", tmp_path / "adapter", target_modules=targets)
     assert_like_peft(tmp_path / "base", adapter)
-
-
-@pytest.mark.slow
-def test_gemma4_with_an_embedding_for_each_layer(tmp_path):
-    save_gemma4(tmp_path / "base", "small")
-    assert_like_peft(tmp_path / "base", save_adapter(tmp_path / "base", tmp_path / "adapter"))
 
 
 @pytest.mark.slow

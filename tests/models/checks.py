@@ -1,6 +1,7 @@
 """Holds an engine to an oracle that sees each sequence alone, whole and without a cache."""
 
 import json
+import os
 import random
 from pathlib import Path
 
@@ -14,21 +15,25 @@ from headrace.engine.frontend.engine import Engine
 from headrace.engine.models.loader import load_model
 from headrace.engine.options import EngineOptions
 from headrace.engine.params import SamplingParams
-from tests.gpu.support import INTERPRETED, tuned
 from tests.tiny import SIZES, VOCAB, save_tokenizer, sharpen
 
 BACKENDS = ["reference", "cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 TOLERANCE = 1e-3
 CHUNK = 23
+EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}  # they take any size
 GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 24, "sliding_window": 11, "num_hidden_layers": 3}
 GREEDY = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True, logprobs=0, prompt_logprobs=0)
 
 
-def save_model(folder, model_type, auto=transformers.AutoModelForCausalLM, **settings):
+def save_model(
+    folder, model_type, auto=transformers.AutoModelForCausalLM, touch_up=None, **settings
+):
     """Returns transformers' own float32 model."""
     sizes = {key: value for key, value in (SIZES | settings).items() if value is not ...}
     config = transformers.AutoConfig.for_model(model_type, **sizes)
-    model = sharpen(auto.from_config(config, attn_implementation="eager"))
+    model = sharpen(auto.from_config(config, **EAGER))
+    if touch_up:
+        touch_up(model)
     model.save_pretrained(folder)
     save_tokenizer(folder)
     return model
@@ -46,11 +51,17 @@ def load(folder, **options):
     return load_model(EngineOptions(model=str(folder), **options), backend)
 
 
+def block_named(model, name, kind=object):
+    return next(b for at, b in model.plan.named_blocks() if at == name and isinstance(b, kind))
+
+
 def start(folder, backend="cpu", **options):
     device = "cuda" if backend == "cuda" else "cpu"
     usual = {"dtype": "float32", "kv_cache_tokens": 1024, "max_num_batched_tokens": CHUNK}
     options = usual | options
-    if backend == "cuda" and INTERPRETED:
+    if backend == "cuda" and os.environ.get("TRITON_INTERPRET") == "1":
+        from tests.gpu.support import tuned  # imports Triton
+
         model = load_model(EngineOptions(model=str(folder), **options), tuned(torch.float32))
         return Engine(model, **options)
     return Engine(str(folder), device=device, backend=backend, **options)

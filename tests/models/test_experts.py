@@ -6,8 +6,16 @@ from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from headrace.engine.errors import StartupError
-from tests.models.checks import assert_matches, edit_config, load, logprobs_of, save_model, start
-from tests.models.test_families import CASES, GPT_OSS, MIXTURE
+from tests.architectures import CASES, GPT_OSS, MIXTURE
+from tests.models.checks import (
+    assert_matches,
+    block_named,
+    edit_config,
+    load,
+    logprobs_of,
+    save_model,
+    start,
+)
 
 
 def edit_weights(folder, edit):
@@ -42,7 +50,7 @@ def test_gpt_oss_in_mxfp4(tmp_path, backend):
 
 def test_mxfp4_stays_packed(tmp_path):
     save_in_mxfp4(tmp_path)
-    down = load(tmp_path).layers[0].experts.down[0]
+    down = block_named(load(tmp_path), "layers.0.mlp").experts.down[0]
     assert down.weight.nbytes == down.inputs * down.outputs * 17 // 32
 
 

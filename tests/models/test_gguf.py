@@ -9,12 +9,15 @@ from gguf import GGMLQuantizationType as Type
 from headrace.engine.backends import mxfp4
 from headrace.engine.backends.quantized import IntegerWeight, dequantize, parts_of
 from headrace.engine.checkpoints.gguf import blocks
+from headrace.engine.models.blocks.experts import Experts
+from tests.architectures import CASES, GRANITE, LINEAR, LONGROPE, MIXTURE, QWEN_MIXTURE, save_case
 from tests.engine.ledger import FixedCost
 from tests.models.checks import (
     GEMMA,
     GREEDY,
     assert_agrees,
     assert_matches,
+    block_named,
     load,
     logprobs_of,
     prompts,
@@ -22,8 +25,6 @@ from tests.models.checks import (
     start,
 )
 from tests.models.gguf_files import blocks_like, convert, llama3_divisors
-from tests.models.test_families import CASES, GRANITE, LINEAR, LONGROPE, MIXTURE, QWEN_MIXTURE
-from tests.models.test_gemma4 import save_gemma4
 from tests.tiny import VOCAB
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256}
@@ -113,13 +114,13 @@ def test_gemma4(tmp_path, variant):
     sizes = {"hidden_size_per_layer_input": 32}
     if variant == "experts":
         own, sizes = {".attention.head_count_kv": [2, 1]}, {"moe_intermediate_size": 32}
-    model = save_gemma4(tmp_path, variant, **EVEN | sizes)
+    model = save_case(tmp_path, f"gemma4-{variant}", **EVEN | sizes)
     file = convert(model, "gemma4", lambda name: Type.Q5_1, GEMMA4 | own)
     file.tensors["rope_freqs.weight"] = np.float32([1] * 4 + [1e30] * 12)
     path = file.write(tmp_path / "model.gguf")
     assert_right(path, model)
     if variant == "experts":
-        experts = load(path).additions[0].mixture.experts
+        experts = block_named(load(path), "layers.0", Experts).experts
         assert isinstance(experts.down[0].weight, IntegerWeight)
 
 
@@ -150,7 +151,8 @@ def test_q4_k_m(k_quants, backend):
 
 def test_q4_k_m_stays_packed(k_quants):
     model = load(k_quants[0])
-    linears = (model.embedding, model.layers[0].qkv, model.layers[0].down)
+    attention, mlp = (block_named(model, f"layers.0.{name}") for name in ("self_attn", "mlp"))
+    linears = (model.plan.embedding.table, attention.qkv, mlp.down)
     assert [[part.bits for part in parts_of(each.weight)] for each in linears] == [[6], [4, 6], [6]]
 
 

@@ -4,10 +4,10 @@ import pytest
 
 from headrace import Engine, SamplingParams
 from headrace.engine.models.fallback.own_cache import OwnCacheDecoder
+from tests.architectures import DELTA
 from tests.engine.ledger import FixedCost
 from tests.engine.test_same_answer import answer, prompts
 from tests.models.checks import load, refusal, save_model
-from tests.models.test_families import DELTA
 
 USUAL = {"device": "cpu", "kv_cache_tokens": 4096}
 REPETITIVE = SamplingParams(

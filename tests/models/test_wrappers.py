@@ -6,9 +6,9 @@ import pytest
 import transformers
 
 from headrace.engine.models.decoder import Decoder
+from tests.architectures import DELTA, QWEN_MIXTURE, SHARED
 from tests.models.checks import assert_matches, edit_config, load, logprobs_of, start
 from tests.models.test_experts import edit_weights
-from tests.models.test_families import DELTA, QWEN_MIXTURE, SHARED
 from tests.tiny import SIZES, save_tokenizer, sharpen
 
 PIXTRAL = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1, "head_dim": 16}

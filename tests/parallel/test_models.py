@@ -7,6 +7,7 @@ import torch
 
 from headrace import Engine, SamplingParams
 from tests.app.live import wait_until
+from tests.architectures import CASES, DELTA, save_case, save_uneven
 from tests.engine.ledger import FixedCost
 from tests.engine.test_same_answer import PARAMS, answer
 from tests.engine.test_same_answer import prompts as crowd_of
@@ -22,8 +23,6 @@ from tests.models.checks import (
 from tests.models.ouro import Ouro, save_ouro
 from tests.models.pictures import file_of, noise, save_idefics
 from tests.models.test_experts import save_in_mxfp4
-from tests.models.test_families import CASES, DELTA
-from tests.models.test_gemma4 import save_gemma4
 from tests.models.test_vision import TEXT, WHOLE, prompt_of, stock
 from tests.tiers.moving import assert_blocks_can_move
 from tests.tiny import save_llama
@@ -40,35 +39,25 @@ def assert_ranks_match(folder, oracle, size, backend="cpu", **options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("case", "size", "backend"),
-    [
-        ("llama", 2, "reference"),
-        ("llama", 4, "cpu"),
-        ("llama3-rope-tied", 4, "reference"),
-        ("llama-biases-odd-sizes", 3, "cpu"),
-        ("qwen2-late-window", 2, "cpu"),
-        ("gemma3", 2, "cpu"),
-        ("phi3-window", 4, "cpu"),
-        ("mixtral-window", 2, "reference"),
-        ("qwen3-moe-one-dense-layer", 4, "cpu"),
-        ("granite-moe", 2, "cpu"),
-        ("gpt-oss", 2, "cpu"),
-        ("qwen3.5", 2, "cpu"),
-        ("qwen3.5-moe", 2, "reference"),
-        ("qwen3-next-one-dense-layer", 2, "cpu"),
-    ],
-)
-def test_families(followers, tmp_path, case, size, backend):
-    model_type, settings = CASES[case]
-    oracle = logprobs_of(save_model(tmp_path, model_type, **settings))
-    assert_ranks_match(tmp_path, oracle, size, backend)
+@pytest.mark.parametrize("case", CASES)
+def test_every_architecture(followers, tmp_path, case):
+    model = save_uneven(tmp_path, case)
+    assert_ranks_match(tmp_path, logprobs_of(model), 3 if "odd" in case else 2)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("variant", "size"), [("small", 4), ("experts", 2)])
-def test_gemma4(followers, tmp_path, variant, size):
-    assert_ranks_match(tmp_path, logprobs_of(save_gemma4(tmp_path, variant)), size)
+@pytest.mark.parametrize(
+    ("case", "size", "backend"),
+    [
+        ("llama3-rope-tied", 4, "reference"),
+        ("phi3-window", 4, "cpu"),
+        ("gemma4-small", 4, "cpu"),
+        ("qwen3-moe-one-dense-layer", 4, "cpu"),
+        ("qwen3.5-moe", 2, "reference"),
+    ],
+)
+def test_more_ranks_and_the_reference_backend(followers, tmp_path, case, size, backend):
+    assert_ranks_match(tmp_path, logprobs_of(save_case(tmp_path, case)), size, backend)
 
 
 @pytest.mark.slow
@@ -146,7 +135,9 @@ def test_images(followers, tmp_path):
 
 def weight_bytes(model):
     """Of every tensor that the model reaches, by its storage, so that a view counts in full."""
-    storages, waiting = {}, [model.embedding, model.head, *model.layers]
+    storages, waiting = {}, [model.plan.head.linear]
+    for _, block in model.plan.named_blocks():
+        waiting += vars(block).values()
     while waiting:
         if isinstance(item := waiting.pop(), torch.Tensor):
             storages[item.untyped_storage().data_ptr()] = item.untyped_storage().nbytes()
@@ -168,4 +159,4 @@ def test_a_rank_holds_its_share(followers, tmp_path, size):
         wait_until(lambda: len(followers) == size - 1)
         for runner in (engine.core.runner, *followers):
             assert weight_bytes(runner.model) / whole == pytest.approx(1 / size, abs=0.01)
-            assert runner.model.cache_shape.kv_heads == 4 // size
+            assert runner.model.cache_specs[0].kv_heads == 4 // size

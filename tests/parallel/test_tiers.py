@@ -4,9 +4,9 @@ import pytest
 
 from headrace import SamplingParams
 from headrace.engine.inputs import Caller, Prompt
+from tests.architectures import CASES
 from tests.engine.ledger import FixedCost
 from tests.models.checks import random_ids, save_model, start
-from tests.models.test_families import CASES
 from tests.tiers.support import PARAMS, SECRET, answer, ask
 
 pytestmark = pytest.mark.slow

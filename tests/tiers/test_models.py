@@ -3,6 +3,7 @@
 import re
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 
 import httpx
 import pytest
@@ -10,21 +11,18 @@ from gguf import GGMLQuantizationType as Type
 
 from headrace.engine.inputs import Caller, Prompt
 from tests.app.live import wait_until
+from tests.architectures import CASES, save_uneven
 from tests.batches.processes import headrace
 from tests.lora.adapters import save_adapter
-from tests.models.checks import GEMMA, GREEDY, random_ids, refusal, save_model, start
+from tests.models.checks import GREEDY, random_ids, refusal, save_model, start
 from tests.models.gguf_files import convert
 from tests.models.ouro import save_ouro
 from tests.models.pictures import file_of, noise, save_idefics
 from tests.models.quantization.writers import awq, save_quantized
-from tests.models.test_families import DELTA
-from tests.models.test_gemma4 import save_gemma4
 from tests.models.test_vision import prompt_of
 from tests.tiers.support import SECRET, answer, ask, block_files
 
 pytestmark = pytest.mark.slow
-
-KINDS = ["sliding_attention", "full_attention", "sliding_attention"]
 
 
 def save_served_adapter(folder):
@@ -33,9 +31,7 @@ def save_served_adapter(folder):
 
 
 MODELS = {
-    "windows": lambda folder: save_model(folder, "gemma3_text", layer_types=KINDS, **GEMMA),
-    "two shapes of head": lambda folder: save_gemma4(folder, "small"),
-    "recurrent": lambda folder: save_model(folder, "qwen3_5_text", **DELTA),
+    **{name: partial(save_uneven, name=name) for name in CASES},
     "looped": save_ouro,
     "images": save_idefics,
     "awq": lambda folder: save_quantized(folder, awq()),

@@ -11,9 +11,10 @@ from dataclasses import replace
 
 import pytest
 
+from tests.architectures import CASES
 from tests.traces import patches
 from tests.traces.generator import ROOMY_CACHE, TraceGenerator, draw_setup
-from tests.traces.models import architectures, save_with_adapters
+from tests.traces.models import save_with_adapters
 from tests.traces.player import Player
 from tests.traces.server import plain_server, stressed_server
 
@@ -81,7 +82,7 @@ async def test_a_few_traces(bench, seed, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("bench", "seed"),
-    [(name, seed) for name in architectures() for seed in seeds_of(name)],
+    [(name, seed) for name in CASES for seed in seeds_of(name)],
     indirect=["bench"],
 )
 async def test_every_architecture(bench, seed, tmp_path):

@@ -61,7 +61,10 @@ class Metadata:
 
     def windows(self, layers: int, period: int) -> dict[str, Any]:
         """As config.json has them. The pattern is a flag for each layer, or the others' period."""
-        key, window = "attention.sliding_window_pattern", self.size("attention.sliding_window", 0, least=0)
+        key, window = (
+            "attention.sliding_window_pattern",
+            self.size("attention.sliding_window", 0, least=0),
+        )
         if isinstance(self.get(key, period), list):
             slides = self.by_layer(key, layers)
         else:
@@ -77,5 +80,3 @@ class Metadata:
 def shortest(value: Any) -> Any:
     """A float32's shortest decimal is what the converter read: 1e-05, not 9.999999747e-06."""
     return float(str(np.float32(value))) if isinstance(value, float) else value
-
-

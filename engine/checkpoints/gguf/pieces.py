@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Type
-from numpy.typing import NDArray
 from torch import Tensor
 
 from headrace.engine.backends.quantized import IntegerWeight, Weight
@@ -46,7 +45,9 @@ class Piece:
     def experts(self) -> list["Piece"]:
         """From [experts, N, K], or from biases [experts, N]."""
         if len(self.shape) == 2:
-            return [replace(each, shape=self.shape[1:]) for each in self.split(*[1] * self.shape[0])]
+            return [
+                replace(each, shape=self.shape[1:]) for each in self.split(*[1] * self.shape[0])
+            ]
         count, outputs, inputs = self.shape
         matrix = replace(self, shape=(count * outputs, inputs), is_expert=True)
         return matrix.split(*[outputs] * count)

@@ -68,7 +68,9 @@ class TensorMap:
                 pieces[tensor.name.format(number)] = self._restored(piece, source)
         for name in sorted(self._left):
             block = _THEIRS.match(name)
-            if not block or not (int(block[1]) in skipped_layers or block[2] in self._translation.unused):
+            if not block or not (
+                int(block[1]) in skipped_layers or block[2] in self._translation.unused
+            ):
                 raise self._header.error(f"has the tensor {name!r}, which its model has no use for")
         return pieces
 

@@ -115,7 +115,7 @@ class _Starting:
     def load(self, options: EngineOptions, local: Backend) -> Model:
         size = options.tensor_parallel_size
         devices = _devices(local.device, size)
-        checkpoint = vet_model(options, local)
+        checkpoint, _ = vet_model(options, local)
         ranks = self.ranks = RankProcesses(size - 1, options.step_timeout)
         for rank, connection in enumerate(ranks.connections, 1):
             connection.send((rank, replace(options, device=devices[rank])))

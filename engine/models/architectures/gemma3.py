@@ -1,6 +1,11 @@
 """Gemma 3: a norm on both sides of each branch, and windows in most layers."""
 
-from headrace.engine.checkpoints.gguf.translation import GgufConfig, GgufTranslation, Metadata, TensorNames
+from headrace.engine.checkpoints.gguf.translation import (
+    GgufConfig,
+    GgufTranslation,
+    Metadata,
+    TensorNames,
+)
 from headrace.engine.models.architecture import Architecture, Wrapper
 from headrace.engine.models.blocks.attention import SelfAttention
 from headrace.engine.models.blocks.base import Block
@@ -25,8 +30,16 @@ def _build(config: ModelConfig) -> DecoderPlan:
             config, window=window(config, index), scale=scale, head_norms=("q_norm", "k_norm")
         )
         return [
-            Residual(RMSNorm(config, "input_layernorm"), attention, RMSNorm(config, "post_attention_layernorm")),
-            Residual(RMSNorm(config, "pre_feedforward_layernorm"), MLP(config), RMSNorm(config, "post_feedforward_layernorm")),
+            Residual(
+                RMSNorm(config, "input_layernorm"),
+                attention,
+                RMSNorm(config, "post_attention_layernorm"),
+            ),
+            Residual(
+                RMSNorm(config, "pre_feedforward_layernorm"),
+                MLP(config),
+                RMSNorm(config, "post_feedforward_layernorm"),
+            ),
         ]
 
     embedding = Embedding(config, scale=config.hidden_size**0.5)

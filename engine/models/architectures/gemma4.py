@@ -4,7 +4,12 @@ import torch
 from torch import Tensor
 
 from headrace.engine.backends.layers import Norm
-from headrace.engine.checkpoints.gguf.translation import GgufConfig, GgufTranslation, Metadata, TensorNames
+from headrace.engine.checkpoints.gguf.translation import (
+    GgufConfig,
+    GgufTranslation,
+    Metadata,
+    TensorNames,
+)
 from headrace.engine.models.architecture import Architecture, Wrapper
 from headrace.engine.models.architectures import gemma3
 from headrace.engine.models.blocks.attention import SelfAttention
@@ -30,7 +35,12 @@ class Gemma4Attention(SelfAttention):
     def __init__(self, config: ModelConfig, layer: int, owner: SelfAttention | None) -> None:
         window, (kv_heads, size) = _window(config, layer), _head_shape(config, layer)
         super().__init__(
-            config, window=window, scale=1.0, kv_heads=kv_heads, head_dim=size, head_norms=("q_norm", "k_norm")
+            config,
+            window=window,
+            scale=1.0,
+            kv_heads=kv_heads,
+            head_dim=size,
+            head_norms=("q_norm", "k_norm"),
         )
         self._owner = owner
         if owner:
@@ -216,7 +226,11 @@ DEFAULTS = {
     "sliding_window": 512,
     "rope_parameters": {
         "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
-        "full_attention": {"rope_type": "proportional", "rope_theta": 1e6, "partial_rotary_factor": 0.25},
+        "full_attention": {
+            "rope_type": "proportional",
+            "rope_theta": 1e6,
+            "partial_rotary_factor": 0.25,
+        },
     },
 }
 _GGUF = GgufTranslation(

@@ -64,7 +64,9 @@ ARCHITECTURES = [
             for name in ("llama", "mistral3")
         ],
     ),
-    Architecture("mistral", "MistralForCausalLM", _build_mistral, _MISTRAL | {"sliding_window": 4096}),
+    Architecture(
+        "mistral", "MistralForCausalLM", _build_mistral, _MISTRAL | {"sliding_window": 4096}
+    ),
     Architecture(
         "mixtral",
         "MixtralForCausalLM",

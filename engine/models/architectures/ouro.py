@@ -21,7 +21,9 @@ def _build(config: ModelConfig) -> DecoderPlan:
         attention = SelfAttention(config, window=window if config.get("use_sliding_window") else 0)
         return [
             Residual(norm("input_layernorm"), attention, norm("input_layernorm_2")),
-            Residual(norm("post_attention_layernorm"), MLP(config), norm("post_attention_layernorm_2")),
+            Residual(
+                norm("post_attention_layernorm"), MLP(config), norm("post_attention_layernorm_2")
+            ),
         ]
 
     return DecoderPlan(config, [layer(index) for index in range(config.layers)])

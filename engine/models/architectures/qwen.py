@@ -5,7 +5,12 @@ from functools import partial
 
 from torch import Tensor
 
-from headrace.engine.checkpoints.gguf.translation import GgufConfig, GgufTranslation, Metadata, TensorNames
+from headrace.engine.checkpoints.gguf.translation import (
+    GgufConfig,
+    GgufTranslation,
+    Metadata,
+    TensorNames,
+)
 from headrace.engine.models.architecture import Architecture, Wrapper
 from headrace.engine.models.blocks.attention import SelfAttention
 from headrace.engine.models.blocks.base import Block, ForwardContext
@@ -158,7 +163,10 @@ ARCHITECTURES = [
             "num_local_experts": 128,
             "num_experts_per_tok": 8,
         },
-        [GgufTranslation(name, GGUF_NAMES, read_gguf_experts) for name in ("qwen3moe", "qwen3vlmoe")],
+        [
+            GgufTranslation(name, GGUF_NAMES, read_gguf_experts)
+            for name in ("qwen3moe", "qwen3vlmoe")
+        ],
     ),
     Architecture("qwen2_vl_text", "Qwen2VLForConditionalGeneration", _build, _QWEN2_VL),
     Architecture("qwen2_5_vl_text", "Qwen2_5_VLForConditionalGeneration", _build, _QWEN2_VL),

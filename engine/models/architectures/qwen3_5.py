@@ -7,7 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headrace.engine.checkpoints.gguf.translation import GgufConfig, GgufTranslation, Metadata, Source, TensorNames
+from headrace.engine.checkpoints.gguf.translation import (
+    GgufConfig,
+    GgufTranslation,
+    Metadata,
+    Source,
+    TensorNames,
+)
 from headrace.engine.models.architecture import Architecture, Wrapper
 from headrace.engine.models.architectures import qwen
 from headrace.engine.models.blocks.attention import SelfAttention
@@ -47,7 +53,9 @@ def _build(config: ModelConfig, mlp: Callable[[ModelConfig, int], Block]) -> Dec
         recurs = (layer + 1) % config.get("full_attention_interval", 4)
         if config.layer_type(layer, "linear_attention" if recurs else "") != "linear_attention":
             return GatedAttention(config)
-        return GatedDeltaNet(config, joined_qkvz=config["joined_qkvz"], joined_ba=config["joined_ba"])
+        return GatedDeltaNet(
+            config, joined_qkvz=config["joined_qkvz"], joined_ba=config["joined_ba"]
+        )
 
     layers = [pre_norm_layer(config, mixer(i), mlp(config, i)) for i in range(config.layers)]
     return DecoderPlan(config, layers)

@@ -32,7 +32,9 @@ class ExpertReader:
         up = weights.parameters[UP]
         assert isinstance(up, Matrix)
         self._count, self._width, self._hidden = up.experts, up.outputs, up.inputs
-        stacked = (pair for pair in _STACKED if pair[0] in weights or f"{pair[0]}_blocks" in weights)
+        stacked = (
+            pair for pair in _STACKED if pair[0] in weights or f"{pair[0]}_blocks" in weights
+        )
         self._stacked_names = next(stacked, None)
         self._stacks = self._open_stacks(*self._stacked_names) if self._stacked_names else None
 
@@ -47,7 +49,9 @@ class ExpertReader:
     def _separate(self, number: int) -> tuple[dict[str, Weight], dict[str, Tensor]]:
         weights, matrices, biases = self._weights, {}, {}
         for name in (*self._inputs, DOWN):
-            module = (_SEPARATE[name] if f"{_SEPARATE[name].format(0)}.weight" in weights else name).format(number)
+            module = (
+                _SEPARATE[name] if f"{_SEPARATE[name].format(0)}.weight" in weights else name
+            ).format(number)
             shape = (self._hidden, self._width) if name == DOWN else (self._width, self._hidden)
             stored = weights.stored_name(module)
             matrices[name] = weights.checkpoint.matrix(f"{stored}.weight", *shape)

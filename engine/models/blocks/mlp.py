@@ -34,7 +34,9 @@ class MLP(Block):
         own = config.shard.neurons(width)
         parts = 2 if self._is_gated and len(inputs) == 1 else 1
         first = Matrix(parts * width, hidden, side_by_side(*[(width, own)] * parts))
-        self.parameters = dict.fromkeys(inputs, first) | {output: Matrix(hidden, width, columns=own)}
+        self.parameters = dict.fromkeys(inputs, first) | {
+            output: Matrix(hidden, width, columns=own)
+        }
 
     def load(self, weights: Weights) -> None:
         if self._is_gated:

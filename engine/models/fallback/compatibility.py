@@ -56,8 +56,6 @@ def describe_call(
 def check_layers(layers: list[Attention], config: Any, context: int) -> None:
     if not layers:
         raise IncompatibleError("it has no attention layers")
-    if len({(layer.kv_heads, layer.head_dim) for layer in layers}) > 1:
-        raise IncompatibleError("its layers differ in the shape of their keys")
     types = getattr(config, "layer_types", None)
     sliding = types.count("sliding_attention") if types else len(layers)
     window = getattr(config, "sliding_window", None) or context

@@ -8,14 +8,15 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from headrace.engine.backends.base import Backend, CacheShape
+from headrace.engine.backends.base import Backend
 from headrace.engine.backends.batch import simple_batch
-from headrace.engine.backends.kv_cache import KVCache
+from headrace.engine.backends.kv_cache import CacheLayer
 from headrace.engine.backends.layers import Attention
 from headrace.engine.backends.operations import StagedBatch
+from headrace.engine.cache.specs import PagedKV
 from headrace.engine.checkpoints.checkpoint import Checkpoint
 from headrace.engine.info import ModelInfo
-from headrace.engine.models.base import Model
+from headrace.engine.models.base import LayerCache, Model
 from headrace.engine.models.fallback import compatibility
 from headrace.engine.models.fallback.compatibility import IncompatibleError
 from headrace.engine.models.fallback.packing import load_pretrained, pack_layers, pack_tables
@@ -42,22 +43,23 @@ class CompatibleDecoder(Model):
         self.backend = backend
         self._load(kind, config, checkpoint)
 
-    def bind(self, cache: KVCache, cache_layers: Sequence[int] = ()) -> None:
-        self._cache = cache
-        self._cache_layers = cache_layers or range(len(self._layers))
+    def bind(self, caches: Sequence[LayerCache]) -> None:
+        self._caches = [cache for cache in caches if isinstance(cache, CacheLayer)]
 
     def embed(self, batch: StagedBatch) -> Tensor:
         """Nothing: the modules embed the ids themselves, and some need them later on."""
         return torch.empty((len(batch.token_ids), 0), device=self.backend.device)
 
     def forward(self, embeddings: Tensor, batch: StagedBatch) -> Tensor:
-        layers = zip(self._cache_layers, self._layers, strict=True)
+        layers = zip(self._caches, self._layers, strict=True)
 
         def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, _: Any) -> Tensor:
-            cache_layer, attention = next(layers)
-            qkv = torch.cat([part[0].transpose(0, 1) for part in (query, key, value)], dim=1)
-            qkv = qkv.flatten(1).contiguous()
-            result = self.backend.attend(qkv, attention, self._cache, cache_layer, batch)
+            cache, attention = next(layers)
+            q, k, v = (
+                part[0].transpose(0, 1).flatten(1).contiguous() for part in (query, key, value)
+            )
+            self.backend.store(k, v, attention, cache, batch)
+            result = self.backend.attend(q, attention, cache, batch)
             return result.float().view(1, -1, attention.heads, attention.head_dim)
 
         positions = self.backend.upload(batch.host.positions)
@@ -95,9 +97,8 @@ class CompatibleDecoder(Model):
         model.set_attn_implementation(_IMPLEMENTATION)
         self._layers = self._survey(ids[0])
         compatibility.check_layers(self._layers, text, context)
-        first = self._layers[0]
-        self.cache_shape = CacheShape(len(self._layers), first.kv_heads, first.head_dim)
-        self.layer_windows = [layer.window for layer in self._layers]
+        self._specs = [PagedKV(each.kv_heads, each.head_dim, each.window) for each in self._layers]
+        self.cache_specs = self._specs
         expected = stock.last_hidden_state.transpose(0, 1).flatten(0, 1)
         compatibility.check_agreement(self._decode_side_by_side(ids.tolist()), expected)
 
@@ -133,7 +134,9 @@ class CompatibleDecoder(Model):
     def _decode_side_by_side(self, prompts: list[list[int]]) -> Tensor:
         """A token of each prompt a step, so that all that is remembered must be in the cache."""
         block_size = math.lcm(16, self.backend.block_multiple)
-        self.bind(self.backend.allocate_cache(self.cache_shape, len(prompts), block_size))
+        layout = self.backend.plan_cache(self._specs, context=0)  # one group, as the batch has
+        cache = self.allocate_cache(layout, len(prompts), block_size)
+        self.bind([cache.layer(index) for index in range(len(self._specs))])
         states = []
         for position, tokens in enumerate(zip(*prompts, strict=True)):
             spans = [([token], position, [block]) for block, token in enumerate(tokens)]

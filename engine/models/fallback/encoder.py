@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 from transformers import MODEL_MAPPING
 
-from headrace.engine.backends.base import Backend, CacheShape
-from headrace.engine.backends.kv_cache import KVCache
+from headrace.engine.backends.base import Backend
 from headrace.engine.backends.operations import StagedBatch
 from headrace.engine.checkpoints.checkpoint import Checkpoint
 from headrace.engine.info import ModelInfo
-from headrace.engine.models.base import Model
+from headrace.engine.models.base import LayerCache, Model
 from headrace.engine.models.fallback.packing import load_pretrained, pack_layers, pack_tables
 from headrace.engine.models.fallback.pooling import Pooling
 
@@ -31,7 +30,6 @@ class Encoder(Model):
         max_model_len: int | None,
     ) -> None:
         self.backend = backend
-        self.cache_shape = CacheShape(0, 0, 0)
         self._pooling = pooling
         text = config.get_text_config()
         self._width = text.hidden_size
@@ -62,7 +60,7 @@ class Encoder(Model):
             path="transformers' modules, on whole prompts; no bit-for-bit answers",
         )
 
-    def bind(self, cache: KVCache, cache_layers: Sequence[int] = ()) -> None:
+    def bind(self, caches: Sequence[LayerCache]) -> None:
         """It keeps nothing from one step to the next."""
 
     def embed(self, batch: StagedBatch) -> Tensor:

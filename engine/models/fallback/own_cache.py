@@ -9,13 +9,15 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from headrace.engine.backends.base import Backend, CacheShape
+from headrace.engine.backends.base import Backend
 from headrace.engine.backends.batch import Ints
-from headrace.engine.backends.kv_cache import KVCache
+from headrace.engine.backends.kv_cache import CacheLayer, KVCache
 from headrace.engine.backends.operations import StagedBatch
+from headrace.engine.cache.layout import CacheLayout
+from headrace.engine.cache.specs import Unpaged
 from headrace.engine.checkpoints.checkpoint import Checkpoint
 from headrace.engine.info import ModelInfo, OwnCacheInfo
-from headrace.engine.models.base import Model
+from headrace.engine.models.base import LayerCache, Model
 from headrace.engine.models.fallback.cache_strategy import (
     TRIAL_TOKENS,
     choose_feeder,
@@ -64,7 +66,8 @@ class OwnCacheDecoder(Model):
                 self._model, prompts, getattr(text, "num_attention_heads", 0)
             )
             hidden, _ = self._model.body(prompts[0])
-            self.cache_shape, self._least_tokens = self._measure_cache(prompts.flatten())
+            spec, self._least_tokens = self._measure_cache(prompts.flatten())
+        self.cache_specs = [spec]
         self._rope_switch = _rope_switch(text)
 
         lacks = "no batching, prefix cache, speculation, windowed sessions or bit-for-bit answers"
@@ -90,12 +93,12 @@ class OwnCacheDecoder(Model):
             path=f"its own modules and cache, because {reason}; {lacks}",
         )
 
-    def allocate_cache(self, shape: CacheShape, blocks: int, block_size: int) -> KVCache:
-        return StateCache(blocks, block_size, self._least_tokens)
+    def allocate_cache(self, layout: CacheLayout, blocks: int, block_size: int) -> KVCache:
+        return StateCache(layout, blocks, block_size, self._least_tokens)
 
-    def bind(self, cache: KVCache, cache_layers: Sequence[int] = ()) -> None:
-        assert isinstance(cache, StateCache)
-        self._states = cache
+    def bind(self, caches: Sequence[LayerCache]) -> None:
+        assert isinstance(caches[0], CacheLayer) and isinstance(caches[0].cache, StateCache)
+        self._states = caches[0].cache
 
     def embed(self, batch: StagedBatch) -> Tensor:
         """Nothing: the modules embed the ids themselves."""
@@ -128,17 +131,15 @@ class OwnCacheDecoder(Model):
             self._states.put(table, end, cache)
         return hidden[start - first :]
 
-    def _measure_cache(self, token_ids: Tensor) -> tuple[CacheShape, int]:
-        """A shape for a token, and the least tokens, that together cover the model's own cache."""
+    def _measure_cache(self, token_ids: Tensor) -> tuple[Unpaged, int]:
+        """A token's bytes, and the least tokens, that together cover the model's own cache."""
         half = len(token_ids) // 2
         short, long = (size_of(self._feeder.feed(token_ids[:n], 0, None)[1]) for n in (half, None))
         growth = max(0, long - short) / half
         fixed = max(0, short - growth * half)
         # A small fixed part is paid for by fewer tokens, each of which costs a 16th more.
         least = min(_TOKENS_PER_STATE, int(16 * fixed / max(growth, 1)) + 1)
-        per_token = growth + fixed / least
-        per_dimension = self.backend.token_bytes(CacheShape(1, 1, 1024)) / 1024
-        return CacheShape(1, 1, int(per_token / per_dimension) + 1), least
+        return Unpaged(int(growth + fixed / least) + 1), least
 
 
 def _load(

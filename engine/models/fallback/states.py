@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from headrace.engine.backends.batch import Ints
 from headrace.engine.backends.kv_cache import KVCache
+from headrace.engine.cache.layout import CacheLayout
 
 
 @dataclass
@@ -25,11 +26,11 @@ class StateCache(KVCache):
     its state, and all states together never take more bytes than the blocks stand for.
     """
 
-    layers = 1
-
-    def __init__(self, blocks: int, block_size: int, least_tokens: int) -> None:
+    def __init__(
+        self, layout: CacheLayout, blocks: int, block_size: int, least_tokens: int
+    ) -> None:
         """Every sequence has blocks for `least_tokens`, however short it is."""
-        self.block_size = block_size
+        super().__init__(layout, block_size)
         self._least_tokens = least_tokens
         self._token_ids = np.zeros((blocks, block_size), np.int32)
         self._owners = np.full(blocks, -1)  # the first block of the sequence that each was last in
@@ -43,7 +44,9 @@ class StateCache(KVCache):
                 self._owners[target] = target
                 self._states[target] = copy.deepcopy(self._states[source])
 
-    def copy_layers(self, slots: Sequence[int], sources: range, targets: range) -> None:
+    def copy_layers(
+        self, slots: Sequence[int], sources: Sequence[int], targets: Sequence[int]
+    ) -> None:
         raise NotImplementedError("a model's own cache has no layers to copy")
 
     def token_ids(self, table: Ints, length: int) -> Ints:

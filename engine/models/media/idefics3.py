@@ -1,27 +1,56 @@
 """Idefics3 (SmolVLM): transformers' vision tower in front of the one decoder."""
 
 from collections.abc import Generator
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.models.idefics3 import modeling_idefics3
 
+from headrace.engine.backends.base import Backend
 from headrace.engine.backends.batch import Floats
+from headrace.engine.checkpoints.checkpoint import Checkpoint
 from headrace.engine.errors import StartupError
 from headrace.engine.info import VisionInfo
 from headrace.engine.models.decoder import Decoder
 from headrace.engine.models.fallback.packing import pack_layers
 from headrace.engine.models.media.processor import load_processor
-from headrace.engine.models.weights import DecoderWeights
+from headrace.engine.models.plan import DecoderPlan
+from headrace.engine.options import EngineOptions
 
 
-@dataclass(eq=False, kw_only=True)
 class VisionDecoder(Decoder):
-    tower: Any
-    connector: Any
+    def __init__(
+        self, plan: DecoderPlan, checkpoint: Checkpoint, backend: Backend, options: EngineOptions
+    ) -> None:
+        config = checkpoint.pretrained_config(attn_implementation="sdpa")
+        with torch.device("meta"):
+            tower = modeling_idefics3.Idefics3VisionTransformer(config.vision_config)
+            connector = modeling_idefics3.Idefics3Connector(config)
+        sizes = config.vision_config
+        patches = (sizes.image_size // sizes.patch_size) ** 2
+        tokens = patches // config.scale_factor**2
+        multiplies = patches * _fill(tower, "model.vision_model", checkpoint, backend)
+        multiplies += tokens * _fill(connector, "model.connector", checkpoint, backend)
+        multiplies += 2 * sizes.num_hidden_layers * patches**2 * sizes.hidden_size
+        vision = VisionInfo(
+            image_token_id=config.image_token_id,
+            tokens_per_tile=tokens,
+            tile_shape=(sizes.num_channels, sizes.image_size, sizes.image_size),
+            tile_flops=2 * multiplies,
+            slices_per_tile=sizes.num_hidden_layers,
+        )
+        processor = load_processor(checkpoint.folder)
+        edge = processor.image_processor.max_image_size["longest_edge"]
+        stated = (processor.image_token_id, processor.image_seq_len, edge)
+        if stated != (vision.image_token_id, tokens, sizes.image_size):
+            raise StartupError(
+                "the processor and config.json disagree on the image token or tile size"
+            )
+        super().__init__(plan, checkpoint, backend, options)
+        self.tower, self.connector = tower, connector
+        self.info = replace(self.info, vision=vision)
 
     def encode_tile(self, pixels: Floats) -> Generator[None, None, Tensor]:
         """A layer of the tower is a slice. Tiles are never padded, so no patch is masked."""
@@ -37,39 +66,11 @@ class VisionDecoder(Decoder):
         return embeddings
 
 
-def load_vision(weights: DecoderWeights) -> VisionDecoder:
-    checkpoint = weights.checkpoint
-    config = checkpoint.pretrained_config(attn_implementation="sdpa")
-    with torch.device("meta"):
-        tower = modeling_idefics3.Idefics3VisionTransformer(config.vision_config)
-        connector = modeling_idefics3.Idefics3Connector(config)
-    sizes = config.vision_config
-    patches = (sizes.image_size // sizes.patch_size) ** 2
-    tokens = patches // config.scale_factor**2
-    multiplies = patches * _fill(tower, "model.vision_model", weights)
-    multiplies += tokens * _fill(connector, "model.connector", weights)
-    multiplies += 2 * sizes.num_hidden_layers * patches**2 * sizes.hidden_size
-    vision = VisionInfo(
-        image_token_id=config.image_token_id,
-        tokens_per_tile=tokens,
-        tile_shape=(sizes.num_channels, sizes.image_size, sizes.image_size),
-        tile_flops=2 * multiplies,
-        slices_per_tile=sizes.num_hidden_layers,
-    )
-    processor = load_processor(checkpoint.folder)
-    edge = processor.image_processor.max_image_size["longest_edge"]
-    stated = (processor.image_token_id, processor.image_seq_len, edge)
-    if stated != (vision.image_token_id, tokens, sizes.image_size):
-        raise StartupError("the processor and config.json disagree on the image token or tile size")
-    kind = partial(VisionDecoder, tower=tower, connector=connector)
-    return weights.build(kind, replace(weights.describe(), vision=vision))
-
-
-def _fill(module: Any, prefix: str, weights: DecoderWeights) -> int:
+def _fill(module: Any, prefix: str, checkpoint: Checkpoint, backend: Backend) -> int:
     """Give a module on the meta device its weights. Returns how many a token is multiplied by."""
     shapes = {name: empty.shape for name, empty in module.state_dict().items()}
     module.load_state_dict(
-        {name: weights.checkpoint.weight(f"{prefix}.{name}", *shapes[name]) for name in shapes},
+        {name: checkpoint.weight(f"{prefix}.{name}", *shapes[name]) for name in shapes},
         assign=True,
     )
-    return pack_layers(module, weights.backend)
+    return pack_layers(module, backend)

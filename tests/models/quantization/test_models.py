@@ -15,11 +15,13 @@ from headrace.engine.errors import StartupError
 from headrace.engine.models import loader
 from headrace.engine.models.fallback import placeholder_weights
 from headrace.engine.models.fallback.packing import PackedLinear
+from tests.architectures import DELTA, save_case
 from tests.engine.test_same_answer import answer
 from tests.engine.test_same_answer import prompts as crowd_of
 from tests.models.checks import (
     GREEDY,
     assert_agrees,
+    block_named,
     edit_config,
     load,
     logprobs_of,
@@ -36,8 +38,6 @@ from tests.models.quantization.writers import (
     save_quantized,
 )
 from tests.models.test_embeddings import PLAIN, assert_pools, unit_mean
-from tests.models.test_families import DELTA
-from tests.models.test_gemma4 import save_gemma4
 from tests.models.test_own_cache import CASES as OWN_CACHE
 
 MIXTRAL = {"num_local_experts": 3, "num_experts_per_tok": 2}
@@ -145,13 +145,13 @@ def test_stacked_experts_in_fp8(tmp_path, inputs_first):
 
     edit_tensors(tmp_path, quantize)
     edit_config(tmp_path, quantization_config=writer.config)
-    assert isinstance(load(tmp_path).layers[0].experts.down[0], QuantizedLinear)
+    assert isinstance(block_named(load(tmp_path), "layers.0.mlp").experts.down[0], QuantizedLinear)
     assert_serves(tmp_path, model)
 
 
 @pytest.mark.parametrize("stacked", [False, True])
 def test_gemma_4s_experts_in_fp8_stay_as_small_as_the_memory_check_counts(tmp_path, stacked):
-    model, writer = save_gemma4(tmp_path, "experts", moe_intermediate_size=32), block_fp8()
+    model, writer = save_case(tmp_path, "gemma4-experts", moe_intermediate_size=32), block_fp8()
     generator = torch.Generator().manual_seed(0)
 
     def quantize(tensors):
@@ -182,7 +182,7 @@ def test_gemma_4s_experts_in_fp8_stay_as_small_as_the_memory_check_counts(tmp_pa
 
 
 def test_the_memory_check_counts_a_widened_weight_as_floats(tmp_path, monkeypatch):
-    model, writer = save_gemma4(tmp_path, "small"), block_fp8()
+    model, writer = save_case(tmp_path, "gemma4-small"), block_fp8()
 
     def quantize(tensors):
         for name in [name for name in tensors if "per_layer_input_gate" in name]:

@@ -1,0 +1,111 @@
+"""What holds for every architecture on the tuned path. See also parallel, tiers and traces."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import transformers
+
+from headrace.engine.frontend.engine import Engine
+from headrace.engine.models.architecture import Architecture
+from headrace.engine.models.decoder import Decoder
+from headrace.engine.models.registry import model_types, plan_model
+from headrace.engine.params import SamplingParams
+from tests.architectures import CASES, save_uneven
+from tests.models.checks import (
+    GREEDY,
+    assert_agrees,
+    assert_matches,
+    load,
+    logprobs_of,
+    prompts,
+    start,
+)
+
+DECODERS = {name for name, each in model_types().items() if isinstance(each, Architecture)}
+WITHOUT_ORACLE = {"ouro"}  # transformers lacks it: see test_looped.py
+ONLY_WRAPPED = {"qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text", "qwen3_vl_moe_text"}
+QUICKLY_ADAPTED = {"gemma4-small", "qwen3-next-one-dense-layer"}
+
+
+@pytest.fixture(scope="module", params=CASES)
+def case(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    return folder, save_uneven(folder, request.param)
+
+
+def test_the_table_has_every_architecture():
+    assert {
+        model_type for model_type, _ in CASES.values()
+    } == DECODERS - WITHOUT_ORACLE - ONLY_WRAPPED
+
+
+def test_matches_transformers(case, backend):
+    folder, model = case
+    assert type(load(folder)) is Decoder
+    assert_matches(start(folder, backend), logprobs_of(model))
+
+
+def test_a_plan_counts_the_weights_that_transformers_has(case):
+    _, model = case
+    declared = plan_model(model.config.to_dict()).plan.parameter_count
+    tensors = {weight.data_ptr(): weight for weight in model.state_dict().values()}
+    biases = sum(p.numel() for name, p in model.named_parameters() if name.endswith("bias"))
+    assert 0 <= sum(weight.numel() for weight in tensors.values()) - declared <= biases
+
+
+def test_the_same_answer_under_any_load(case):
+    from tests.engine.ledger import FixedCost
+    from tests.engine.test_same_answer import PARAMS, answer
+    from tests.engine.test_same_answer import prompts as crowd_of
+
+    folder, crowd, params = str(case[0]), crowd_of(6), replace(PARAMS, max_tokens=12)
+    beams = SamplingParams(n=3, use_beam_search=True, max_tokens=6, ignore_eos=True, logprobs=0)
+    usual = {"device": "cpu", "kv_cache_tokens": 4096}
+    with Engine(folder, **usual) as plain:
+        expected = [answer(plain, crowd[-1:], each) for each in (params, beams)]
+        assert answer(plain, crowd, params) == expected[0]
+        assert plain.stats().cached_tokens > 0
+    with Engine(folder, **usual | {"kv_cache_tokens": 208, "max_num_batched_tokens": 29}) as tight:
+        assert [answer(tight, crowd, each) for each in (params, beams)] == expected
+        assert tight.stats().preemptions > 0
+    with Engine(folder, cost=FixedCost(token=0), draft_model=folder, **usual) as fast:
+        fast.core.speculator.draft_share = 0.0
+        assert answer(fast, crowd[-2:], params) == expected[0]
+        assert fast.stats().accepted_tokens > 0
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=() if name in QUICKLY_ADAPTED else pytest.mark.slow)
+        for name in CASES
+    ],
+)
+def test_an_adapter_on_every_linear_matches_peft(tmp_path, name):
+    from tests.lora.adapters import adaptable_linears, peft_oracle, save_adapter
+
+    base, adapter = tmp_path / "base", tmp_path / "adapter"
+    save_adapter(base, adapter, target_modules=adaptable_linears(save_uneven(base, name)))
+    with start(base, lora_modules={"own": adapter}) as engine:
+        for result in engine.generate(prompts()[:2], replace(GREEDY, adapter="own")):
+            assert_agrees(result, peft_oracle(base, adapter))
+
+
+def described(value):
+    """All that a plan's blocks were built with, in a form that can be compared."""
+    if isinstance(value, torch.Tensor):
+        return value.tolist()
+    if isinstance(value, dict):
+        return {key: described(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [described(each) for each in value]
+    return (type(value), described(vars(value))) if hasattr(value, "__dict__") else value
+
+
+@pytest.mark.parametrize("model_type", sorted(DECODERS - WITHOUT_ORACLE))
+def test_defaults_are_those_of_transformers(model_type):
+    stated = transformers.AutoConfig.for_model(model_type).to_dict()
+    bare, full = (plan_model(config).plan for config in ({"model_type": model_type}, stated))
+    assert bare.config.context_length == full.config.context_length
+    assert described([*bare.stack(), bare.head]) == described([*full.stack(), full.head])
