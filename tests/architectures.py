@@ -60,6 +60,21 @@ GEMMA4_EXPERTS = GEMMA4 | {
     "top_k_experts": 2,
     "moe_intermediate_size": 24,
 }
+ROUTED = {"n_routed_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 22}
+ROUTED |= {"routed_scaling_factor": 1.7, "n_group": 1, "topk_group": 1}
+GROUPED = ROUTED | {"n_routed_experts": 12, "num_experts_per_tok": 3, "n_group": 4, "topk_group": 2}
+LATENT = {"kv_lora_rank": 22, "qk_rope_head_dim": 6, "qk_nope_head_dim": 13, "v_head_dim": 11}
+LATENT |= {"num_key_value_heads": 4, "attention_bias": True}
+DEEPSEEK = LATENT | GROUPED | {"q_lora_rank": 19, "first_k_dense_replace": 1, "n_shared_experts": 2}
+DEEPSEEK |= {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}}
+NEMOTRON = {"mamba_num_heads": 8, "mamba_head_dim": 5, "n_groups": 2, "ssm_state_size": 7}
+NEMOTRON |= ROUTED | {"head_dim": 10, "moe_shared_expert_intermediate_size": 26}
+NEMOTRON |= {"num_hidden_layers": ...}
+GRANITE4 = GRANITE | {"mamba_n_heads": 8, "mamba_d_state": 9, "shared_intermediate_size": 45}
+GRANITE4 |= {"layer_types": ["linear_attention", "full_attention"], "mamba_proj_bias": True}
+LFM2 = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+MINISTRAL = {"rope_theta": 1e4, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.4}
+MINISTRAL |= YARN | {"factor": 64.0, "original_max_position_embeddings": 32}
 
 # By name: the model type, and the settings of its configuration.
 CASES = {
@@ -94,6 +109,26 @@ CASES = {
     "qwen3.5": ("qwen3_5_text", DELTA | {"attention_bias": True}),
     "qwen3.5-moe": ("qwen3_5_moe_text", DELTA | SHARED),
     "qwen3-next-one-dense-layer": ("qwen3_next", DELTA | SHARED | {"mlp_only_layers": [1]}),
+    "deepseek-v3": ("deepseek_v3", DEEPSEEK),
+    "glm4-flash-whole-queries": ("glm4_moe_lite", LATENT | ROUTED | {"q_lora_rank": None}),
+    "glm4-moe": (
+        "glm4_moe",
+        ROUTED | {"head_dim": 20, "use_qk_norm": True, "attention_bias": True},
+    ),
+    "nemotron-h": ("nemotron_h", NEMOTRON | {"hybrid_override_pattern": "M*E-", "use_bias": True}),
+    "nemotron-h-latent-experts": (
+        "nemotron_h",
+        NEMOTRON | {"hybrid_override_pattern": "ME*", "moe_latent_size": 21, "mlp_bias": True},
+    ),
+    "granite4-experts": ("granitemoehybrid", GRANITE4 | MIXTURE),
+    "granite4-dense-rope": (
+        "granitemoehybrid",
+        GRANITE4 | {"num_local_experts": 0, "position_embedding_type": "rope", "mamba_n_groups": 2},
+    ),
+    "lfm2": ("lfm2", LFM2 | {"block_multiple_of": 7, "conv_bias": True}),
+    "lfm2-moe": ("lfm2_moe", LFM2 | QWEN_MIXTURE | {"num_dense_layers": 1}),
+    "ministral3": ("ministral3", {"head_dim": 18, "rope_parameters": MINISTRAL}),
+    "gemma4-unified": ("gemma4_unified_text", GEMMA4 | {"layer_types": KINDS}),
 }
 
 UNEVEN = {"hidden_size": 72, "intermediate_size": 77}  # no multiple of a vector or a tile

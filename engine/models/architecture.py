@@ -1,6 +1,6 @@
 """What a file in `architectures` states about each type of model that it builds."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from headrace.engine.backends.base import Backend
@@ -22,6 +22,12 @@ class Architecture:
     defaults: Config = field(default_factory=dict)  # of config.json, where they are not Llama's
     gguf: Sequence[GgufTranslation] = ()
     load: LoadDecoder = Decoder
+    synonyms: Mapping[str, str] = field(default_factory=dict)  # its own keys, and the usual ones
+
+    def complete(self, stored: Config) -> Config:
+        """A configuration with its defaults, and with the usual key beside each synonym."""
+        usual = {key: stored[own] for own, key in self.synonyms.items() if own in stored}
+        return {**self.defaults, **stored, **usual, "architectures": [self.class_name]}
 
 
 @dataclass(frozen=True)

@@ -20,11 +20,17 @@ class Part(NamedTuple):
     shape: tuple[int, int]  # of the whole module
     rows: Tensor  # the module's outputs, in the linear's order
     columns: slice  # the module's inputs that the linear takes
+    transposed: bool = False  # the linear has the transpose of that, so `rows` are its inputs
+
+    @property
+    def outputs(self) -> int:
+        return self.shape[1] if self.transposed else len(self.rows)
 
     def of(self, adapter: Adapter) -> LowRank | None:
         if (whole := adapter.modules.get(self.module)) is None:
             return None
-        return LowRank(whole.a[:, self.columns], whole.b.index_select(0, self.rows), whole.scale)
+        a, b = whole.a[:, self.columns], whole.b.index_select(0, self.rows)
+        return LowRank(b.T, a.T, whole.scale) if self.transposed else LowRank(a, b, whole.scale)
 
 
 class Target(NamedTuple):
@@ -60,7 +66,7 @@ class AdaptedLinears:
         self.bank = backend.lora_bank(slots, rank, tokens)
         self._targets = targets
         for linear, parts, gated in targets:
-            widths = [len(part.rows) for part in parts]
+            widths = [part.outputs for part in parts]
             linear.lora = self.bank.add(linear.inputs, widths, gated=gated)
 
     def load(self, slot: int, adapter: Adapter) -> None:

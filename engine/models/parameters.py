@@ -20,7 +20,7 @@ class Matrix:
     inputs: int
     rows: tuple[slice, ...] = ()  # this rank's runs of outputs; none: all of them
     columns: slice | None = None  # this rank's inputs, so that its result is a partial sum
-    experts: int = 0  # there are so many, each with its number in place of `{}` in the name
+    experts: int = 0  # or heads: there are so many, each with its number for `{}` in the name
     uses: int = 1  # how many of them a token is multiplied by: 0 for a table
 
     def tensors(self, name: str) -> list[ExpectedTensor]:

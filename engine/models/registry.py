@@ -43,8 +43,7 @@ def plan_model(
     both_ways = stored.get("use_bidirectional_attention")
     if (both_ways and both_ways != "vision") or stored.get("is_causal") is False:
         raise UnsupportedError("its attention is not causal")
-    values = {**found.defaults, **stored, "architectures": [found.class_name]}
-    plan = found.build(ModelConfig(values, shard, max_model_len))
+    plan = found.build(ModelConfig(found.complete(stored), shard, max_model_len))
     if stored.get("final_logit_softcapping") and not plan.head.cap:
         raise UnsupportedError("it caps its logits")
     if all(isinstance(spec, RecurrentState) for spec in plan.cache_specs().values()):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from headrace.engine.backends.base import Backend
-from headrace.engine.backends.layers import Activation, Linear
+from headrace.engine.backends.layers import Activation, Linear, Rope
 from headrace.engine.backends.quantized import Weight, columns, concat
 from headrace.engine.checkpoints.checkpoint import Checkpoint
 from headrace.engine.models.lora_targets import Part, Target, every_row, take_rows
@@ -41,6 +41,9 @@ class Weights:
         assert isinstance(declared, Vector)
         whole = self.checkpoint.weight(self.stored_name(name), *declared.shape)
         return self._own_rows(whole, declared).to(self.backend.device, torch.float32, copy=True)
+
+    def on_device(self, rope: Rope) -> Rope:
+        return replace(rope, frequencies=rope.frequencies.to(self.backend.device))
 
     def matrix(self, name: str) -> Weight:
         declared = self._matrix(name)

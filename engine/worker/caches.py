@@ -9,8 +9,6 @@ from headrace.engine.cache.layout import CacheLayout
 from headrace.engine.cache.specs import RecurrentState, TokenSpec
 from headrace.engine.models.base import LayerCache, Model
 
-_STATE_ALIGNMENT = 16  # floats: a cache line
-
 
 def plan_caches(models: Sequence[Model], context: int | None = None) -> CacheLayout:
     """One layout for the served model, which comes first, and for any that drafts for it."""
@@ -27,7 +25,7 @@ def token_specs(model: Model) -> list[TokenSpec]:
 def state_bytes(models: Iterable[Model]) -> int:
     """Of one slot, which holds the states of all of these."""
     specs = (spec for model in models for spec in model.cache_specs)
-    floats = sum(_aligned(spec) for spec in specs if isinstance(spec, RecurrentState))
+    floats = sum(spec.floats for spec in specs if isinstance(spec, RecurrentState))
     return floats * torch.float32.itemsize
 
 
@@ -51,7 +49,7 @@ class Caches:
             for spec in model.cache_specs:
                 if isinstance(spec, RecurrentState):
                     own.append(self.states[:, start : start + spec.floats])
-                    start += _aligned(spec)
+                    start += spec.floats
                 else:
                     own.append(self.paged.layer(layer))
                     layer += 1
@@ -61,7 +59,3 @@ class Caches:
         """From source slot to target slot, pair by pair in order."""
         for source, target in copies:
             self.states[target] = self.states[source]
-
-
-def _aligned(state: RecurrentState) -> int:
-    return state.floats + -state.floats % _STATE_ALIGNMENT

@@ -1,7 +1,6 @@
 """Adapters give PEFT's logprobs, and the same bits whatever else is in the batch."""
 
 from dataclasses import replace
-from functools import partial
 
 import pytest
 import torch
@@ -10,7 +9,6 @@ from tests.architectures import DELTA
 from tests.lora.adapters import edit_adapter, load_base, peft_oracle, save_adapter
 from tests.models.checks import (
     BACKENDS,
-    GEMMA,
     GREEDY,
     assert_agrees,
     errors,
@@ -118,29 +116,6 @@ def assert_like_peft(base, adapter, **options):
     for result in results[::2]:
         assert_agrees(result, oracle)
     assert errors(results[1], oracle)[0].max() > 0.05
-
-
-slow = partial(pytest.param, marks=pytest.mark.slow)
-NOT_EXPERTS = r".*_attn\.\w*proj\w*"
-EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-
-
-@pytest.mark.parametrize(
-    ("model_type", "settings", "targets"),
-    [
-        ("phi3", {}, "all-linear"),
-        ("qwen3_5_text", DELTA, "all-linear"),
-        slow("qwen3_next", DELTA | EXPERTS | {"shared_expert_intermediate_size": 24}, NOT_EXPERTS),
-        slow("qwen2", {}, "all-linear"),
-        slow("granite", {"residual_multiplier": 0.3, "embedding_multiplier": 2.0}, "all-linear"),
-        slow("gemma3_text", GEMMA, "all-linear"),
-        slow("qwen3_moe", EXPERTS, NOT_EXPERTS),
-    ],
-)
-def test_families(tmp_path, model_type, settings, targets):
-    save_model(tmp_path / "base", model_type, **settings)
-    adapter = save_adapter(tmp_path / "base", tmp_path / "adapter", target_modules=targets)
-    assert_like_peft(tmp_path / "base", adapter)
 
 
 @pytest.mark.slow

@@ -25,7 +25,7 @@ from tests.models.checks import (
 DECODERS = {name for name, each in model_types().items() if isinstance(each, Architecture)}
 WITHOUT_ORACLE = {"ouro"}  # transformers lacks it: see test_looped.py
 ONLY_WRAPPED = {"qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text", "qwen3_vl_moe_text"}
-QUICKLY_ADAPTED = {"gemma4-small", "qwen3-next-one-dense-layer"}
+QUICKLY_ADAPTED = {"phi3-window", "gemma4-small", "qwen3-next-one-dense-layer"}
 
 
 @pytest.fixture(scope="module", params=CASES)
@@ -105,7 +105,15 @@ def described(value):
 
 @pytest.mark.parametrize("model_type", sorted(DECODERS - WITHOUT_ORACLE))
 def test_defaults_are_those_of_transformers(model_type):
-    stated = transformers.AutoConfig.for_model(model_type).to_dict()
-    bare, full = (plan_model(config).plan for config in ({"model_type": model_type}, stated))
+    # Some have no attention by default, and so no tuned path.
+    given = (
+        {"layer_types": ["linear_attention", "full_attention"] * 16}
+        if "hybrid" in model_type
+        else {}
+    )
+    stated = transformers.AutoConfig.for_model(model_type, **given).to_dict()
+    bare, full = (
+        plan_model(config).plan for config in ({"model_type": model_type} | given, stated)
+    )
     assert bare.config.context_length == full.config.context_length
     assert described([*bare.stack(), bare.head]) == described([*full.stack(), full.head])

@@ -1,5 +1,6 @@
 """Finds each weight that a model expects among the tensors of a GGUF file."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -107,7 +108,8 @@ class TensorMap:
 
     def _take(self, place: _Place, shape: tuple[int, ...]) -> Piece:
         tensor = self._header.tensors[name := str(place)]
-        if [n for n in tensor.shape if n > 1] != [n for n in shape if n > 1]:
+        stored = [math.prod(tensor.shape)] if len(shape) == 1 else tensor.shape  # may be in groups
+        if [n for n in stored if n > 1] != [n for n in shape if n > 1]:
             raise self._header.error(
                 f"has {name} in the shape {list(tensor.shape)}, "
                 f"but its metadata implies {list(shape)}"

@@ -59,10 +59,7 @@ ARCHITECTURES = [
         "llama",
         "LlamaForCausalLM",
         _build,
-        gguf=[
-            GgufTranslation(name, USUAL_NAMES, _read_gguf, pairs_neighbours=True)
-            for name in ("llama", "mistral3")
-        ],
+        gguf=[GgufTranslation("llama", USUAL_NAMES, _read_gguf, pairs_neighbours=True)],
     ),
     Architecture(
         "mistral", "MistralForCausalLM", _build_mistral, _MISTRAL | {"sliding_window": 4096}

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from headrace.engine.backends.layers import Attention, Norm, Rope
+from headrace.engine.backends.layers import Attention, Norm
 from headrace.engine.cache.specs import PagedKV
 from headrace.engine.models.blocks.base import Block, ForwardContext
 from headrace.engine.models.config import ModelConfig
@@ -68,7 +68,7 @@ class SelfAttention(Block):
         rope = self.attention.rope
         self.attention = replace(
             self.attention,
-            rope=rope and Rope(rope.frequencies.to(weights.backend.device), rope.scale),
+            rope=rope and weights.on_device(rope),
             query_norm=query_norm,
             key_norm=key_norm,
             sinks=weights.vector("sinks") if "sinks" in self.parameters else None,

@@ -126,8 +126,12 @@ class Experts(Block):
     def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
         ops = context.ops
         shared = None if self.shared is None else self.shared.partial_sum(x, context)
-        routed = ops.mix_experts(x, ops.route(x, self.router), self.experts)
+        routed = self.mix(x, ops.route(x, self.router), context)
         return context.all_reduce(routed if shared is None else ops.add(shared, routed))
+
+    def mix(self, x: Tensor, routes: Tensor, context: ForwardContext) -> Tensor:
+        """This rank's term of the routed experts' sum."""
+        return context.ops.mix_experts(x, routes, self.experts)
 
     def _find_router(self, weights: Weights) -> tuple[Weights, str]:
         renamed = weights.of(weights.block.removesuffix(self.name) + _OTHER_NAME, self.parameters)
