@@ -6,11 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 
 from headrace.engine.backends.batch import Batch
 from headrace.engine.backends.cuda.paths import Paths
 from headrace.engine.backends.cuda.startup import build_backend
 from headrace.engine.backends.reference.fp8 import Fp8ReferenceBackend
+from headrace.engine.cache.specs import PagedKV
 from headrace.engine.options import EngineOptions
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -42,6 +44,21 @@ def tuned(dtype=HALF, device=DEVICE, paths=None, **options):
 
 def reference(dtype=HALF, **options):
     return Fp8ReferenceBackend(CPU, dtype, EngineOptions(**options))
+
+
+def make_cache(ops, kv_heads, size, blocks, block_size=16, layers=1):
+    layout = ops.plan_cache([PagedKV(kv_heads, size)] * layers)
+    return ops.allocate_cache(layout, blocks, block_size)
+
+
+def contents(cache):
+    """A view of the cache's memory as numbers."""
+    return cache.data.view(cache.pages[0][0].dtype)
+
+
+def column_view(x, device=DEVICE, before=3, after=2):
+    """A copy of `x` that is some columns of a wider tensor, between columns of NaN."""
+    return F.pad(x, (before, after), value=torch.nan).to(device)[:, before : before + x.shape[1]]
 
 
 def randn(*shape, seed=0):

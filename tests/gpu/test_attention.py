@@ -5,16 +5,19 @@ from dataclasses import replace
 import pytest
 import torch
 
-from headrace.engine.backends.base import CacheShape
 from headrace.engine.backends.layers import Attention, Norm, Rope
+from headrace.engine.cache.specs import PagedKV
 from tests.gpu.support import (
     DEVICE,
     HALF,
     Span,
     assert_close,
     both_dtypes,
+    column_view,
+    contents,
     hardware_only,
     make_batch,
+    make_cache,
     needs_fp8,
     randn,
     reference,
@@ -33,6 +36,13 @@ def make_attention(device, heads, kv_heads, size, pairs=None, window=0, normed=F
     return replace(attention, sinks=2 * randn(heads, seed=3).to(device) if sinks else None)
 
 
+def store_and_attend(ops, qkv, attention, layer, batch):
+    widths = [n * attention.head_dim for n in (attention.heads, *[attention.kv_heads] * 2)]
+    queries, keys, values = qkv.split(widths, dim=1)
+    ops.store(keys, values, attention, layer, batch)
+    return ops.attend(queries, attention, layer, batch)
+
+
 def with_blocks(spans, block_size):
     """Give each span blocks of its own, scattered over the cache."""
     needs = [(span.first + span.count - 1 - span.dropped) // block_size + 1 for span in spans]
@@ -40,31 +50,38 @@ def with_blocks(spans, block_size):
     return [replace(s, blocks=b.tolist()) for s, b in zip(spans, order.split(needs), strict=True)]
 
 
-def fill_history(cache, spans, layer_window):
+def fill_history(layer, spans, layer_window):
     """Random where some query sees, and NaN everywhere else."""
-    cache.data.fill_(torch.nan)
-    by_slot, size = cache.data[1].flatten(1, 2), cache.block_size
+    contents(layer.cache).fill_(torch.nan)
+    size = layer.cache.block_size
     for seed, span in enumerate(spans):
         reach = min(span.window or span.first + 1, layer_window or span.first + 1)
         recent = range(max(span.sinks, span.first - reach + 1), span.first)
         stored = [*range(min(span.sinks, span.first)), *(p - span.dropped for p in recent)]
-        slots = [span.blocks[index // size] * size + index % size for index in stored]
-        by_slot[:, slots] = randn(2, len(slots), *by_slot.shape[2:], seed=seed).to(by_slot)
+        blocks, offsets = [span.blocks[i // size] for i in stored], [i % size for i in stored]
+        for part, pages in enumerate(layer.cache.pages[layer.index]):
+            history = randn(len(stored), *pages.shape[2:], seed=2 * seed + part)
+            pages[blocks, offsets] = history.to(pages)
 
 
-def check(spans, dtype, shape, block_size=16, invariant=True, fp8=False, **features):
+def check(spans, dtype, shape, block_size=16, invariant=True, fp8=False, lag=0, **features):
     heads, kv_heads, size = shape
     spans = with_blocks(spans, block_size)
     batch = make_batch(spans, block_size)
+    batch.rotary_positions = batch.positions - lag if lag else None
     qkv = randn(len(batch.positions), (heads + 2 * kv_heads) * size).to(dtype)
     blocks, results = 1 + sum(len(span.blocks) for span in spans), []
     options = {"batch_invariant": invariant, "kv_cache_dtype": "fp8" if fp8 else "auto"}
     for ops in (tuned(dtype, **options), reference(dtype, **options)):
         attention = make_attention(ops.device, *shape, **features)
-        cache = ops.allocate_cache(CacheShape(2, kv_heads, size), blocks, block_size)
-        fill_history(cache, spans, attention.window)
-        out = ops.attend(qkv.to(ops.device, copy=True), attention, cache, 1, ops.stage(batch))
-        results.append((out, cache.data.float().nan_to_num(99)))
+        # Beside a layer of another shape, so that its blocks have a stride of their own.
+        layout = ops.plan_cache([PagedKV(1, 3), PagedKV(kv_heads, size)])
+        layer = ops.allocate_cache(layout, blocks, block_size).layer(1)
+        fill_history(layer, spans, attention.window)
+        out = store_and_attend(
+            ops, column_view(qkv, ops.device), attention, layer, ops.stage(batch)
+        )
+        results.append((out, contents(layer.cache).float().nan_to_num(99)))
     for actual, expected in zip(*results, strict=True):
         assert_close(actual, expected, dtype)
 
@@ -107,12 +124,14 @@ def test_an_fp8_cache():
 @pytest.mark.parametrize("features", [{}, {"window": 530, "sinks": True}], ids=["plain", "window"])
 def test_the_bits_are_the_same_in_a_chunk_split_and_among_many(features):
     ops, attention = tuned(), make_attention(DEVICE, 3, 1, 64, **features)
-    cache = ops.allocate_cache(CacheShape(1, 1, 64), 70, 16)
-    cache.data.copy_(randn(*cache.data.shape))
+    cache = make_cache(ops, 1, 64, 70)
+    contents(cache).copy_(randn(*contents(cache).shape))
     qkv, blocks = randn(24, 5 * 64).to(DEVICE), list(range(66))
 
     def attend(rows, *spans):
-        return ops.attend(qkv[rows], attention, cache, 0, ops.stage(make_batch(spans)))
+        return store_and_attend(
+            ops, qkv[rows], attention, cache.layer(0), ops.stage(make_batch(spans))
+        )
 
     chunk = attend(range(24), Span(blocks, 1010, 24, sinks=2, window=900))
     last = Span(blocks, 1033, sinks=2, window=900)
@@ -125,6 +144,11 @@ def test_the_bits_are_the_same_in_a_chunk_split_and_among_many(features):
 @both_kernels
 def test_sinks_and_windows(dtype, invariant):
     check(WINDOWED, dtype, (2, 1, 64), invariant=invariant)
+
+
+def test_rotary_positions_that_lag_behind_the_addresses():
+    """By more than a window, so that the sinks see a query at a negative position."""
+    check(WINDOWED[1:4], torch.float32, (2, 1, 16), lag=85)
 
 
 @pytest.mark.parametrize("window", [1, 6, 72])
@@ -153,27 +177,31 @@ def test_unusual_shapes(shape, block_size, features):
 
 def test_a_sequence_reads_what_another_stores_in_the_same_step():
     ops, attention = tuned(torch.float32), make_attention(DEVICE, 2, 1, 64)
-    cache = ops.allocate_cache(CacheShape(1, 1, 64), 3, 4)
+    cache = make_cache(ops, 1, 64, 3, 4)
     qkv = randn(5, 4 * 64).to(DEVICE)
     batch = make_batch([Span([0, 2], 4), Span([0, 1], 0, 5)], block_size=4)
-    out = ops.attend(torch.cat([qkv[4:], qkv]), attention, cache, 0, ops.stage(batch))
+    out = store_and_attend(
+        ops, torch.cat([qkv[4:], qkv]), attention, cache.layer(0), ops.stage(batch)
+    )
     assert_close(out[0], out[-1].cpu(), torch.float32)
 
 
 def test_shapes_that_do_not_fit_are_an_error():
     ops = tuned()
-    cache, batch = ops.allocate_cache(CacheShape(1, 1, 32), 1, 16), make_batch([Span([0], 0)])
+    cache, batch = make_cache(ops, 1, 32, 1), make_batch([Span([0], 0)])
     attention = make_attention(DEVICE, 2, 1, 64)
     with pytest.raises(ValueError, match="does not fit"):
-        ops.attend(randn(1, 256).to(DEVICE), attention, cache, 0, ops.stage(batch))
+        store_and_attend(ops, randn(1, 256).to(DEVICE), attention, cache.layer(0), ops.stage(batch))
 
 
 @hardware_only
 def test_a_layer_of_more_than_2_to_the_31_elements():
     ops, attention = tuned(), make_attention(DEVICE, 8, 8, 128)
     blocks = 2**31 // (16 * 8 * 128) + 1
-    cache = ops.allocate_cache(CacheShape(1, 8, 128), blocks, 16)
+    cache = make_cache(ops, 8, 128, blocks)
     batch = ops.stage(make_batch([Span([0], 0, 9), Span([blocks - 1], 0, 9)]))
-    out = ops.attend(randn(9, 24 * 128).repeat(2, 1).to(DEVICE), attention, cache, 0, batch)
+    out = store_and_attend(
+        ops, randn(9, 24 * 128).repeat(2, 1).to(DEVICE), attention, cache.layer(0), batch
+    )
     assert torch.equal(out[:9], out[9:])
-    assert torch.equal(cache.data[0, :, 0, :9], cache.data[0, :, -1, :9])
+    assert all(torch.equal(pages[0, :9], pages[-1, :9]) for pages in cache.pages[0])

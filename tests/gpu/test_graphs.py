@@ -5,13 +5,22 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from headrace.engine.worker.caches import Caches, plan_caches
 
 from headrace.engine.backends.batch import pending_token
 from headrace.engine.backends.cuda import graphs
 from headrace.engine.backends.sampling import Penalties, SampleRow, SamplingBatch
 from headrace.engine.models.loader import load_model
 from headrace.engine.options import EngineOptions
-from tests.gpu.support import Span, assert_close, hardware_only, make_batch, reference, tuned
+from tests.gpu.support import (
+    Span,
+    assert_close,
+    contents,
+    hardware_only,
+    make_batch,
+    reference,
+    tuned,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -26,9 +35,8 @@ class Bound:
         self.rebind()
 
     def rebind(self):
-        self.cache = self.model.backend.allocate_cache(self.model.cache_shape, 16, 16)
+        self.cache = Caches([self.model], plan_caches([self.model]), 16, 16, 0).paged
         self.cache.data.zero_()
-        self.model.bind(self.cache)
 
     def logits(self, spans, token_ids=None, previous=None):
         batch = make_batch(spans, token_ids=token_ids)
@@ -56,12 +64,13 @@ def test_steps_match_the_reference_and_padding_stores_nothing(tiny_model, enforc
     expected = Bound(tiny_model, reference(torch.float32))
     for spans in STEPS:
         assert_close(actual.logits(spans), expected.logits(spans), torch.float32)
-        assert_close(actual.cache.data, expected.cache.data, torch.float32)
+        assert_close(contents(actual.cache), contents(expected.cache), torch.float32)
 
 
 def rows_run(ops):
     """From spans to the number of rows, padding included, that a stack sees."""
-    stack = ops.compile(lambda residual, batch: torch.add(residual, len(residual)))
+    ops.scale = lambda x, factor: x + len(x)
+    stack = ops.compile(lambda ops, x, batch: ops.scale(x, 1.0))
 
     def run(spans):
         staged = ops.stage(make_batch(spans))

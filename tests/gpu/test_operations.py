@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from headrace.engine.backends.base import CacheShape
 from headrace.engine.backends.batch import pending_token
 from headrace.engine.backends.layers import Norm
+from headrace.engine.cache.specs import PagedKV, PagedLatent
 from headrace.engine.errors import StartupError
+from tests.backends.quantized_cases import random_weight
 from tests.gpu.support import (
     DEVICE,
     HALF,
@@ -15,7 +16,10 @@ from tests.gpu.support import (
     Span,
     assert_close,
     both_dtypes,
+    column_view,
+    contents,
     make_batch,
+    make_cache,
     needs_fp8,
     randn,
     reference,
@@ -42,17 +46,55 @@ def test_norm(dtype, shape):
     assert_close(actual, expected, dtype)
 
 
-@both_dtypes
-@pytest.mark.parametrize("normed_branch", [False, True])
-def test_project_residual(dtype, normed_branch):
-    def compute(ops, put):
-        residual, weight = put(randn(5, 72)), ops.pack(randn(72, 40, seed=1) / 8, randn(72, seed=2))
-        norm, branch = Norm(put(randn(72, seed=3)), 1e-5), Norm(put(randn(72, seed=4) / 2), 0.1)
-        x = put(randn(5, 40, seed=5))
-        out = ops.project_residual(x, weight, residual, norm, branch if normed_branch else None)
-        return torch.stack([out.float(), residual])
+def test_a_norm_of_groups_of_a_view():
+    x, weight = randn(2, 60) * torch.logspace(0, 2, 60), randn(60, seed=1)
 
-    assert_close(*on_both(compute, dtype), dtype)
+    def compute(ops, put):
+        return ops.norm(column_view(x, ops.device), Norm(put(weight), 1e-5, groups=3))
+
+    assert_close(*on_both(compute, torch.float32), torch.float32)
+
+
+@both_dtypes
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh", "sigmoid", "relu2"])
+def test_activate(dtype, activation):
+    x = (5 * randn(2, 1100)).to(dtype)
+    results = on_both(lambda ops, _: ops.activate(column_view(x, ops.device), activation), dtype)
+    assert_close(*results, dtype)
+
+
+def test_the_scale_of_a_position_goes_by_its_rotary_one():
+    batch, x = make_batch([Span([0], 0, 4)]), randn(4, 9)
+    batch.rotary_positions = np.array([0, 99, 100, 123_456], np.int32)
+
+    def compute(ops, _):
+        return ops.scale_by_position(column_view(x, ops.device), 0.1, 100, ops.stage(batch))
+
+    actual, expected = on_both(compute, torch.float32)
+    assert_close(actual, expected, torch.float32)
+    assert torch.equal(actual[:2].cpu(), x[:2])
+
+
+@both_dtypes
+def test_grouped_linear(dtype):
+    weights, x = [randn(67, 70, seed=i) / 8 for i in range(3)], randn(66, 210).to(dtype)
+
+    def compute(ops, _, x=x):
+        return ops.grouped_linear(column_view(x, ops.device), ops.pack_grouped(weights))
+
+    actual, expected = on_both(compute, dtype)
+    assert_close(actual, expected, dtype)
+    assert torch.equal(compute(tuned(dtype), None, x[-1:]), actual[-1:])
+
+
+@pytest.mark.parametrize("options", [{}, pytest.param({"quantization": "fp8"}, marks=needs_fp8)])
+@pytest.mark.parametrize("before", [16, 3], ids=["aligned", "not aligned"])
+def test_matmuls_take_views(before, options):
+    ops, x = tuned(**options), randn(3, 32).to(DEVICE, HALF)
+    view = column_view(x, before=before, after=16)
+    for weight in (randn(8, 32), random_weight("Q8_0", 8, 32)):
+        packed = ops.pack(weight)
+        assert torch.equal(ops.linear(view, packed), ops.linear(x, packed))
 
 
 @both_dtypes
@@ -142,8 +184,8 @@ def test_a_pending_token_with_no_draw_never_reaches_the_device(previous):
 
 def test_cache_copies():
     def compute(ops, put):
-        cache = ops.allocate_cache(CacheShape(3, 2, 8), 4, 2)
-        cache.data.copy_(randn(*cache.data.shape))
+        cache = make_cache(ops, 2, 8, blocks=4, block_size=2, layers=3)
+        contents(cache).copy_(randn(*contents(cache).shape))
         cache.copy_blocks([0, 1], [1, 3])
         cache.copy_layers([5, 0], range(2), range(1, 3))
         return cache.data.cpu()
@@ -162,6 +204,8 @@ def test_download_holds_the_values_of_the_time_it_was_asked_for():
     assert tuned().download([])() == []
 
 
-def test_a_head_too_large_is_refused_at_load():
-    with pytest.raises(StartupError, match=r"up to 512 .* have 1024"):
-        tuned().allocate_cache(CacheShape(1, 1, 1024), 4, 16)
+@pytest.mark.parametrize("spec", [PagedKV(1, 1024), PagedLatent(1024, 64), PagedLatent(64, 1024)])
+def test_a_head_too_large_is_refused_at_load(spec):
+    ops = tuned()
+    with pytest.raises(StartupError, match=r"up to (512|64) .* have 1024"):
+        ops.allocate_cache(ops.plan_cache([spec]), 4, 16)

@@ -11,7 +11,7 @@ from headrace.engine.backends.layers import Expert
 from headrace.engine.backends.quantized import columns, concat
 from headrace.engine.errors import StartupError
 from tests.backends.quantized_cases import KINDS, random_weight
-from tests.experts import mixed, random_experts
+from tests.experts import random_experts
 from tests.gpu.support import (
     DEVICE,
     HALF,
@@ -22,6 +22,7 @@ from tests.gpu.support import (
     reference,
     tuned,
 )
+from tests.gpu.test_experts import mixture
 from tests.gpu.test_startup import checking, wrap
 from tests.lora.products import AdaptedLinears, assert_rows_are_independent, mixed_rows
 
@@ -137,8 +138,15 @@ def test_experts_stay_packed(kinds):
     (router, each), x = quantized_experts(*kinds), randn(3, 96).to(HALF)
     if kinds[0] == "act_order":  # as if calibration had never reached one
         each[1] = replace(each[1], up=replace(each[1].up, order=None))
-    assert tuned().pack_experts(router, each, "silu").is_packed
-    both(lambda ops: mixed(ops, ops.pack_experts(router, each, "silu"), x)[0])
+    assert tuned().pack_experts(each, "silu").is_packed
+    both(lambda ops: mixture(ops, router, each, x))
+
+
+def test_ungated_experts_stay_packed():
+    (router, each), x = quantized_experts(*["Q8_0"] * 3, inner=32), randn(2, 96).to(HALF)
+    each = [replace(e, gate=None, gate_up_bias=e.gate_up_bias[:32] / 4) for e in each]
+    assert tuned().pack_experts(each, "relu2").is_packed
+    both(lambda ops: mixture(ops, router, each, x / 4, "relu2"))
 
 
 @pytest.mark.slow
@@ -150,20 +158,20 @@ def test_experts_whose_act_order_groups_are_padded_to_different_lengths():
     )
     each[1] = replace(each[1], down=each[1].down.regrouped(torch.arange(128).roll(9) // 33))
     ops = tuned()
-    assert (each[1].down.stored_columns, ops.pack_experts(router, each, "silu").is_packed) == (
+    assert (each[1].down.stored_columns, ops.pack_experts(each, "silu").is_packed) == (
         224,
         True,
     )
-    both(lambda ops: mixed(ops, ops.pack_experts(router, each, "silu"), x)[0])
+    both(lambda ops: mixture(ops, router, each, x))
 
 
 @pytest.mark.slow
 def test_experts_in_different_layouts_are_widened():
     (router, each), x = quantized_experts("awq", "awq", "awq", inner=32), randn(2, 96).to(HALF)
     each[2], ops = replace(each[2], up=random_weight("Q8_0", 32, 96)), tuned()
-    ops.pack_experts(router, each, "silu")
+    ops.pack_experts(each, "silu")
     assert "widened" in ops.warnings[0]
-    both(lambda ops: mixed(ops, ops.pack_experts(router, each, "silu"), x)[0])
+    both(lambda ops: mixture(ops, router, each, x))
 
 
 @pytest.mark.slow
@@ -208,7 +216,7 @@ def test_a_packed_weight_whose_tiles_disagree_runs_on_one(monkeypatch):
     def multiply(original, x, linear, tile, dtype):
         return original(x, linear, tile, dtype) * (1.01 if tile.m < 64 else 1)
 
-    for module in ("backend", "tunables"):
+    for module in ("operations", "tunables"):
         wrap(monkeypatch, module, "packed_linear", multiply)
     ops, x = checking(), randn(20, 32).to(DEVICE)
     head = ops.pack(random_weight("Q4_0", 8, 32))
@@ -222,15 +230,15 @@ def test_experts_that_fail_their_check_are_widened_and_then_refused(monkeypatch)
     broken = {True}
 
     def mix(original, *given):
-        return original(*given) * (1.2 if given[4].is_packed in broken else 1)
+        return original(*given) * (1.2 if isinstance(given[4].weight, tuple) in broken else 1)
 
     wrap(monkeypatch, "tunables", "mix", mix)
-    parts, ops = quantized_experts("awq", "awq", "awq", hidden=32, inner=32), checking()
-    assert not ops.pack_experts(*parts, "silu").is_packed
+    (_, each), ops = quantized_experts("awq", "awq", "awq", hidden=32, inner=32), checking()
+    assert not ops.pack_experts(each, "silu").is_packed
     assert "failed its check, so they are widened" in ops.warnings[0]
     broken.add(False)
     with pytest.raises(StartupError, match="the experts' kernel failed its check"):
-        checking().pack_experts(*parts, "silu")
+        checking().pack_experts(each, "silu")
 
 
 @pytest.mark.slow
@@ -241,10 +249,10 @@ def test_experts_whose_tiles_disagree_run_on_one(monkeypatch):
         used.append(given[-1].m)
         return original(*given) * (1.01 if given[-1].m < 64 else 1)
 
-    for module in ("backend", "tunables"):
+    for module in ("operations", "tunables"):
         wrap(monkeypatch, module, "mix", mix)
     ops = checking()
-    mixed(ops, ops.pack_experts(*random_experts(16, 16, 2, 1), "silu"), randn(1, 16))
+    mixture(ops, *random_experts(16, 16, 2, 1), randn(1, 16))
     assert used[-1] == 64
     (warning,) = ops.warnings
     assert "2 experts 16x16" in warning

@@ -6,15 +6,24 @@ from dataclasses import replace
 import pytest
 import torch
 
-from headrace.engine.backends.base import CacheShape
 from headrace.engine.backends.cuda import self_check, tiles
 from headrace.engine.backends.cuda.paths import Paths
 from headrace.engine.backends.cuda.startup import create_backend
 from headrace.engine.backends.sampling import SampleRow, SamplingBatch
 from headrace.engine.errors import StartupError
 from headrace.engine.options import EngineOptions
-from tests.gpu.support import DEVICE, HALF, Span, make_batch, needs_fp8, randn, tuned
-from tests.gpu.test_attention import make_attention
+from tests.gpu.support import (
+    DEVICE,
+    HALF,
+    Span,
+    contents,
+    make_batch,
+    make_cache,
+    needs_fp8,
+    randn,
+    tuned,
+)
+from tests.gpu.test_attention import make_attention, store_and_attend
 
 pytestmark = pytest.mark.gpu
 
@@ -84,7 +93,7 @@ def change_a_bit_in_small_tiles(monkeypatch):
 
 
 def break_attention(monkeypatch):
-    monkeypatch.delattr(f"{CUDA}.invariant.segmented_attention")
+    monkeypatch.delattr(f"{CUDA}.attention.segmented_attention")
 
 
 @pytest.mark.slow
@@ -130,8 +139,8 @@ def test_graphs_that_replay_stale_tables_are_given_up(monkeypatch, least_tokens,
     assert "a graph's logits differ" in backend.warnings[0]
 
 
-def checking():
-    ops = tuned()
+def checking(**options):
+    ops = tuned(**options)
     ops.checks_shapes = True
     return ops
 
@@ -148,7 +157,7 @@ def test_a_weight_whose_tiles_disagree_runs_on_one(monkeypatch):
 
 def test_a_saved_tile_that_does_not_run_gives_way_to_the_shipped_ones():
     ops, name = checking(), f"24x32 {str(HALF).removeprefix('torch.')}"
-    ops.saved.matmuls[name] = (tiles.Tile(17, 16, 16, 4, 2),) * len(tiles.ROWS)
+    ops.tiles.saved.matmuls[name] = (tiles.Tile(17, 16, 16, 4, 2),) * len(tiles.ROWS)
     x, weight = torch.eye(32, device=DEVICE), randn(24, 32).to(HALF)
     assert torch.equal(ops.linear(x, ops.pack(weight)).cpu(), weight.T)
     (warning,) = ops.warnings
@@ -163,17 +172,15 @@ def test_attention_is_checked_in_the_models_shape(monkeypatch, faulty):
         if faulty and given[-1] > 1:  # when split
             given[3].mul_(1.01)
 
-    for module in ("invariant", "agreement"):
+    for module in ("attention", "agreement"):
         wrap(monkeypatch, module, "segmented_attention", attend)
     outs = []
     for ops in (checking(), tuned(paths=Paths("one tile"))):
-        cache = ops.allocate_cache(CacheShape(1, 1, 16), 1, 16)
-        cache.data.copy_(randn(*cache.data.shape))
+        cache = make_cache(ops, 1, 16, 1)
+        contents(cache).copy_(randn(*contents(cache).shape))
         batch = ops.stage(make_batch([Span([0] * 40, 600)]))
-        qkv = randn(1, 48).to(DEVICE)
-        outs.append(
-            (ops.attend(qkv, make_attention(DEVICE, 1, 1, 16), cache, 0, batch), ops.warnings)
-        )
+        qkv, attention = randn(1, 48).to(DEVICE), make_attention(DEVICE, 1, 1, 16)
+        outs.append((store_and_attend(ops, qkv, attention, cache.layer(0), batch), ops.warnings))
     (checked, warnings), (plain, _) = outs
     assert torch.equal(checked, plain)
     assert ["attention 1/1x16" in warning for warning in warnings] == [True] * faulty

@@ -11,8 +11,9 @@ from headrace.engine.core.tuning import tune
 from headrace.engine.errors import StartupError
 from headrace.engine.options import EngineOptions
 from tests.backends.quantized_cases import random_weight
-from tests.experts import mixed, random_experts
+from tests.experts import random_experts
 from tests.gpu.support import DEVICE, HALF, randn, tuned
+from tests.gpu.test_experts import mixture
 from tests.gpu.test_startup import CUDA, skip_checks, start, wrap
 
 pytestmark = pytest.mark.gpu
@@ -64,8 +65,8 @@ def test_the_fastest_tile_with_the_right_bits_is_saved_and_used(
     assert torch.equal(later.linear(x, later.pack(randn(40, 32))), before)
     assert (used[-1], later.warnings) == (GOOD, ())
     # What was tuned for another model is still there.
-    assert later.saved.matmuls["24x32 bfloat16"][0] == Tile(16, 64, 256, 4, 5, True, True)
-    assert later.saved.attention["32/8x128 bfloat16"].chunk == AttentionTile(128, 8, 5)
+    assert later.tiles.saved.matmuls["24x32 bfloat16"][0] == Tile(16, 64, 256, 4, 5, True, True)
+    assert later.tiles.saved.attention["32/8x128 bfloat16"].chunk == AttentionTile(128, 8, 5)
 
 
 @pytest.mark.slow
@@ -73,9 +74,9 @@ def test_packed_weights_and_experts_are_tuned(monkeypatch, path, smaller_is_fast
     from headrace.engine.backends.cuda.tuner import tune_backend
 
     def run(ops):
-        experts = ops.pack_experts(*random_experts(32, 32, 2, 1), "silu")
+        experts = random_experts(32, 32, 2, 1)
         inner = ops.linear(randn(1, 32).to(DEVICE), ops.pack(random_weight("Q4_K", 32, 32)))
-        return mixed(ops, experts, inner)[0]
+        return mixture(ops, *experts, inner)
 
     monkeypatch.setattr(f"{CUDA}.tiles.candidate_packed", lambda: [BROKEN, GOOD])
     before = run(ops := tuned())
@@ -83,8 +84,8 @@ def test_packed_weights_and_experts_are_tuned(monkeypatch, path, smaller_is_fast
     later = start()
     assert (torch.equal(run(later), before), later.warnings) == (True, ())
     for name in ("32x32 int4/32", f"2 experts 32x32 {str(HALF).removeprefix('torch.')}"):
-        assert later.saved.matmuls[name][0] == GOOD
-        assert later.saved.matmuls[name] in later._tiles.values()
+        assert later.tiles.saved.matmuls[name][0] == GOOD
+        assert later.tiles.saved.matmuls[name] in later.tiles._ladders.values()
 
 
 @pytest.mark.parametrize(
@@ -118,7 +119,7 @@ def test_a_models_own_shapes_are_tuned(monkeypatch, path, smaller_is_faster, tin
     monkeypatch.setattr(f"{CUDA}.tuner._ATTENTION_WORK", work)
     monkeypatch.setattr(f"{CUDA}.tuner.candidate_attention", lambda chunk: [])
     tune(EngineOptions(model=tiny_model), print, lambda options: tuned(enforce_eager=True))
-    saved = start().saved
+    saved = start().tiles.saved
     shapes = {name.split()[0] for name in [*saved.matmuls, *saved.attention]}
     assert shapes == {"96x64", "64x64", "224x64", "64x112", "259x64", "4/1x16"}
 

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from headrace.engine.backends.batch import simple_batch
+from headrace.engine.backends.cuda.cache import Pages, keys_and_values
 from headrace.engine.backends.cuda.kernels.matmul import TiledLinear, fixed_order_linear
+from headrace.engine.backends.cuda.kernels.rotary import Queries
 from headrace.engine.backends.cuda.kernels.segmented_attention import SEGMENT, segmented_attention
 from headrace.engine.backends.cuda.staging import Tiles, stage_batch
 from headrace.engine.backends.cuda.tiles import (
@@ -74,18 +76,22 @@ class AttentionTrial:
     def __init__(
         self,
         attention: Attention,
-        like: Tensor,  # a layer's keys, for their type and the shape of a block
+        like: Pages,  # a layer's, for their type and the shape of a block
         dtype: torch.dtype,
         queries: int = _QUERIES,
         context: int = SEGMENT.value + 77,
     ) -> None:
-        self._attention, device, block_size = attention, like.device, like.shape[1]
+        self._attention, device, block_size = attention, like[0].device, like[0].shape[1]
         blocks = list(range(-(-context // block_size)))
-        self._keys, self._values = (
-            random_rows(len(blocks), *like.shape[1:], device=device, seed=seed).to(like.dtype)
-            for seed in (1, 2)
+        pages = tuple(
+            random_rows(len(blocks), *own.shape[1:], device=device, seed=seed).to(own.dtype)
+            for seed, own in enumerate(like, 1)
         )
-        self._q = random_rows(queries, attention.heads, attention.head_dim, device=device).to(dtype)
+        self._keys, self._values = keys_and_values(pages, attention)
+        q = random_rows(queries, attention.heads, attention.head_dim, device=device).to(dtype)
+        self._out_shape = (queries, attention.heads * self._values.shape[3])
+        latent = random_rows(*self._out_shape, device=device).to(dtype) if len(like) == 1 else None
+        self._queries = Queries(q, q, latent)
         first = context - queries
         decodes = [([0], first + index, blocks) for index in range(queries)]
         self._decodes, self._chunk = (
@@ -96,10 +102,10 @@ class AttentionTrial:
     def run(self, role: str, tile: AttentionTile) -> Tensor:
         """`role` is a field of `AttentionTiles`."""
         batch = self._chunk if role == "chunk" else self._decodes
-        (tiles,), out = batch.groups[0].tiles, torch.empty_like(self._q).flatten(1)
+        (tiles,), out = batch.groups[0].tiles, self._queries.rotated.new_empty(self._out_shape)
         splits = max(2, splits_for(tiles)) if role == "few" else 1
         paged = (self._keys, self._values, out, tiles, batch.block_tables)
-        segmented_attention((self._q, self._q), *paged, self._attention, tile, splits)
+        segmented_attention(self._queries, *paged, self._attention, tile, splits)
         return out
 
     def check(self, tiles: AttentionTiles) -> None:

@@ -1,18 +1,17 @@
-"""A layer's experts on the device, stacked so that one launch reaches them all."""
+"""A layer's router and experts on the device, stacked so that one launch reaches them all."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from headrace.engine.backends import mxfp4
-from headrace.engine.backends.base import Experts
 from headrace.engine.backends.cuda.kernels.dequantize import Planes
 from headrace.engine.backends.cuda.kernels.experts import StackedLinear
 from headrace.engine.backends.cuda.packed import stack_planes
-from headrace.engine.backends.layers import Activation, Expert, Router
+from headrace.engine.backends.layers import Activation, Expert, PackedExperts, PackedRouter, Router
 from headrace.engine.backends.quantized import Weight, dequantize
 from headrace.engine.backends.reference.backend import DenseLinear, dense_router
 from headrace.engine.backends.reference.fp8 import FP8, quantize_rows
@@ -21,8 +20,26 @@ _WeightAndScales = tuple[Tensor | tuple[Planes, ...], Tensor | None]
 
 
 @dataclass(eq=False)
-class StackedExperts(Experts):
-    router: DenseLinear
+class DeviceRouter(PackedRouter):
+    logits: DenseLinear
+    rule: Router  # with its tensors on the device
+
+    @classmethod
+    def of(cls, router: Router, device: torch.device, dtype: torch.dtype) -> "DeviceRouter":
+        logits = dense_router(router, device, dtype)
+        bias, scales = (
+            None if own is None else own.to(device, torch.float32, copy=True).contiguous()
+            for own in (router.choice_bias, router.scales)
+        )
+        rule = replace(
+            router, weight=logits.weight, bias=logits.bias, choice_bias=bias, scales=scales
+        )
+        return cls(logits.outputs, router.chosen, logits, rule)
+
+
+@dataclass(eq=False)
+class StackedExperts(PackedExperts):
+    device: torch.device
     gate_up: StackedLinear
     down: StackedLinear
 
@@ -39,12 +56,11 @@ class StackedExperts(Experts):
             str(w.dtype).removeprefix("torch.") if isinstance(w, Tensor) else w[0].kind
             for w in weights
         )
-        shape = f"{gate_up.outputs}x{gate_up.inputs}"
-        return f"{self.router.outputs} experts {shape} {'+'.join(dict.fromkeys(kinds))}"
+        shape = f"{gate_up.outputs}x{gate_up.inputs}" + " ungated" * (not gate_up.gated)
+        return f"{self.count} experts {shape} {'+'.join(dict.fromkeys(kinds))}"
 
 
 def stack_experts(
-    router: Router,
     experts: Sequence[Expert],
     activation: Activation,
     device: torch.device,
@@ -69,46 +85,45 @@ def stack_experts(
             weight[number] = rows
         return weight, scales
 
-    gate_up, down = stack([[e.gate, e.up] for e in experts]), stack([[e.down] for e in experts])
-    return _assemble(
-        dense_router(router, device, dtype), router, experts, activation, gate_up, down
-    )
+    each = [matrices(expert) for expert in experts]
+    gate_up, down = stack([own[:-1] for own in each]), stack([own[-1:] for own in each])
+    return _assemble(experts, activation, device, gate_up, down)
 
 
 def stack_packed_experts(
-    router: Router,
     experts: Sequence[Expert],
     activation: Activation,
     device: torch.device,
     dtype: torch.dtype,
 ) -> StackedExperts:
-    """Raises `UnevenError` unless each of the three matrices has one layout in all of them."""
-    gate, up, down = (
-        stack_planes(own, device, dtype)
-        for own in zip(*((e.gate, e.up, e.down) for e in experts), strict=True)
+    """Raises `UnevenError` unless each of the matrices has one layout in all of them."""
+    *gate_up, down = (
+        stack_planes(own, device, dtype) for own in zip(*map(matrices, experts), strict=True)
     )
-    weights = ((gate, up), None), ((down,), None)
-    return _assemble(dense_router(router, device, dtype), router, experts, activation, *weights)
+    return _assemble(experts, activation, device, (tuple(gate_up), None), ((down,), None))
+
+
+def matrices(expert: Expert) -> list[Weight]:
+    """Its gate, if it has one, and then up and down."""
+    return [own for own in (expert.gate, expert.up, expert.down) if own is not None]
 
 
 def _assemble(
-    routing: DenseLinear,
-    rule: Router,
     experts: Sequence[Expert],
     activation: Activation,
+    device: torch.device,
     gate_up: _WeightAndScales,
     down: _WeightAndScales,
 ) -> StackedExperts:
     def stack(biases: list[Tensor | None]) -> Tensor | None:
         present = [bias for bias in biases if bias is not None]
-        return torch.stack(present).to(routing.weight.device, torch.float32) if present else None
+        return torch.stack(present).to(device, torch.float32) if present else None
 
-    inner, hidden = mxfp4.shape_of(experts[0].gate)
+    inner, hidden = mxfp4.shape_of(experts[0].up)
     first, second = stack([e.gate_up_bias for e in experts]), stack([e.down_bias for e in experts])
     return StackedExperts(
-        rule.chosen,
-        rule.renormalize,
-        routing,
-        StackedLinear(hidden, inner, *gate_up, first, activation),
-        StackedLinear(inner, hidden, *down, second, None),
+        len(experts),
+        device,
+        StackedLinear(hidden, inner, *gate_up, first, activation, experts[0].gate is not None),
+        StackedLinear(inner, hidden, *down, second),
     )

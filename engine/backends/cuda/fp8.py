@@ -1,4 +1,4 @@
-"""`--quantization fp8`: matmuls on FP8 weights and activations. See `reference_fp8.py`."""
+"""`--quantization fp8`: matmuls on FP8 weights and activations. See reference/fp8.py."""
 
 from dataclasses import replace
 
@@ -8,7 +8,7 @@ from torch import Tensor
 from headrace.engine.backends.cuda.invariant import InvariantBackend
 from headrace.engine.backends.cuda.kernels.fp8 import Quantized, quantize
 from headrace.engine.backends.cuda.kernels.matmul import TiledLinear
-from headrace.engine.backends.cuda.kernels.norm import rms_norm
+from headrace.engine.backends.cuda.kernels.norm import ResidualAdd, rms_norm
 from headrace.engine.backends.layers import Activation, Linear, Norm
 from headrace.engine.backends.quantized import Weight, concat
 from headrace.engine.backends.reference.fp8 import FP8, quantize_rows, stored_rows
@@ -49,11 +49,11 @@ class Fp8Backend(InvariantBackend):
         outputs, inputs = weight.shape
         return TiledLinear(inputs, outputs, values, self._load_bias(bias), scales=scales)
 
-    def _norm(
-        self, x: Tensor, norm: Norm, residual: Tensor | None = None, branch_norm: Norm | None = None
-    ) -> Tensor:
+    def _norm(self, x: Tensor, norm: Norm, add: ResidualAdd | None = None) -> Tensor:
+        if norm.groups > 1:  # no program sees a whole row
+            return super()._norm(x, norm, add)
         quantized = Quantized.empty_like(x)
-        out = rms_norm(x, norm, self.dtype, residual, branch_norm, quantized)
+        out = rms_norm(x, norm, self.dtype, add, quantized)
         self._normed = out, quantized
         return out
 

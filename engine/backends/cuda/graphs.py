@@ -20,7 +20,7 @@ from headrace.engine.backends.cuda.staging import (
     device_batch,
     stage_batch,
 )
-from headrace.engine.backends.operations import Stack, StagedBatch
+from headrace.engine.backends.operations import CompiledStack, StagedBatch
 
 logger = logging.getLogger("headrace")
 
@@ -57,11 +57,11 @@ def _enough(sizes: tuple[int, ...], needed: int) -> tuple[int, ...]:
 
 
 class GraphedStack:
-    """A `Stack` that replays padded batches from persistent buffers and runs the rest eagerly."""
+    """Replays a stack on padded batches from persistent buffers, and runs the rest eagerly."""
 
     def __init__(
         self,
-        stack: Stack,
+        stack: CompiledStack,
         buckets: list[Bucket],
         warn: Callable[[str], None],
         unanimous: Callable[[bool], bool],

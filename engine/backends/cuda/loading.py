@@ -11,15 +11,18 @@ import torch
 from torch import Tensor
 
 from headrace.engine.backends.cuda.experts import (
+    DeviceRouter,
     StackedExperts,
+    matrices,
     stack_experts,
     stack_packed_experts,
 )
 from headrace.engine.backends.cuda.kernels.packed import PackedLinear
 from headrace.engine.backends.cuda.packed import UnevenError, pack_linear
 from headrace.engine.backends.cuda.paths import describe
-from headrace.engine.backends.cuda.tunables import ExpertsTunable, check_packed
-from headrace.engine.backends.layers import Activation, Expert, Router
+from headrace.engine.backends.cuda.shape_check import shapes_of
+from headrace.engine.backends.cuda.tunables import ExpertsTunable, check_packed, check_routing
+from headrace.engine.backends.layers import Activation, Expert
 from headrace.engine.backends.quantized import Weight, parts_of
 from headrace.engine.errors import StartupError
 
@@ -60,23 +63,30 @@ class CheckedLoader:
         is_plain = len(linear.parts) == 1 and linear.parts[0].sources is None
         return linear if is_plain or not lookup else None  # no format stores a table otherwise
 
+    def check_router(self, router: DeviceRouter) -> DeviceRouter:
+        if cause := self._fault(shapes_of(router.rule), lambda: check_routing(router.rule)):
+            raise StartupError(
+                f"the router's kernel failed its check ({cause}): choose the reference backend"
+            )
+        return router
+
     def pack_experts(
-        self, router: Router, experts: Sequence[Expert], activation: Activation, *, fp8: bool
+        self, experts: Sequence[Expert], activation: Activation, *, fp8: bool
     ) -> StackedExperts:
         def fault(stacked: StackedExperts) -> str | None:
-            own = ExpertsTunable(stacked, self._backend.dtype)
+            own = ExpertsTunable(stacked, min(2, stacked.count), self._backend.dtype)
             return self._fault(own.name, lambda: own.check_values(experts, activation, fp8=fp8))
 
-        if not all(isinstance(w, Tensor) for e in experts for w in (e.gate, e.up, e.down)):
+        if not all(isinstance(w, Tensor) for e in experts for w in matrices(e)):
             try:
-                stacked = stack_packed_experts(router, experts, activation, *self._place)
+                stacked = stack_packed_experts(experts, activation, *self._place)
             except UnevenError as error:
                 self._backend.warn(f"{error}, so they are widened")
             else:
                 if (cause := fault(stacked)) is None:
                     return stacked
                 self._warn_of_widening("quantized experts", cause)
-        stacked = stack_experts(router, experts, activation, *self._place, fp8=fp8)
+        stacked = stack_experts(experts, activation, *self._place, fp8=fp8)
         if cause := fault(stacked):
             raise StartupError(
                 f"the experts' kernel failed its check ({cause}): choose the reference backend"

@@ -12,7 +12,7 @@ from headrace.engine.backends.cuda import transfer
 from headrace.engine.backends.cuda.kernels.lora import RANK_BLOCK, TILE, Factors, add_low_rank
 from headrace.engine.backends.layers import Linear
 from headrace.engine.backends.lora import NO_SLOT, LoraBank, LoraSlots, LowRank
-from headrace.engine.backends.operations import Stack, StagedBatch
+from headrace.engine.backends.operations import CompiledStack, StagedBatch
 
 
 class DeviceBank(LoraBank):
@@ -38,7 +38,7 @@ class DeviceBank(LoraBank):
     def most_tiles(self, tokens: int) -> int:
         return min(tokens, tokens // TILE + self.slots)
 
-    def either(self, compile: Callable[[], Stack]) -> Stack:
+    def either(self, compile: Callable[[], CompiledStack]) -> CompiledStack:
         """A step without adapters replays graphs of its own, which have none of their kernels."""
         stacks = compile(), compile()
 

@@ -2,20 +2,21 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from headrace.engine.backends.base import Backend, CacheShape
+from headrace.engine.backends.base import Backend
 from headrace.engine.backends.batch import Batch, Floats, Ints, pending_token
 from headrace.engine.backends.cuda.paths import uses_fp8
-from headrace.engine.backends.delta_check import run_delta_layer
 from headrace.engine.backends.layers import Attention, Norm, Rope
-from headrace.engine.backends.operations import StagedBatch
+from headrace.engine.backends.operations import Operations, StagedBatch
 from headrace.engine.backends.reference.backend import ReferenceBackend
 from headrace.engine.backends.reference.fp8 import Fp8ReferenceBackend
 from headrace.engine.backends.sampling import Penalties, SamplerOutput, SampleRow, SamplingBatch
+from headrace.engine.cache.specs import PagedKV
 from headrace.engine.options import EngineOptions
 
 LIMITS = {"max_num_seqs": 8, "max_num_batched_tokens": 128}  # so that few graphs are recorded
@@ -58,12 +59,18 @@ def run_layer(ops: Backend, steps: Sequence[Spans] = _STEPS) -> list[Floats]:
     frequencies = 1e4 ** -torch.linspace(0, 1, _HEAD_DIM // 2, dtype=torch.float64)
     rope = Rope(frequencies.to(ops.device))
     attention = Attention(_HEADS, _KV_HEADS, _HEAD_DIM, _HEAD_DIM**-0.5, rope)
-    cache = ops.allocate_cache(CacheShape(1, _KV_HEADS, _HEAD_DIM), 3 * _BLOCKS_EACH, _BLOCK_SIZE)
+    layout = ops.plan_cache([PagedKV(_KV_HEADS, _HEAD_DIM)])
+    cache = ops.allocate_cache(layout, 3 * _BLOCKS_EACH, _BLOCK_SIZE).layer(0)
+    bounds = np.cumsum([0, _HEADS, _KV_HEADS, _KV_HEADS]) * _HEAD_DIM
 
-    def layer(residual: Tensor, batch: StagedBatch) -> Tensor:
-        x = ops.attend(ops.linear(ops.norm(residual, norm), qkv), attention, cache, 0, batch)
-        x = ops.project_residual(x, attention_out, residual, norm, None)
-        return ops.project_residual(ops.gated_linear(x, gate_up), down, residual, norm, None)
+    def layer(ops: Operations, residual: Tensor, batch: StagedBatch) -> Tensor:
+        x = ops.linear(ops.norm(residual, norm), qkv)
+        queries, keys, values = (ops.columns(x, *span) for span in pairwise(bounds.tolist()))
+        ops.store(keys, values, attention, cache, batch)
+        x = ops.attend(queries, attention, cache, batch)
+        residual = ops.add(residual, ops.linear(x, attention_out))
+        x = ops.gated_linear(ops.norm(residual, norm), gate_up)
+        return ops.norm(ops.add(residual, ops.linear(x, down)), norm)
 
     stack, downloads = ops.compile(layer), []
     for spans in steps:
@@ -99,17 +106,6 @@ def check_same_answer(backend: Backend) -> None:
     """The last tokens of a prompt: with the rest of it, in a short chunk, and decoded."""
     whole, chunk, decode = run_layer(backend, [((0, 70),), ((52, 17),), ((69, 1), (0, 1))])
     check_equal([whole[52:69], whole[69]], [chunk, decode[0]], "a token's bits depend on its batch")
-
-
-def check_delta_layer(backend: Backend, sizes: tuple[int, int, int, int]) -> None:
-    """Of a model's own sizes, since each has kernels of its own."""
-    whole, chunked = (run_delta_layer(backend, *sizes, chunks) for chunks in ([20], [17, 1, 2]))
-    check_equal([whole.numpy()], [chunked.numpy()], "a delta layer's bits depend on its chunks")
-    reference = ReferenceBackend(_CPU, backend.dtype)
-    reference.activation_dtype = backend.activation_dtype  # for the same inputs
-    expected = run_delta_layer(reference, *sizes, [20])
-    if not (whole - expected).abs().max() <= _TOLERANCES[backend.dtype] * expected.abs().max():
-        raise MismatchError("a delta layer differs from the reference")
 
 
 def check_equal(actual: list[Floats], expected: list[Floats], complaint: str) -> None:

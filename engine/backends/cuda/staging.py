@@ -42,7 +42,8 @@ class Tiles:
 class GroupTables:
     """Of one cache group."""
 
-    tokens: Tensor  # [rows, 3] slot (-1 for padding), position, position for sinks (-1: none)
+    # [rows, 3] slot (-1 for padding), rotary position, how far back the sinks see it (-1: no sinks)
+    tokens: Tensor
     tiles: list[Tiles]
 
 
@@ -75,7 +76,7 @@ def stage_batch(
     counts, tokens = np.diff(batch.starts), len(batch.token_ids)
     # In int64: a window may be as large as int32 allows.
     near = np.repeat(np.where(sinks > 0, sinks.astype(np.int64) + batch.windows - 1, -1), counts)
-    near = np.minimum(batch.positions, near)
+    moved_back = np.where(near < 0, -1, np.maximum(batch.positions - near, 0))
 
     singly = (counts == 1) | (tokens <= FEW_TOKENS)
     decodes, chunks = (
@@ -90,7 +91,7 @@ def stage_batch(
 
     arrays = [pad(batch.token_ids, room.tokens, 0)]
     for group, slots in enumerate(batch.slots):
-        arrays.append(pad(np.stack([slots, batch.positions, near], axis=1), room.tokens, -1))
+        arrays.append(pad(np.stack([slots, batch.rotary, moved_back], axis=1), room.tokens, -1))
         table_start = np.array([0, 0, 0, group * batch.block_tables[0].size, 0, 0, 0], np.int32)
         arrays += [
             pad(decodes + table_start, room.decodes, 0),

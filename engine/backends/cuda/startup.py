@@ -166,6 +166,6 @@ def _read_saved_tiles(backend: "CudaBackend") -> None:
 
     if isinstance(backend, InvariantBackend):
         try:
-            backend.saved = SavedTiles.read(tiles_path(backend.device))
+            backend.tiles.saved = SavedTiles.read(tiles_path(backend.device))
         except ValueError as error:
             backend.warn(f"{error}: the shipped tiles are used")

@@ -13,10 +13,12 @@ from headrace.engine.backends.cuda.agreement import DisagreementError, random_ro
 from headrace.engine.backends.cuda.experts import StackedExperts
 from headrace.engine.backends.cuda.kernels.experts import mix
 from headrace.engine.backends.cuda.kernels.packed import PackedLinear, packed_linear, packed_rows
-from headrace.engine.backends.cuda.self_check import check_close
+from headrace.engine.backends.cuda.kernels.routing import list_pairs, route
+from headrace.engine.backends.cuda.self_check import MismatchError, check_close
 from headrace.engine.backends.cuda.tiles import Ladder, Tile
-from headrace.engine.backends.layers import Activation, Expert, Norm, Router
+from headrace.engine.backends.layers import Activation, Expert, Router
 from headrace.engine.backends.quantized import Weight, dequantize
+from headrace.engine.backends.reference import routing
 from headrace.engine.backends.reference.backend import ReferenceBackend
 
 Call = Callable[[Tile], Tensor]
@@ -84,40 +86,41 @@ class PackedTunable(Tunable):
 class ExpertsTunable(Tunable):
     """Its rows are those of one expert, on average."""
 
-    def __init__(self, experts: StackedExperts, dtype: torch.dtype) -> None:
-        self._experts, self._dtype = experts, dtype
-        self.name, self.device = experts.name, experts.router.weight.device
+    def __init__(self, experts: StackedExperts, chosen: int, dtype: torch.dtype) -> None:
+        self._experts, self._chosen, self._dtype = experts, chosen, dtype
+        self.name, self.device = experts.name, experts.device
         self.shipped = tiles.shipped_experts(dtype.itemsize)
         self.plain, self.candidates = self.shipped[-1], tiles.candidate_packed()
 
     def trial(self, rows: int = _CHECKED_ROWS) -> Call:
         """All tokens choose the same experts, so that few tokens fill a tile."""
-        logits = torch.arange(self._experts.router.outputs, device=self.device) / 64
-        return self._call(logits.expand(rows, -1))
+        return self._call(self._last_experts(rows, self._experts.count))
 
     def timed_trials(self, rows: int) -> list[Call]:
-        count = self._experts.router.outputs
+        count = self._experts.count
         # A rung holds everything down to half of its rows, and the first down to none.
-        tokens = min(max(1, rows * count // self._experts.chosen // 2), _MOST_TOKENS)
-        return [self._call(random_rows(tokens, count, device=self.device, seed=1))]
+        tokens = min(max(1, rows * count // self._chosen // 2), _MOST_TOKENS)
+        best = random_rows(tokens, count, device=self.device, seed=1).topk(self._chosen)
+        return [self._call(torch.cat([best.indices.float(), best.values], dim=1))]
 
     def check_values(self, each: Sequence[Expert], activation: Activation, *, fp8: bool) -> None:
-        """The last experts, in equal shares, against the reference on the CPU."""
-        chosen, router = self._experts.chosen, self._experts.router
-        logits = torch.full((3, router.outputs), -1e4, device=self.device)
-        logits[:, -chosen:] = 0
-        x, expected = self._rows(3).float().cpu(), torch.zeros(3, router.inputs)
-        ops, even = ReferenceBackend(_CPU, self._dtype), torch.zeros(chosen, router.inputs)
-        own = ops.pack_experts(Router(even, None, chosen, True), each[-chosen:], activation)
-        ops.mix_experts(x, own, expected, Norm(torch.ones(router.inputs), 1e-5))
-        check_close(self._call(logits)(self.plain), expected, self._dtype, fp8=fp8)
+        """Compares the last experts with the reference on the CPU."""
+        ops, routes = ReferenceBackend(_CPU, self._dtype), self._last_experts(3, self._chosen).cpu()
+        own = ops.pack_experts(each[-self._chosen :], activation)
+        expected = ops.mix_experts(self._rows(3).float().cpu(), routes, own)
+        check_close(self.trial(3)(self.plain), expected, self._dtype, fp8=fp8)
+
+    def _last_experts(self, tokens: int, count: int) -> Tensor:
+        """Routes to the last of `count` experts, with weights that differ."""
+        ranks = torch.arange(self._chosen, device=self.device)
+        return torch.cat([count - 1.0 - ranks, 1 / (2 + ranks)]).repeat(tokens, 1)
 
     def _rows(self, count: int) -> Tensor:
-        return random_rows(count, self._experts.router.inputs, device=self.device).to(self._dtype)
+        return random_rows(count, self._experts.gate_up.inputs, device=self.device).to(self._dtype)
 
-    def _call(self, logits: Tensor) -> Call:
-        own = self._experts
-        return partial(mix, self._rows(len(logits)), logits, own.gate_up, own.down, own)
+    def _call(self, routes: Tensor) -> Call:
+        own, x = self._experts, self._rows(len(routes))
+        return partial(mix, x, routes, list_pairs(routes, own.count), own.gate_up, own.down)
 
 
 def check_packed(linear: PackedLinear, weight: Weight, dtype: torch.dtype, *, lookup: bool) -> None:
@@ -128,3 +131,11 @@ def check_packed(linear: PackedLinear, weight: Weight, dtype: torch.dtype, *, lo
     check_close(actual, x.float().cpu() @ expected.T, dtype)
     if lookup:
         check_close(packed_rows(linear, torch.arange(len(weight), device=device)), expected, dtype)
+
+
+def check_routing(router: Router) -> None:
+    """The logits are made up, since a real router's could be near enough to tie."""
+    logits = random_rows(3, len(router.weight), device=_CPU)
+    actual = route(logits.to(router.weight.device), router).cpu()
+    if not torch.allclose(actual, routing.route(logits, router), rtol=1e-3, atol=1e-6):
+        raise MismatchError("its choices or weights differ from the reference's")

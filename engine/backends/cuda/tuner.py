@@ -10,6 +10,7 @@ from torch import Tensor
 
 from headrace.engine.backends.base import Backend
 from headrace.engine.backends.cuda.agreement import AttentionTrial, MatmulTrial, same_bits
+from headrace.engine.backends.cuda.cache import Pages
 from headrace.engine.backends.cuda.graphs import Step, recorder
 from headrace.engine.backends.cuda.invariant import InvariantBackend
 from headrace.engine.backends.cuda.kernels.matmul import TiledLinear
@@ -49,10 +50,10 @@ def tune_backend(backend: Backend, report: Report) -> None:
         for name, (linear, dtype) in backend.matmul_shapes.items():
             report(f"matmul {name}")
             saved.matmuls[name] = _tune_matmul(linear, dtype, backend.instruction_set, report)
-        for name, tunable in backend.tunables.items():
+        for name, tunable in backend.tiles.tunables.items():
             report(f"matmul {name}")
             saved.matmuls[name] = _tune_ladder(tunable, report)
-        for name, (attention, like) in backend.attention_shapes.items():
+        for name, (attention, like) in backend.attention.shapes.items():
             report(f"attention {name}")
             saved.attention[name] = _tune_attention(attention, like, backend.dtype, report)
     try:
@@ -124,7 +125,7 @@ def _suits(tile: Tile, rows: int) -> bool:
 
 
 def _tune_attention(
-    attention: Attention, like: Tensor, dtype: torch.dtype, report: Report
+    attention: Attention, like: Pages, dtype: torch.dtype, report: Report
 ) -> AttentionTiles:
     small, chosen = AttentionTrial(attention, like, dtype), []
     expected = small.run("chunk", PLAIN_ATTENTION.chunk)
@@ -134,7 +135,9 @@ def _tune_attention(
             partial(small.run, role), PLAIN_ATTENTION.chunk, candidates, report, expected
         )
         trial = AttentionTrial(attention, like, dtype, *work)
-        times = {tile: seconds([partial(trial.run, role, tile)] * 8, like.device) for tile in tiles}
+        times = {
+            tile: seconds([partial(trial.run, role, tile)] * 8, like[0].device) for tile in tiles
+        }
         chosen.append(_fastest(role, times, report))
     return AttentionTiles(*chosen)
 

@@ -1,91 +1,120 @@
 # mypy: disable-error-code="untyped-decorator"
-"""Gates: an MLP's activation(gate) * up in one pass, and a sigmoid's."""
+"""Elementwise kernels: an activation, alone or as a gate, and the scale of a token's position."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from headrace.engine.backends.cuda.kernels.launch import launch
+from headrace.engine.backends.cuda.kernels.rows import as_rows
 from headrace.engine.backends.layers import Activation
 
 _COLUMNS = 1024
 
 
-def gated_activation(gate_up: Tensor, activation: Activation) -> Tensor:
-    """[..., 2N], gate first, to [..., N]."""
-    width = gate_up.shape[-1] // 2
-    out = gate_up.new_empty(*gate_up.shape[:-1], width)
+def activate(gate: Tensor, activation: Activation, up: Tensor | None = None) -> Tensor:
+    """activation(gate), times `up` if given. Either may have one column, which then serves all."""
+    other = gate if up is None else up
+    shape = torch.broadcast_shapes(gate.shape, other.shape)
+    if gate.shape[:-1] != other.shape[:-1]:
+        raise ValueError("a gate must have as many rows as what it multiplies")
+    out = gate.new_empty(shape, dtype=torch.promote_types(gate.dtype, other.dtype))
+    gate, other = as_rows(gate), as_rows(other)
     launch(
-        _gate_kernel,
-        (out.numel() // width, triton.cdiv(width, _COLUMNS)),
-        gate_up.contiguous(),
+        _activate_kernel,
+        (len(gate), triton.cdiv(shape[-1], _COLUMNS)),
         out,
-        WIDTH=width,
+        gate,
+        gate.stride(0),
+        None if up is None else other,
+        other.stride(0),
+        WIDTH=shape[-1],
+        GATES=gate.shape[1],
+        UPS=other.shape[1],
         ACTIVATION=activation,
         COLUMNS=_COLUMNS,
     )
     return out
 
 
-def sigmoid_gate(x: Tensor, gates: Tensor) -> Tensor:
-    """x [T, N] * sigmoid(gates [T, N] or [T, 1])."""
-    rows, width = x.shape
-    if gates.shape not in ((rows, width), (rows, 1)):
-        raise ValueError("there must be one gate for each column, or one for all")
-    out = x.new_empty(rows, width)
+def scale_by_position(x: Tensor, beta: float, period: int, tokens: Tensor) -> Tensor:
+    """Does `Operations.scale_by_position`, with the positions in `GroupTables.tokens`."""
+    x, out = as_rows(x), x.new_empty(x.shape)
     launch(
-        _sigmoid_gate_kernel,
-        (rows, triton.cdiv(width, _COLUMNS)),
-        x.contiguous(),
-        gates.contiguous(),
+        _position_scale_kernel,
+        (len(x), triton.cdiv(x.shape[1], _COLUMNS)),
         out,
-        WIDTH=width,
-        GATES=gates.shape[1],
+        x,
+        x.stride(0),
+        tokens,
+        float(beta),
+        period,
+        WIDTH=x.shape[1],
         COLUMNS=_COLUMNS,
     )
     return out
 
 
 @triton.jit
-def _sigmoid_gate_kernel(
-    x: tl.tensor,
-    gates: tl.tensor,
+def _activate_kernel(
     out: tl.tensor,
+    gates: tl.tensor,
+    gate_stride: tl.tensor,
+    ups: tl.tensor,
+    up_stride: tl.tensor,
     WIDTH: tl.constexpr,
     GATES: tl.constexpr,
+    UPS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    inside = columns < WIDTH
-    gate = tl.load(gates + row * GATES + columns % GATES, mask=inside, other=0.0).to(tl.float32)
-    gated = tl.load(x + row * WIDTH + columns, mask=inside, other=0.0) * tl.sigmoid(gate)
-    tl.store(out + row * WIDTH + columns, gated.to(out.dtype.element_ty), mask=inside)
+    gate = _load_row(gates + row * gate_stride, columns, GATES)
+    up = 1.0 if ups is None else _load_row(ups + row * up_stride, columns, UPS)
+    gated = apply_gate(gate, up, ACTIVATION)
+    tl.store(out + row * WIDTH + columns, gated.to(out.dtype.element_ty), mask=columns < WIDTH)
 
 
 @triton.jit
-def _gate_kernel(
-    gate_up: tl.tensor,
+def _position_scale_kernel(
     out: tl.tensor,
+    x: tl.tensor,
+    stride: tl.tensor,
+    tokens: tl.tensor,
+    beta: tl.tensor,
+    period: tl.tensor,
     WIDTH: tl.constexpr,
-    ACTIVATION: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64) * WIDTH
+    row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    inside = columns < WIDTH
-    gate = tl.load(gate_up + 2 * row + columns, mask=inside, other=0.0).to(tl.float32)
-    up = tl.load(gate_up + 2 * row + WIDTH + columns, mask=inside, other=0.0).to(tl.float32)
-    gated = apply_gate(gate, up, ACTIVATION)
-    tl.store(out + row + columns, gated.to(out.dtype.element_ty), mask=inside)
+    periods = tl.maximum(tl.load(tokens + 3 * row + 1), 0) // period
+    scaled = _load_row(x + row * stride, columns, WIDTH) * (1 + beta * tl.log(1.0 + periods))
+    tl.store(out + row * WIDTH + columns, scaled.to(out.dtype.element_ty), mask=columns < WIDTH)
+
+
+@triton.jit
+def _load_row(row: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """Float32. A row of one column is repeated."""
+    if WIDTH == 1:
+        columns *= 0
+    return tl.load(row + columns, mask=columns < WIDTH, other=0.0).to(tl.float32)
 
 
 @triton.jit
 def apply_gate(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    z = gate
-    if ACTIVATION == "gelu_tanh":  # (1 + tanh(y)) / 2 is sigmoid(2y); the factor is sqrt(8 / pi)
-        z = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)
-    if ACTIVATION == "clamped_swiglu":
-        gate = tl.minimum(gate, 7.0)
-        z, up = 1.702 * gate, tl.minimum(tl.maximum(up, -7.0), 7.0) + 1
-    return gate * tl.sigmoid(z) * up
+    if ACTIVATION == "silu":
+        gate *= tl.sigmoid(gate)
+    elif ACTIVATION == "gelu_tanh":  # (1 + tanh(y)) / 2 is sigmoid(2y); the factor is sqrt(8 / pi)
+        gate *= tl.sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate))
+    elif ACTIVATION == "sigmoid":
+        gate = tl.sigmoid(gate)
+    elif ACTIVATION == "relu2":
+        gate = tl.where(gate < 0, 0.0, gate * gate)
+    else:
+        tl.static_assert(ACTIVATION == "clamped_swiglu")
+        gate, up = tl.minimum(gate, 7.0), tl.minimum(tl.maximum(up, -7.0), 7.0) + 1
+        gate *= tl.sigmoid(1.702 * gate)
+    return gate * up

@@ -16,10 +16,9 @@ import triton.language as tl
 from torch import Tensor
 
 from headrace.engine.backends.cuda.kernels.launch import launch
+from headrace.engine.backends.cuda.kernels.rotary import Queries
 from headrace.engine.backends.cuda.staging import Tiles
 from headrace.engine.backends.layers import Attention
-
-LARGEST_HEAD = 512
 
 _MOST_SPLITS = 32
 _KEYS_PER_SPLIT = 256  # a shorter share would not pay for the merge
@@ -42,7 +41,7 @@ def chunk_tokens(size: int, itemsize: int) -> int:
 
 
 def paged_attention(
-    queries: tuple[Tensor, Tensor],  # [T, heads, head_dim] each: for the window, for the sinks
+    queries: Queries,
     keys: Tensor,  # [blocks, block_size, kv_heads, head_dim]
     values: Tensor,
     out: Tensor,  # [T, heads * head_dim]
@@ -69,9 +68,11 @@ def paged_attention(
     launch(
         _attention_kernel,
         (*grid, splits),
-        *queries,
+        queries.rotated,
+        queries.for_sinks,
         keys,
         values,
+        keys.stride(0),
         out,
         partials,
         log_sums,
@@ -117,6 +118,7 @@ def _attention_kernel(
     sink_queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    block_stride: tl.tensor,
     out: tl.tensor,
     partials: tl.tensor,
     log_sums: tl.tensor,
@@ -163,7 +165,7 @@ def _attention_kernel(
     if learned_sinks is not None:  # a score with no value, which only the first split counts
         row_max = tl.where(split == 0, tl.load(learned_sinks + head) * _LOG2_E, row_max)
         total += (split == 0).to(tl.float32)
-    paged = (keys + kv_head * SIZE, values + kv_head * SIZE, table)
+    paged = (keys + kv_head * SIZE, values + kv_head * SIZE, block_stride, table)
     STRIDE: tl.constexpr = ALL_HEADS // GROUP * SIZE
     if sinks > 0:
         q = tl.load(sink_queries + at, mask=dims < SIZE, other=0.0)
@@ -203,7 +205,7 @@ def _attention_kernel(
 def _fold_keys(
     q: tl.tensor,  # [rows, size]
     sums: tl.tuple,  # of the online softmax: row_max [rows], total [rows], accumulator [rows, size]
-    paged: tl.tuple,  # this head's keys and values, and the sequence's block table
+    paged: tl.tuple,  # this head's keys and values, their blocks' stride, and the block table
     seen: tl.tuple,  # [rows] each: the oldest and the newest position that a row sees
     dropped: tl.tensor,
     scale: tl.tensor,
@@ -213,7 +215,7 @@ def _fold_keys(
     STRIDE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     row_max, total, accumulator = sums
-    keys, values, table = paged
+    keys, values, block_stride, table = paged
     oldest, newest = seen
     low, high = tl.min(oldest, 0), tl.max(newest, 0) + 1
     dims = tl.arange(0, q.shape[1])[None, :]
@@ -223,7 +225,7 @@ def _fold_keys(
         needed = (positions >= low) & (positions < high)
         stored = positions - dropped
         block = tl.load(table + stored // BLOCK_SIZE, mask=needed, other=0).to(tl.int64)
-        at = ((block * BLOCK_SIZE + stored % BLOCK_SIZE) * STRIDE)[:, None] + dims
+        at = (block * block_stride + stored % BLOCK_SIZE * STRIDE)[:, None] + dims
         present = needed[:, None] & (dims < SIZE)
         k = tl.load(keys + at, mask=present, other=0.0)
         v = tl.load(values + at, mask=present, other=0.0)

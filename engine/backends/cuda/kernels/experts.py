@@ -1,9 +1,8 @@
 # mypy: disable-error-code="untyped-decorator"
 """A mixture of experts, with no count read back to the host, so that it can be in a graph.
 
-A pair is one token and one of its choices, numbered token * chosen + rank. Each expert lists its
-pairs in whatever order they arrive. That order reaches no result: a pair's row is summed alone
-along K and stored under its own number, and a token's rows are added in order of rank.
+The order in which routing.py lists an expert's pairs reaches no result: a pair's row is summed
+alone along K and stored under its own number, and a token's rows are added in order of rank.
 """
 
 from dataclasses import dataclass
@@ -14,10 +13,11 @@ import triton.language as tl
 from torch import Tensor
 
 from headrace.engine.backends import mxfp4
-from headrace.engine.backends.base import Experts
 from headrace.engine.backends.cuda.kernels.activation import apply_gate
 from headrace.engine.backends.cuda.kernels.dequantize import BLOCK, Planes, packed_product
 from headrace.engine.backends.cuda.kernels.launch import launch
+from headrace.engine.backends.cuda.kernels.routing import Listing
+from headrace.engine.backends.cuda.kernels.rows import aligned_rows
 from headrace.engine.backends.cuda.tiles import Tile
 from headrace.engine.backends.layers import Activation
 
@@ -33,45 +33,31 @@ class StackedLinear:
     weight: Tensor | tuple[Planes, ...]
     scales: Tensor | None  # [E, N], of FP8 weights
     bias: Tensor | None  # [E, N]
-    activation: Activation | None
+    activation: Activation | None = None
+    gated: bool = False
 
 
 def mix(
     x: Tensor,
-    logits: Tensor,
+    routes: Tensor,
+    listing: Listing,
     gate_up: StackedLinear,
     down: StackedLinear,
-    rule: Experts,
     tile: Tile,
 ) -> Tensor:
-    """x [T, H] and the router's float32 logits [T, E] to the weighted sum, float32 [T, H]."""
-    (tokens, experts), chosen = logits.shape, rule.chosen
-    counts = torch.zeros(experts, dtype=torch.int32, device=x.device)
-    listed = counts.new_empty(experts, tokens)
-    shares = logits.new_empty(tokens, chosen)
-    launch(
-        _route_kernel,
-        (tokens,),
-        logits.contiguous(),
-        counts,
-        listed,
-        shares,
-        tokens,
-        EXPERTS=experts,
-        PADDED=triton.next_power_of_2(experts),
-        CHOSEN=chosen,
-        RENORMALIZE=rule.renormalize,
-        num_warps=1,
-    )
-    inner = _multiply(x.contiguous(), gate_up, counts, listed, chosen, tile)
-    outer = _multiply(inner, down, counts, listed, 1, tile)
+    """x [T, H] to the weighted sum of each token's experts, float32 [T, H]."""
+    tokens, chosen = len(routes), routes.shape[1] // 2
+    if len(x) != tokens:
+        raise ValueError(f"there are routes for {tokens} tokens, not {len(x)}")
+    inner = _multiply(aligned_rows(x, x.dtype), gate_up, listing, chosen, tile)
+    outer = _multiply(inner, down, listing, 1, tile)
     width = outer.shape[1]
-    out = logits.new_empty(tokens, width)
+    out = outer.new_empty(tokens, width, dtype=torch.float32)
     launch(
         _weighted_sum_kernel,
         (tokens, triton.cdiv(width, _SUM_COLUMNS)),
         outer,
-        shares,
+        routes.contiguous(),
         out,
         WIDTH=width,
         CHOSEN=chosen,
@@ -80,11 +66,9 @@ def mix(
     return out
 
 
-def _multiply(
-    x: Tensor, linear: StackedLinear, counts: Tensor, listed: Tensor, uses: int, tile: Tile
-) -> Tensor:
+def _multiply(x: Tensor, linear: StackedLinear, listing: Listing, uses: int, tile: Tile) -> Tensor:
     """Each row of `x` is the input of `uses` consecutive pairs. Returns a row for each pair."""
-    (experts, tokens), pairs = listed.shape, len(x) * uses
+    (experts, tokens), pairs = listing.pairs.shape, len(x) * uses
     outputs, inputs, weight = linear.outputs, linear.inputs, linear.weight
     if x.shape[1] != inputs:
         raise ValueError(f"the experts take {inputs} inputs, not {x.shape[1]}")
@@ -96,19 +80,20 @@ def _multiply(
         _experts_kernel,
         (most_tiles * triton.cdiv(outputs, tile.n),),
         x,
+        x.stride(0),
+        uses,
         weight,
         linear.scales,
         linear.bias,
         out,
-        counts,
-        listed,
+        *listing,
         tokens,
         EXPERTS=experts,
         PADDED=triton.next_power_of_2(experts),
         INPUTS=inputs,
         OUTPUTS=outputs,
-        USES=uses,
         ACTIVATION=linear.activation,
+        GATED=linear.gated,
         PACKED=isinstance(weight, tuple),
         MXFP4=isinstance(weight, Tensor) and mxfp4.is_packed(weight),
         ROWS=tile.m,
@@ -121,40 +106,11 @@ def _multiply(
     return out
 
 
-@triton.jit(do_not_specialize=["tokens"])
-def _route_kernel(
-    logits: tl.tensor,
-    counts: tl.tensor,
-    listed: tl.tensor,
-    shares: tl.tensor,
-    tokens: tl.tensor,
-    EXPERTS: tl.constexpr,
-    PADDED: tl.constexpr,
-    CHOSEN: tl.constexpr,
-    RENORMALIZE: tl.constexpr,
-) -> None:
-    token, each = tl.program_id(0), tl.arange(0, PADDED)
-    real = each < EXPERTS
-    scores = tl.load(logits + token.to(tl.int64) * EXPERTS + each, mask=real, other=-float("inf"))
-    weights = tl.exp(scores - tl.max(scores, 0))
-    # Padding tokens may hold NaN, and must still choose distinct experts that exist.
-    left = tl.where(real, tl.where(scores > -3e38, scores, -3e38), -float("inf"))
-    ranks = tl.full([PADDED], CHOSEN, tl.int32)
-    for rank in range(CHOSEN):
-        best = each == tl.argmax(left, 0, tie_break_left=True)
-        ranks = tl.where(best, rank, ranks)
-        left = tl.where(best, -float("inf"), left)
-    taken, pairs = ranks < CHOSEN, token * CHOSEN + ranks
-    if RENORMALIZE:
-        weights = tl.where(taken, weights, 0.0)
-    tl.store(shares + pairs, weights / tl.sum(weights, 0), mask=taken)
-    places = tl.atomic_add(counts + each, 1, mask=taken, sem="relaxed")
-    tl.store(listed + each * tokens + places, pairs, mask=taken)
-
-
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["uses", "tokens"])
 def _experts_kernel(
     x: tl.tensor,
+    stride: tl.tensor,
+    uses: tl.tensor,
     weight: tl.tuple,
     scales: tl.tensor,
     bias: tl.tensor,
@@ -166,8 +122,8 @@ def _experts_kernel(
     PADDED: tl.constexpr,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
-    USES: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
     PACKED: tl.constexpr,
     MXFP4: tl.constexpr,
     ROWS: tl.constexpr,
@@ -183,14 +139,15 @@ def _experts_kernel(
         return
     places = (tile - tl.sum(tl.where(passed, tiles, 0), 0)) * ROWS + tl.arange(0, ROWS)[:, None]
     real = places < tl.load(counts + expert)
-    pairs = tl.load(listed + expert * tokens + places, mask=real, other=0).to(tl.int64)
+    pairs = tl.load(listed + expert * tokens + places, mask=real, other=0)
     columns = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)
-    first = expert.to(tl.int64) * (OUTPUTS if ACTIVATION is None else 2 * OUTPUTS)
-    sources, clamped = x + pairs // USES * INPUTS, tl.minimum(columns, OUTPUTS - 1)[:, None]
+    first = expert.to(tl.int64) * (2 * OUTPUTS if GATED else OUTPUTS)
+    sources = x + (pairs // uses).to(tl.int64) * stride
+    clamped = tl.minimum(columns, OUTPUTS - 1)[:, None]
     if PACKED:
         rows = expert.to(tl.int64) * OUTPUTS + clamped
         total = packed_product(sources, real, INPUTS, weight[0], rows, expert, DEPTH)
-        if ACTIVATION is not None:
+        if GATED:
             up = packed_product(sources, real, INPUTS, weight[1], rows, expert, DEPTH)
     else:  # with the weights on the left, for the reason that `packed_product` gives
         total, up = tl.zeros([COLUMNS, ROWS], tl.float32), tl.zeros([COLUMNS, ROWS], tl.float32)
@@ -199,7 +156,7 @@ def _experts_kernel(
             a = tl.trans(tl.load(sources + k, mask=real & (k < INPUTS), other=0.0))
             b = _load_weights(weight, first + clamped, start, INPUTS, DEPTH, MXFP4)
             total = tl.dot(b.to(a.dtype), a, total, input_precision="ieee")
-            if ACTIVATION is not None:
+            if GATED:
                 b = _load_weights(weight, first + OUTPUTS + clamped, start, INPUTS, DEPTH, MXFP4)
                 up = tl.dot(b.to(a.dtype), a, up, input_precision="ieee")
         total, up = tl.trans(total), tl.trans(up)
@@ -207,10 +164,13 @@ def _experts_kernel(
     n = columns[None, :]
     inside, own = n < OUTPUTS, first + n
     total = _scale_and_shift(total, scales, bias, own, inside)
-    if ACTIVATION is not None:
+    if GATED:
         up = _scale_and_shift(up, scales, bias, own + OUTPUTS, inside)
         total = apply_gate(total, up, ACTIVATION)
-    tl.store(out + pairs * OUTPUTS + n, total.to(out.dtype.element_ty), mask=real & inside)
+    elif ACTIVATION is not None:
+        total = apply_gate(total, 1.0, ACTIVATION)
+    at = pairs.to(tl.int64) * OUTPUTS + n
+    tl.store(out + at, total.to(out.dtype.element_ty), mask=real & inside)
 
 
 @triton.jit
@@ -255,7 +215,7 @@ def _load_weights(
 @triton.jit
 def _weighted_sum_kernel(
     rows: tl.tensor,
-    shares: tl.tensor,
+    routes: tl.tensor,
     out: tl.tensor,
     WIDTH: tl.constexpr,
     CHOSEN: tl.constexpr,
@@ -267,5 +227,5 @@ def _weighted_sum_kernel(
     for rank in range(CHOSEN):
         pair = token * CHOSEN + rank
         row = tl.load(rows + pair * WIDTH + columns, mask=columns < WIDTH, other=0.0)
-        total += row.to(tl.float32) * tl.load(shares + pair)
+        total += row.to(tl.float32) * tl.load(routes + (2 * token + 1) * CHOSEN + rank)
     tl.store(out + token * WIDTH + columns, total, mask=columns < WIDTH)

@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from headrace.engine.backends.cuda.kernels.launch import launch
+from headrace.engine.backends.cuda.kernels.rows import as_rows
 from headrace.engine.backends.reference.fp8 import FP8, FP8_MAX, LEAST_PEAK
 
 _MAX, _LEAST_PEAK = tl.constexpr(FP8_MAX), tl.constexpr(LEAST_PEAK)
@@ -27,11 +28,13 @@ class Quantized(NamedTuple):
 
 
 def quantize(x: Tensor) -> Quantized:
+    x = as_rows(x)
     out, padded = Quantized.empty_like(x), triton.next_power_of_2(x.shape[-1])
     launch(
         _quantize_kernel,
         (len(out.scales),),
-        x.contiguous(),
+        x,
+        x.stride(0),
         *out,
         WIDTH=x.shape[-1],
         PADDED=padded,
@@ -55,12 +58,13 @@ def store_quantized(
 @triton.jit
 def _quantize_kernel(
     source: tl.tensor,
+    stride: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
     columns = tl.arange(0, PADDED)
-    row = source + tl.program_id(0).to(tl.int64) * WIDTH
+    row = source + tl.program_id(0).to(tl.int64) * stride
     x = tl.load(row + columns, mask=columns < WIDTH, other=0.0).to(tl.float32)
     store_quantized(x, values, scales, WIDTH)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from headrace.engine.backends.cuda.kernels.activation import apply_gate
 from headrace.engine.backends.cuda.kernels.launch import launch
+from headrace.engine.backends.cuda.kernels.rows import aligned_rows
 from headrace.engine.backends.layers import Activation
 
 TILE = 16  # tokens
@@ -47,13 +48,15 @@ def add_low_rank(
     outputs, splits = factors.b.shape[1], triton.cdiv(inputs, _SPLIT)
     if x.shape[1] != inputs or y.shape != (len(x), outputs) or not y.is_contiguous():
         raise ValueError(f"an adapter takes {inputs} inputs to {outputs} contiguous outputs")
+    x = aligned_rows(x, factors.a.dtype)
     partial = torch.empty(len(x), splits, parts, rank, dtype=torch.float32, device=x.device)
     sizes = {"PARTS": parts, "RANK": rank, "TILE": TILE, "BLOCK": RANK_BLOCK}
     launch(
         _shrink_kernel,
         (tiles, splits, parts * rank // RANK_BLOCK),
         partial,
-        x.to(factors.a.dtype).contiguous(),
+        x,
+        x.stride(0),
         factors.a,
         factors.ranks,
         table,
@@ -101,6 +104,7 @@ def gate_pairs(pairs: Tensor, activation: Activation, dtype: torch.dtype) -> Ten
 def _shrink_kernel(
     partial: tl.tensor,
     x: tl.tensor,
+    stride: tl.tensor,
     a: tl.tensor,
     ranks: tl.tensor,
     table: tl.tensor,
@@ -127,7 +131,7 @@ def _shrink_kernel(
     total = tl.zeros([TILE, BLOCK], tl.float32)
     for start in range(split * SPLIT, tl.minimum((split + 1) * SPLIT, inputs), K):
         k = start + tl.arange(0, K)[None, :]
-        rows = tl.load(x + tokens * inputs + k, mask=(tokens >= 0) & (k < inputs), other=0.0)
+        rows = tl.load(x + tokens * stride + k, mask=(tokens >= 0) & (k < inputs), other=0.0)
         weights = tl.load(a_rows + k, mask=k < inputs, other=0.0)
         total = tl.dot(rows, tl.trans(weights), total, input_precision="ieee")
     at = ((tokens * tl.num_programs(1) + split) * PARTS + part) * RANK + r[None, :]

@@ -15,6 +15,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from headrace.engine.backends.cuda.kernels.activation import apply_gate
 from headrace.engine.backends.cuda.kernels.launch import launch
+from headrace.engine.backends.cuda.kernels.rows import aligned_rows
 from headrace.engine.backends.cuda.tiles import Tile
 from headrace.engine.backends.reference.backend import DenseLinear
 
@@ -32,7 +33,7 @@ def fixed_order_linear(
     x: Tensor, x_scales: Tensor | None, linear: TiledLinear, tile: Tile, dtype: torch.dtype
 ) -> Tensor:
     """x [M, K] in the weight's type to [M, N] as `dtype`, with scales, bias and gate applied."""
-    x, weight = x.contiguous(), linear.weight
+    x, weight = aligned_rows(x, linear.weight.dtype), linear.weight
     (rows, inputs), outputs = x.shape, len(weight)
     if inputs != linear.inputs:
         raise ValueError(f"the weight takes {linear.inputs} inputs, not {inputs}")
@@ -40,7 +41,7 @@ def fixed_order_linear(
     if not rows:
         return out
     operands: tuple[object, object] = (x, weight)
-    if tma := tile.tma and not (inputs * x.itemsize % 16 or x.data_ptr() % 16):
+    if tma := tile.tma and inputs * x.itemsize % 16 == 0:
         operands = (
             TensorDescriptor.from_tensor(x, [tile.m, tile.k]),
             TensorDescriptor.from_tensor(weight, [tile.n, tile.k]),
@@ -56,6 +57,7 @@ def fixed_order_linear(
         rows,
         outputs,
         inputs,
+        x.stride(0),
         linear.outputs,
         M=tile.m,
         N=tile.n,
@@ -93,6 +95,7 @@ def _matmul_kernel(
     rows: tl.tensor,
     outputs: tl.tensor,  # rows of the weight
     inputs: tl.tensor,
+    stride: tl.tensor,  # of `x`
     width: tl.tensor,  # of `out`: half the outputs, if gated
     M: tl.constexpr,
     N: tl.constexpr,
@@ -105,7 +108,7 @@ def _matmul_kernel(
     first_row, first_output = first_of_tile(rows, outputs, M, N)
     m, n, k = first_row + tl.arange(0, M), first_output + tl.arange(0, N), tl.arange(0, K)[None, :]
     real = (m < rows)[:, None]
-    x_rows = m.to(tl.int64)[:, None] * inputs + k
+    x_rows = m.to(tl.int64)[:, None] * stride + k
     weight_rows = tl.minimum(n, outputs - 1).to(tl.int64)[:, None] * inputs + k
 
     total = tl.zeros([N, M] if SWAP else [M, N], tl.float32)

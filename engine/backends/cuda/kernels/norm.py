@@ -1,6 +1,8 @@
 # mypy: disable-error-code="untyped-decorator"
 """RMS norm, alone or fused with the add to the residual stream."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -8,37 +10,48 @@ from torch import Tensor
 
 from headrace.engine.backends.cuda.kernels.fp8 import Quantized, store_quantized
 from headrace.engine.backends.cuda.kernels.launch import launch
+from headrace.engine.backends.cuda.kernels.rows import as_rows
 from headrace.engine.backends.layers import Norm
+
+
+class ResidualAdd(NamedTuple):
+    """Has a norm take total = residual + branch_norm(x) in place of its input x."""
+
+    residual: Tensor
+    branch_norm: Norm | None
+    total: Tensor  # contiguous, and written to; it may be the residual itself
 
 
 def rms_norm(
     x: Tensor,
     norm: Norm,
     dtype: torch.dtype,
-    residual: Tensor | None = None,
-    branch_norm: Norm | None = None,
-    quantized: Quantized | None = None,
+    add: ResidualAdd | None = None,
+    quantized: Quantized | None = None,  # is filled with the result as well; not with groups
 ) -> Tensor:
-    """norm(x); or, given a `residual`, add branch_norm(x) to it and return norm(residual).
-
-    `quantized` is filled with the result as well.
-    """
-    width = x.shape[-1]
-    if residual is not None and (residual.shape != x.shape or not residual.is_contiguous()):
-        raise ValueError("the residual must be contiguous and have the shape of its branch")
-    out = torch.empty(x.shape, dtype=dtype, device=x.device)
-    padded = triton.next_power_of_2(width)
+    out, branch_norm = x.new_empty(x.shape, dtype=dtype), add.branch_norm if add else None
+    if add and add.residual.shape != x.shape:
+        raise ValueError("the residual must have the shape of its branch")
+    width, rest = divmod(x.shape[-1], norm.groups)
+    if rest or any(each.weight.shape != x.shape[-1:] for each in (norm, branch_norm) if each):
+        raise ValueError(f"the norm does not fit its input {tuple(x.shape)}")
+    x, padded = as_rows(x), triton.next_power_of_2(width)
+    residual = as_rows(add.residual) if add else None
     launch(
         _norm_kernel,
-        (x.numel() // width,),
-        x.contiguous(),
+        (len(x), norm.groups),
+        x,
+        x.stride(0),
         out,
         residual,
+        0 if residual is None else residual.stride(0),
+        add.total if add else None,
         norm.weight.contiguous(),
         norm.eps,
         branch_norm.weight.contiguous() if branch_norm else None,
         branch_norm.eps if branch_norm else 0.0,
         *(quantized or (None, None)),
+        GROUPS=norm.groups,
         WIDTH=width,
         PADDED=padded,
         num_warps=min(16, max(1, padded // 512)),
@@ -49,30 +62,34 @@ def rms_norm(
 @triton.jit
 def _norm_kernel(
     source: tl.tensor,
+    source_stride: tl.tensor,
     out: tl.tensor,
     residual: tl.tensor,
+    residual_stride: tl.tensor,
+    total: tl.tensor,
     weight: tl.tensor,
     eps: tl.tensor,
     branch_weight: tl.tensor,
     branch_eps: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
-    WIDTH: tl.constexpr,
+    GROUPS: tl.constexpr,
+    WIDTH: tl.constexpr,  # of a group
     PADDED: tl.constexpr,
 ) -> None:
-    columns = tl.arange(0, PADDED)
-    inside = columns < WIDTH
-    at = tl.program_id(0).to(tl.int64) * WIDTH + columns
-    x = tl.load(source + at, mask=inside, other=0.0).to(tl.float32)
+    row, inside = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED) < WIDTH
+    columns = tl.program_id(1) * WIDTH + tl.arange(0, PADDED)
+    at = row * (GROUPS * WIDTH) + columns
+    x = tl.load(source + row * source_stride + columns, mask=inside, other=0.0).to(tl.float32)
     if branch_weight is not None:
         x *= tl.rsqrt(tl.sum(x * x, 0) / WIDTH + branch_eps)
         x *= tl.load(branch_weight + columns, mask=inside, other=0.0)
     if residual is not None:
-        x += tl.load(residual + at, mask=inside, other=0.0)
+        x += tl.load(residual + row * residual_stride + columns, mask=inside, other=0.0)
     factor = tl.rsqrt(tl.sum(x * x, 0) / WIDTH + eps)
     if residual is not None:
         # After the sum, which every warp joins, so no warp can still be reading the old value.
-        tl.store(residual + at, x, mask=inside)
+        tl.store(total + at, x.to(total.dtype.element_ty), mask=inside)
     x *= factor * tl.load(weight + columns, mask=inside, other=0.0)
     rounded = x.to(out.dtype.element_ty)
     tl.store(out + at, rounded, mask=inside)

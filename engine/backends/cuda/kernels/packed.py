@@ -21,6 +21,7 @@ from headrace.engine.backends.cuda.kernels.dequantize import (
 from headrace.engine.backends.cuda.kernels.launch import launch
 from headrace.engine.backends.cuda.kernels.lora import gate_pairs
 from headrace.engine.backends.cuda.kernels.matmul import first_of_tile
+from headrace.engine.backends.cuda.kernels.rows import aligned_rows
 from headrace.engine.backends.cuda.tiles import Tile
 from headrace.engine.backends.layers import Activation, Linear
 
@@ -66,7 +67,8 @@ def packed_linear(x: Tensor, linear: PackedLinear, tile: Tile, dtype: torch.dtyp
         pairs = packed_linear(x, linear.ungated, tile, torch.float32)
         return gate_pairs(pairs, linear.activation, dtype)
     for planes, first, step, sources in linear.parts:
-        own = x.contiguous() if sources is None else F.pad(x, (0, 1)).index_select(1, sources)
+        own = x if sources is None else F.pad(x, (0, 1)).index_select(1, sources)
+        own = aligned_rows(own, x.dtype)
         launch(
             _packed_matmul_kernel,
             (triton.cdiv(len(x), tile.m) * triton.cdiv(len(planes.codes), tile.n),),
@@ -77,6 +79,7 @@ def packed_linear(x: Tensor, linear: PackedLinear, tile: Tile, dtype: torch.dtyp
             len(x),
             len(planes.codes),
             own.shape[1],
+            own.stride(0),
             linear.outputs,
             first,
             step,
@@ -118,6 +121,7 @@ def _packed_matmul_kernel(
     rows: tl.tensor,
     outputs: tl.tensor,  # rows of the weight
     inputs: tl.tensor,
+    stride: tl.tensor,  # of `x`
     width: tl.tensor,  # of `out`
     first: tl.tensor,
     step: tl.tensor,
@@ -129,7 +133,7 @@ def _packed_matmul_kernel(
     first_row, first_output = first_of_tile(rows, outputs, M, N)
     m, n = first_row + tl.arange(0, M)[:, None], first_output + tl.arange(0, N)
     own = tl.minimum(n, outputs - 1).to(tl.int64)[:, None]
-    total = packed_product(x + m.to(tl.int64) * inputs, m < rows, inputs, weight, own, 0, K)
+    total = packed_product(x + m.to(tl.int64) * stride, m < rows, inputs, weight, own, 0, K)
 
     columns, inside = first + n * step, n < outputs
     if bias is not None:

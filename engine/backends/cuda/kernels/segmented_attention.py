@@ -8,6 +8,9 @@ second kernel. Keys that a query cannot see leave its sums exactly as they were.
 The key tile and the segment are part of the answer, and must never be tuned. Rows, warps and
 stages are free, as long as each multiply-add is written out and no sum is left to `tl.sum`,
 whose order follows the layout of the warps.
+
+Latent attention is the case of one KV head, whose keys are the rotated part and whose values are
+the latents. A second part of each query then scores the values, which are loaded only once.
 """
 
 import math
@@ -19,6 +22,7 @@ from torch import Tensor
 
 from headrace.engine.backends.cuda.kernels.attention import keys_per_tile, padded_head
 from headrace.engine.backends.cuda.kernels.launch import launch
+from headrace.engine.backends.cuda.kernels.rotary import Queries
 from headrace.engine.backends.cuda.staging import Tiles
 from headrace.engine.backends.cuda.tiles import AttentionTile
 from headrace.engine.backends.layers import Attention
@@ -30,10 +34,10 @@ _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 def segmented_attention(
-    queries: tuple[Tensor, Tensor],  # [T, heads, head_dim] each: for the window, for the sinks
+    queries: Queries,
     keys: Tensor,  # [blocks, block_size, kv_heads, head_dim]
-    values: Tensor,
-    out: Tensor,  # [T, heads * head_dim]
+    values: Tensor,  # the same with a size of their own, and with the keys' strides
+    out: Tensor,  # [T, heads * the values' size]
     tiles: Tiles,
     block_tables: Tensor,
     attention: Attention,
@@ -41,7 +45,7 @@ def segmented_attention(
     splits: int = 1,  # programs that share a context; only for tiles of one token
 ) -> None:
     """Fill the rows of `out` that `tiles` covers."""
-    size, group = attention.head_dim, attention.heads // attention.kv_heads
+    size, group = values.shape[3], attention.heads // attention.kv_heads
     parts, records = triton.cdiv(tiles.tokens * group, tile.rows), len(tiles.records)
     # A query's shares: one for the sinks, and one for each segment that its window touches.
     most = triton.cdiv(tiles.longest, SEGMENT.value) + 2
@@ -59,12 +63,17 @@ def segmented_attention(
         *shared,
         *shared_sizes,
         *queries,
+        0 if queries.latent is None else queries.latent.stride(0),
         keys,
         values,
+        keys.stride(0),
         block_tables,
         attention.scale * _LOG2_E.value,
         GROUP=group,
         BLOCK_SIZE=keys.shape[1],
+        SLOT_STRIDE=keys.stride(1),
+        KEY_SIZE=attention.head_dim,
+        PADDED_KEY=padded_head(attention.head_dim),
         ROWS=tile.rows,
         KEYS=keys_per_tile(size, out.itemsize),
         **constants,
@@ -97,16 +106,22 @@ def _segments_kernel(
     most: tl.tensor,
     queries: tl.tensor,
     sink_queries: tl.tensor,
+    latent_queries: tl.tensor,
+    latent_stride: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    block_stride: tl.tensor,
     block_tables: tl.tensor,
     scale: tl.tensor,  # for exp2
     GROUP: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    SLOT_STRIDE: tl.constexpr,
+    KEY_SIZE: tl.constexpr,
+    PADDED_KEY: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
+    SIZE: tl.constexpr,  # of a value
     PADDED_SIZE: tl.constexpr,
 ) -> None:
     """A program takes `ROWS` of the tile's pairs of a token and a query head of one KV head."""
@@ -122,22 +137,28 @@ def _segments_kernel(
     real = rows <= last_row
     rows = tl.minimum(rows, last_row)  # spare rows repeat a real one, and need no mask until stored
     head, position = kv_head * GROUP + rows % GROUP, first_position + rows // GROUP
-    at = (((first_token + rows // GROUP).to(tl.int64) * HEADS + head) * SIZE)[:, None] + dims
-    paged = (keys + kv_head * SIZE, values + kv_head * SIZE, block_tables + tl.load(record + 3))
-    STRIDE: tl.constexpr = KV_HEADS * SIZE
+    token, key_dims = (first_token + rows // GROUP).to(tl.int64), tl.arange(0, PADDED_KEY)[None, :]
+    query_at = ((token * HEADS + head) * KEY_SIZE)[:, None] + key_dims
+    latent_q = None
+    if latent_queries is not None:
+        latent_at = (token * latent_stride + head * SIZE)[:, None] + dims
+        latent_q = tl.load(latent_queries + latent_at, mask=dims < SIZE, other=0.0)
+    table = block_tables + tl.load(record + 3)
+    paged = (keys + kv_head * KEY_SIZE, values + kv_head * SIZE, block_stride, table)
+    SHAPE: tl.constexpr = (BLOCK_SIZE, SLOT_STRIDE, KEYS, KEY_SIZE, SIZE)
     shares = (tl.program_id(1) * HEADS + head).to(tl.int64) * most
     sums = _opening(learned_sinks, head, PADDED_SIZE)
 
     if (sinks > 0) & (split == 0):
-        q = tl.load(sink_queries + at, mask=dims < SIZE, other=0.0)
+        q = tl.load(sink_queries + query_at, mask=key_dims < KEY_SIZE, other=0.0)
         near = tl.minimum(position - sinks, window - 1) + sinks
         seen = (tl.maximum(near - layer_window + 1, 0), tl.minimum(position, sinks - 1))
         span, own = (tl.min(seen[0], 0), tl.max(seen[1], 0) + 1), _opening(None, head, PADDED_SIZE)
         if span[0] < span[1]:
-            own = _walk(q, own, paged, seen, span, 0, scale, True, BLOCK_SIZE, KEYS, SIZE, STRIDE)
+            own = _walk(q, latent_q, own, paged, seen, span, 0, scale, True, SHAPE)
         sums = _hand_in(sums, own, share_sums, share_mixes, shares, real, SIZE)
 
-    q = tl.load(queries + at, mask=dims < SIZE, other=0.0)
+    q = tl.load(queries + query_at, mask=key_dims < KEY_SIZE, other=0.0)
     seen = (_oldest(record, position, layer_window), position)
     earliest, end = first_position + first_row // GROUP, first_position + last_row // GROUP + 1
     begin, latest_begin = (
@@ -159,40 +180,15 @@ def _segments_kernel(
                 tl.where(latest_begin <= segment * SEGMENT, open_to_all, segment * SEGMENT),
             )
             if whole[0] < whole[1]:
-                own = _walk(
-                    q,
-                    own,
-                    paged,
-                    seen,
-                    whole,
-                    dropped,
-                    scale,
-                    False,
-                    BLOCK_SIZE,
-                    KEYS,
-                    SIZE,
-                    STRIDE,
-                )
+                own = _walk(q, latent_q, own, paged, seen, whole, dropped, scale, False, SHAPE)
                 low = whole[1]
         if low < high:
-            own = _walk(
-                q,
-                own,
-                paged,
-                seen,
-                (low, high),
-                dropped,
-                scale,
-                True,
-                BLOCK_SIZE,
-                KEYS,
-                SIZE,
-                STRIDE,
-            )
+            own = _walk(q, latent_q, own, paged, seen, (low, high), dropped, scale, True, SHAPE)
         share = shares + 1 + segment - begin // SEGMENT
         sums = _hand_in(sums, own, share_sums, share_mixes, share, real, SIZE)
 
     if share_sums is None:
+        at = ((token * HEADS + head) * SIZE)[:, None] + dims
         tl.store(
             out + at, _finish(sums).to(out.dtype.element_ty), mask=real[:, None] & (dims < SIZE)
         )
@@ -250,32 +246,37 @@ def _opening(learned_sinks: tl.tensor, head: tl.tensor, PADDED_SIZE: tl.constexp
 
 @triton.jit
 def _walk(
-    q: tl.tensor,  # [rows, size]
+    q: tl.tensor,  # [rows, key size]
+    latent_q: tl.tensor,  # [rows, size], or None
     sums: tl.tuple,
-    paged: tl.tuple,  # this head's keys and values, and the sequence's block table
+    paged: tl.tuple,  # this head's keys and values, their blocks' stride, and the block table
     seen: tl.tuple,  # [rows] each: the oldest and the newest position that a row sees
     span: tl.tuple,  # the positions to walk; without `MASKED`, whole tiles that every row sees
     dropped: tl.tensor,
     scale: tl.tensor,
     MASKED: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr,
-    KEYS: tl.constexpr,
-    SIZE: tl.constexpr,
-    STRIDE: tl.constexpr,
+    SHAPE: tl.constexpr,
 ) -> tl.tuple:
+    BLOCK_SIZE: tl.constexpr = SHAPE[0]
+    SLOT_STRIDE: tl.constexpr = SHAPE[1]
+    KEYS: tl.constexpr = SHAPE[2]
+    KEY_SIZE: tl.constexpr = SHAPE[3]
+    SIZE: tl.constexpr = SHAPE[4]
     peak, total, mix = sums
-    keys, values, table = paged
+    keys, values, block_stride, table = paged
     low, high = span
-    dims = tl.arange(0, q.shape[1])[None, :]
     for start in range(low // KEYS * KEYS, high, KEYS):
         positions = start + tl.arange(0, KEYS)
         stored = positions - dropped
         if MASKED:  # what no row sees may be NaN, which a weight of 0 would not hide
             stored = tl.minimum(tl.maximum(positions, low), high - 1) - dropped
         block = tl.load(table + stored // BLOCK_SIZE).to(tl.int64)
-        at = ((block * BLOCK_SIZE + stored % BLOCK_SIZE) * STRIDE)[:, None] + dims
-        k = _load_heads(keys + at, dims, SIZE).to(q.dtype)
+        at = (block * block_stride + stored % BLOCK_SIZE * SLOT_STRIDE)[:, None]
+        k = _load_heads(keys + at, KEY_SIZE, q.shape[1]).to(q.dtype)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if latent_q is not None:
+            v = _load_heads(values + at, SIZE, mix.shape[1]).to(q.dtype)
+            scores = tl.dot(latent_q, tl.trans(v), scores, input_precision="ieee")
         if MASKED:
             after, before = (
                 positions[None, :] >= seen[0][:, None],
@@ -287,15 +288,18 @@ def _walk(
         fade = tl.exp2(peak - higher)
         added = tl.dot(weights, tl.full([KEYS, 16], 1, q.dtype), input_precision="ieee")
         total = tl.fma(total, fade, tl.max(added, 1))
-        v = _load_heads(values + at, dims, SIZE).to(q.dtype)
+        if latent_q is None:
+            v = _load_heads(values + at, SIZE, mix.shape[1]).to(q.dtype)
         mix = tl.dot(weights, v, mix * fade[:, None], input_precision="ieee")
         peak = higher
     return peak, total, mix
 
 
 @triton.jit
-def _load_heads(at: tl.tensor, dims: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    return tl.load(at) if dims.shape[1] == SIZE else tl.load(at, mask=dims < SIZE, other=0.0)
+def _load_heads(heads: tl.tensor, SIZE: tl.constexpr, PADDED: tl.constexpr) -> tl.tensor:
+    dims = tl.arange(0, PADDED)[None, :]
+    at = heads + dims
+    return tl.load(at) if PADDED == SIZE else tl.load(at, mask=dims < SIZE, other=0.0)
 
 
 @triton.jit

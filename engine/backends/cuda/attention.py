@@ -1,0 +1,136 @@
+"""Stores into one layer of the cache and attends to it, with the kernel and tiles that suit."""
+
+import torch
+from torch import Tensor
+
+from headrace.engine.backends.cuda.agreement import FEW_DECODES, AttentionTrial, splits_for
+from headrace.engine.backends.cuda.cache import DeviceCache, Pages, keys_and_values
+from headrace.engine.backends.cuda.kernels.attention import padded_head, paged_attention
+from headrace.engine.backends.cuda.kernels.rotary import rotate_and_store
+from headrace.engine.backends.cuda.kernels.rows import aligned_rows
+from headrace.engine.backends.cuda.kernels.segmented_attention import segmented_attention
+from headrace.engine.backends.cuda.staging import DeviceBatch, Tiles
+from headrace.engine.backends.cuda.tile_choice import TileChooser, type_name
+from headrace.engine.backends.cuda.tiles import (
+    PLAIN_ATTENTION,
+    AttentionTile,
+    AttentionTiles,
+    shipped_attention,
+)
+from headrace.engine.backends.kv_cache import CacheLayer
+from headrace.engine.backends.layers import Attention, LatentHeads
+from headrace.engine.backends.operations import StagedBatch
+
+_PROGRAMS_PER_PROCESSOR = 4  # beside cuBLAS, attention splits its keys until it has about this many
+
+
+class PagedAttention:
+    def __init__(self, tiles: TileChooser, dtype: torch.dtype, processors: int) -> None:
+        self._tiles, self._dtype = tiles, dtype
+        self._wanted_programs = _PROGRAMS_PER_PROCESSOR * processors
+        self.shapes: dict[str, tuple[Attention, Pages]] = {}  # met, by their saved tiles' name
+        self._chosen: dict[tuple[object, ...], AttentionTiles] = {}
+
+    def store(
+        self,
+        new: tuple[Tensor, Tensor],  # keys and values
+        attention: Attention,
+        layer: CacheLayer,
+        batch: StagedBatch,
+    ) -> None:
+        assert isinstance(layer.cache, DeviceCache) and isinstance(batch, DeviceBatch)
+        cached = keys_and_values(layer.cache.pages[layer.index], attention)
+        _check_shapes(None, None, new, attention, *cached, batch)
+        tokens = batch.groups[layer.group].tokens
+        rotate_and_store(None, new, attention, *cached, tokens, self._dtype)
+
+    def attend(
+        self,
+        queries: Tensor,
+        attention: Attention,
+        layer: CacheLayer,
+        batch: StagedBatch,
+        *,
+        new: tuple[Tensor, Tensor] | None = None,  # keys and values to store first
+        latent_queries: Tensor | None = None,
+    ) -> Tensor:
+        assert isinstance(layer.cache, DeviceCache) and isinstance(batch, DeviceBatch)
+        pages, group = layer.cache.pages[layer.index], batch.groups[layer.group]
+        keys, values = keys_and_values(pages, attention)
+        _check_shapes(queries, latent_queries, new, attention, keys, values, batch)
+        ready = rotate_and_store(queries, new, attention, keys, values, group.tokens, self._dtype)
+        assert ready is not None
+        if latent_queries is not None:
+            ready = ready._replace(latent=aligned_rows(latent_queries, self._dtype))
+        out = ready.rotated.new_empty(len(queries), attention.heads * values.shape[3])
+        for tiles in group.tiles:
+            work = (ready, keys, values, out, tiles, batch.block_tables, attention)
+            if self._tiles.backend.paths.kernels == "cublas" and latent_queries is None:
+                # How far the keys are split depends on the batch, and changes the order of a sum.
+                paged_attention(*work, self._wanted_programs)
+            else:
+                segmented_attention(*work, *self._tile_and_splits(attention, pages, tiles))
+        return out
+
+    def _tile_and_splits(
+        self, attention: Attention, pages: Pages, tiles: Tiles
+    ) -> tuple[AttentionTile, int]:
+        key = (attention.heads, attention.head_dim, pages[0].shape[1:], attention.sinks is None)
+        if (chosen := self._chosen.get(key)) is None:
+            chosen = self._chosen[key] = self._choose(attention, pages)
+        if tiles.tokens > 1:
+            return chosen.chunk, 1
+        if chosen.few and len(tiles.records) < FEW_DECODES and (splits := splits_for(tiles)) > 1:
+            return chosen.few, splits
+        return chosen.many, 1
+
+    def _choose(self, attention: Attention, pages: Pages) -> AttentionTiles:
+        size = keys_and_values(pages, attention)[1].shape[3]
+        sizes = f"{size}" if len(pages) == 2 else f"{size}+{attention.head_dim}"
+        name = f"{attention.heads}/{attention.kv_heads}x{sizes} {type_name(pages[0])}"
+        like = tuple(own.new_empty(0, *own.shape[1:]) for own in pages)  # holds no cache alive
+        self.shapes[name] = attention, like
+        head_bytes = padded_head(size) * self._dtype.itemsize
+        return self._tiles.first_that_agrees(
+            f"attention {name}",
+            self._tiles.saved.attention.get(name),
+            shipped_attention(self._tiles.backend.instruction_set, head_bytes),
+            PLAIN_ATTENTION,
+            lambda tiles: AttentionTrial(attention, like, self._dtype).check(tiles),
+        )
+
+
+def rotated_part(heads: LatentHeads) -> Attention:
+    """Latent attention as the kernels take it: one KV head, whose key is the rotated one."""
+    return Attention(heads.heads, 1, heads.rope_dim, heads.scale, heads.rope)
+
+
+def _check_shapes(
+    queries: Tensor | None,
+    latent_queries: Tensor | None,
+    new: tuple[Tensor, Tensor] | None,
+    attention: Attention,
+    keys: Tensor,
+    values: Tensor,
+    batch: DeviceBatch,
+) -> None:
+    """The kernels trust these shapes, and a wrong one would write outside a tensor."""
+    heads, kv_heads, size = attention.heads, attention.kv_heads, attention.head_dim
+    pairs = len(attention.rope.frequencies) if attention.rope else 0
+    norms = (attention.query_norm, attention.key_norm)
+    rows = len(batch.host.token_ids) or batch.rows  # a graph is recorded on padding alone
+    inputs = (queries, latent_queries, *(new or (None, None)))
+    widths = (heads * size, heads * values.shape[3], kv_heads * size, kv_heads * values.shape[3])
+    if (
+        any(x is not None and x.shape != (rows, n) for x, n in zip(inputs, widths, strict=True))
+        or keys.shape[2:] != (kv_heads, size)
+        or heads % kv_heads
+        or 2 * pairs > size
+        or (attention.sinks is not None and attention.sinks.shape != (heads,))
+        or any(norm.weight.shape != (size,) for norm in norms if norm)
+    ):
+        shapes = [tuple(x.shape) for x in inputs if x is not None]
+        raise ValueError(
+            f"attention with {heads} and {kv_heads} heads of size {size} does not fit its norms,"
+            f" its rotation, its inputs {shapes} or the cache {tuple(keys.shape)}"
+        )
