@@ -7,6 +7,7 @@ compile, so what is compiled is what a device would be given, specializations in
 import json
 import re
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,17 +15,18 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from headrace.engine.backends.base import CacheShape
 from headrace.engine.backends.cuda import tiles
 from headrace.engine.backends.cuda.kernels.matmul import fixed_order_linear
 from headrace.engine.backends.cuda.paths import Paths
-from headrace.engine.backends.delta_check import run_delta_layer
 from headrace.engine.backends.layers import Expert, Norm
 from headrace.engine.backends.sampling import Penalties, SampleRow, SamplingBatch
 from tests.backends.quantized_cases import random_weight
-from tests.experts import random_experts
-from tests.gpu.support import CPU, Span, make_batch, tuned
-from tests.gpu.test_attention import make_attention
+from tests.delta import state_batch
+from tests.experts import mixed, random_experts
+from tests.gpu.support import CPU, Span, make_batch, make_cache, tuned
+from tests.gpu.test_attention import make_attention, store_and_attend
+from tests.gpu.test_latent_attention import Layer
+from tests.gpu.test_recurrent import convolution, delta, scan
 
 # Between them they take every branch of the packed kernels.
 KINDS = ["Q5_K", "Q6_K", "act_order", "w8a8", "fp8_block"]
@@ -71,7 +73,8 @@ def compile_all(capability, every_tile):
         launch_the_rest(ops)
         launch_lora(ops)
     launch_experts(ops)
-    launch_delta(ops)
+    launch_recurrent(ops)
+    launch_elementwise(ops)
     kinds = dict.fromkeys(compiled)  # of the quantized weight that each binary was made for
     for kind in KINDS if every_tile else KINDS[:1]:
         launch_packed(backend(), kind, every_tile and kind in WITH_EVERY_TILE)
@@ -80,23 +83,46 @@ def compile_all(capability, every_tile):
         launch_packed_experts(backend())
         launch_attention(backend(Paths("one tile")), shapes[:1])
         launch_tiles(backend())
+        launch_apart(backend(), shapes[2])
+        for heads in (20, 128):
+            launch_latent(backend(enforce_eager=True), heads)
+        launch_latent(backend(Paths("one tile", graphs="none")), 20)
     if capability >= 89:
         ops = backend(quantization="fp8", kv_cache_dtype="fp8")
         launch_the_rest(ops)
         if every_tile:
             launch_attention(ops, shapes[:1])
             launch_tiles(ops)
+            launch_latent(backend(kv_cache_dtype="fp8", enforce_eager=True), 20)
     return [(binary, kinds.get(key)) for key, binary in compiled.items()]
+
+
+def attention_batches(ops):
+    for first, count in ((0, 1), (0, 32), (900, 1), (900, 3), (900, 17)):
+        yield count, ops.stage(make_batch([Span([0] * 64, first, count)]))
 
 
 def launch_attention(ops, shapes):
     for attention in shapes:
         heads, kv_heads, size = attention.heads, attention.kv_heads, attention.head_dim
-        cache = ops.allocate_cache(CacheShape(1, kv_heads, size), 1, 16)
-        for first, count in ((0, 1), (0, 32), (900, 1), (900, 3), (900, 17)):
-            batch = ops.stage(make_batch([Span([0] * 64, first, count)]))
-            qkv = torch.zeros(count, (heads + 2 * kv_heads) * size, dtype=ops.dtype)
-            ops.attend(qkv, attention, cache, 0, batch)
+        layer, widths = make_cache(ops, kv_heads, size, 1).layer(0), [heads, kv_heads, kv_heads]
+        for count, batch in attention_batches(ops):
+            qkv = torch.zeros(count, sum(widths) * size, dtype=ops.dtype)
+            parts = qkv.split([n * size for n in widths], dim=1)
+            ops.store_and_attend(*parts, attention, layer, batch)
+
+
+def launch_apart(ops, attention):
+    """Storing and attending with no fusion, as where layers share their keys."""
+    heads, kv_heads, size = attention.heads, attention.kv_heads, attention.head_dim
+    qkv, (_, batch) = torch.zeros(1, (heads + 2 * kv_heads) * size), next(attention_batches(ops))
+    store_and_attend(ops, qkv, attention, make_cache(ops, kv_heads, size, 1).layer(0), batch)
+
+
+def launch_latent(ops, heads):
+    layer = Layer(ops, heads, 512, 64, blocks=1)
+    for count, batch in attention_batches(ops):
+        layer.compiled(torch.zeros(count, layer.width, dtype=ops.dtype), batch)
 
 
 def launch_tiles(ops):
@@ -113,10 +139,16 @@ def launch_tiles(ops):
 
 def launch_experts(ops):
     for packed, activation in ((False, "silu"), (True, "clamped_swiglu")):
-        experts = ops.pack_experts(*random_experts(256, 128, packed=packed), activation)
+        router, each = random_experts(256, 128, packed=packed)
+        router, experts = ops.pack_router(router), ops.pack_experts(each, activation)
         for rows in (1, 3, 200):
             x = torch.zeros(rows, 256)
-            ops.mix_experts(x, experts, x, Norm(torch.ones(256), 1e-5))
+            ops.route_and_mix(x, router, x, experts)
+    router, each = random_experts(256, 128, 8)
+    ones = torch.ones(8)
+    router = replace(router, scoring="sigmoid", choice_bias=ones, groups=4, scales=ones)
+    ungated = ops.pack_experts([replace(e, gate=None) for e in each], "relu2")
+    mixed(ops, ops.pack_router(router), ungated, torch.zeros(1, 256))
 
 
 def launch_packed(ops, kind, every_tile):
@@ -133,11 +165,10 @@ def launch_packed(ops, kind, every_tile):
 
 def launch_packed_experts(ops):
     weight = random_weight("act_order", 256, 256)
-    router = random_experts(256, 8)[0]
-    experts = ops.pack_experts(router, [Expert(weight, weight, weight)] * 5, "silu")
+    router = ops.pack_router(random_experts(256, 8)[0])
+    experts = ops.pack_experts([Expert(weight, weight, weight)] * 5, "silu")
     for rows in (1, 200):
-        x = torch.zeros(rows, 256)
-        ops.mix_experts(x, experts, x, Norm(torch.ones(256), 1e-5))
+        mixed(ops, router, experts, torch.zeros(rows, 256))
 
 
 def launch_lora(ops):
@@ -151,11 +182,28 @@ def launch_lora(ops):
     bank.select(None)
 
 
-def launch_delta(ops):
-    run_delta_layer(ops, 16, 32, 128, 128, [1, 16, 3])
-    for rows in (1, 3, 16):
-        x = torch.zeros(rows, 4096, dtype=ops.dtype)
-        ops.sigmoid_gate(x, x)
+def launch_recurrent(ops):
+    for operation, layer, widths in (
+        delta(16, 32, 128, 128, CPU),
+        scan(64, 64, 8, 128, CPU),
+        convolution(3, 2048, CPU, biased=True),
+    ):
+        states = torch.empty(1, layer.state_size)
+        for count in (1, 3, 16):
+            inputs = torch.zeros(count, sum(widths), dtype=ops.dtype).split(widths, dim=1)
+            batch = ops.stage(state_batch([(0, 0, count)]))
+            getattr(ops, operation)(*inputs, layer, states, batch)
+
+
+def launch_elementwise(ops):
+    grouped = ops.pack_grouped([torch.zeros(512, 128)] * 32)
+    for count, batch in attention_batches(ops):
+        x = torch.zeros(count, 4096, dtype=ops.dtype)
+        ops.activate(x, "relu2")
+        ops.activate_and_multiply(x[:, :1], "sigmoid", x)
+        ops.scale_by_position(x, 0.1, 16384, batch)
+        ops.norm(x, Norm(torch.ones(4096), 1e-5, groups=8))
+        ops.grouped_linear(x, grouped)
 
 
 def launch_the_rest(ops):
@@ -166,7 +214,7 @@ def launch_the_rest(ops):
         x = ops.norm(residual, norm)
         for activation, branch_norm in (("silu", None), ("gelu_tanh", norm)):
             gated = ops.gated_linear(x, ops.pack_gated(weight, weight, activation, bias))
-            ops.project_residual(gated, down, residual, norm, branch_norm)
+            ops.add_and_norm(residual, ops.linear(gated, down), branch_norm, norm, True)
         ops.logits(x, head)
         logits = torch.zeros(rows, 128_256)
         penalties = Penalties(1, 1, 1, np.zeros(rows, np.int32), 0)

@@ -8,7 +8,7 @@ import torch
 from headrace.engine.backends.layers import Router
 from headrace.engine.backends.reference.fp8 import quantize_rows
 from headrace.engine.errors import StartupError
-from tests.experts import random_experts
+from tests.experts import mixed, random_experts
 from tests.gpu.support import (
     HALF,
     INTERPRETED,
@@ -27,8 +27,7 @@ pytestmark = pytest.mark.gpu
 
 def mixture(ops, router, each, x, activation="silu"):
     x = column_view(x, ops.device, before=16, after=16)
-    routes = ops.route(x, ops.pack_router(router))
-    return ops.mix_experts(x, routes, ops.pack_experts(each, activation)).cpu()
+    return mixed(ops, ops.pack_router(router), ops.pack_experts(each, activation), x)
 
 
 SIGMOID = {"scoring": "sigmoid", "choice_bias": randn(12, seed=1) / 2}

@@ -134,8 +134,9 @@ def check_packed(linear: PackedLinear, weight: Weight, dtype: torch.dtype, *, lo
 
 
 def check_routing(router: Router) -> None:
-    """The logits are made up, since a real router's could be near enough to tie."""
-    logits = random_rows(3, len(router.weight), device=_CPU)
+    """Compares routes with the reference's. One row may differ, as rounding can turn a near tie."""
+    logits = random_rows(32, len(router.weight), device=_CPU)
     actual = route(logits.to(router.weight.device), router).cpu()
-    if not torch.allclose(actual, routing.route(logits, router), rtol=1e-3, atol=1e-6):
+    agrees = actual.isclose(routing.route(logits, router), rtol=1e-3, atol=1e-6).all(dim=1)
+    if (~agrees).sum() > 1:
         raise MismatchError("its choices or weights differ from the reference's")
