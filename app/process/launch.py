@@ -15,7 +15,7 @@ from headrace.app.settings import Settings
 from headrace.app.telemetry.logs import configure_logging
 from headrace.engine.options import EngineOptions
 from headrace.engine.transport.client import EngineClient
-from headrace.engine.transport.leaving import exit_now
+from headrace.engine.transport.exiting import exit_now
 from headrace.engine.transport.process import Launch, ProcessClient
 
 if TYPE_CHECKING:  # the web stack is imported while the engine loads

@@ -20,7 +20,7 @@ from headrace.engine.inputs import ImageTile
 
 
 def layer_policies(layout: CacheLayout, limits: Limits) -> list[CachePolicy]:
-    """For each cache group."""
+    """Returns the policy of each cache group."""
     size, lookahead = limits.block_size, 2 * limits.max_num_batched_tokens  # two steps in flight
     if limits.least_tokens:
         return [OwnCache(size, limits.least_tokens)]
@@ -48,7 +48,10 @@ class KVCacheManager:
         salt: str = "",
         adapter: bytes = b"",
     ) -> Context:
-        """`policy` takes the place of every group's own. `adapter` is a LoRA adapter's digest."""
+        """Makes an empty context.
+
+        `policy` takes the place of every group's own. `adapter` is a LoRA adapter's digest.
+        """
         policies = [policy] * len(self._policies) if policy else self._policies
         # No text has the byte 0xFF, so no salt can lead into another tenant's blocks.
         root = b"\xff".join(part.encode() for part in ([tenant, salt] if salt else [tenant]))
@@ -63,32 +66,32 @@ class KVCacheManager:
         tables = (table for context in contexts for table in context.tables)
         return len({block for table in tables for block in table.held})
 
-    def has_free(self, blocks: int) -> bool:
-        """Idle contexts give up theirs if that is needed."""
+    def ensure_free(self, blocks: int) -> bool:
+        """Evicts idle contexts until so many blocks are free, and says whether they are."""
         while self.pool.free < blocks and self.idle:
             self.release(next(iter(self.idle)))
         return self.pool.free >= blocks
 
     def blocks_to_admit(self, context: Context, prefix: CachedPrefix) -> int:
-        """How many of the free blocks `admit` would take."""
+        """Counts the free blocks that `admit` would take."""
         revived = sum(not self.pool.holders(b) for table in prefix.tables for b in table.held)
         ends = self._admitted_ends(context, prefix)
-        return revived + sum(map(self._short_of, prefix.tables or context.tables, ends))
+        return revived + sum(map(self._new_blocks_for, prefix.tables or context.tables, ends))
 
     def blocks_freed_by(self, contexts: Iterable[Context]) -> int:
-        """Were they all released."""
+        """Counts the blocks that would become free if all these contexts were released."""
         held = Counter(b for context in contexts for table in context.tables for b in table.held)
         return sum(count == self.pool.holders(block) for block, count in held.items())
 
-    def admit(self, context: Context, prefix: CachedPrefix, spare: int) -> bool:
-        """Give a context its prefix and the blocks to start with, if `spare` more stay free."""
-        spare = spare if context.recomputable else 0
+    def admit(self, context: Context, prefix: CachedPrefix, watermark: int) -> bool:
+        """Gives a context its prefix and its first blocks, if `watermark` more then stay free."""
+        watermark = watermark if context.recomputable else 0
         # Counted afresh each time: an idle context may hold the prefix, and free nothing by going.
-        while self.pool.free < self.blocks_to_admit(context, prefix) + spare:
+        while self.pool.free < self.blocks_to_admit(context, prefix) + watermark:
             if not self.idle:
                 return False
             self.release(next(iter(self.idle)))
-        if not self._has_state_for(context):
+        if not self._ensure_state_slot(context):
             return False
         ends = self._admitted_ends(context, prefix)
         if prefix.blocks:
@@ -105,13 +108,13 @@ class KVCacheManager:
         """Give a fork a copy of its parent's recurrent state, unless there is no room."""
         if self.own_cache:
             return self._unshare(child)
-        if not self._has_state_for(child):
+        if not self._ensure_state_slot(child):
             return False
         if self.states:
             self.states.fork(parent, child)
         return True
 
-    def keep(self, context: Context, prefix: CachedPrefix) -> None:
+    def hold_idle(self, context: Context, prefix: CachedPrefix) -> None:
         """Let a context that will not run hold its prefix, until the blocks are needed."""
         context.tables = prefix.tables
         for table in prefix.tables:
@@ -119,12 +122,12 @@ class KVCacheManager:
         self.idle[context] = None
 
     def blocks_missing(self, context: Context, start: int, end: int) -> int:
-        """How many blocks `extend` would take."""
+        """Counts the blocks that `extend` would take."""
         if end <= context.writable:
             return 0
         missing = 0
         for table in context.tables:
-            missing += self._short_of(table, end) + self._is_shared(table, start)
+            missing += self._new_blocks_for(table, end) + self._is_shared(table, start)
         return missing
 
     def extend(self, context: Context, start: int, end: int) -> bool:
@@ -144,15 +147,15 @@ class KVCacheManager:
         return True
 
     def blocks_to_copy(self) -> set[int]:
-        """Those that the next step will read or write for a copy, whoever holds them by then."""
+        """Returns the blocks that the next step will copy from or to, whoever then holds them."""
         return {block for pair in self._copies for block in pair}
 
     def take_copies(self) -> list[tuple[int, int]]:
-        """The blocks that the next step must copy before anything else: source and target."""
+        """Hands over the pairs of source and target that the next step must copy before it runs."""
         copies, self._copies = self._copies, []
         return copies
 
-    def settle(self, context: Context, needed_from: int) -> None:
+    def publish_and_trim(self, context: Context, needed_from: int) -> None:
         """Publish what was computed, and give back what no token from `needed_from` on sees."""
         self.prefixes.publish(context)
         for policy, table in zip(context.policies, context.tables, strict=True):
@@ -162,7 +165,7 @@ class KVCacheManager:
             context.forget_dropped()
 
     def fork(self, context: Context) -> Context:
-        """A copy that shares every block until one of the two writes."""
+        """Returns a copy of the context, which shares every block until one of the two writes."""
         context.writable = 0
         for table in context.tables:
             self.pool.hold(table.held)
@@ -179,7 +182,7 @@ class KVCacheManager:
         context.computed = context.writable = context.published = 0
 
     def finish(self, context: Context) -> None:
-        """Its sequence has ended, and no step uses it."""
+        """Frees a context that no sequence or step uses any more, or returns it to its session."""
         self.prefixes.withdraw_promise(context)
         if self.on_finish:
             self.on_finish(context)
@@ -197,18 +200,18 @@ class KVCacheManager:
     def _unshare(self, context: Context) -> bool:
         """A model's own cache is copied whole for a fork, which must pay in blocks of its own."""
         (table,) = context.tables
-        if not self.has_free(len(shared := table.blocks)):
+        if not self.ensure_free(len(shared := table.blocks)):
             return False
         table.blocks = [self.pool.take() for _ in shared]
         self._copies += zip(shared, table.blocks, strict=True)
         self.pool.release(shared)
         return True
 
-    def _has_state_for(self, context: Context) -> bool:
-        """Idle contexts give up theirs if that is needed."""
+    def _ensure_state_slot(self, context: Context) -> bool:
+        """Evicts idle contexts until this one can have a recurrent state, and says if it can."""
         if self.states is None or context in self.states:
             return True
-        while self.states.are_all_taken and self.idle:
+        while self.states.is_full and self.idle:
             self.release(next(iter(self.idle)))
         return self.states.pool.free > 0
 
@@ -216,7 +219,7 @@ class KVCacheManager:
         computed = prefix.blocks * self._block_size or context.computed
         return [policy.admitted_tokens(context.length, computed) for policy in context.policies]
 
-    def _short_of(self, table: BlockTable, tokens: int) -> int:
+    def _new_blocks_for(self, table: BlockTable, tokens: int) -> int:
         return max(0, -(-tokens // self._block_size) - table.dropped - len(table.blocks))
 
     def _is_shared(self, table: BlockTable, position: int) -> bool:
@@ -226,7 +229,7 @@ class KVCacheManager:
     def _grow(self, context: Context, ends: list[int]) -> None:
         shortest = UNLIMITED
         for table, end in zip(context.tables, ends, strict=True):
-            if count := self._short_of(table, end):
+            if count := self._new_blocks_for(table, end):
                 context.note_edit(len(table.blocks))
                 for _ in range(count):
                     table.blocks.append(self.pool.take())

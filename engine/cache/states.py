@@ -8,7 +8,7 @@ STATE_GROUP = -1  # in the key of a saved state, which stands at the end of the 
 
 
 class StatePool:
-    """A state is far larger than a block, so states have a pool of their own.
+    """Hands out the slots of recurrent states, which are too large for the block pool.
 
     A saved state is never held. Whoever resumes from it gets a copy at the start of the next step,
     before that step can write to the slot.
@@ -30,15 +30,15 @@ class StatePool:
         return self._saved.get(key)
 
     def key_of(self, slot: int) -> BlockKey | None:
-        """The very object that it was last published with. Safe from any thread, as `find` is."""
+        """Returns the very key that a slot was last published with. Any thread may call it."""
         return self._keys.get(slot)
 
     def take(self) -> int:
-        """A slot to write in. The caller has checked `free`."""
+        """Takes a slot to write in, evicting a saved state if it must. `free` must be above 0."""
         return self._blank.pop() if self._blank else self._saved.popitem(last=False)[1]
 
-    def take_idle(self) -> int | None:
-        """A slot that no copy of the next step reads or writes, if there is one."""
+    def take_untouched(self) -> int | None:
+        """Takes a slot that the next step copies neither from nor to, if there is one."""
         copied = {slot for pair in self._copies for slot in pair}
         for index in reversed(range(len(self._blank))):
             if self._blank[index] not in copied:
@@ -53,7 +53,7 @@ class StatePool:
         return slot
 
     def resume(self, key: BlockKey) -> int:
-        """A slot with a copy of this saved state."""
+        """Takes a slot, into which the next step copies this saved state."""
         self._saved.move_to_end(key)
         return self.take_copy(self._saved[key])
 
@@ -61,7 +61,7 @@ class StatePool:
         self._blank.append(slot)
 
     def publish(self, slot: int, key: BlockKey) -> bool:
-        """Give up a slot for its state to be reused. False if that is saved already."""
+        """Saves a slot's state for reuse, or frees it and returns False if `key` is saved."""
         if key in self._saved:
             self._saved.move_to_end(key)
             self.release(slot)
@@ -84,6 +84,6 @@ class StatePool:
         self._copies.append((source, target))
 
     def take_copies(self) -> list[tuple[int, int]]:
-        """What the next step must copy before it runs, in order: source and target."""
+        """Hands over the pairs of source and target that the next step must copy, in order."""
         copies, self._copies = self._copies, []
         return copies

@@ -22,7 +22,7 @@ _SERVE_BASE = "serve the base, with --lora-modules NAME=FOLDER"
 
 @dataclass(frozen=True)
 class AdapterPlan:
-    """The adapters of a start. Their configs are read before the base, which may take minutes."""
+    """Lists the adapters to start with. They are found before the base, which is slow to load."""
 
     options: EngineOptions  # with the base as `model`, and with LoRA's limits settled
     named: dict[str, AdapterFiles] = field(default_factory=dict)
@@ -34,16 +34,19 @@ class AdapterPlan:
 
 
 def plan_adapters(options: EngineOptions, *, is_loaded: bool) -> AdapterPlan:
-    """`is_loaded`: the caller brings the model, so `options.model` is only a name."""
+    """Finds the adapters that the options name, and settles LoRA's limits.
+
+    With `is_loaded`, the caller brings the model, so `options.model` is only a name.
+    """
     named = {}
     for name, source in (options.lora_modules or {}).items():
-        with blaming_adapter(name):
+        with as_startup_error(name):
             named[name] = locate(Repository(str(source), cache=options.download_dir))
     if options.lora_dir and not Path(options.lora_dir).is_dir():
         raise StartupError(f"lora_dir {options.lora_dir} is not a folder")
     plan, repository = AdapterPlan(options, named), _repository(options)
     if not is_loaded and options.bundled_adapter != "ignore" and holds_adapter(repository):
-        with blaming_adapter(options.model):
+        with as_startup_error(options.model):
             plan = _with_base(plan, locate(repository))
     files = [*named.values(), *([plan.served[1]] if plan.served else [])]
     if not (files or options.enable_lora or options.lora_dir):
@@ -60,7 +63,7 @@ def plan_adapters(options: EngineOptions, *, is_loaded: bool) -> AdapterPlan:
 
 
 def add_slots(model: Model, options: EngineOptions) -> None:
-    """Before the cache is sized, so that it leaves them room."""
+    """Allocates the model's adapter slots. Call it before the cache takes the remaining memory."""
     if not model.lora_targets:
         raise StartupError(
             f"LoRA adapters need a model on the tuned path, and {model.info.architecture} is not"
@@ -77,7 +80,8 @@ def add_slots(model: Model, options: EngineOptions) -> None:
 
 
 @contextmanager
-def blaming_adapter(name: str) -> Iterator[None]:
+def as_startup_error(name: str) -> Iterator[None]:
+    """Turns an adapter's error into a `StartupError` that names the adapter."""
     try:
         yield
     except (AdapterError, StartupError) as error:
@@ -89,7 +93,7 @@ def _repository(options: EngineOptions) -> Repository:
 
 
 def _with_base(plan: AdapterPlan, files: AdapterFiles) -> AdapterPlan:
-    """Weights beside the adapter, if the user says they are its base, outweigh its config's."""
+    """Finds a served adapter's base: its config's, or the weights beside it if the user says so."""
     options, repository, folder = plan.options, _repository(plan.options), files.weights.parent
     plan = replace(plan, served=(options.model, files))
     has = partial(repository.fetch_missing, folder)
@@ -112,7 +116,7 @@ def _with_base(plan: AdapterPlan, files: AdapterFiles) -> AdapterPlan:
 
 
 def _check_base(base: Repository) -> None:
-    """A config often names a folder of the trainer's machine, which the user has never seen."""
+    """Explains a missing base, which is often a folder on the machine that trained the adapter."""
     try:
         if not find_gguf(base.name, base.revision, base.cache):
             base.locate_file("config.json")

@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 from headrace.engine.checkpoints.adapters.adapter import Adapter, AdapterReader
 from headrace.engine.checkpoints.adapters.files import locate, locate_within
 from headrace.engine.checkpoints.hub import Repository
-from headrace.engine.core.adapter_startup import AdapterPlan, blaming_adapter
+from headrace.engine.core.adapter_startup import AdapterPlan, as_startup_error
 from headrace.engine.core.messages import LoadAdapter
 from headrace.engine.errors import AdapterError, AdapterNotFoundError, StartupError
 from headrace.engine.info import AdapterInfo
@@ -20,7 +20,7 @@ _LONGEST_NAME = 256
 
 
 class AdapterRegistry:
-    """All stay in the host's memory. Names with the same contents share one `Adapter`."""
+    """Keeps every adapter in the host's memory. Names with the same contents share one."""
 
     def __init__(self, plan: AdapterPlan, model: Model) -> None:
         self._options = options = plan.options
@@ -32,16 +32,16 @@ class AdapterRegistry:
         self._served: Adapter | None = None
         self.at_start: list[AdapterInfo] = []
         if plan.served:
-            with blaming_adapter(plan.served[0]):
+            with as_startup_error(plan.served[0]):
                 self._served = self._shared(self._reader.read(plan.served[1]))
         for name, files in plan.named.items():
-            with blaming_adapter(name):
+            with as_startup_error(name):
                 self._check_name(name, may_replace=False)
                 source = str((options.lora_modules or {})[name])
                 self.at_start.append(self._add(name, source, self._reader.read(files)))
 
     def find(self, name: str | None) -> Adapter | None:
-        """No name means the served model, which may itself be an adapter."""
+        """Returns the adapter of this name. None names the served model, which may be one too."""
         if name is None:
             return self._served
         if name not in self._by_name:
@@ -49,7 +49,7 @@ class AdapterRegistry:
         return self._by_name[name]
 
     async def load(self, command: LoadAdapter) -> AdapterInfo:
-        """If it fails, an adapter that it was to replace stays."""
+        """Reads an adapter and gives it a name. If that fails, one that it was to replace stays."""
         if not self._options.enable_lora:
             raise AdapterError("adapters need an engine that was started with enable_lora")
         async with self._reading:
@@ -65,7 +65,7 @@ class AdapterRegistry:
             return self._add(command.name, command.path, adapter)
 
     def unload(self, name: str) -> None:
-        """Requests and sessions that have the adapter keep it."""
+        """Forgets an adapter's name. The requests and sessions that have the adapter keep it."""
         if self._by_name.pop(name, None) is None:
             raise AdapterNotFoundError(name)
 

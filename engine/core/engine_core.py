@@ -33,8 +33,9 @@ if TYPE_CHECKING:
 
 
 class EngineCore:
-    """`model` takes the place of the one that the options name, and `cost` of a measured one.
+    """Loads the model, builds the engine's parts, and routes commands and notices to them.
 
+    `model` takes the place of the one that the options name, and `cost` of a measured one.
     `on_loaded` gets the tokenizer's folder once the weights are in, while the start goes on.
     """
 
@@ -157,7 +158,7 @@ class EngineCore:
             sessions=len(self.sessions),
             running_adapters=self.queues.adapters.running,
             waiting_adapters=self.queues.adapters.waiting,
-            preemptions=self.queues.preemptions,
+            preemptions=self.scheduler.preemptor.preemptions,
             drafted_tokens=speculator.drafted if speculator else 0,
             accepted_tokens=speculator.accepted if speculator else 0,
             tiers=self.tiers.stats() if self.tiers else (),
@@ -177,8 +178,8 @@ class EngineCore:
                 "kv_offload_gib, kv_cache_dir and kv_role need a prefix cache, "
                 f"and {description.info.architecture} runs without one"
             )
-        stamp = fingerprint(options, runner.backend, runtime.layout, runtime.folders)
-        tiers = TierManager(options, description, runner, runtime.layout, self.queues, cost, stamp)
+        digest = fingerprint(options, runner.backend, runtime.layout, runtime.folders)
+        tiers = TierManager(options, description, runner, runtime.layout, self.queues, cost, digest)
         self.description = replace(description, warnings=description.warnings + tiers.warnings)
         return tiers
 

@@ -73,7 +73,10 @@ class InputProcessor:
         *,
         may_expire: bool = True,
     ) -> None:
-        """All are accepted or all refused. Never waits, so cancellation cannot orphan work."""
+        """Admits and queues all of a generation's prompts, or refuses them all.
+
+        It never waits, so a cancellation cannot orphan work.
+        """
         loop, constrained = self._loop, constraint is not None
         loop.check_usable()
         sequences = [self._sequence(prompt, params, caller, constrained) for prompt in prompts]
@@ -140,8 +143,8 @@ class InputProcessor:
             plain=plain,
             may_speculate=plain and context.owner is None,
         )
-        places = min(request.width, self._queues.places)
-        return Sequence(request, context, 0, places, prompt.prerequisite, context.computed)
+        slots = min(request.width, self._queues.batch_slots.total)
+        return Sequence(request, context, 0, slots, prompt.prerequisite, context.computed)
 
     def _hypothesis(
         self,

@@ -33,9 +33,10 @@ class _Launched(NamedTuple):
 
 
 class EngineLoop:
-    """The event loop owns all scheduling state, so admission answers mid-step without locks.
+    """Runs steps while there is work, as a task on the caller's event loop.
 
-    The task lives only while there is work, so an engine can serve one event loop after another.
+    That loop owns all scheduling state, so admission answers mid-step without locks. The task ends
+    with the work, so an engine can serve one event loop after another.
     """
 
     def __init__(
@@ -63,7 +64,7 @@ class EngineLoop:
         self._committed_at = 0.0
         self._task: asyncio.Task[None] | None = None
         self._step_began: float | None = None
-        self._death: str | None = None
+        self._stop_cause: str | None = None
 
     @property
     def busy(self) -> bool:
@@ -71,7 +72,7 @@ class EngineLoop:
 
     @property
     def has_steps(self) -> bool:
-        """In flight, or to come. A restore that was given up may go on long after the last."""
+        """Says whether steps are in flight or to come. An abandoned restore may outlast them."""
         return bool(self.outputs.states or self._in_flight)
 
     @property
@@ -79,11 +80,11 @@ class EngineLoop:
         return self._tiers is not None and self._tiers.restorer.pending
 
     def fault(self) -> str | None:
-        """Why the engine cannot go on, if it cannot."""
+        """Says why the engine cannot go on, or returns None."""
         began = self._step_began
         if began is not None and time.monotonic() - began > self._step_timeout:
             return f"a step has been running for more than {self._step_timeout:g} s"
-        return self._death or self._runner.fault()
+        return self._stop_cause or self._runner.fault()
 
     def check_usable(self) -> None:
         if fault := self.fault():
@@ -102,12 +103,12 @@ class EngineLoop:
             await asyncio.wait([self._task])
 
     def close(self) -> None:
-        self._death = self._death or self._runner.fault() or "it was closed"
+        self._stop_cause = self._stop_cause or self._runner.fault() or "it was closed"
         self._stop_all(AbortedError("the engine was closed"))
         self._runner.close()
 
     def next_step(self) -> Step | None:
-        """None if nothing can be launched now."""
+        """Plans and builds the next step, or returns None if nothing can be launched now."""
         if self._tiers:
             self._tiers.restorer.poll()
         plan = self.scheduler.plan()
@@ -124,7 +125,7 @@ class EngineLoop:
         return step
 
     def commit(self, output: StepOutput | Exception) -> None:
-        """Of the oldest step in flight."""
+        """Applies the output, or the failure, of the oldest step in flight."""
         (plan, draw_indices, launched_at), now = self._in_flight.popleft(), time.monotonic()
         if isinstance(output, Exception):
             self.outputs.fail_step(plan, output)
@@ -133,7 +134,7 @@ class EngineLoop:
             self.scheduler.cost.learn(plan.work, seconds)
             self.outputs.commit(plan, draw_indices, output, now)
             self._masks.after_step(plan, seconds)
-        self.scheduler.settle(plan)
+        self.scheduler.finish_step(plan)
         if self._tiers:
             self._tiers.after_step()
         self.outputs.totals.steps += 1
@@ -154,7 +155,7 @@ class EngineLoop:
             try:
                 output = await asyncio.shield(asyncio.wrap_future(running))
             except asyncio.CancelledError:
-                self._wind_down(running)
+                self._drain(running)
                 raise
             finally:
                 self._step_began = None
@@ -176,7 +177,7 @@ class EngineLoop:
         return bool(self.outputs.states) and not waits
 
     def _break_deadlock(self) -> None:
-        stuck = self.scheduler.queues.break_deadlock()
+        stuck = self.scheduler.break_deadlock()
         if stuck and stuck.generated:
             self.outputs.cut_short(stuck)
         elif stuck:
@@ -189,8 +190,8 @@ class EngineLoop:
             self.outputs.stop(generation, error)
         self.outputs.flush()
 
-    def _wind_down(self, running: Future[StepOutput | Exception | None]) -> None:
-        """The event loop is going: see the steps in flight out, so that no block is lost."""
+    def _drain(self, running: Future[StepOutput | Exception | None]) -> None:
+        """Finishes the steps in flight when the event loop is closing, so that no block is lost."""
         self._stop_all(AbortedError("the event loop was closed"))
         while True:
             if (output := running.result(self._step_timeout)) is not None:
@@ -206,7 +207,9 @@ class EngineLoop:
             self._stop_all(AbortedError("the event loop was closed"))
         elif error := task.exception():
             logger.critical("the engine loop died", exc_info=error)
-            self._death = f"its loop died of {type(error).__name__}"
-            self.outputs.generations.clear()  # the scheduler's state is past trusting
-            self.outputs.update.fatal = GenerationError(f"the engine has stopped: {self._death}")
+            self._stop_cause = f"its loop died of {type(error).__name__}"
+            self.outputs.generations.clear()  # the scheduler's state can no longer be trusted
+            self.outputs.update.fatal = GenerationError(
+                f"the engine has stopped: {self._stop_cause}"
+            )
             self.outputs.flush()

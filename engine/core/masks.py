@@ -16,7 +16,10 @@ _LEAST_GRACE = 0.002  # seconds
 
 
 class MaskQueue:
-    """A sequence that `awaits_mask` sits out steps. A request has one mask worked on at a time."""
+    """Computes masks on threads, one at a time for each request.
+
+    A sequence sits out steps while it `awaits_mask`.
+    """
 
     def __init__(self, outputs: OutputProcessor) -> None:
         self._outputs = outputs
@@ -44,7 +47,7 @@ class MaskQueue:
                     self._expected.add(request)
 
     async def wait_for_expected(self) -> None:
-        """Most masks take far less than a step, and are worth waiting for: up to half of one."""
+        """Waits up to half a step for the masks that should be quick, as most are."""
         with suppress(TimeoutError):
             async with asyncio.timeout(self._grace):
                 while self._expected:
@@ -52,7 +55,7 @@ class MaskQueue:
         self._expected.clear()
 
     async def wait_for_change(self) -> None:
-        """Until a mask is done, or `interrupt` is called."""
+        """Waits until a mask is done, or `interrupt` is called."""
         self._change = asyncio.get_running_loop().create_future()
         try:
             await self._change
@@ -91,7 +94,7 @@ class MaskQueue:
 
 
 def _time_mask(constraint: Constraint) -> float:
-    """The constraint keeps the mask for the step that draws with it."""
+    """Computes a mask, which the constraint keeps for the next step, and returns its CPU time."""
     began = time.thread_time()
     constraint.mask()
     return time.thread_time() - began

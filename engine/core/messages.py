@@ -15,7 +15,7 @@ Reply = TypeVar("Reply")
 
 
 class Command(Generic[Reply]):
-    """Gets a reply, or an error."""
+    """A command is a message to the core that gets a reply, or an error."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class PrepareGrammars(Command[None]):
 
 @dataclass(frozen=True)
 class WaitFlushed(Command[None]):
-    """Until the tiers have done their part of the tenant's latest `FlushCache`."""
+    """Waits until the tiers have done their part of the tenant's latest `FlushCache`."""
 
     tenant: str
 
@@ -165,7 +165,7 @@ Piece = tuple[
 
 @dataclass(slots=True)
 class Update:
-    """What happened since the last update, in the order in which to read it."""
+    """Reports what happened since the last update. Its fields are to be read in this order."""
 
     events: list[Accepted | Begun | Prefilled] = field(default_factory=list)
     pieces: list[Piece] = field(default_factory=list)

@@ -24,7 +24,7 @@ logger = logging.getLogger("headrace")
 
 @dataclass
 class Totals:
-    """Since the start."""
+    """Counts steps and tokens since the engine started."""
 
     steps: int = 0
     prompt_tokens: int = 0
@@ -53,7 +53,7 @@ class OutputProcessor:
             generation.unfinished.add(state.request)
 
     def stop(self, generation: GenerationState, error: HeadraceError | None) -> None:
-        """End a generation now, unless it has ended. Its blocks follow when their step has."""
+        """Ends a generation, unless it has ended. Its blocks are freed once no step uses them."""
         if self.generations.pop(generation.id, None) is None:
             return
         for request in generation.unfinished:
@@ -105,7 +105,7 @@ class OutputProcessor:
                 self._commit_chunk(chunk, first_draw, output, now)
 
     def _commit_decodes(self, plan: Plan, drawn: SamplerOutput, now: float) -> None:
-        """The loop that every token goes through."""
+        """Hands each plain decode its token. Most tokens pass here, so it must be quick."""
         states, tokens, gaps = self.states, self.update.tokens, self.update.token_gaps
         before = len(tokens)
         for index, sequence in enumerate(plan.decodes):
@@ -224,7 +224,7 @@ class OutputProcessor:
 
 
 def as_generation_error(error: Exception) -> HeadraceError:
-    """Only the type of a foreign error: its text could hold another request's data."""
+    """Wraps an unexpected error, without its text, which could hold another request's data."""
     if isinstance(error, HeadraceError):
         return error
     return GenerationError(f"generation failed with {type(error).__name__}; see the server's log")

@@ -98,10 +98,10 @@ class SessionManager:
             raise SessionLimitError(f"there are already {self._options.max_sessions} sessions")
         eos = self._info.eos_token_ids if eos is None else eos
         context.owner = session = _Session(
-            f"sess_{secrets.token_hex(16)}", context, eos, self._rest, adapter, command.adapter
+            f"sess_{secrets.token_hex(16)}", context, eos, self._on_idle, adapter, command.adapter
         )
         self._sessions[session.id] = session
-        self._rest(session)
+        self._on_idle(session)
         return self._describe(session)
 
     def _describe(self, session: _Session) -> SessionInfo:
@@ -202,8 +202,8 @@ class SessionManager:
         finally:
             session.preparing = False
 
-    def _rest(self, session: _Session) -> None:
-        """The context is back from the scheduler."""
+    def _on_idle(self, session: _Session) -> None:
+        """Takes a session's context back from the scheduler, and restarts its expiry timer."""
         if session.returned is not None:
             session.returned.set()
         session.generation_id = session.returned = None

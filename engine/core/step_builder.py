@@ -25,12 +25,12 @@ class StepBuilder:
     def __init__(self, queues: SequenceQueues, states: Mapping[Request, RequestState]) -> None:
         self._queues = queues
         self._states = states
-        self._free_rows = list(reversed(range(queues.places)))
+        self._free_rows = list(reversed(range(queues.batch_slots.total)))
 
     def build(
         self, plan: Plan, fail: Callable[[RequestState, Exception], None]
     ) -> tuple[Step, list[int | None]]:
-        """The step, and the index of each chunk's first draw; None if the chunk was left out.
+        """Returns the step, and the index of each chunk's first draw, or None if it was left out.
 
         A request whose draws cannot be worked out is passed to `fail`, once the step is whole.
         """
@@ -79,7 +79,7 @@ class StepBuilder:
         return Decodes(rows, plan.positions, token_ids)
 
     def _add_chunk(self, step: Step, chunk: Chunk, state: RequestState) -> int:
-        """Returns how many draws it adds."""
+        """Writes a chunk into the step, and returns how many draws it adds."""
         sequence, context, start, end = (
             chunk.sequence,
             chunk.sequence.context,

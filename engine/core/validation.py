@@ -44,7 +44,7 @@ class Validator:
     def fit_prompt(
         self, prompt: Prompt, truncate: int | None, output: int, param: str = "prompt"
     ) -> Prompt:
-        """The prompt, truncated if that was asked for, with room left for `output` tokens."""
+        """Checks a prompt, and truncates it if asked to, leaving room for `output` tokens."""
         if len(prompt.token_ids) == 0:
             raise InvalidRequestError(f"the {param} is empty", param)
         if truncate == -1:
@@ -67,7 +67,7 @@ class Validator:
             raise ContextLengthError(context, f"but the {param} needs {needs}", blamed)
 
     def max_tokens(self, params: SamplingParams, prompt: int) -> int:
-        """As asked for, or else all that fits."""
+        """Returns the number of tokens to generate: as asked for, or else all that fit."""
         room = self._limits.max_model_len - prompt
         if params.use_beam_search:  # all beams must be in the cache together
             size = self._limits.block_size

@@ -1,7 +1,7 @@
 """Lets more LoRA adapters than there are slots take turns.
 
 An adapter holds a slot while any of its sequences runs. One that finds none free joins a line.
-The holders then take no request that arrived later, so each runs dry in time, and the slots go
+The holders then take no request that arrived later, so each finishes in time, and the slots go
 down the line in order.
 """
 
@@ -17,28 +17,35 @@ from headrace.engine.scheduling.sequence import Sequence
 
 @dataclass
 class _Holder:
+    """Describes an adapter that has a slot."""
+
     began: int  # the latest arrival when its turn began; all up to that one are part of the turn
     running: dict[Sequence, None] = field(default_factory=dict)
 
     def tenants(self) -> set[str]:
-        """With live work."""
+        """Returns the tenants that have live work running with this adapter."""
         callers = (sequence.request.caller for sequence in self.running)
         return {caller.tenant for caller in callers if not caller.background}
 
 
 @dataclass
-class _Line:
+class _WaitList:
+    """Holds the adapters whose sequences wait, and the order in which they asked for a slot."""
+
     waiting: dict[bytes, dict[Sequence, int]] = field(default_factory=dict)  # with their steps
     claims: dict[bytes, int] = field(default_factory=dict)  # with the latest arrival at the time
 
 
-class AdapterTurns:
-    """Adapters go by their digests. It hears only of sequences that have one."""
+class AdapterSlots:
+    """Decides which adapters have a slot. It knows them by their digests.
+
+    It is told only of sequences that have an adapter.
+    """
 
     def __init__(self, slots: int) -> None:
         self.slots = slots
         self._holders: dict[bytes, _Holder] = {}
-        self._live, self._background = _Line(), _Line()
+        self._live, self._background = _WaitList(), _WaitList()
         self._latest = 0  # the order of the latest arrival
         self._loaded: dict[bytes, int] = {}  # slots, the least recently taken first
 
@@ -74,7 +81,7 @@ class AdapterTurns:
             del self._holders[digest]
 
     def claim(self, sequence: Sequence) -> bool:
-        """Whether it may start now. If its adapter needs a slot, that joins the line."""
+        """Says whether the sequence may start now. If not, its adapter may join the line."""
         line, digest = self._line(sequence), _digest(sequence)
         if line is self._background and self._live.claims:
             return False
@@ -89,8 +96,8 @@ class AdapterTurns:
     def lacks_slot(self, sequence: Sequence) -> bool:
         return _digest(sequence) not in self._holders
 
-    def must_yield_to(self, sequence: Sequence) -> list[Sequence]:
-        """The sequences of a slot that is owed to this one at once, if any is.
+    def victims_for(self, sequence: Sequence) -> list[Sequence]:
+        """Lists the sequences to preempt at once, so that this one's adapter gets their slot.
 
         That is a slot with only background work, or one of a tenant that has two more than this
         one's, and so cannot take it back.
@@ -101,32 +108,35 @@ class AdapterTurns:
         users = [(holder.tenants(), holder) for holder in self._holders.values()]
         own = sum(caller.tenant in tenants for tenants, _ in users)
         alone = Counter(name for tenants, _ in users if len(tenants) == 1 for name in tenants)
-        rich = {name for name, count in alone.most_common(1) if count >= own + 2}
-        owed = [(len(tenants), holder) for tenants, holder in users if tenants <= rich]
+        over_share = {name for name, count in alone.most_common(1) if count >= own + 2}
+        owed = [(len(tenants), holder) for tenants, holder in users if tenants <= over_share]
         if not owed:
             return []
         _, holder = min(owed, key=lambda pair: (pair[0], len(pair[1].running)))
         return list(holder.running)
 
     def put_first(self, sequence: Sequence) -> None:
-        """In the line, which it has joined."""
+        """Moves the sequence's adapter, which has joined the line, to its front."""
         digest, claims = _digest(sequence), self._live.claims
         self._live.claims = {digest: claims[digest]} | claims
 
     def steps_until_turn(
-        self, sequence: Sequence, steps_left: Callable[[Sequence], int], places: int
+        self, sequence: Sequence, steps_left: Callable[[Sequence], int], batch_slots: int
     ) -> int:
-        """For a live newcomer: play the line forward, each turn as long as its sequences."""
+        """Predicts the steps until a new live sequence's adapter has a slot.
+
+        It plays the line forward, with each turn as long as its sequences.
+        """
         own, line, holders = _digest(sequence), self._live, self._holders
         ahead = [d for d in dict.fromkeys([*line.claims, *line.waiting]) if d not in holders]
         if len({*holders, *ahead, own}) <= self.slots:
             return 0
-        if own not in holders and self.must_yield_to(sequence):
+        if own not in holders and self.victims_for(sequence):
             return 0
 
         def length(steps: Iterable[int]) -> int:
             listed = [0, *steps]
-            return max(max(listed), sum(listed) // places)
+            return max(max(listed), sum(listed) // batch_slots)
 
         ends = [(0, b"")] * (self.slots - len(holders))
         for digest, holder in holders.items():
@@ -134,7 +144,7 @@ class AdapterTurns:
             ends.append((length(map(steps_left, live)), digest))
         heapq.heapify(ends)
         now = 0
-        for digest in ahead:  # which grows as holders run dry with requests held back
+        for digest in ahead:  # which grows as holders finish with requests held back
             now, leaving = heapq.heappop(ends)
             if digest == own:
                 return now
@@ -145,7 +155,7 @@ class AdapterTurns:
         return now if still_holds else ends[0][0]
 
     def slot_for(self, adapter: Adapter) -> tuple[int, Adapter | None]:
-        """Of a holder. With the adapter, if the runner has yet to put it there."""
+        """Returns a running adapter's slot, with the adapter if the runner has yet to load it."""
         loaded = self._loaded
         if adapter.digest in loaded:
             slot = loaded[adapter.digest] = loaded.pop(adapter.digest)
@@ -156,7 +166,7 @@ class AdapterTurns:
         loaded[adapter.digest] = slot
         return slot, adapter
 
-    def _line(self, sequence: Sequence) -> _Line:
+    def _line(self, sequence: Sequence) -> _WaitList:
         return self._background if sequence.request.caller.background else self._live
 
 

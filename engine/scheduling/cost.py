@@ -12,6 +12,8 @@ _LEARNING_RATE = 0.15
 
 
 class Work(NamedTuple):
+    """Counts what a step computes, in the units that `CostModel` prices."""
+
     tokens: int = 0
     logit_rows: int = 0
     keys: int = 0  # cached tokens read, once for each sequence
@@ -19,7 +21,7 @@ class Work(NamedTuple):
     tile_slices: int = 0
 
     def plus(self, tokens: int, before: int, logit_rows: int = 0) -> "Work":
-        """With a chunk of `tokens` added, which follow `before` cached ones."""
+        """Returns this work with a chunk of `tokens` added, which follow `before` cached ones."""
         return Work(
             self.tokens + tokens,
             self.logit_rows + logit_rows,
@@ -30,7 +32,10 @@ class Work(NamedTuple):
 
 
 class CostModel:
-    """Reading the weights overlaps with multiplying by them; attention and images come on top."""
+    """Predicts a step's seconds from its `Work`.
+
+    Reading the weights overlaps with multiplying by them; attention and images come on top.
+    """
 
     def __init__(self, info: ModelInfo, token_bytes: int) -> None:
         head, vision = info.vocab_size * info.hidden_size, info.vision
@@ -49,7 +54,7 @@ class CostModel:
         return matmuls + key * work.keys + pair * work.pairs + tile * work.tile_slices
 
     def added_seconds(self, work: Work) -> float:
-        """What `work` adds to steps that are busy anyway."""
+        """Returns the time that `work` adds to steps that are busy anyway."""
         return sum(rate * amount for rate, amount in zip(self._rates, work, strict=True))
 
     def calibrate(self, one_token: float, many_tokens: float, tokens: int) -> None:

@@ -43,7 +43,7 @@ class DemandEstimator:
         self._typical_output = 128.0  # tokens, of sequences that were free to stop
 
     def estimate(self, sequence: Sequence) -> Demand:
-        request, context, places = sequence.request, sequence.context, sequence.places
+        request, context, places = sequence.request, sequence.context, sequence.batch_slots
         steps = request.max_tokens - sequence.generated
         if request.may_stop_early:
             typical = self._typical_output

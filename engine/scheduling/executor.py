@@ -20,7 +20,7 @@ _THREADS_EACH = max(2, min(8, (os.cpu_count() or 1) // 4))
 
 
 class FairExecutor(ThreadPoolExecutor):
-    """A tenant has at most `threads_each` jobs running, of four times as many in all.
+    """Runs jobs on threads, at most `threads_each` for a tenant and four times as many in all.
 
     A thread that comes free goes to the tenant that has the fewest. As an event loop's default
     executor, it makes `asyncio.to_thread` take turns by `current_tenant`.

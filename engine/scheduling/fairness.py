@@ -18,6 +18,8 @@ _rank = attrgetter("rank")
 
 @dataclass(eq=False)
 class Tenant:
+    """Holds one key's waiting and running sequences, and how much it has been served."""
+
     weight: float
     served: float  # tokens, divided by the weight
     waiting: list[Sequence] = field(default_factory=list)  # by rank
@@ -39,7 +41,7 @@ class Tenant:
             del self._queued[priority]
 
     def queued(self, priority: float = math.inf) -> Load:
-        """What waits ahead of a newcomer of this priority."""
+        """Sums the demands that wait ahead of a newcomer of this priority."""
         total = Load()
         for level, load in self._queued.items():
             if level <= priority:
@@ -48,7 +50,7 @@ class Tenant:
 
 
 class Tenants(dict[str, Tenant]):
-    """The tenants that have work, by name."""
+    """Maps the names of the tenants that have work to their queues."""
 
     def of(self, sequence: Sequence) -> Tenant:
         return self[sequence.request.caller.tenant]
@@ -62,11 +64,11 @@ class Tenants(dict[str, Tenant]):
     def running(self) -> list[Sequence]:
         return [sequence for tenant in self.values() for sequence in tenant.running]
 
-    def in_turn(self, sequences: Iterable[Sequence]) -> list[Sequence]:
+    def in_fair_order(self, sequences: Iterable[Sequence]) -> list[Sequence]:
         return sorted(sequences, key=lambda sequence: (self.of(sequence).served, sequence.rank))
 
     def share(self, caller: Caller) -> float:
-        """The caller's fair part of the engine, were all who have work to ask for more."""
+        """Returns the caller's fair part of the engine, if every tenant wanted more."""
         others = sum(tenant.weight for name, tenant in self.items() if name != caller.tenant)
         return caller.weight / (caller.weight + others)
 

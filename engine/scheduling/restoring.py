@@ -11,12 +11,12 @@ class PrefixRestorer(Protocol):
     """Brings blocks into the prefix cache from elsewhere, while their sequence waits."""
 
     def spared_tokens(self, sequence: Sequence, cached: int) -> int:
-        """How many tokens past the `cached` ones a restore is worth, once its time is paid for."""
+        """Estimates the prefill that a restore would save, net of its own time, in tokens."""
 
     def is_coming(
         self, sequence: Sequence, prefix: CachedPrefix, make_room: Callable[[], bool]
     ) -> bool:
-        """Whether more than `prefix` is on its way. Starts it, if that beats computing it.
+        """Says whether more than `prefix` is on its way, and starts a restore if that pays.
 
         `make_room` preempts someone for the sequence, or returns False.
         """

@@ -5,11 +5,15 @@ from collections.abc import Callable
 from itertools import accumulate, chain
 from operator import add
 
+from headrace.engine.scheduling.backfill import Backfill
+from headrace.engine.scheduling.background_budget import BackgroundBudget
 from headrace.engine.scheduling.cost import CostModel, Work
+from headrace.engine.scheduling.deadlock import break_deadlock
 from headrace.engine.scheduling.fairness import Tenants
+from headrace.engine.scheduling.preemption import Preemptor
 from headrace.engine.scheduling.queues import SequenceQueues
 from headrace.engine.scheduling.sequence import PREFILL, WAIT, Chunk, Plan, Sequence
-from headrace.engine.scheduling.spare_time import SpareTime
+from headrace.engine.scheduling.starter import SequenceStarter
 
 # Among streams, a step may take as long as the device needs for this many prompt tokens, which
 # are enough to run it at full speed.
@@ -38,21 +42,24 @@ class Scheduler:
         self._max_stall = max_stall
         self._whole_prompts = whole_prompts  # an encoder's tokens all see each other
         self._propose_drafts = propose_drafts
-        self._spare_time = SpareTime(cost)
+        self._background_budget = BackgroundBudget(cost)
+        backfill = Backfill(queues)
+        self.preemptor = Preemptor(queues, backfill)
+        self._starter = SequenceStarter(queues, self.preemptor, backfill)
 
     def step_allowance(self, decode_seconds: float) -> float:
-        """How long a step may take when its decodes alone take `decode_seconds`."""
+        """Returns how long a step may take when its decodes alone take `decode_seconds`."""
         stall = self._max_stall or min(_LONGEST_STALL, self.cost.seconds(_EFFICIENT_CHUNK))
         return max(stall, 2 * decode_seconds)
 
     def plan(self) -> Plan:
-        """The next step, which may be empty. If it is not, it must come back to `settle`."""
+        """Plans the next step. A plan that is not empty must be passed to `finish_step` later."""
         plan, queues = Plan(), self.queues
-        if queues.must_drain and queues.steps_in_flight:
+        if self.preemptor.must_drain and queues.steps_in_flight:
             return plan
-        queues.must_drain = False
+        self.preemptor.must_drain = False
         self._grow_running(queues.tenants)
-        queues.start_waiting()
+        self._starter.start_waiting(queues.tenants)
         allowance = self._add_all(plan, queues.tenants)
         if queues.background:
             self._add_background(plan, allowance)
@@ -63,36 +70,40 @@ class Scheduler:
             queues.background.charge(plan)
         return plan
 
-    def settle(self, plan: Plan) -> None:
-        """The step has ended, well or badly."""
+    def finish_step(self, plan: Plan) -> None:
+        """Publishes and frees the blocks of a step that has ended, whether or not it failed."""
         self.queues.steps_in_flight -= 1
         self.queues.version += 1
         if states := self._cache.states:
             for save in chain.from_iterable(plan.state_saves.values()):
-                states.settle(save)
+                states.finish_save(save)
         for sequence in plan.decodes:
             sequence.in_flight -= 1
             context = sequence.context
             if sequence.retired or not context.computed % context.block_size:
-                self._settle_blocks(sequence)
+                self._publish_and_free(sequence)
         for chunk in plan.chunks:
             chunk.sequence.in_flight -= 1
             if chunk.drafts:
                 chunk.sequence.checking_drafts = False
-            self._settle_blocks(chunk.sequence)
+            self._publish_and_free(chunk.sequence)
 
-    def _settle_blocks(self, sequence: Sequence) -> None:
+    def break_deadlock(self) -> Sequence | None:
+        """Makes room when no step can be planned. Returns the sequence that still cannot run."""
+        return break_deadlock(self.queues, self.preemptor, self._starter)
+
+    def _publish_and_free(self, sequence: Sequence) -> None:
         request, context = sequence.request, sequence.context
         # A token is scored from the hidden state of the one before.
         scores_from = request.scored - 1 if request.unscored else context.computed
-        self._cache.settle(context, min(context.computed, scores_from))
+        self._cache.publish_and_trim(context, min(context.computed, scores_from))
         if sequence.retired and not sequence.in_flight:
             if self._cache.own_cache and sequence.scheduled != context.computed:
                 self._cache.release(context)  # it cannot step back, so a session computes it anew
             self._cache.finish(context)
 
     def _add_all(self, plan: Plan, tenants: Tenants) -> float:
-        """Returns how long the step may take, if anyone is streaming."""
+        """Adds these tenants' running sequences, and returns the time limit among streams."""
         running = tenants.running()
         decodes, prefills = _by_phase(running)
         if self._propose_drafts and not prefills:
@@ -101,32 +112,37 @@ class Scheduler:
         allowance = self.step_allowance(self.cost.seconds(plan.work))
         if prefills:
             streaming = len(prefills) < len(running)
-            self._add_prefills(plan, tenants.in_turn(prefills), allowance if streaming else None)
+            self._add_prefills(
+                plan, tenants.in_fair_order(prefills), allowance if streaming else None
+            )
         return allowance
 
     def _add_background(self, plan: Plan, allowance: float) -> None:
-        """After the live work. It has the whole engine only when none has come for a while."""
-        queues, spare = self.queues, self._spare_time
-        shared = spare.is_shared(live=bool(queues.tenants))
+        """Adds background work after the live work.
+
+        It has the whole engine only when no live request has come for a while.
+        """
+        queues, budget = self.queues, self._background_budget
+        shared = budget.is_shared(live=bool(queues.tenants))
         if queues.tenants and (not plan or any(t.waiting for t in queues.tenants.values())):
             return
         self._grow_running(queues.background)
-        queues.start_background(shared=shared)
+        self._starter.start_waiting(queues.background, keep_reserve=shared)
         if not shared:
             self._add_all(plan, queues.background)
         elif not plan:
-            self._fill(plan, spare.limit_alone())
+            self._fill(plan, budget.limit_alone())
         else:
             live = self.cost.seconds(plan.work)
-            limit = spare.limit_beside(live, allowance)
+            limit = budget.limit_beside(live, allowance)
             if live < limit:
                 self._fill(plan, limit)
-            spare.spend(plan.work, limit)
+            budget.spend(plan.work, limit)
 
     def _fill(self, plan: Plan, limit: float) -> None:
         """Add background work until the step takes `limit` seconds, and in any case a little."""
         background = self.queues.background
-        decodes, prefills = _by_phase(background.in_turn(background.running()))
+        decodes, prefills = _by_phase(background.in_fair_order(background.running()))
         keys = [0, *accumulate(len(sequence.context.tokens) for sequence in decodes)]
 
         def seconds(count: int) -> float:
@@ -151,7 +167,7 @@ class Scheduler:
                 continue
             end = sequence.scheduled + (sequence.longest_chunk if phase is PREFILL else 1)
             if self.queues.is_running(sequence):  # an earlier one may have preempted it
-                self.queues.grow(sequence, end)
+                self.preemptor.grow(sequence, end)
 
     def _add_decodes(self, plan: Plan, sequences: list[Sequence]) -> None:
         special, keys, before = [], 0, len(plan.decodes)
@@ -200,7 +216,7 @@ class Scheduler:
     def _add_prefill(
         self, plan: Plan, sequence: Sequence, allowance: float | None, least: int
     ) -> bool:
-        """Add what the step can afford of one prompt. False once the step is full."""
+        """Adds what the step can afford of one prompt. Returns False once the step is full."""
         request, context, start = sequence.request, sequence.context, sequence.scheduled
         wanted, unscored = sequence.longest_chunk, request.unscored
         if sequence.awaits_mask or (sequence.in_flight and wanted <= 0):
@@ -232,7 +248,7 @@ class Scheduler:
         return count == wanted and not passes
 
     def _affordable_passes(self, plan: Plan, allowance: float | None) -> int | None:
-        """How many tokens fit the step, where a model takes the rest of a prompt one at a time."""
+        """Counts the tokens that fit the step, if the model resumes a prompt a token at a time."""
         own = self._cache.own_cache
         if allowance is None or own is None or own.resumes_in_chunks:
             return None
@@ -280,7 +296,7 @@ class Scheduler:
 
 
 def _by_phase(running: list[Sequence]) -> tuple[list[Sequence], list[Sequence]]:
-    """Those that can decode, and those that can prefill."""
+    """Splits running sequences into those that can decode and those that can prefill."""
     decodes, prefills = [], []
     for sequence in running:
         phase = sequence.phase()

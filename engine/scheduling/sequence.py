@@ -13,32 +13,32 @@ from headrace.engine.worker.step import EncodeSlice
 
 
 class Prerequisite(Protocol):
-    """Work for the runner that must come before some of a sequence's tokens."""
+    """Describes work, such as encoding an image, that must precede some of a sequence's tokens."""
 
     def ready_until(self, start: int) -> int:
-        """The first position from `start` on that cannot run yet."""
+        """Returns the first position from `start` on that cannot run yet."""
 
     def next_task(self, start: int, work: Work) -> tuple[EncodeSlice, Work] | None:
-        """A task towards `start`, and the step's `work` with it; None if the step has no room."""
+        """Returns the next task and the step's `work` with it, or None if the step has no room."""
 
     def remaining(self, start: int) -> Work: ...
 
     def restarted(self) -> "Prerequisite":
-        """The same with nothing done, for a sequence that has no row in the runner."""
+        """Returns a copy with nothing done, for a sequence that has no row in the runner."""
 
 
 class Demand(NamedTuple):
-    """What admission expects a sequence still to take."""
+    """Holds admission's estimate of what a sequence will still take."""
 
     prefill_seconds: float
-    steps: int  # that it will then hold its places for
+    steps: int  # that it will then hold its slots for
     places: int
     blocks: int
     sequences: int = 1  # a prompt that has not forked yet counts as all that it will become
 
 
 class Phase(Enum):
-    """What a running sequence can do in the next step."""
+    """Says what a running sequence can do in the next step."""
 
     PREFILL = auto()  # compute or score known tokens, other than only the one just drawn
     DECODE = auto()  # take the token just drawn
@@ -51,7 +51,7 @@ PREFILL, DECODE, RUN_AHEAD, WAIT = Phase
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
 class Request:
-    """One prompt, and the sequences that grow from it."""
+    """Holds one prompt's settings, and the sequences that grow from it."""
 
     caller: Caller
     order: int  # of arrival
@@ -76,12 +76,12 @@ class Request:
 
 @dataclass(eq=False, slots=True)
 class Sequence:
-    """Has known tokens and scheduled ones. Every step closes some of that gap."""
+    """Holds the tokens of one choice or beam, and how far the steps have got through them."""
 
     request: Request
     context: Context
     choice: int = 0
-    places: int = 1  # in the batch; a prompt keeps them for the sequences that it will fork into
+    batch_slots: int = 1  # a prompt holds more, for the sequences that it will fork into
     prerequisite: Prerequisite | None = None
     scheduled: int = 0  # tokens computed, or in a step in flight
     generated: int = 0
@@ -97,17 +97,17 @@ class Sequence:
 
     @property
     def rank(self) -> tuple[int, int, int]:
-        """Among one tenant's sequences, lower goes first."""
+        """Orders one tenant's sequences: the lower goes first."""
         return self.request.caller.priority, self.request.order, self.choice
 
     @property
     def least_places(self) -> int:
-        """To start with. Choices can take turns, but beams are of no use apart."""
-        return self.places if self.request.lockstep else 1
+        """Counts the slots that it needs to start. Choices can take turns, but beams cannot."""
+        return self.batch_slots if self.request.lockstep else 1
 
     @property
     def gap(self) -> int:
-        """Tokens left to schedule. The last is needed only to sample from it or to embed it."""
+        """Counts the tokens left to schedule. The last counts only if it is sampled or embedded."""
         needs_last = self.request.max_tokens > 0 or self.request.embeds
         return self.context.length - self.scheduled - (not needs_last)
 
@@ -135,20 +135,23 @@ class Sequence:
         self.generated += 1
 
     def mark_computed(self, start: int, end: int) -> None:
-        """A step has ended well. A session may yet sample from a retired sequence's last token."""
+        """Records that a step has computed positions `start` to `end`.
+
+        A retired sequence's last token is left out, since a session may yet sample from it.
+        """
         context = self.context
         if context.computed == start:  # otherwise the step before it failed
             context.computed = min(end, context.length - 1) if self.retired else end
 
     def confirm_draft(self) -> None:
-        """The token just appended was a draft, so its keys and values are there already."""
+        """Counts the token just appended as computed: it was a draft, which the step has run."""
         self.context.computed += 1
         self.scheduled += 1
 
 
 @dataclass(eq=False, slots=True)
 class Chunk:
-    """Positions `start` to `end` of a sequence, then its drafts."""
+    """Describes a sequence's part of a step: positions `start` to `end`, and then its drafts."""
 
     sequence: Sequence
     start: int
@@ -161,6 +164,8 @@ class Chunk:
 
 @dataclass(eq=False, slots=True)
 class Plan:
+    """Lists what one step will compute."""
+
     decodes: list[Sequence] = field(default_factory=list)  # plain ones, which need no `Chunk`
     positions: list[int] = field(default_factory=list)  # of each decode's token
     chunks: list[Chunk] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""What the tiers and the transfer share: a block's bytes, and places that can give them back."""
+"""What the tiers and the transfer share: a block's bytes, and the sources that hold blocks."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ _LEARNING_RATE = 0.25
 
 
 def checksum(label: bytes, row: Bytes) -> bytes:
-    """`label` says which block this is meant to be, so that one in the wrong place fails too."""
+    """Hashes a block with a `label` that names it, so that a misplaced block fails too."""
     hasher = xxh3_128(label)
     hasher.update(row.data)
     return hasher.digest()
@@ -28,27 +28,30 @@ class Meter:
     """Counts one tier's blocks, and learns how quickly they come back."""
 
     name: str
-    usual_seconds: float  # for a block, before any has been timed
+    initial_seconds: float  # for a block, before any has been timed
     saved: int = 0
     restored: int = 0
     failures: int = 0  # restores that ended early
 
     def __post_init__(self) -> None:
-        self.seconds = self.usual_seconds
+        self.seconds = self.initial_seconds
 
     def learn(self, seconds: float) -> None:
         self.seconds += _LEARNING_RATE * (seconds - self.seconds)
 
-    def doubt(self) -> None:
-        """It was passed over as too slow. Without this, one slow spell would be its last use."""
-        self.learn(min(self.seconds, self.usual_seconds))
+    def decay_estimate(self) -> None:
+        """Moves a slow estimate back towards the initial one, each time the tier is passed over.
+
+        Without this, a tier would never be used again after one slow spell.
+        """
+        self.learn(min(self.seconds, self.initial_seconds))
 
 
 class BlockSource(Protocol):
     meter: Meter
 
     def has(self, key: BlockKey) -> bool:
-        """Called on the event loop, so it never waits."""
+        """Says whether the source has a block. It is called on the event loop, and never waits."""
 
     def read(self, keys: Sequence[BlockKey], row: Bytes) -> Iterator[BlockKey]:
         """Put each block into `row` in turn. Ends early at one that is missing or damaged."""

@@ -16,7 +16,7 @@ from headrace.engine.worker.block_io import BlockIO, Bytes
 
 
 class DeviceCache:
-    """Safe from any thread."""
+    """Finds the device's blocks by key, and copies them out. Any thread may use it."""
 
     def __init__(
         self, cache: KVCacheManager, io: BlockIO, layout: CacheLayout, hidden_bytes: int, ranks: int
@@ -48,17 +48,17 @@ class DeviceCache:
         return key.group >= self.groups
 
     def piece_in(self, slot: int, key: BlockKey) -> int:
-        """The `BlockIO`'s number for this piece of the state in `slot`."""
+        """Returns the `BlockIO`'s number for this piece of the state in `slot`."""
         return self._pool.total + slot * self.io.state_pieces + key.group - self.groups
 
     def has(self, key: BlockKey) -> bool:
         return self._find(key) is not None
 
     def export(self, key: BlockKey, row: Bytes) -> bool:
-        """Copies without holding, so a slow disk or peer can never keep a block from a request.
+        """Copies a block into `row`, and says whether it stayed cached until the copy ended.
 
-        A pool forgets a key before anyone may write there, which tells a good copy from one that
-        was overtaken.
+        It does not hold the block, so a slow disk or peer can never keep one from a request. A pool
+        forgets a key before anyone may write there, which tells a good copy from a torn one.
         """
         if (before := self._find(key)) is None:
             return False
@@ -73,7 +73,7 @@ class DeviceCache:
         return after is not None and after[1] is before[1]
 
     def _find(self, key: BlockKey) -> tuple[int, BlockKey] | None:
-        """Its number, and the very object that it was published with."""
+        """Returns a block's number, and the very key object that it was published with."""
         if not self.is_state(key):
             block = self._pool.find(*key)
             if block is not None and (published := self._pool.key_of(block)) and published == key:

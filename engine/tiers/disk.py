@@ -44,9 +44,9 @@ class _File:
 
 
 class DiskStore:
-    """A `BlockStore`. Files of other fingerprints count against the limit, and are never read.
+    """Implements `BlockStore` in a folder. Other fingerprints' files take room, and are not read.
 
-    Raises `BlockingIOError` if another process has the folder.
+    It raises `BlockingIOError` if another process has the folder.
     """
 
     def __init__(self, folder: Path, limit: int, block_bytes: int, fingerprint: bytes) -> None:
@@ -64,9 +64,9 @@ class DiskStore:
 
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._root.mkdir(mode=0o700, exist_ok=True)
-        self._claim = os.open(self._root, os.O_RDONLY | os.O_DIRECTORY)
+        self._locked_folder = os.open(self._root, os.O_RDONLY | os.O_DIRECTORY)
         try:
-            fcntl.flock(self._claim, fcntl.LOCK_EX | fcntl.LOCK_NB)  # ends with the process
+            fcntl.flock(self._locked_folder, fcntl.LOCK_EX | fcntl.LOCK_NB)  # ends with the process
             self._scan()
         except OSError:
             self.close()
@@ -119,7 +119,7 @@ class DiskStore:
                 os.utime(self._root / name, (now, now))
 
     def clear(self, tenant: str) -> None:
-        """Under every fingerprint. If files cannot be deleted, they are at least not used."""
+        """Deletes a tenant's files, of every fingerprint. Any that remain are no longer used."""
         folder = _tenant_folder(tenant)
         with self._changing:
             names = [name for name in self._files if name.startswith(folder)]
@@ -129,7 +129,7 @@ class DiskStore:
             self._remove(name)
 
     def close(self) -> None:
-        os.close(self._claim)
+        os.close(self._locked_folder)
 
     def _name(self, key: BlockKey) -> str:
         return f"{_tenant_folder(key.tenant)}/{self._fingerprint}-{key.digest.hex()}-{key.group}"

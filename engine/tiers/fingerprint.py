@@ -40,7 +40,10 @@ _READERS = 8
 def fingerprint(
     options: EngineOptions, backend: Backend, layout: CacheLayout, models: Sequence[Path]
 ) -> bytes:
-    """`models`: where the served model and its draft model are. Reads all of their weights."""
+    """Hashes the weights, options, code and libraries that a block's bytes depend on.
+
+    `models` are the paths of the served model and its draft model, whose weights are read whole.
+    """
     files = [file for model in models for file in _model_files(model)] + _code_files()
     with ThreadPoolExecutor(_READERS) as readers:
         contents = list(readers.map(_hash_file, files))

@@ -73,7 +73,7 @@ class TierManager:
         self._save()
 
     def flush(self, tenant: str) -> None:
-        """After the pool's own flush."""
+        """Clears a tenant's blocks from every tier. The block pool must be flushed first."""
         self.restorer.flush(tenant)
         for tier in self.tiers:
             tier.clear(tenant)
@@ -98,7 +98,7 @@ class TierManager:
         return tuple(stats)
 
     def close(self) -> None:
-        """Lets the next engine have the folder and the port."""
+        """Finishes the writes, and frees the folder and the port for the next engine."""
         if self._closed:
             return
         self._save()

@@ -29,7 +29,10 @@ def plan_restore(
     sequence: Sequence,
     cached: int,
 ) -> RestorePlan | None:
-    """None if there is nothing past the `cached` blocks. Earlier sources are preferred."""
+    """Plans to fetch what follows the `cached` blocks, each from the first source that has it.
+
+    It returns None if the sources add nothing.
+    """
     context, size = sequence.context, sequence.context.block_size
     if context.has_blocks or cached >= len(digests := context.prefix_digests()):
         return None

@@ -12,7 +12,7 @@ from headrace.engine.cache.events import BlockKey
 from headrace.engine.scheduling.sequence import Request, Sequence
 from headrace.engine.tiers.blocks import CHECKSUM_BYTES, Meter
 from headrace.engine.tiers.tickets import Ticket, TicketError
-from headrace.engine.tiers.wire import BLOCK, REQUEST, Seals
+from headrace.engine.tiers.wire import BLOCK, REQUEST, MessageAuthenticator
 from headrace.engine.worker.block_io import Bytes
 
 logger = logging.getLogger("headrace")
@@ -22,18 +22,20 @@ _BYTES_PER_SECOND = 1e9
 
 
 class Peer:
-    """A `BlockSource`: what one ticket offers. It is good for one connection."""
+    """Fetches the blocks that one ticket offers, as a `BlockSource` good for one connection."""
 
-    def __init__(self, ticket: Ticket, seals: Seals, context: Context, meter: Meter) -> None:
+    def __init__(
+        self, ticket: Ticket, authenticator: MessageAuthenticator, context: Context, meter: Meter
+    ) -> None:
         self.meter = meter
         self.spent = False
         self._address = ticket.host, ticket.port
-        self._seals = seals
+        self._authenticator = authenticator
         digests = context.prefix_digests()[: ticket.blocks]
         self._digests, self._last, self._groups = set(digests), digests[-1:], len(context.tables)
 
     def has(self, key: BlockKey) -> bool:
-        """Of recurrent states, only the one at the end is promised."""
+        """Says whether the ticket covers a block. Of recurrent states, it covers only the last."""
         return key.digest in (self._digests if key.group < self._groups else self._last)
 
     def read(self, keys: Listed[BlockKey], row: Bytes) -> Iterator[BlockKey]:
@@ -44,7 +46,7 @@ class Peer:
                     stated = stream.read(CHECKSUM_BYTES)
                     if stream.readinto(row.data) < row.nbytes:
                         raise ConnectionError("the prefill worker hung up")
-                    if stated != self._seals.checksum(key, row):
+                    if stated != self._authenticator.checksum(key, row):
                         raise ConnectionError("a block arrived damaged")
                     yield key
         except OSError as error:
@@ -52,7 +54,7 @@ class Peer:
             logger.warning(message, *self._address, error)
 
     def decline(self) -> Callable[[], None]:
-        """None of it is needed. The function returned says so, which frees the blocks early."""
+        """Gives up the ticket. The function that it returns tells the sender to free the blocks."""
         self.spent = True
 
         def tell() -> None:
@@ -62,7 +64,7 @@ class Peer:
         return tell
 
     def _ask_for(self, keys: Listed[BlockKey]) -> socket.socket:
-        request = REQUEST.pack(self._seals.claim, len(keys))
+        request = REQUEST.pack(self._authenticator.access_token, len(keys))
         request += b"".join(BLOCK.pack(key.digest, key.group) for key in keys)
         peer = socket.create_connection(self._address, _SILENCE)
         try:
@@ -74,7 +76,7 @@ class Peer:
 
 
 class Receiver:
-    """Connects only to an address that a worker with the secret has signed."""
+    """Checks requests' tickets, so that it connects only to an address signed with the secret."""
 
     def __init__(self, secret: str, fingerprint: bytes, block_bytes: int) -> None:
         self.meter = Meter("transfer", block_bytes / _BYTES_PER_SECOND)
@@ -100,4 +102,6 @@ class Receiver:
             logger.warning("a ticket cannot be used, so the prompt is computed here: %s", error)
             self.meter.failures += 1
             return None
-        return Peer(ticket, Seals(self._secret, ticket.id), sequence.context, self.meter)
+        return Peer(
+            ticket, MessageAuthenticator(self._secret, ticket.id), sequence.context, self.meter
+        )

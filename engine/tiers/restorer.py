@@ -26,7 +26,7 @@ from headrace.engine.tiers.receiver import Peer, Receiver
 logger = logging.getLogger("headrace")
 
 _MOST_ATTEMPTS = 3  # for one start: blocks that came back can be evicted again before their use
-_LEAST_PATIENCE = 2.0  # seconds that a restore gets, beyond twice the time to compute its blocks
+_LEAST_TIMEOUT = 2.0  # seconds that a restore gets, beyond twice the time to compute its blocks
 _THREADS_EACH = 4
 
 
@@ -44,7 +44,7 @@ class _Restore:
 
 
 class Restorer:
-    """A `PrefixRestorer`. A restore holds its blocks until its thread is done with them."""
+    """Implements `PrefixRestorer`. A restore holds its blocks until its thread is done."""
 
     def __init__(
         self,
@@ -63,7 +63,7 @@ class Restorer:
         self._receiver = receiver
         self._threads = FairExecutor("headrace-restore", _THREADS_EACH)
         self._restores: list[_Restore] = []
-        self._coming: set[BlockKey] = set()
+        self._keys_in_flight: set[BlockKey] = set()
         self._attempts: WeakKeyDictionary[Request, Counter[tuple[int, int]]] = WeakKeyDictionary()
 
     @property
@@ -72,7 +72,7 @@ class Restorer:
 
     def spared_tokens(self, sequence: Sequence, cached: int) -> int:
         plan = self._plan(sequence, cached // sequence.context.block_size)
-        return int(plan.tokens * max(0.0, self._saving(plan))) if plan else 0
+        return int(plan.tokens * max(0.0, self._time_saved(plan))) if plan else 0
 
     def is_coming(
         self, sequence: Sequence, prefix: CachedPrefix, make_room: Callable[[], bool]
@@ -87,12 +87,12 @@ class Restorer:
             self._threads.submit_for(sequence.context.tenant, peer.decline())
         if plan is None:
             return False
-        if not self._coming.isdisjoint(plan.sources):
+        if not self._keys_in_flight.isdisjoint(plan.sources):
             return True
         # A worker that was sent a ticket is there to decode, however quickly it could prefill.
-        if peer not in sources and self._saving(plan) <= 0:
+        if peer not in sources and self._time_saved(plan) <= 0:
             for source in sources:
-                source.meter.doubt()
+                source.meter.decay_estimate()
             return False
         while not self._has_room(sequence, prefix, plan):
             if not make_room():
@@ -136,40 +136,41 @@ class Restorer:
     def _compute_seconds(self, plan: RestorePlan) -> float:
         return self._cost.added_seconds(Work().plus(plan.tokens, plan.cached))
 
-    def _saving(self, plan: RestorePlan) -> float:
-        """The share of the time to compute it that a restore saves; negative if it is slower."""
+    def _time_saved(self, plan: RestorePlan) -> float:
+        """Returns the share of the compute time that a restore saves, below 0 if it is slower."""
         seconds = sum(source.meter.seconds for source in plan.sources.values())
-        if self._queues.free_places < self._queues.places:  # it also sits out a step
+        slots = self._queues.batch_slots
+        if slots.free < slots.total:  # it also sits out a step
             seconds += self._cost.seconds(Work())
         return 1 - seconds / max(self._compute_seconds(plan), 1e-9)
 
     def _has_room(self, sequence: Sequence, prefix: CachedPrefix, plan: RestorePlan) -> bool:
-        """For the restore, and for the sequence to start, or its blocks would only be evicted."""
+        """Says whether both the restore and the sequence's start have room in the cache."""
         cache, context = self._cache, sequence.context
 
         def wanted() -> int:
             taken = len(plan.positions) + sum(not self._pool.holders(b) for b in plan.present)
-            spare = self._queues.spare_blocks(context)
-            return max(taken, cache.blocks_to_admit(context, prefix)) + spare
+            watermark = self._queues.blocks.watermark(context)
+            return max(taken, cache.blocks_to_admit(context, prefix)) + watermark
 
         # Counted afresh, since an idle context that goes may have held some of `present`.
         while (blocks := wanted()) > self._pool.free:
-            if not cache.has_free(blocks):
+            if not cache.ensure_free(blocks):
                 return False
         return True
 
     def _begin(self, sequence: Sequence, plan: RestorePlan) -> bool:
         states, slot = self._cache.states, None
-        if states and plan.state and (slot := states.reserve()) is None:
+        if states and plan.state and (slot := states.reserve_snapshot()) is None:
             return False
         self._pool.hold(plan.present)
         targets = {key: self._pool.take() for key in plan.positions}
         if slot is not None:
             targets |= {key: self._device.piece_in(slot, key) for key in plan.state}
-        deadline = time.monotonic() + _LEAST_PATIENCE + 2 * self._compute_seconds(plan)
+        deadline = time.monotonic() + _LEAST_TIMEOUT + 2 * self._compute_seconds(plan)
         restore = _Restore(sequence, plan, targets, slot, self._queues.steps_in_flight, deadline)
         self._restores.append(restore)
-        self._coming |= targets.keys()
+        self._keys_in_flight |= targets.keys()
         if not self._cache.blocks_to_copy().isdisjoint(targets.values()):
             self._end(restore)  # their last holder left before its copy on write was made
             return False
@@ -183,7 +184,7 @@ class Restorer:
         asyncio.wrap_future(restore.copying).add_done_callback(lambda _: self.on_change())
 
     def _copy(self, restore: _Restore) -> None:
-        """On a thread of its own."""
+        """Reads the blocks from their sources into the device's cache, on a thread of its own."""
         by_source: dict[BlockSource, list[BlockKey]] = {}
         for key, source in restore.plan.sources.items():
             by_source.setdefault(source, []).append(key)
@@ -207,7 +208,7 @@ class Restorer:
     def _drop(self, restore: _Restore) -> None:
         if not restore.dropped:
             restore.dropped = True
-            self._coming.difference_update(restore.targets)
+            self._keys_in_flight.difference_update(restore.targets)
 
     def _end(self, restore: _Restore) -> None:
         plan, states = restore.plan, self._cache.states
@@ -219,7 +220,7 @@ class Restorer:
                     self._publish(restore, key)
         if states and restore.slot is not None:
             whole = plan.state[0]._replace(group=STATE_GROUP)
-            states.land(restore.slot, whole if arrived.issuperset(plan.state) else None)
+            states.finish_snapshot(restore.slot, whole if arrived.issuperset(plan.state) else None)
         self._drop(restore)
         self._restores.remove(restore)
         self._pool.release([*plan.present, *map(restore.targets.__getitem__, plan.positions)])

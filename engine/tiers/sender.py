@@ -20,7 +20,7 @@ from headrace.engine.options import EngineOptions
 from headrace.engine.tiers.blocks import Meter
 from headrace.engine.tiers.device import DeviceCache
 from headrace.engine.tiers.tickets import Ticket
-from headrace.engine.tiers.wire import BLOCK, REQUEST, Seals
+from headrace.engine.tiers.wire import BLOCK, REQUEST, MessageAuthenticator
 
 logger = logging.getLogger("headrace")
 
@@ -30,7 +30,7 @@ _MOST_CONNECTIONS = 256  # each has a thread
 
 @dataclass(frozen=True)
 class _Offer:
-    seals: Seals
+    authenticator: MessageAuthenticator
     tenant: str
     digests: frozenset[bytes]
     expires_at: float  # by `time.monotonic`
@@ -38,7 +38,7 @@ class _Offer:
 
 
 class Sender:
-    """An offer holds its blocks as an idle session does: until a request needs the room."""
+    """Offers and sends blocks. An offer holds them until a request needs the room."""
 
     def __init__(
         self, options: EngineOptions, cache: KVCacheManager, device: DeviceCache, fingerprint: bytes
@@ -49,7 +49,7 @@ class Sender:
         self._cache = cache
         self._device = device
         self._fingerprint = fingerprint.hex()
-        self._offers: dict[bytes, _Offer] = {}  # by claim
+        self._offers: dict[bytes, _Offer] = {}  # by access token
         self._counting = threading.Lock()
         host, port = options.kv_transfer_host, options.kv_transfer_port
         try:
@@ -62,13 +62,13 @@ class Sender:
         threading.Thread(target=listen, name="headrace-transfer", daemon=True).start()
 
     def offer(self, tenant: str, prompt: Prompt, adapter: bytes) -> str:
-        """The ticket for what the cache has of a prompt; empty if that is less than a block."""
+        """Returns a ticket for a prompt's cached blocks, or an empty string if there are none."""
         cache, ttl, loop = self._cache, self._options.kv_transfer_ttl, asyncio.get_running_loop()
         context = cache.new_context(tenant, prompt.images, adapter=adapter)
         context.append_prompt(prompt.token_ids)
         if not (prefix := cache.prefixes.find(context)).blocks:
             return ""
-        cache.keep(context, prefix)
+        cache.hold_idle(context, prefix)
         ticket = Ticket(
             self._options.kv_transfer_host,
             self.port,
@@ -77,15 +77,15 @@ class Sender:
             prefix.blocks,
             time.time() + ttl,
         )
-        seals = Seals(self._secret, ticket.id)
-        self._offers[seals.claim] = _Offer(
-            seals,
+        authenticator = MessageAuthenticator(self._secret, ticket.id)
+        self._offers[authenticator.access_token] = _Offer(
+            authenticator,
             tenant,
             frozenset(context.prefix_digests()[: prefix.blocks]),
             time.monotonic() + ttl,
             partial(loop.call_soon_threadsafe, cache.release, context),
         )
-        loop.call_later(ttl, lambda: self._offers.pop(seals.claim).release())
+        loop.call_later(ttl, lambda: self._offers.pop(authenticator.access_token).release())
         return ticket.sign(self._secret)
 
     def close(self) -> None:
@@ -93,14 +93,14 @@ class Sender:
         self._listener.server_close()
 
     def _serve(self, peer: socket.socket) -> None:
-        """On the connection's own thread. A peer that fails has only itself to tell."""
+        """Answers one connection, on a thread of its own. A bad request is dropped in silence."""
         peer.settimeout(_PEER_TIMEOUT)
         peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         with peer.makefile("rb") as stream:
             if len(request := stream.read(REQUEST.size)) < REQUEST.size:
                 return
-            claim, count = REQUEST.unpack(request)
-            offer = self._offers.get(claim)
+            token, count = REQUEST.unpack(request)
+            offer = self._offers.get(token)
             if offer is None or time.monotonic() > offer.expires_at:
                 return
             try:
@@ -118,7 +118,7 @@ class Sender:
             key = BlockKey(offer.tenant, digest, group)
             if digest not in offer.digests or not self._device.export(key, row):
                 return
-            peer.sendall(offer.seals.checksum(key, row))
+            peer.sendall(offer.authenticator.checksum(key, row))
             peer.sendall(row.data)
             with self._counting:
                 self.meter.saved += 1
@@ -132,11 +132,11 @@ class _Listener(socketserver.ThreadingTCPServer):
     def __init__(self, host: str, port: int, serve: Callable[[socket.socket], None]) -> None:
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self._serve = serve
-        self._places = threading.Semaphore(_MOST_CONNECTIONS)
+        self._connections = threading.Semaphore(_MOST_CONNECTIONS)
         super().__init__((host, port), socketserver.BaseRequestHandler)
 
     def verify_request(self, request: object, client_address: object) -> bool:
-        return self._places.acquire(blocking=False)
+        return self._connections.acquire(blocking=False)
 
     def finish_request(self, request: object, client_address: object) -> None:
         assert isinstance(request, socket.socket)
@@ -144,7 +144,7 @@ class _Listener(socketserver.ThreadingTCPServer):
             with suppress(OSError):
                 self._serve(request)
         finally:
-            self._places.release()
+            self._connections.release()
 
     def handle_error(self, request: object, client_address: object) -> None:
         logger.exception("blocks could not be sent")

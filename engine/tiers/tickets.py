@@ -24,7 +24,7 @@ class Ticket:
     expires_at: float  # by the wall clock
 
     def sign(self, secret: str) -> str:
-        """As JSON. The signature is over the very text of the fields, so nothing is read before."""
+        """Returns the ticket as JSON. Its fields are signed as text, to be checked unparsed."""
         fields = json.dumps(asdict(self))
         signature = keyed_hash(secret, "ticket", fields).hex()
         return json.dumps({"version": _VERSION, "ticket": fields, "signature": signature})
@@ -48,6 +48,6 @@ class Ticket:
 
 
 def keyed_hash(secret: str, purpose: str, text: str) -> bytes:
-    """A hash made for one `purpose` is of no use for another."""
+    """Returns an HMAC of `text`. One that is made for one `purpose` is of no use for another."""
     key = secret.encode(errors="surrogateescape")  # a variable may hold any bytes
     return hmac.digest(key, ":".join((purpose, text)).encode(), "sha256")

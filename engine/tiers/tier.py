@@ -19,7 +19,7 @@ _LONGEST_BACKLOG = 4096  # jobs; past that the disk hangs, and more would only f
 
 
 class BlockStore(BlockSource, Protocol):
-    """Evicts the least recently used. Any thread may read it, and one makes all the changes."""
+    """Keeps blocks, and evicts the least recently used. Any thread reads it, and one changes it."""
 
     capacity: int  # blocks
 
@@ -27,10 +27,10 @@ class BlockStore(BlockSource, Protocol):
     def used_bytes(self) -> int: ...
 
     def write(self, key: BlockKey, fill: Fill) -> bool:
-        """A block that it does not have. False if that failed."""
+        """Stores a block that it does not have, and says whether that succeeded."""
 
     def touch(self, key: BlockKey) -> None:
-        """Make it the most recently used, if it is there."""
+        """Makes a block the most recently used, if it is there."""
 
     def clear(self, tenant: str) -> None: ...
 
@@ -38,8 +38,10 @@ class BlockStore(BlockSource, Protocol):
 
 
 class Tier:
-    """A `BlockSource`. Blocks are written as soon as they are computed, so that neither an
-    eviction nor a crash has anything to wait for. One that is evicted before its turn is skipped.
+    """Copies the cache's blocks to a store in the background, and is their `BlockSource`.
+
+    Blocks are written as soon as they are computed, so that neither an eviction nor a crash has
+    anything to wait for. One that is evicted before its turn is skipped.
     """
 
     def __init__(self, store: BlockStore, device: DeviceCache) -> None:
@@ -58,10 +60,10 @@ class Tier:
         return self.store.read(keys, row)
 
     def save(self, keys: list[BlockKey]) -> None:
-        self._in_turn(lambda: self._save(keys))
+        self._submit(lambda: self._save(keys))
 
     def refresh(self, tenant: str, digests: list[bytes]) -> None:
-        """A sequence has used these blocks. Those that the store has lost are written again."""
+        """Marks these blocks as just used, and writes again those that the store has lost."""
 
         def run() -> None:
             keys = list(islice(self._keys_of(tenant, digests), self.store.capacity))
@@ -69,17 +71,17 @@ class Tier:
             if self._save(keys):
                 self._touch(keys)
 
-        self._in_turn(run)
+        self._submit(run)
 
     def clear(self, tenant: str) -> None:
-        """After the pool has forgotten the tenant's blocks, which stops any that were to come."""
+        """Starts to delete a tenant's blocks. Flush the pool first, to stop the queued writes."""
         self._clearing[tenant] = self._writer.submit(self.store.clear, tenant)
 
     def clearing(self, tenant: str) -> Future[None] | None:
         return self._clearing.get(tenant)
 
     def written(self) -> Future[None]:
-        """Done when all that was asked for so far is."""
+        """Returns a future that is done once all the work queued so far is."""
         return self._writer.submit(lambda: None)
 
     def close(self) -> Future[None]:
@@ -109,7 +111,7 @@ class Tier:
         for key in reversed(keys):  # a prefix must outlive its continuations
             self.store.touch(key)
 
-    def _in_turn(self, work: Callable[[], object]) -> None:
+    def _submit(self, work: Callable[[], object]) -> None:
         def run() -> None:
             try:
                 work()

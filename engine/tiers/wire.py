@@ -11,15 +11,15 @@ from headrace.engine.tiers.blocks import checksum
 from headrace.engine.tiers.tickets import keyed_hash
 from headrace.engine.worker.block_io import Bytes
 
-REQUEST = struct.Struct("!32sI")  # the claim, and how many blocks
+REQUEST = struct.Struct("!32sI")  # the access token, and how many blocks
 BLOCK = struct.Struct("!16sI")  # its digest and its group
 
 
-class Seals:
-    """Only one who has both the ticket and the secret can work these out."""
+class MessageAuthenticator:
+    """Derives a transfer's access token and checksums from its ticket and the shared secret."""
 
     def __init__(self, secret: str, ticket_id: str) -> None:
-        self.claim = keyed_hash(secret, "claim", ticket_id)
+        self.access_token = keyed_hash(secret, "claim", ticket_id)
         self._label = keyed_hash(secret, "blocks", ticket_id)
 
     def checksum(self, key: BlockKey, row: Bytes) -> bytes:

@@ -40,7 +40,7 @@ def encode(message: object) -> bytes:
 
 
 def receive(peer: socket.socket) -> Any:
-    """One message, blocking: for the start, before there is a `Channel`. Raises EOFError."""
+    """Blocks for one message, at the start, before there is a `Channel`. It may raise EOFError."""
 
     def read(size: int) -> bytes:
         data = b""
@@ -54,18 +54,18 @@ def receive(peer: socket.socket) -> Any:
 
 
 class Channel(asyncio.Protocol):
-    """Sending never waits. What is sent in one turn of the event loop goes out in one write."""
+    """Sends and receives messages without waiting. One turn of the event loop is one write."""
 
     def __init__(
         self,
         on_message: Callable[[Any], None],
         on_lost: Callable[[], None],
-        heading: Callable[[], object] | None = None,
+        make_preamble: Callable[[], object] | None = None,
     ) -> None:
-        """`heading` makes a message to go before each write."""
+        """`make_preamble` returns a message to send at the start of each write."""
         self._on_message = on_message
         self._on_lost = on_lost
-        self._heading = heading
+        self._make_preamble = make_preamble
         self._loop = asyncio.get_running_loop()
         self._inbox = bytearray()
         self._outbox: list[bytes] = []
@@ -95,7 +95,7 @@ class Channel(asyncio.Protocol):
 
     def _write(self) -> None:
         outbox, self._outbox = self._outbox, []
-        if self._heading:
-            outbox.insert(0, encode(self._heading()))
+        if self._make_preamble:
+            outbox.insert(0, encode(self._make_preamble()))
         if not self._transport.is_closing():
             self._transport.write(b"".join(outbox))

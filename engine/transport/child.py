@@ -8,7 +8,7 @@ import sys
 import threading
 from contextlib import suppress
 
-from headrace.engine.transport.leaving import exit_now
+from headrace.engine.transport.exiting import exit_now
 
 
 def main() -> None:
@@ -31,7 +31,7 @@ def main() -> None:
 
 
 def _follow_parent() -> None:
-    """However busy the other threads are, no orphan is left holding a GPU."""
+    """Ends this process when its parent has gone, so that no orphan is left holding a GPU."""
     os.read(sys.stdin.fileno(), 1)
     exit_now(0)
 

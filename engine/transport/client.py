@@ -12,7 +12,7 @@ if TYPE_CHECKING:  # it takes a second to import, and a child process should sta
 
 
 class EngineClient(ABC):
-    """Commands and notices reach the core in the order in which they were sent."""
+    """Carries commands and notices to the core, in the order in which they were sent."""
 
     description: EngineDescription
     tokenizer: "Tokenizer"
@@ -20,11 +20,14 @@ class EngineClient(ABC):
 
     @abstractmethod
     def subscribe(self, on_update: Callable[[Update], None]) -> None:
-        """`on_update` is called on the event loop."""
+        """Has `on_update` called with each of the core's updates, on the event loop."""
 
     @abstractmethod
     async def connect(self, on_stop_signal: Callable[[], None] | None = None) -> None:
-        """Call it first, on the event loop. `on_stop_signal` hears of a SIGTERM to the engine."""
+        """Attaches the client to the running event loop, before any other use.
+
+        `on_stop_signal` is called if the engine's process gets a SIGTERM.
+        """
 
     @abstractmethod
     async def call(self, command: Command[Reply]) -> Reply: ...
@@ -34,11 +37,11 @@ class EngineClient(ABC):
 
     @abstractmethod
     def stats(self) -> Stats:
-        """As of the latest update or reply, at least."""
+        """Returns statistics that are no older than the latest update or reply."""
 
     @abstractmethod
     def fault(self) -> str | None:
-        """Why the engine is dead or stuck; None while it is well. Safe from any thread."""
+        """Says why the engine is dead or stuck, or None if it is well. Any thread may call it."""
 
     def kill(self) -> None:  # noqa: B027
         """End the engine's process, if it has one: a stuck one may not see this one leave."""

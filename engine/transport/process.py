@@ -20,7 +20,7 @@ _GRACE = 3.0  # seconds of silence beyond the step timeout
 
 
 class Launch(NamedTuple):
-    """The child's first message. Its functions must be importable, since they are pickled."""
+    """Tells the child what to run. Its functions must be importable, since they are pickled."""
 
     options: EngineOptions
     prepare: Callable[[], None] | None = None  # runs first, to set up logging
@@ -31,7 +31,7 @@ class Launch(NamedTuple):
 
 
 class ProcessClient(EngineClient):
-    """Starts the child at once. It is usable after `wait_until_loaded` and `connect`."""
+    """Runs the core in a child process. It is usable after `wait_until_loaded` and `connect`."""
 
     def __init__(self, launch: Launch) -> None:
         self._timeout = launch.options.step_timeout
@@ -50,11 +50,11 @@ class ProcessClient(EngineClient):
         self._on_update: Callable[[Update], None] = lambda update: None
         self._on_stop_signal: Callable[[], None] | None = None
         self._channel: channel.Channel | None = None
-        self._death: str | None = None
+        self._stop_cause: str | None = None
         self._silence = 0.0  # counted in heartbeats, so that a paused machine is not taken for it
 
     def wait_until_loaded(self) -> Self:
-        """Raises the child's `StartupError`."""
+        """Blocks until the child has loaded the model, or raises the child's `StartupError`."""
         from headrace.engine.checkpoints.tokenizer import Tokenizer  # while the child loads
 
         self.tokenizer = Tokenizer(self._receive())  # while the child sets up its cache
@@ -71,7 +71,7 @@ class ProcessClient(EngineClient):
         self._count_silence()
 
     async def call(self, command: Command[Reply]) -> Reply:
-        if fault := self._death or self._blockage():
+        if fault := self._stop_cause or self._stall_cause():
             raise GenerationError(f"the engine has stopped: {fault}")
         number = next(self._numbers)
         self._send(channel.Call(number, command))
@@ -93,14 +93,14 @@ class ProcessClient(EngineClient):
         return stats
 
     def fault(self) -> str | None:
-        fault: str | None = self._death or self._blockage() or self._status.fault
+        fault: str | None = self._stop_cause or self._stall_cause() or self._status.fault
         return fault
 
     def kill(self) -> None:
         self._child.kill()
 
     def shut_down(self) -> None:
-        self._death = self._death or "it was closed"
+        self._stop_cause = self._stop_cause or "it was closed"
         with self._child:
             self._child.kill()
         if self._channel is None:
@@ -117,7 +117,7 @@ class ProcessClient(EngineClient):
 
     def _send(self, message: object) -> None:
         assert self._channel, "the client is not connected"
-        if not self._death:
+        if not self._stop_cause:
             self._channel.send(message)
 
     def _on_message(self, message: Any) -> None:
@@ -134,8 +134,8 @@ class ProcessClient(EngineClient):
                 answer.set_result(message.reply)
 
     def _on_lost(self) -> None:
-        self._death = self._death or self._exit_cause()
-        self._fail_all(self._death)
+        self._stop_cause = self._stop_cause or self._exit_cause()
+        self._fail_all(self._stop_cause)
 
     def _fail_all(self, fault: str) -> None:
         message = f"the engine has stopped: {fault}"
@@ -153,14 +153,14 @@ class ProcessClient(EngineClient):
             return f"its process was ended by signal {-code}"
         return f"its process exited with status {code}"
 
-    def _blockage(self) -> str | None:
+    def _stall_cause(self) -> str | None:
         if self._silence > self._timeout + _GRACE:
             return f"its event loop has been blocked for more than {self._timeout:g} s"
         return None
 
     def _count_silence(self) -> None:
         self._silence += channel.HEARTBEAT
-        if blockage := self._blockage():
-            self._fail_all(blockage)
-        if not self._death:
+        if stall := self._stall_cause():
+            self._fail_all(stall)
+        if not self._stop_cause:
             asyncio.get_running_loop().call_later(channel.HEARTBEAT, self._count_silence)

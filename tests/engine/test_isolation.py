@@ -106,7 +106,7 @@ async def test_those_that_go_ahead_cannot_starve_it(tiny_llama):
 
 
 @pytest.mark.parametrize("seed", range(12))
-async def test_no_place_stays_empty_while_a_request_that_fits_waits(tiny_llama, seed):
+async def test_no_batch_slot_stays_empty_while_a_request_that_fits_waits(tiny_llama, seed):
     """And a key's first small request starts at once, whatever the others have asked for."""
     rng = random.Random(seed)
     options = {"max_num_seqs": 8, "kv_cache_tokens": 400, "max_wait": 1e6}
@@ -116,9 +116,11 @@ async def test_no_place_stays_empty_while_a_request_that_fits_waits(tiny_llama, 
 
     def fits(sequence):
         request, context = sequence.request, sequence.context
-        blocks = queues.cache.peak_blocks(context, context.length) + queues.spare_blocks(context)
-        places = request.width if request.lockstep else 1
-        return places <= queues.free_places and blocks <= queues.cache.pool.free
+        blocks = queues.cache.peak_blocks(context, context.length) + queues.blocks.watermark(
+            context
+        )
+        slots = request.width if request.lockstep else 1
+        return slots <= queues.batch_slots.free and blocks <= queues.cache.pool.free
 
     stepped = asyncio.Event()
 

@@ -103,7 +103,7 @@ def float32(values):
 @pytest.mark.slow
 def test_behind_the_router_until_the_prefill_worker_is_killed(tmp_path, monkeypatch):
     monkeypatch.setattr("headrace.engine.tiers.receiver._SILENCE", 60)  # only the kill ends it
-    monkeypatch.setattr("headrace.engine.tiers.restorer._LEAST_PATIENCE", 60)
+    monkeypatch.setattr("headrace.engine.tiers.restorer._LEAST_TIMEOUT", 60)
     monkeypatch.setenv("HEADRACE_KV_TRANSFER_SECRET", SECRET)
     save_speller(model := tmp_path / "model")
     stall, (http_port, grpc_port, port, metrics_port) = tmp_path / "stall", free_ports(4)

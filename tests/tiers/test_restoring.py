@@ -155,7 +155,7 @@ async def test_steps_go_on_while_a_write_hangs(open_engine, expected):
 
 
 async def test_a_restore_that_hangs_is_given_up(open_engine, expected, monkeypatch):
-    monkeypatch.setattr(restorer, "_LEAST_PATIENCE", -0.1)
+    monkeypatch.setattr(restorer, "_LEAST_TIMEOUT", -0.1)
     engine, _ = open_engine(kv_cache_tokens=128, **HOST)
     await ask(engine)
     engine.core.cache.pool.flush("")
@@ -167,7 +167,7 @@ async def test_a_restore_that_hangs_is_given_up(open_engine, expected, monkeypat
 
 
 def test_a_blocking_call_does_not_wait_for_a_restore_that_hangs(open_engine, expected, monkeypatch):
-    monkeypatch.setattr(restorer, "_LEAST_PATIENCE", 0.1)
+    monkeypatch.setattr(restorer, "_LEAST_TIMEOUT", 0.1)
     engine, _ = open_engine(kv_cache_tokens=128, **HOST)
     engine.generate([PROMPT], PARAMS)
     engine.core.tiers.tiers[0].written().result()

@@ -92,7 +92,7 @@ async def test_the_rest_is_computed_when_a_transfer_fails(worker, expected, monk
         source.flush_cache()
     elif fault == "damaged":
         (offer,) = source.core.tiers.sender._offers.values()
-        offer.seals.checksum = lambda key, row: bytes(16)
+        offer.authenticator.checksum = lambda key, row: bytes(16)
     if fault != "silent":
         gate.open()
     result = await decoding
@@ -148,7 +148,7 @@ async def test_a_block_goes_only_to_the_holder_of_its_ticket(worker):
     context.append_prompt(PROMPT)
 
     def fetch(secret, ticket_id):
-        request = wire.REQUEST.pack(wire.Seals(secret, ticket_id).claim, 1)
+        request = wire.REQUEST.pack(wire.MessageAuthenticator(secret, ticket_id).access_token, 1)
         with socket.create_connection(("127.0.0.1", mine.port), 5) as peer:
             peer.sendall(request + wire.BLOCK.pack(context.prefix_digests()[0], 0))
             return len(peer.makefile("rb").read())

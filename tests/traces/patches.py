@@ -7,7 +7,7 @@ from headrace.engine.tiers.restorer import Restorer
 
 def make_shortcuts_pay():
     """A tiny model computes so quickly that the engine would seldom choose to restore or draft."""
-    Restorer._saving = lambda self, plan: 1.0
+    Restorer._time_saved = lambda self, plan: 1.0
     propose = Speculator.propose
 
     def propose_as_if_free(self, sequences):

@@ -8,7 +8,7 @@ import psutil
 
 
 def exit_now(status: int) -> NoReturn:
-    """The hub client never resumes a partial file, so those that this process has open go too."""
+    """Exits without clean-up, after deleting the partial downloads that the hub never resumes."""
     try:
         for file in psutil.Process().open_files():
             if file.path.endswith(".incomplete"):

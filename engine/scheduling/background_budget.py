@@ -14,26 +14,29 @@ _QUIET_AFTER = 2.0  # seconds
 _ONE_TOKEN = Work(1, 1)
 
 
-class SpareTime:
+class BackgroundBudget:
     def __init__(self, cost: CostModel) -> None:
         self._cost = cost
         self._live_at = -math.inf
         self._debt = 0.0  # seconds; the least useful piece of work can overrun a step's limit
 
     def is_shared(self, *, live: bool) -> bool:
-        """Whether there are `live` requests now, or were a moment ago."""
+        """Says whether there are `live` requests now, or were a moment ago."""
         now = time.monotonic()
         if live:
             self._live_at = now
         return now - self._live_at < _QUIET_AFTER
 
     def limit_alone(self) -> float:
-        """Seconds for a step that has no live work."""
+        """Returns the time limit of a step that has no live work."""
         self._debt = 0.0
         return _STRETCH_BETWEEN * self._cost.seconds(_ONE_TOKEN)
 
     def limit_beside(self, live: float, allowance: float) -> float:
-        """Seconds for a step whose live work takes `live` seconds. Follow it with `spend`."""
+        """Returns the time limit of a step whose live work takes `live` seconds.
+
+        Call `spend` once the step is planned.
+        """
         return max(live, min(_STRETCH * live, allowance)) - self._debt
 
     def spend(self, work: Work, limit: float) -> None:
