@@ -37,6 +37,7 @@ VALUES = {
     "override_generation_config": {"top_k": 5},
     "lora_modules": {"a": "b"},
     "lora_dir": Path("adapters"),
+    "bundled_adapter": "apply",
     "keys": Path("keys.toml"),
     "allowed_origins": ("https://a.example", "http://b.example:81"),
     "allowed_media_domains": ("a.example", "b.example"),

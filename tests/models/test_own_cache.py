@@ -187,9 +187,9 @@ def test_a_beam_search(hybrid):
 
 
 def test_preemption(hybrid):
-    with start(hybrid[0], kv_cache_tokens=128) as engine:
+    with start(hybrid[0], kv_cache_tokens=160) as engine:
         inputs = [random_ids(10, seed) for seed in range(2)]
-        for result in engine.generate(inputs, replace(GREEDY, max_tokens=70)):
+        for result in engine.generate(inputs, replace(GREEDY, max_tokens=90)):
             assert_agrees(result, logprobs_of(hybrid[1]))
         assert engine.stats().preemptions
 
