@@ -30,6 +30,7 @@ class Settings(EngineOptions):
     root_path: str = setting("", "Server", "The prefix under which a proxy serves this server.")
     ssl_certfile: Path | None = setting(None, "Server", "Serve HTTPS, with this PEM certificate.")
     ssl_keyfile: Path | None = setting(None, "Server", "Its key, if that has a file of its own.")
+    grpc_tls: bool = setting(True, "Server", "Use that certificate for gRPC too.")
     engine_process: bool = setting(True, "Server", "Run the engine in a process of its own.")
     drain_timeout: float = setting(
         30.0, "Server", "Seconds that running requests get after SIGTERM.", NOT_NEGATIVE
@@ -58,10 +59,16 @@ class Settings(EngineOptions):
     truncate_embeddings: bool = setting(
         False, "Decoding", "Cut an embedding input to the context, unless its request says not to."
     )
+    embed_token_ids: bool = setting(
+        False, "Decoding", "Take token ids sent to /v1/embeddings to be this model's."
+    )
 
     api_key: str | None = setting(None, "Access", "Require this key.", secret=True)
     keys: Path | None = setting(
         None, "Access", "Require a key from this TOML file of keys and quotas."
+    )
+    allow_no_key: bool = setting(
+        False, "Access", "Serve other machines without a key: anyone who can reach the port."
     )
     public_metrics: bool = setting(False, "Access", "Serve /metrics without a key.")
     grpc_trust_router: bool = setting(

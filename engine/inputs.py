@@ -30,7 +30,7 @@ class Caller:
     tenant: str = ""
     weight: float = 1.0
     priority: int = 0  # lower first, among one tenant's requests
-    max_wait: float | None = None  # seconds to the first token; can only tighten the engine's
+    max_wait: float | None = None  # seconds to the first token; see `Admission.wait_limit`
     background: bool = False  # runs in spare capacity only, and is never refused for load
     arrived_at: float | None = None  # by `time.monotonic`; the wait counts from then, or from now
     kv_ticket: str = ""  # with which a decode worker fetches the prompt's blocks

@@ -139,7 +139,7 @@ class EngineOptions:
         None, "LoRA", "Adapters to serve, each as NAME=FOLDER or NAME=HUB_ID."
     )
     lora_dir: Path | None = setting(
-        None, "LoRA", "Let callers load and unload adapters, from this folder only."
+        None, "LoRA", "Let admin keys load and unload adapters, from this folder only."
     )
     bundled_adapter: Literal["ask", "apply", "ignore"] = setting(
         "ask", "LoRA", "If MODEL has an adapter and full weights: ignore one that is merged in."

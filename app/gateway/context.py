@@ -15,7 +15,7 @@ from headrace.app.gateway.gateway import Gateway
 from headrace.app.gateway.limits import bound_reply, check_request_size
 from headrace.app.telemetry.record import RequestRecord
 from headrace.engine.errors import InvalidRequestError
-from headrace.engine.frontend.async_engine import PromptLike
+from headrace.engine.frontend.async_engine import AsyncEngine, PromptLike
 from headrace.engine.frontend.generation import Generation
 from headrace.engine.inputs import Caller
 from headrace.engine.params import SamplingParams
@@ -136,11 +136,9 @@ class RequestContext(RequestRecord):
         self.generations.append(generation)
         self.params = params
         quota.check("tokens")  # others may have been accepted meanwhile
-        held = generation.prompt_tokens
-        if params is not None:
-            held += (params.max_tokens or 0) * params.width * len(generation.prompts)
-        quota.spend("tokens", held)
-        generation.add_done_callback(lambda _: quota.spend("tokens", _used(generation) - held))
+        most = _most_used(generation, params, self.model.engine)
+        settle = quota.hold(most, background=generation.caller.background)
+        generation.add_done_callback(lambda _: settle(_used(generation)))
         if streamed and params and self.protocol == "http":
             await self._started_or_slow(generation)
         else:
@@ -208,6 +206,19 @@ def read_duration(text: str | None) -> float | None:
         if 0 <= (number := float(text or "")) < math.inf:
             return number
     return None
+
+
+def _most_used(generation: Generation, params: SamplingParams | None, engine: AsyncEngine) -> int:
+    """Without `max_tokens`, each sequence may fill the context."""
+    if params is None:
+        return generation.prompt_tokens
+    context = engine.limits.max_model_len
+    longest = int(engine.info.sampling_defaults.get("max_new_tokens", context))
+    if params.max_tokens is None:
+        replies = sum(min(context - len(each.token_ids), longest) for each in generation.prompts)
+    else:
+        replies = params.max_tokens * len(generation.prompts)
+    return generation.prompt_tokens + replies * params.width
 
 
 def _used(generation: Generation) -> int:

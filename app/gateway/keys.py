@@ -18,6 +18,7 @@ _ANONYMOUS = "anonymous"
 _FLAG_KEY = "default"  # the name of --api-key
 _SENDABLE = re.compile(r"[!-~]+")  # what survives in an Authorization header
 _SENDABLE_RULE = "must be printable ASCII, with no spaces, and not empty"
+_UNQUOTED = ("int_type", "float_type", "bool_type")  # errors that quotes around a value cause
 
 _Limit = Annotated[int, Field(gt=0, lt=1 << 53)]
 
@@ -29,19 +30,21 @@ class Key:
     name: str
     weight: float = 1.0
     quota: Quota = field(default_factory=Quota)
+    admin: bool = False  # may change what every key is served
 
 
 class Keyring:
     def __init__(self, api_key: str | None = None, file: Path | None = None) -> None:
-        self.anonymous = Key(_ANONYMOUS)  # everyone on an open server; else only a trusted router
+        # Everyone on an open server; else only a trusted router.
+        self.anonymous = Key(_ANONYMOUS, admin=api_key is None and file is None)
         self._by_digest: dict[str, Key] = {}
         if api_key is not None:
             if not _SENDABLE.fullmatch(api_key):
                 raise StartupError(f"api_key {_SENDABLE_RULE}")
-            self._add(_digest(api_key), Key(_FLAG_KEY))
+            self._add(_digest(api_key), Key(_FLAG_KEY, admin=file is None))
         for entry in _read(file) if file else ():
             quota = Quota(entry.requests_per_minute, entry.tokens_per_minute, entry.max_concurrent)
-            self._add(entry.digest, Key(entry.name, entry.weight, quota))
+            self._add(entry.digest, Key(entry.name, entry.weight, quota, entry.admin))
 
     @property
     def required(self) -> bool:
@@ -95,6 +98,7 @@ class _Entry(BaseModel):
     requests_per_minute: _Limit | None = None
     tokens_per_minute: _Limit | None = None
     max_concurrent: _Limit | None = None
+    admin: bool = False
 
     @model_validator(mode="after")
     def _has_one_secret(self) -> Self:
@@ -128,7 +132,7 @@ def _read(file: Path) -> list[_Entry]:
         first = error.errors()[0]  # never its input, which may be a key
         place = " ".join(str(p + 1 if isinstance(p, int) else p) for p in first["loc"])
         problem = f"{place}: {first['msg'].removeprefix('Value error, ')}"
-        if first["type"] in ("int_type", "float_type") and isinstance(first["input"], str):
+        if first["type"] in _UNQUOTED and isinstance(first["input"], str):
             problem += ", without quotes"
         if first["loc"] == ("key",):
             problem = "it needs at least one [[key]] table"

@@ -46,6 +46,8 @@ class Quota:
         self._allowances = {unit: Allowance(rate) for unit, rate in rates.items() if rate}
         self._max_concurrent = max_concurrent
         self._concurrent = 0
+        self._held = 0  # tokens that running requests may yet use, and have been charged
+        self._held_in_background = 0  # the part of those that batches hold
 
     @property
     def is_limited(self) -> bool:
@@ -53,7 +55,10 @@ class Quota:
 
     def seconds_until_spare(self) -> float:
         """Background work leaves half of each limit to the key's live requests."""
-        waits = [a.seconds_until(max(1, a.limit / 2)) for a in self._allowances.values()]
+        waits = [
+            self._seconds_until(unit, max(1, allowance.limit / 2), _SPARE_POLL)
+            for unit, allowance in self._allowances.items()
+        ]
         if self._max_concurrent and self._concurrent >= max(1, self._max_concurrent // 2):
             waits.append(_SPARE_POLL)
         return max(waits, default=0.0)
@@ -72,11 +77,34 @@ class Quota:
 
     def check(self, *units: str) -> None:
         """Raise a 429 for the allowance that will be empty longest, if any is empty."""
-        waits = [(a.seconds_until(1), u) for u, a in self._allowances.items() if u in units]
+        # A batch's line may wait long for its turn, so what it holds keeps no live request out.
+        least = {"requests": 1, "tokens": 1 - self._held_in_background}
+        waits = [
+            (self._seconds_until(unit, least[unit], _CONCURRENCY_RETRY), unit)
+            for unit in units
+            if unit in self._allowances
+        ]
         wait, unit = max(waits, default=(0.0, ""))
         if wait:
             message = f"This key has used its {self._allowances[unit].limit} {unit} per minute."
+            if unit == "tokens" and self._held:
+                message += " A running request holds its max_tokens, or the rest of the context."
             raise ApiError(429, message, code=f"{unit}_per_minute", retry_after=wait)
+
+    def hold(self, tokens: int, *, background: bool) -> Callable[[int], None]:
+        """Charges the most that a request may use. Call the result with what it did use."""
+
+        def change(amount: int) -> None:
+            self._held += amount
+            self._held_in_background += amount if background else 0
+
+        def settle(used: int) -> None:
+            change(-tokens)
+            self.spend("tokens", used - tokens)
+
+        change(tokens)
+        self.spend("tokens", tokens)
+        return settle
 
     def spend(self, unit: str, amount: float) -> None:
         if allowance := self._allowances.get(unit):
@@ -95,3 +123,8 @@ class Quota:
             headers["x-ratelimit-limit-concurrent"] = str(self._max_concurrent)
             headers["x-ratelimit-remaining-concurrent"] = str(free)
         return headers
+
+    def _seconds_until(self, unit: str, level: float, poll: float) -> float:
+        """Held tokens may come back at any moment, so a wait for those is `poll` at most."""
+        allowance, held = self._allowances[unit], self._held if unit == "tokens" else 0
+        return min(allowance.seconds_until(level), max(poll, allowance.seconds_until(level - held)))

@@ -28,6 +28,7 @@ async def create(
         window_tokens=window_tokens,
         eos_token_ids=eos_token_ids or None,
         adapter=ctx.adapter,
+        shared=len(ctx.gateway.keys.names) > 1,
     )
 
 

@@ -13,6 +13,7 @@ BACKLOG = 4096
 
 def bind(settings: Settings) -> socket.socket:
     """Take the port. Connections wait in its backlog until the model has loaded."""
+    check_exposure(settings)
     host, port = settings.host, settings.port
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -24,6 +25,16 @@ def bind(settings: Settings) -> socket.socket:
         number = getattr(error, "errno", None) or 0  # negative for a name that is not found
         cause = os.strerror(number) if number > 0 else "it is not an address of this machine"
         raise StartupError(f"cannot listen on {host}:{port}: {cause}") from error
+
+
+def check_exposure(settings: Settings) -> None:
+    """Refuses to serve other machines without a key. gRPC listens on the same address."""
+    has_keys = settings.api_key is not None or settings.keys is not None
+    if not (is_loopback(settings.host) or has_keys or settings.allow_no_key):
+        raise StartupError(
+            f"anyone who can reach {settings.host or '0.0.0.0'} could use this server: "
+            "give --api-key (or HEADRACE_API_KEY) or --keys, or else --allow-no-key"
+        )
 
 
 def is_loopback(host: str) -> bool:

@@ -46,6 +46,9 @@ def _check_allowed(ctx: RequestContext) -> None:
     if ctx.model.settings.lora_dir is None:
         message = "Adapters can be loaded and unloaded only on a server started with --lora-dir."
         raise ApiError(403, message, code="lora_updates_disabled")
+    if not ctx.key.admin:
+        message = "All keys share the adapters, so this needs a key with admin = true in --keys."
+        raise ApiError(403, message, code="admin_key_required")
 
 
 def _report(ctx: RequestContext, name: str, change: str) -> str:

@@ -26,6 +26,12 @@ router = APIRouter(route_class=JsonRoute)
 
 Inputs = Sequence[str | list[int]]
 
+_FOREIGN_IDS = (
+    "input holds token ids, which clients make with OpenAI's tokenizer, and which mean other words "
+    "to this model. Send text: in LangChain, OpenAIEmbeddings(check_embedding_ctx_length=False). "
+    'If the ids are this model\'s, send "embed_token_ids": true, or start with --embed-token-ids.'
+)
+
 
 class EmbeddingRequest(Schema):
     unhonoured: ClassVar[dict[str, tuple[object, ...]]] = {
@@ -44,6 +50,7 @@ class EmbeddingRequest(Schema):
     truncate_prompt_tokens: Annotated[StrictInt, Field(ge=-1)] | None = None
     truncate: bool | str | None = None  # true, or NVIDIA's "END", cuts an input to the context
     add_special_tokens: bool = True
+    embed_token_ids: bool = False  # says that ids in `input` are from this model's tokenizer
     priority: int = 0
 
     def inputs(self) -> Inputs:
@@ -53,7 +60,7 @@ class EmbeddingRequest(Schema):
 
 @router.post("/v1/embeddings")
 async def create_embeddings(ctx: Admitted, request: EmbeddingRequest) -> Response:
-    """A vector for each input, which is a text or a list of token ids."""
+    """A vector for each input, which is a text or a list of this model's token ids."""
     ctx.choose_model(request.model)
     model, engine = ctx.model, ctx.model.engine
     if engine.info.classifier:
@@ -74,6 +81,10 @@ def _check(model: ServedModel, request: EmbeddingRequest) -> None:
     check_limit(model.settings, "max_prompts", len(inputs), "inputs", "input")
     if not all(inputs):
         raise InvalidRequestError("an input must not be empty", "input")
+    if not isinstance(inputs[0], str) and not (
+        request.embed_token_ids or model.settings.embed_token_ids
+    ):
+        raise InvalidRequestError(_FOREIGN_IDS, "input")
     if request.truncate_prompt_tokens == 0:
         raise InvalidRequestError("truncate_prompt_tokens must not be 0", "truncate_prompt_tokens")
     # Not against the context: an encoder's tokenizer may fold any number of spaces into nothing.

@@ -58,14 +58,9 @@ def _warnings(service: Service) -> list[str]:
     if is_loopback(settings.host):
         return warnings
     if not gateway.keys.required:
-        warnings.append(
-            f"Listening on {settings.host} without a key, so anyone who can reach it can use it. "
-            "Set --api-key or --keys."
-        )
+        warnings.append(f"Anyone who can reach {settings.host} can use this server, without a key.")
     elif settings.grpc_trust_router and service.grpc_port is not None:
         warnings.append("The gRPC worker protocol takes no key: keep its port private.")
-    if settings.ssl_certfile and service.grpc_port is not None:
-        warnings.append("The certificate covers HTTP only: gRPC is not encrypted.")
     return warnings
 
 

@@ -16,6 +16,7 @@ from headrace.app.rpc.kv_events import KvEvents
 from headrace.app.rpc.proto import sessions_pb2
 from headrace.app.rpc.sessions import SessionService
 from headrace.app.rpc.worker import WorkerService
+from headrace.app.settings import Settings
 from headrace.engine.errors import StartupError
 
 _WORKER = vllm_engine_pb2.DESCRIPTOR.services_by_name["VllmEngine"]
@@ -39,7 +40,7 @@ class GrpcServer:
         host = f"[{settings.host}]" if ":" in settings.host else settings.host or "0.0.0.0"
         address = f"{host}:{settings.grpc_port or 0}"
         try:
-            self.port = self._server.add_insecure_port(address)
+            self.port = self._listen(address, settings)
         except RuntimeError as error:
             raise StartupError(f"cannot listen on {address} for gRPC; is it in use?") from error
         self._kv_events = KvEvents()
@@ -54,6 +55,13 @@ class GrpcServer:
         self._unwatch_cache()
         self._kv_events.close()
         await self._server.stop(grace)
+
+    def _listen(self, address: str, settings: Settings) -> int:
+        certificate = settings.ssl_certfile
+        if certificate is None or not settings.grpc_tls:
+            return self._server.add_insecure_port(address)
+        pair = (settings.ssl_keyfile or certificate).read_bytes(), certificate.read_bytes()
+        return self._server.add_secure_port(address, grpc.ssl_server_credentials([pair]))
 
     def _add_services(self, gateway: Gateway) -> None:
         health = HealthService(gateway, [_WORKER.full_name, _SESSIONS.full_name])

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import math
 import time
 from dataclasses import dataclass
 
@@ -23,6 +24,7 @@ from headrace.engine.decoding.stops import StopMatcher
 from headrace.engine.info import ModelInfo
 from headrace.engine.inputs import Caller, Prompt
 from headrace.engine.params import SamplingParams
+from headrace.engine.scheduling.admission import time_left
 from headrace.engine.scheduling.images import PendingImages
 from headrace.engine.scheduling.sequence import Prerequisite, Request, Sequence
 
@@ -80,7 +82,7 @@ class InputProcessor:
         loop, constrained = self._loop, constraint is not None
         loop.check_usable()
         sequences = [self._sequence(prompt, params, caller, constrained) for prompt in prompts]
-        was_idle = not self._queues.tenants
+        limit = loop.admission.wait_limit(caller) if self._queues.tenants else math.inf
         predicted_wait = loop.admission.check(caller, sequences)
 
         generation, endings = GenerationState(generation_id, caller, params.n), Endings(params, eos)
@@ -103,10 +105,10 @@ class InputProcessor:
         passed_over = constraint.passed_over if constraint else ()
         accepted = Accepted(generation_id, time.monotonic(), predicted_wait, passed_over)
         loop.outputs.update.events.append(accepted)
-        if may_expire and not was_idle and not caller.background:
-            left = loop.admission.time_left(caller)
+        if may_expire and limit < math.inf and not caller.background:
+            left = time_left(caller, limit)
             timers = asyncio.get_running_loop()
-            generation.expiry = timers.call_later(left, self._expire, generation)
+            generation.expiry = timers.call_later(left, self._expire, generation, limit)
         loop.wake()
         loop.outputs.flush()
 
@@ -162,9 +164,8 @@ class InputProcessor:
             constraint and constraint.fork(),
         )
 
-    def _expire(self, generation: GenerationState) -> None:
+    def _expire(self, generation: GenerationState, limit: float) -> None:
         if not generation.begun:
-            limit = self._loop.admission.wait_limit(generation.caller)
             cause = f"the request waited {limit:g} s without being started"
             refusal = self._loop.admission.refusal(generation.caller, "wait_expired", cause)
             self._loop.outputs.stop(generation, refusal)

@@ -79,6 +79,7 @@ class CreateSession(Command[SessionInfo]):
     window_tokens: int
     eos_token_ids: frozenset[int] | None
     adapter: str | None = None
+    shared: bool = False  # other tenants may want sessions too
 
 
 @dataclass(frozen=True)

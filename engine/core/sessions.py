@@ -92,10 +92,7 @@ class SessionManager:
         adapter = self._inputs.adapters.find(command.adapter)
         digest = adapter.digest if adapter else b""
         context = self._cache.new_context(command.tenant, policy=policy, adapter=digest)
-        if window:
-            self._check_reservation(context)
-        if len(self._sessions) >= self._options.max_sessions:
-            raise SessionLimitError(f"there are already {self._options.max_sessions} sessions")
+        self._check_room(context, shared=command.shared)
         eos = self._info.eos_token_ids if eos is None else eos
         context.owner = session = _Session(
             f"sess_{secrets.token_hex(16)}", context, eos, self._on_idle, adapter, command.adapter
@@ -241,10 +238,26 @@ class SessionManager:
             message = f"sinks and window must fit the context of {self._limits.max_model_len}"
             raise InvalidRequestError(message, "window_tokens")
 
-    def _check_reservation(self, context: Context) -> None:
+    def _check_room(self, context: Context, *, shared: bool) -> None:
+        """Sessions are never preempted, so a tenant that took them all would lock others out."""
         contexts = [context, *(session.context for session in self._sessions.values())]
-        reserved = sum(self._cache.peak_blocks(c, UNLIMITED) for c in contexts if c.sink_window)
-        if reserved > self._limits.cache_blocks // 2:
+        own = [each for each in contexts if each.tenant == context.tenant]
+        most_blocks, most_sessions = self._limits.cache_blocks // 2, self._options.max_sessions
+        if context.sink_window and self._reserved_blocks(contexts) > most_blocks:
             raise SessionLimitError(
                 "windowed sessions may reserve half the cache, and this one would pass that"
             )
+        if len(contexts) > most_sessions:
+            raise SessionLimitError(f"there are already {most_sessions} sessions")
+        if not shared or len(own) == 1:
+            return
+        free_blocks = most_blocks - self._reserved_blocks(contexts)
+        if len(own) > most_sessions - len(contexts) or (
+            context.sink_window and self._reserved_blocks(own) > free_blocks
+        ):
+            raise SessionLimitError(
+                "a key may take half of the room for sessions that other keys leave: close one"
+            )
+
+    def _reserved_blocks(self, contexts: list[Context]) -> int:
+        return sum(self._cache.peak_blocks(c, UNLIMITED) for c in contexts if c.sink_window)

@@ -25,11 +25,15 @@ class Sessions:
         window_tokens: int = 0,
         eos_token_ids: Collection[int] | None = None,
         adapter: str | None = None,
+        shared: bool = False,
     ) -> SessionInfo:
-        """Without a window, it attends to everything up to the context length."""
+        """Without a window, it attends to everything up to the context length.
+
+        With `shared`, the tenant may take only half of the room that other tenants have left.
+        """
         eos = None if eos_token_ids is None else frozenset(eos_token_ids)
         return await self._client.call(
-            CreateSession(tenant, sink_tokens, window_tokens, eos, adapter)
+            CreateSession(tenant, sink_tokens, window_tokens, eos, adapter, shared)
         )
 
     async def info(self, session_id: str, tenant: str = "") -> SessionInfo:

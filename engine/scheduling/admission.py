@@ -23,6 +23,7 @@ from headrace.engine.scheduling.sequence import Demand, Sequence
 _MARGIN = 1.1  # a late refusal is worse than an early one, so predictions must clear by this
 _LONGEST_HINT = 60.0  # seconds; the OpenAI SDK does not retry after much longer hints
 _RETRY_SPACING = 1.15  # retries are invited a little slower than they can be served
+_FLOOD = 4  # sequences of one tenant; an agent with its side requests has fewer
 _SMALLEST = Demand(0.0, 1, 1, 1)
 
 
@@ -61,12 +62,17 @@ class Admission:
         self._mean_keys = 0
 
     def wait_limit(self, caller: Caller) -> float:
-        return self._max_wait if caller.max_wait is None else min(caller.max_wait, self._max_wait)
+        """Returns the seconds that a request which arrives now may wait for its first token.
 
-    def time_left(self, caller: Caller) -> float:
-        """Of its wait limit. Parsing, tokenizing and compiling have had their part."""
-        spent = 0.0 if caller.arrived_at is None else time.monotonic() - caller.arrived_at
-        return self.wait_limit(caller) - spent
+        One that waits only for a few of its own tenant's would gain nothing from a refusal: that
+        is one user on a slow machine, and no overload. So only the caller's own limit holds.
+        """
+        own_limit = math.inf if caller.max_wait is None else caller.max_wait
+        if self._queues.tenants.keys() == {caller.tenant}:
+            self._survey_running()
+            if self._load_of(caller.tenant).sequences < _FLOOD:
+                return own_limit
+        return min(own_limit, self._max_wait)
 
     def check(self, caller: Caller, sequences: list[Sequence]) -> float:
         """Seconds to the first token, or a refusal. With no sequences, for the least request."""
@@ -93,7 +99,8 @@ class Admission:
             )
         else:
             wait = self._predict(caller, _SMALLEST, 0)
-        limit, left = self.wait_limit(caller), self.time_left(caller)
+        limit = self.wait_limit(caller)
+        left = time_left(caller, limit)
         if not idle and wait * _MARGIN > left:
             total = wait + limit - left
             cause = f"the first token would take about {total:.2f} s, and the limit is {limit:g} s"
@@ -233,6 +240,11 @@ class Admission:
         places = self._queues.places
         decode = demand.steps * demand.places * self._decode_seconds(places) / places
         return demand.prefill_seconds + decode
+
+
+def time_left(caller: Caller, limit: float) -> float:
+    """Returns what parsing, tokenizing and compiling have left of a request's wait limit."""
+    return limit if caller.arrived_at is None else limit - (time.monotonic() - caller.arrived_at)
 
 
 def _steps_until_room(

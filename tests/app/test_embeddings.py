@@ -1,6 +1,7 @@
 """/v1/embeddings through the OpenAI SDK, on a tiny random BERT."""
 
 import base64
+from dataclasses import replace
 
 import numpy as np
 import openai
@@ -13,6 +14,7 @@ from tests.app.live import LiveServer
 from tests.models.test_embeddings import save_encoder, unit_mean
 
 CONTEXT = 128
+OWN_IDS = {"embed_token_ids": True}
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +47,17 @@ def test_texts_and_ids_in_each_shape_match_transformers(server, bert):
     with torch.no_grad():
         wanted = [unit_mean(bert[1](torch.tensor([i])).last_hidden_state[0]) for i in ids]
     for given, count in ((texts, 2), (ids, 2), (texts[0], 1), (ids[0], 1)):
-        np.testing.assert_allclose(vectors(server, given), np.stack(wanted[:count]), atol=1e-4)
+        np.testing.assert_allclose(
+            vectors(server, given, **OWN_IDS), np.stack(wanted[:count]), atol=1e-4
+        )
+
+
+def test_ids_are_refused_unless_someone_says_that_they_are_this_models(server, monkeypatch):
+    langchains = {"input": [[64, 85]], "model": "bert", "encoding_format": "base64"}
+    with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length=False"):
+        server.client.embeddings.create(**langchains)
+    monkeypatch.setattr(server.served, "settings", replace(server.settings, embed_token_ids=True))
+    assert server.client.embeddings.create(**langchains).data
 
 
 def test_floats_and_base64_hold_the_same_numbers(server):
@@ -84,8 +96,8 @@ def test_truncation_keeps_the_start_and_both_markers(server, asked, kept):
         ({"input": []}, "input", "must not be empty"),
         ({"input": ["a", ""]}, "input", "must not be empty"),
         ({"input": [[5], []]}, "input", "must not be empty"),
-        ({"input": [5, -1]}, "input", "outside the vocabulary"),
-        ({"input": [[2**62]]}, "input", "outside the vocabulary"),
+        ({"input": [5, -1]} | OWN_IDS, "input", "outside the vocabulary"),
+        ({"input": [[2**62]]} | OWN_IDS, "input", "outside the vocabulary"),
         ({"input": "x" * CONTEXT}, "input", f"maximum context length is {CONTEXT}"),
         ({"input": ["a"] * 65}, "input", "--max-prompts"),
         ({"input": "a", "dimensions": 0}, "dimensions", "greater than or equal to 1"),

@@ -1,13 +1,17 @@
 import hashlib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import openai
 import pytest
 
+from headrace.app.errors import ApiError
 from headrace.app.gateway.keys import Keyring
-from headrace.app.gateway.quotas import Allowance
+from headrace.app.gateway.quotas import Allowance, Quota
 from headrace.engine.errors import StartupError
+from tests.app.chatting import ASK, CHAT
 from tests.app.completing import accepted, bearer, complete, error_of, held, post
+from tests.app.live import wait_until
 
 VERSION_1 = Path(__file__).with_name("keys-v1.toml")
 WEB, NIGHTLY, PLAIN = map(bearer, ("sk-web-4f9d2c", "sk-nightly-81b7", "sk-plain"))
@@ -142,6 +146,61 @@ def test_tokens_are_held_while_a_request_runs_and_then_charged_as_used(serve, le
     assert error_of(refused, 429)["code"] == "tokens_per_minute"
     assert refused.headers["x-ratelimit-remaining-tokens"] == "0"
     assert 180 < int(refused.headers["retry-after"]) <= 250  # for a debt of 244 to 249
+
+
+@pytest.mark.parametrize("limit", [{}, {"max_tokens": 1_000_000}])
+def test_chats_sent_at_once_overdraw_the_quota_by_one_at_most(serve, ledger, keys_file, limit):
+    server = serve(ledger, keys=keys_file("tokens_per_minute = 60"), max_model_len=256)
+    body = {"messages": ASK, "ignore_eos": True} | limit
+    with ThreadPoolExecutor(4) as pool, held(ledger):
+        sent = [pool.submit(server.http.post, CHAT, json=body, headers=A) for _ in range(4)]
+        wait_until(lambda: sum(each.done() for each in sent) == 3)
+    served, *refused = sorted((each.result() for each in sent), key=lambda r: r.status_code)
+    assert served.json()["usage"]["total_tokens"] == 256
+    for reply in refused:
+        assert error_of(reply, 429)["code"] == "tokens_per_minute"
+        assert reply.headers["retry-after"] == "1"  # the first might have ended early
+
+
+def test_what_a_batch_holds_keeps_out_its_next_line_and_no_live_request():
+    quota = Quota(tokens_per_minute=600)
+    settle = quota.hold(100_000, background=True)
+    quota.check("tokens")
+    assert 0 < quota.seconds_until_spare() < 1
+    settle(100_000)
+    with pytest.raises(ApiError, match="600 tokens per minute"):
+        quota.check("tokens")
+
+
+@pytest.mark.parametrize(
+    ("given", "allowed"),
+    [
+        ({}, {"none"}),
+        ({"api_key": "sk-flag"}, {"sk-flag"}),
+        ({"api_key": "sk-flag", "keys": "admin = true"}, {"sk-secret"}),
+    ],
+)
+def test_only_an_admin_changes_the_adapters(serve, keys_file, tmp_path, given, allowed):
+    files = {"keys": keys_file(given["keys"])} if "keys" in given else {}
+    server = serve(lora_dir=tmp_path, **given | files)
+    secrets = allowed | ({"sk-flag", "sk-other"} if files else set())
+    for path, passed in (("/v1/load_lora_adapter", 400), ("/v1/unload_lora_adapter", 404)):
+        for secret in secrets:
+            body = {"lora_name": "a", "lora_path": "absent"}
+            reply = server.http.post(path, json=body, headers=bearer(secret))
+            assert reply.status_code == (passed if secret in allowed else 403), reply.text
+
+
+@pytest.mark.parametrize(("body", "most"), [({}, 8), ({"window_tokens": 400}, 3)])
+def test_one_key_cannot_take_all_the_room_for_sessions(serve, keys_file, body, most):
+    server = serve(keys=keys_file(), max_sessions=16)
+
+    def opened(key):
+        replies = [server.http.post("/v1/sessions", json=body, headers=key) for _ in range(16)]
+        assert error_of(replies[-1], 429)["code"] == "session_limit"
+        return sum(reply.is_success for reply in replies)
+
+    assert (opened(A), opened(B)) == (most, most // 2)
 
 
 def test_a_place_among_the_concurrent_comes_back_however_a_call_ends(serve, ledger, keys_file):

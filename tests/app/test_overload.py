@@ -57,7 +57,7 @@ def test_a_request_counts_as_its_sequences(serve, ledger):
 def test_the_tightest_of_flag_header_and_timeout_limits_the_wait(serve, ledger, headers, limit):
     server = serve(ledger, max_wait=900)
     with held(ledger):
-        first = accepted(server)
+        first = accepted(server, n=4)
         backlog(server, limit * 1.5)
         error = error_of(post(server, headers, stream=True), 503)
         backlog(server, limit / 2)
@@ -65,6 +65,20 @@ def test_the_tightest_of_flag_header_and_timeout_limits_the_wait(serve, ledger, 
     assert error["code"] == "predicted_wait"
     assert f"the limit is {limit} s" in error["message"]
     assert first.finish()[0] == second.finish()[0] == 200
+
+
+def test_a_lone_user_of_a_slow_machine_queues_and_a_flood_does_not(serve, ledger):
+    server = serve(ledger, max_wait=1e-3)
+    with held(ledger):
+        title = accepted(server)
+        backlog(server, 100)
+        impatient = post(server, {"x-max-wait-ms": "50000"})
+        own = [accepted(server), accepted(server, {"x-stainless-read-timeout": "600"})]
+        own.append(accepted(server, stream=True))
+        flood = post(server)
+    assert "the limit is 50 s" in error_of(impatient, 503)["message"]
+    assert "the limit is 0.001 s" in error_of(flood, 503)["message"]
+    assert [request.finish()[0] for request in (title, *own)] == [200] * 4
 
 
 def test_the_sdks_timeout_must_cover_a_whole_reply_that_is_not_streamed(serve, ledger):

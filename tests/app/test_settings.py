@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 
 from headrace.app.cli import cli
 from headrace.app.gateway.keys import Keyring
+from headrace.app.http.listener import bind, check_exposure
 from headrace.app.process.announce import ready_message
 from headrace.app.settings import Settings
 from headrace.engine.errors import StartupError
@@ -116,6 +117,20 @@ def test_the_manual_lists_every_flag_and_variable_with_its_default():
 def test_a_value_that_cannot_work_stops_the_start(given):
     with pytest.raises(StartupError, match=next(iter(given))):
         Settings(**given)
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "", "192.0.2.1", "server.example"])
+def test_serving_other_machines_needs_a_key_or_the_flag_that_allows_none(host):
+    with pytest.raises(StartupError, match=r"--api-key.*--keys.*--allow-no-key"):
+        check_exposure(Settings(host=host, grpc_port=0, grpc_trust_router=True))
+    for way in ({"api_key": "k"}, {"keys": Path("keys.toml")}, {"allow_no_key": True}):
+        check_exposure(Settings(host=host, **way))
+
+
+def test_the_port_is_not_taken_before_that_check(monkeypatch):
+    monkeypatch.setattr("socket.create_server", None)
+    with pytest.raises(StartupError, match="--allow-no-key"):
+        bind(Settings(host="0.0.0.0"))
 
 
 @pytest.mark.parametrize(

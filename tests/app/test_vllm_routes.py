@@ -4,8 +4,11 @@ import ssl
 import subprocess
 from pathlib import Path
 
+import grpc
 import httpx
 import pytest
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from headrace.app.http.tls import check_certificate
 from headrace.app.process.announce import ready_message
@@ -120,6 +123,22 @@ def test_https(serve, tmp_path):
         assert client.post(f"{url}/v1/completions", json=body).text.endswith("[DONE]\n\n")
     with pytest.raises(httpx.TransportError):
         server.http.get("/health")
+
+
+@pytest.mark.parametrize("encrypted", [True, False])
+def test_the_certificate_covers_grpc_too(serve, ledger, tmp_path, encrypted):
+    files = make_certificate(tmp_path / "own")
+    server = serve(ledger, grpc_port=0, **files, **({} if encrypted else {"grpc_tls": False}))
+    address, direct = f"127.0.0.1:{server.service.grpc_port}", [("grpc.enable_http_proxy", 0)]
+    trust = grpc.ssl_channel_credentials(files["ssl_certfile"].read_bytes())
+    with (
+        grpc.secure_channel(address, trust, direct) as secure,
+        grpc.insecure_channel(address, direct) as plain,
+    ):
+        served, refused = (secure, plain) if encrypted else (plain, secure)
+        assert HealthStub(served).Check(HealthCheckRequest()).status == HealthCheckResponse.SERVING
+        with pytest.raises(grpc.RpcError):
+            HealthStub(refused).Check(HealthCheckRequest())
 
 
 def test_a_certificate_that_cannot_work_stops_the_start(tmp_path):

@@ -82,7 +82,7 @@ async def test_only_a_request_that_has_not_begun_runs_out_of_its_wait(tiny_llama
     model.gate.clear()
     first, begun = [await engine.submit([[5 + i]], tokens(1)) for i in range(2)]
     await until(lambda: begun.begun_at)
-    late = await engine.submit([[9]], tokens(1))
+    late = await engine.submit([[9]], tokens(1), Caller("other"))
     with pytest.raises(OverloadedError) as refusal:
         await late.started()
     assert refusal.value.reason == "wait_expired"

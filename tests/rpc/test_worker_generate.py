@@ -232,7 +232,9 @@ def test_profiling_is_unimplemented(server):
 
 def test_embed_gives_the_vector_of_the_engine(server):
     reply = server.worker.Embed(pb.EmbedRequest(tokenized={"input_ids": [5, 6, 7]}))
-    expected = server.http.post("/v1/embeddings", json={"input": [5, 6, 7]}).json()
+    expected = server.http.post(
+        "/v1/embeddings", json={"input": [5, 6, 7], "embed_token_ids": True}
+    ).json()
     assert (reply.prompt_tokens, reply.embedding_dim) == (3, 64)
     np.testing.assert_allclose(reply.embedding, expected["data"][0]["embedding"], atol=1e-5)
     with fails("INVALID_ARGUMENT", "empty"):
