@@ -16,6 +16,7 @@ _COMMON = (
     "--port 0 --device cpu --backend cpu --threads 1 --log-level warning --max-wait 3600 "
     f"--max-model-len {CONTEXT} --served-model-name tiny --public-metrics"
 )
+_KEY = '[[key]]\nname = "{name}"\nkey = "sk-{name}"\nweight = {weight}\nadmin = true\n'
 _NOT_LOAD = ("headrace_kv_tier_used_bytes", "process_")  # gauges that an idle server keeps up
 
 
@@ -26,9 +27,7 @@ def authorization(key):
 class Server:
     def __init__(self, model, folder, flags, patches=()):
         folder.mkdir()
-        entries = (
-            f'[[key]]\nname = "{k}"\nkey = "sk-{k}"\nweight = {w}\n' for k, w in KEYS.items()
-        )
+        entries = (_KEY.format(name=name, weight=weight) for name, weight in KEYS.items())
         (keys := folder / "keys.toml").write_text("".join(entries))
         self._arguments = ["serve", model, "--keys", keys, "--data-dir", folder / "data", *flags]
         self._patches = patches
