@@ -36,7 +36,10 @@ class Settings(EngineOptions):
         30.0, "Server", "Seconds that running requests get after SIGTERM.", NOT_NEGATIVE
     )
     data_dir: Path | None = setting(
-        None, "Server", "Folder for files, batches and stored responses; else one for each port."
+        None, "Server", "Folder for files, batches and stored responses; else one in your home."
+    )
+    storage: bool = setting(
+        True, "Server", "Keep files, batches and responses. Off, requests to keep them are refused."
     )
     log_level: Literal["debug", "info", "warning", "error"] = setting(
         "info", "Server", "The least severe messages to log."
@@ -106,12 +109,15 @@ class Settings(EngineOptions):
     max_image_bytes: int = setting(20 * MIB, "Limits", "Size of an image file.", POSITIVE)
     max_image_pixels: int = setting(50_000_000, "Limits", "Pixels in an image.", POSITIVE)
     responses_store_bytes: int = setting(
-        256 * MIB, "Limits", "Memory for stored responses.", NOT_NEGATIVE
+        256 * MIB, "Limits", "Disk for stored responses.", NOT_NEGATIVE
     )
     max_upload_bytes: int = setting(200 * MIB, "Limits", "Size of an uploaded file.", POSITIVE)
     max_batch_lines: int = setting(50_000, "Limits", "Requests in a batch.", POSITIVE)
     max_stored_bytes: int = setting(
-        10_240 * MIB, "Limits", "Disk for each key's files and batches.", NOT_NEGATIVE
+        10_240 * MIB,
+        "Limits",
+        "Disk for each key's files, batches and conversations.",
+        NOT_NEGATIVE,
     )
     client_timeout: float = setting(
         60.0, "Limits", "Seconds that a client may take to send, or go without reading.", POSITIVE

@@ -1,5 +1,6 @@
 """A server of the benchmark's own, and its metrics."""
 
+import os
 import socket
 import subprocess
 import sys
@@ -25,7 +26,10 @@ def own_server(arguments: list[str], server: Sequence[str] = (*HEADRACE, "serve"
     command = [*server, *arguments, "--host", "127.0.0.1", "--port", str(port)]
     with (
         tempfile.TemporaryFile("w+") as log,
-        subprocess.Popen(command, cwd=ROOT, stdout=log, stderr=log) as process,
+        tempfile.TemporaryDirectory() as data,  # in place of the user's own default folder
+        subprocess.Popen(
+            command, cwd=ROOT, stdout=log, stderr=log, env=os.environ | {"XDG_DATA_HOME": data}
+        ) as process,
     ):
         try:
             while not _is_ready(url):

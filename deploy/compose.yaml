@@ -32,7 +32,7 @@ services:
       args:
         TORCH_INDEX_URL: ${TORCH_INDEX_URL:-}
     ports: ["127.0.0.1:8000:8000"]
-    volumes: ["models:/models", "cpu-data:/data"] # a data folder belongs to one server
+    volumes: ["models:/models", "cpu-data:/data"]
 
   gpu:
     <<: *server

@@ -76,3 +76,20 @@ def tiny_llama(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tiny-llama")
     save_llama(folder)
     return str(folder)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _data_home_of_shared_servers(tmp_path_factory):
+    """Keeps every server that has no --data-dir out of the real home folder."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data-home")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def data_home(tmp_path_factory, request):
+    """Holds the default data folders of this test's own servers. It is not made beforehand."""
+    home = tmp_path_factory.getbasetemp() / f"data-home-{zlib.crc32(request.node.nodeid.encode())}"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_DATA_HOME", str(home))
+        yield home / "headrace"

@@ -14,9 +14,11 @@ from headrace.app.batches.ledger import Ledger
 from headrace.app.batches.lines import Answer, LineError, scan
 from headrace.app.batches.records import ENDED, Batch, Records
 from headrace.app.batches.runner import LineRunner
+from headrace.app.batches.weights import WeightsGuard
 from headrace.app.errors import ApiError, as_api_error
 from headrace.app.gateway.keys import Key
 from headrace.app.storage.data_dir import storage_errors
+from headrace.engine.scheduling.executor import current_tenant
 
 logger = logging.getLogger("headrace")
 
@@ -26,7 +28,7 @@ _CANCELLED = LineError("batch_cancelled", "the batch was cancelled before this l
 
 
 class Job:
-    """`turn` lets one batch of a key run at a time, and `scanning` one file of any key be read."""
+    """`turn` lets one batch of a key run at a time, and `scanning` one of its files be read."""
 
     def __init__(
         self,
@@ -49,9 +51,11 @@ class Job:
         self._advance = partial(records.advance, batch.tenant, batch.id)
         self._deadline: asyncio.Timeout | None = None
         self._cancelled = False
+        self._held_back: tuple[ApiError, object] | None = None  # why, and with which adapters
 
     async def run(self) -> None:
-        await self._persist(self._finish)
+        current_tenant.set(self._batch.tenant)
+        await self._persist(self._finish_alone)
 
     def cancel(self) -> None:
         """After the status has become "cancelling"."""
@@ -59,13 +63,24 @@ class Job:
         if self._deadline and not self._deadline.expired():
             self._deadline.reschedule(0)
 
+    async def _finish_alone(self) -> None:
+        """Holds the batch's lock. An obstacle lets it go, since another server may have none."""
+        while True:
+            with self._files.database.folder.lock_for(self._batch.id) as lock:
+                if lock.try_acquire():
+                    await self._finish()
+                    return lock.remove()
+            self.obstacle = None
+            await asyncio.sleep(_RETRY_AFTER)
+
     async def _finish(self) -> None:
         batch = self._batch
         status = (await self._records.get(batch.tenant, batch.id))["status"]
+        if status in ENDED:  # on another server
+            return
         if status == "validating":
             status = await self._validate()
         if status == "in_progress":
-            self._log("batch started")
             await self._run_until_deadline()
             status = await self._advance(["in_progress"], "finalizing")
         if status not in ENDED:
@@ -91,18 +106,29 @@ class Job:
     async def _run_until_deadline(self) -> None:
         left = self._batch.expires_at - time.time()
         if left > 0 and not self._cancelled:
+            key = self._key()
             try:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(left) as self._deadline, self._turn:
-                        await self._persist(self._run_lines)
+                        await self._run_lines(key)
             finally:
                 self._deadline = None
 
-    async def _run_lines(self) -> None:
-        key = self._key()
+    async def _run_lines(self, key: Key) -> None:
+        endpoints, models = self._endpoints, self._endpoints.gateway.models
+        adapters = [dict(model.engine.adapters.loaded) for model in models]
+        if self._held_back and self._held_back[1] == adapters:  # spares reading every line again
+            raise self._held_back[0].with_traceback(None)
         await self._check_room()
+        weights = WeightsGuard(endpoints.gateway, endpoints.digests, self._ledger)
+        await weights.begin()
         self.obstacle = None
-        await LineRunner(self._endpoints, key, self._store).run(self._ledger, self._input)
+        self._log("batch started")
+        runner = LineRunner(endpoints, key, weights, self._store)
+        if obstacle := await runner.run(self._ledger, self._input):
+            same = adapters == [model.engine.adapters.loaded for model in models]
+            self._held_back = (obstacle, adapters) if same else None
+            raise obstacle
 
     def _key(self) -> Key:
         """A server started with another model or other keys must not answer for this one."""
@@ -120,8 +146,7 @@ class Job:
             await self._persist(self._check_room)
 
     async def _check_room(self) -> None:
-        if await self._files.room(self._batch.tenant) < 0:
-            raise self._files.over_quota()
+        await self._files.quota.check(self._batch.tenant)
 
     async def _finalize(self, *, cancelled: bool) -> str:
         tally = await self._ledger.tally()
@@ -144,11 +169,13 @@ class Job:
             try:
                 await self._records.end(self._batch, status, outputs)
             except asyncio.CancelledError:
-                on_failure.pop_all()  # it may have been committed; if not, a start removes them
+                on_failure.pop_all()
+                for draft in drafts.values():
+                    draft.abandon()
                 raise
             on_failure.pop_all()
-            for kind in drafts.keys() - outputs.keys():
-                drafts[kind].discard()
+            for kind, draft in drafts.items():
+                (draft.keep if kind in outputs else draft.discard)()
         return status
 
     async def _persist(self, step: Callable[[], Awaitable[None]]) -> None:

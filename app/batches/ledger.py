@@ -1,7 +1,7 @@
 """Which lines of a batch have been answered, and how. A line can hold only one answer."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterable, Iterator
+from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping
 from itertools import islice
 from sqlite3 import Connection
 from typing import IO, NamedTuple
@@ -39,6 +39,11 @@ def drop_lines(db: Connection, batch: str) -> None:
     db.execute("UPDATE tallies SET bytes = 0, failed = total - completed WHERE batch = ?", [batch])
 
 
+def pin_weights(db: Connection, batch: str, digests: Mapping[str, str | None]) -> None:
+    rows = [(batch, name, digest) for name, digest in digests.items()]
+    db.executemany("INSERT OR REPLACE INTO weights VALUES (?, ?, ?)", rows)
+
+
 class Ledger:
     def __init__(self, database: Database, batch: str) -> None:
         self.database = database
@@ -65,6 +70,18 @@ class Ledger:
         """Whether the database has answers of the model's for some other batch."""
         query = "SELECT 1 FROM tallies WHERE batch != ? AND completed"
         return db.execute(query, [self._batch]).fetchone() is not None
+
+    @transaction
+    def pins(self, db: Connection) -> dict[str, str | None]:
+        """Returns the digest of each model's weights, or None if any weights will still do."""
+        if not read_tally(db, self._batch).completed:
+            forget = "UPDATE weights SET digest = NULL WHERE batch = ? AND digest NOT NULL"
+            db.execute(forget, [self._batch])
+        return dict(db.execute("SELECT name, digest FROM weights WHERE batch = ?", [self._batch]))
+
+    @transaction
+    def pin(self, db: Connection, digests: Mapping[str, str | None]) -> None:
+        pin_weights(db, self._batch, digests)
 
     async def unanswered(self) -> AsyncGenerator[Line, None]:
         """In the order in which to run them."""

@@ -2,11 +2,13 @@
 
 import codecs
 import hashlib
+import re
 import uuid
 import zlib
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from typing import IO, Any, NamedTuple
+from io import BufferedReader
+from typing import Any, NamedTuple
 
 import orjson
 
@@ -17,6 +19,7 @@ Json = dict[str, Any]
 _LONGEST_ID = 512  # characters
 _PROMPT_FIELDS = ("tools", "instructions", "messages", "input", "prompt")  # as they are rendered
 _FIRST_PIECE = 32  # bytes
+_BLANK = re.compile(rb"(?:\s++|\xef\xbb\xbf)*+")  # white space and byte order marks
 
 
 class Line(NamedTuple):
@@ -25,6 +28,12 @@ class Line(NamedTuple):
     length: int
     custom_id: str | None
     prefix: bytes  # lines sorted by it are next to those whose prompts begin alike
+
+
+class LineRequest(NamedTuple):
+    url: str
+    model: str | None
+    body: bytes
 
 
 @dataclass
@@ -62,13 +71,11 @@ class Answer(NamedTuple):
 
 
 def scan(
-    file: IO[bytes], urls: Collection[str], settings: Settings
+    file: BufferedReader, urls: Collection[str], settings: Settings
 ) -> Iterator[tuple[Line, LineError | None]]:
     """Every line that is not blank, with what is wrong with it. Bodies are checked when run."""
     first_lines: dict[bytes, int] = {}  # by the digest of a custom_id
-    for number, (offset, text) in enumerate(_read_lines(file, settings.max_body_bytes), 1):
-        if text is not None and not text.removeprefix(codecs.BOM_UTF8).strip():
-            continue
+    for number, offset, text in _read_lines(file, settings.max_body_bytes):
         line = Line(number, offset, len(text or b""), None, b"")
         try:
             request = _parse(text, settings)
@@ -86,20 +93,34 @@ def scan(
             yield line, None
 
 
-def request_of(text: bytes) -> tuple[str, bytes]:
-    """The URL and the body of a line that `scan` has passed."""
+def request_of(text: bytes) -> LineRequest:
+    """Reads a line that `scan` has passed."""
     request = orjson.loads(text.removeprefix(codecs.BOM_UTF8))
-    return request["url"], orjson.dumps(request["body"])
+    model = request["body"].get("model")
+    name = model if isinstance(model, str) else None
+    return LineRequest(request["url"], name, orjson.dumps(request["body"]))
 
 
-def _read_lines(file: IO[bytes], longest: int) -> Iterator[tuple[int, bytes | None]]:
-    """With their offsets. None stands for one that is too long."""
-    offset = 0
+def _read_lines(file: BufferedReader, longest: int) -> Iterator[tuple[int, int, bytes | None]]:
+    """Yields the number, offset and text of each line that is not blank; None if it is too long."""
+    number = offset = 0
     while text := file.readline(longest + 1):
-        yield offset, text if len(text) <= longest else None
-        while text and not text.endswith(b"\n"):
-            text = file.readline(longest)
+        number += 1
+        if len(text) > longest:
+            yield number, offset, None
+            while text and not text.endswith(b"\n"):
+                text = file.readline(longest)
+        elif _BLANK.fullmatch(text):
+            number += _skip_blank_lines(file)
+        else:
+            yield number, offset, text
         offset = file.tell()
+
+
+def _skip_blank_lines(file: BufferedReader) -> int:
+    """Passes all that are in the file's buffer at once, and returns how many they were."""
+    blank = _BLANK.match(file.peek())
+    return file.read(blank[0].rfind(b"\n") + 1 if blank else 0).count(b"\n")
 
 
 def _parse(text: bytes | None, settings: Settings) -> Json:

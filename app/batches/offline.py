@@ -11,10 +11,15 @@ from headrace.app.batches.endpoints import URLS, Endpoints
 from headrace.app.batches.ledger import Ledger, Tally
 from headrace.app.batches.lines import Answer, Json, scan
 from headrace.app.batches.runner import LineRunner
-from headrace.app.batches.schema import batch_database
+from headrace.app.batches.schema import FORMAT
+from headrace.app.batches.weights import WEIGHTS_CHANGED, WeightsGuard
+from headrace.app.errors import ApiError
 from headrace.app.gateway.gateway import Gateway
+from headrace.app.openai.responses.service import ResponseService
 from headrace.app.settings import Settings
 from headrace.app.storage.data_dir import DataDir, storage_errors, sync_folder
+from headrace.app.storage.database import Database
+from headrace.app.storage.quota import StorageQuota
 from headrace.engine.errors import StartupError
 
 
@@ -23,8 +28,8 @@ class OfflineBatch:
         self._source = source
         self._target = target.resolve()
         self._settings = settings
-        self.folder = DataDir(self._target.with_name(f"{self._target.name}.progress"))
-        self._database = batch_database(self.folder)
+        self.folder = DataDir(self._target.with_name(f"{self._target.name}.progress"), shared=False)
+        self._database = Database(self.folder, FORMAT)
         self._ledger = Ledger(self._database, self._identify())
 
     async def prepare(self) -> list[Json]:
@@ -47,8 +52,20 @@ class OfflineBatch:
             await self._ledger.record(answers)
             on_stored(len(answers))
 
-        runner = LineRunner(Endpoints(gateway), gateway.keys.anonymous, store)
-        await runner.run(self._ledger, self._source)
+        responses = ResponseService(gateway, self.folder, StorageQuota(0))
+        endpoints = Endpoints(gateway, responses)
+        weights = WeightsGuard(gateway, endpoints.digests, self._ledger)
+        runner = LineRunner(endpoints, gateway.keys.anonymous, weights, store)
+        try:
+            await weights.begin()
+            if obstacle := await runner.run(self._ledger, self._source):
+                raise obstacle
+        except ApiError as error:
+            if error.code != WEIGHTS_CHANGED:
+                raise
+            raise StartupError(f"{error} To start again, delete {self.folder.path}.") from None
+        finally:
+            await responses.close()
 
     async def finish(self) -> None:
         """The output appears whole, and only then does the progress go."""

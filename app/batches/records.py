@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import orjson
 
-from headrace.app.batches.files import LONGEST_LIFETIME, Draft, find_file, insert_file, new_id
-from headrace.app.batches.ledger import drop_lines, read_tally
+from headrace.app.batches.files import LONGEST_LIFETIME, Draft, Files, insert_file, new_id
+from headrace.app.batches.ledger import drop_lines, pin_weights, read_tally
 from headrace.app.batches.lines import Json
 from headrace.app.errors import ApiError
-from headrace.app.storage.database import Database, transaction
+from headrace.app.storage.database import transaction
 
 ENDED = ("completed", "failed", "expired", "cancelled")
 
@@ -32,14 +32,25 @@ class Batch(NamedTuple):
 
 
 class Records:
-    def __init__(self, database: Database) -> None:
-        self.database = database
+    def __init__(self, files: Files) -> None:
+        self.database = files.database
+        self._files = files
 
     @transaction
-    def create(self, db: Connection, tenant: str, request: Json, output_lifetime: int) -> Batch:
-        """`request` has the fields of the object that the caller chooses."""
+    def create(
+        self,
+        db: Connection,
+        tenant: str,
+        request: Json,
+        output_lifetime: int,
+        models: Collection[str],
+    ) -> Batch:
+        """`request` has the fields of the object that the caller chooses.
+
+        `models` are the names served now, for which its lines will wait if they go missing.
+        """
         file_id = request["input_file_id"]
-        if find_file(db, tenant, file_id, "input_file_id")["purpose"] != "batch":
+        if self._files.find(db, tenant, file_id, "input_file_id")["purpose"] != "batch":
             raise ApiError(400, "The file's purpose must be batch.", param="input_file_id")
         unfinished = "SELECT count(*) FROM batches WHERE tenant = ? AND ended_at IS NULL"
         if db.execute(unfinished, [tenant]).fetchone()[0] >= _MOST_UNFINISHED:
@@ -52,6 +63,7 @@ class Records:
         document |= dict.fromkeys(f"{status}_at" for status in _STATUSES)
         row = [batch_id, tenant, file_id, output_lifetime, orjson.dumps(document).decode()]
         db.execute("INSERT INTO batches VALUES (?, ?, ?, ?, NULL, ?)", row)
+        pin_weights(db, batch_id, dict.fromkeys(models))
         return _batch(_find(db, tenant, batch_id))
 
     @transaction
@@ -68,9 +80,10 @@ class Records:
         return [_describe(db, row) for row in rows.fetchall()]
 
     @transaction
-    def unfinished(self, db: Connection) -> list[Batch]:
+    def unfinished(self, db: Connection) -> dict[Batch, str]:
+        """Returns them with their statuses, oldest first."""
         rows = db.execute("SELECT * FROM batches WHERE ended_at IS NULL ORDER BY id")
-        return [_batch(row) for row in rows]
+        return {_batch(row): orjson.loads(row["document"])["status"] for row in rows}
 
     @transaction
     def advance(
@@ -124,6 +137,7 @@ def _save(db: Connection, document: Json, status: str, errors: list[Json] | None
         document["errors"] = {"object": "list", "data": errors}
     if status in ENDED:
         drop_lines(db, document["id"])
+        db.execute("DELETE FROM weights WHERE batch = ?", [document["id"]])
     db.execute(
         "UPDATE batches SET document = ?, ended_at = ? WHERE id = ?",
         [orjson.dumps(document).decode(), now if status in ENDED else None, document["id"]],

@@ -63,11 +63,7 @@ async def upload_file(ctx: Metered, service: Service, request: Request) -> Respo
     except BaseException:
         draft.discard()
         raise
-    try:
-        return JsonReply(await service.files.add(ctx.tenant, draft, form.filename or "", lifetime))
-    except Exception:  # but not a cancellation, after which the row may yet be committed
-        draft.discard()
-        raise
+    return JsonReply(await service.files.add(ctx.tenant, draft, form.filename or "", lifetime))
 
 
 @router.get("/v1/files")

@@ -8,10 +8,11 @@ from pathlib import Path
 
 from headrace.app.batches.endpoints import Endpoints
 from headrace.app.batches.ledger import Ledger
-from headrace.app.batches.lines import Answer, Line, request_of
+from headrace.app.batches.lines import Answer, Line, LineRequest, request_of
+from headrace.app.batches.weights import WeightsGuard
 from headrace.app.errors import ApiError
 from headrace.app.gateway.keys import Key
-from headrace.app.storage.data_dir import storage_errors
+from headrace.app.storage.data_dir import StorageError, storage_errors
 
 _LARGE_LINE = 1 << 16  # bytes; a larger one is read off the event loop
 _COMMIT_SPACING = 0.05  # seconds; answers that come within them share one flush of the disk
@@ -24,18 +25,22 @@ class LineRunner:
         self,
         endpoints: Endpoints,
         key: Key,
+        weights: WeightsGuard,
         store: Callable[[list[Answer]], Awaitable[None]],
     ) -> None:
         self._endpoints = endpoints
         self._key = key
+        self._weights = weights
         self._store = store
+        self._held_back: ApiError | None = None
         # A whole batch waits in the engine, so that a place is filled in the step that frees it.
         window = 2 * endpoints.gateway.default_model.engine.limits.max_num_seqs
         self._slots = asyncio.Semaphore(window)
         self._answers: asyncio.Queue[Answer] = asyncio.Queue(4 * window)
         self._turn = asyncio.Lock()  # at the key's quota
 
-    async def run(self, ledger: Ledger, path: Path) -> None:
+    async def run(self, ledger: Ledger, path: Path) -> ApiError | None:
+        """Answers every line that it can. Returns why some must wait, if any must."""
         try:
             with storage_errors(), path.open("rb") as file:
                 async with asyncio.TaskGroup() as tasks:
@@ -48,6 +53,7 @@ class LineRunner:
             while isinstance(first, ExceptionGroup):
                 first = first.exceptions[0]
             raise first from None
+        return self._held_back
 
     async def _feed(self, ledger: Ledger, file: int) -> None:
         async with asyncio.TaskGroup() as tasks, aclosing(ledger.unanswered()) as lines:
@@ -57,32 +63,44 @@ class LineRunner:
                 await asyncio.sleep(0)  # live requests get the event loop between any two lines
 
     async def _run_line(self, line: Line, file: int) -> None:
-        def read() -> tuple[str, bytes]:
+        def read() -> LineRequest:
             with storage_errors():
                 return request_of(os.pread(file, line.length, line.offset))
 
-        url, body = await asyncio.to_thread(read) if line.length > _LARGE_LINE else read()
-        while True:
+        request = await asyncio.to_thread(read) if line.length > _LARGE_LINE else read()
+        while await self._has_weights(request):
             try:
-                answer = await self._attempt(line, url, body)
-                break
+                answer = await self._attempt(line, request)
             except ApiError as refusal:
                 if refusal.retry_after is None:
                     raise
                 await asyncio.sleep(refusal.retry_after)
-        await self._answers.put(answer)
+                continue
+            if await self._has_weights(request):  # its adapter may have been replaced meanwhile
+                await self._answers.put(answer)
+            break
         self._slots.release()
 
-    async def _attempt(self, line: Line, url: str, body: bytes) -> Answer:
+    async def _has_weights(self, request: LineRequest) -> bool:
+        try:
+            await self._weights.check(request.model)
+        except StorageError:
+            raise
+        except ApiError as obstacle:
+            self._held_back = obstacle
+            return False
+        return True
+
+    async def _attempt(self, line: Line, request: LineRequest) -> Answer:
         quota, accepted = self._key.quota, asyncio.Event()
         answering = self._endpoints.answer
         if not quota.is_limited:
-            return await answering(self._key, line, url, body, accepted)
+            return await answering(self._key, line, request, accepted)
         # One at a time, since a line's tokens are known only once the engine has taken it.
         async with self._turn:
             while wait := quota.seconds_until_spare():
                 await asyncio.sleep(wait)
-            task = asyncio.create_task(answering(self._key, line, url, body, accepted))
+            task = asyncio.create_task(answering(self._key, line, request, accepted))
             task.add_done_callback(lambda _: accepted.set())
             try:
                 await accepted.wait()

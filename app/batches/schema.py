@@ -1,11 +1,8 @@
-"""The stored format of files and batches. A change to it needs a new version and a migration."""
+"""The stored format of files and batches. A change to it is one more migration."""
 
-from headrace.app.storage.data_dir import DataDir
-from headrace.app.storage.database import Database
+from headrace.app.storage.database import Format
 
-VERSION = 1
-
-_SCHEMA = """
+_VERSION_1 = """
 CREATE TABLE files (  -- the content is in files/ID
     id TEXT PRIMARY KEY,
     tenant TEXT NOT NULL,
@@ -60,6 +57,21 @@ CREATE TABLE answers (
 )
 """
 
+# Version 1 did not record which adapters a batch had, so any name that it lacks may be one.
+ANY_ADAPTER = ","  # no adapter can have this name
+EXPECT_ANY_ADAPTER = f"""
+INSERT INTO weights SELECT id, '{ANY_ADAPTER}', NULL FROM batches
+WHERE ended_at IS NULL AND id NOT IN (SELECT batch FROM weights)
+"""
 
-def batch_database(folder: DataDir) -> Database:
-    return Database(folder, "batches.sqlite3", _SCHEMA, VERSION)
+_VERSION_2 = f"""
+CREATE TABLE weights (  -- the models and adapters that an unfinished batch has been offered
+    batch TEXT NOT NULL,
+    name TEXT NOT NULL,
+    digest TEXT,  -- of its weights, once it has been given a line
+    PRIMARY KEY (batch, name)
+);
+{EXPECT_ANY_ADAPTER}
+"""
+
+FORMAT = Format("batches.sqlite3", (_VERSION_1, _VERSION_2))

@@ -1,7 +1,7 @@
 """A server's files and batches: opens their store when it is first needed, and runs the jobs."""
 
 import asyncio
-import logging
+import time
 from collections import defaultdict
 from contextvars import Context
 
@@ -10,32 +10,43 @@ from headrace.app.batches.files import Files
 from headrace.app.batches.job import Job
 from headrace.app.batches.lines import Json, LineError
 from headrace.app.batches.records import Batch, Records
-from headrace.app.batches.schema import batch_database
+from headrace.app.batches.schema import FORMAT
+from headrace.app.batches.weights import served_names
 from headrace.app.errors import ApiError
-from headrace.app.storage.data_dir import DataDir, StorageError
+from headrace.app.storage.data_dir import DataDir
+from headrace.app.storage.database import Database
+from headrace.app.storage.quota import StorageQuota
 
-logger = logging.getLogger("headrace")
-
-_REOPEN_AFTER = 2.0  # seconds; the server that we replace may hold the folder while it drains
-_EXPIRE_AFTER = 60.0
+_EXPIRE_AFTER = 60.0  # seconds
 
 
 class BatchService:
-    def __init__(self, endpoints: Endpoints, folder: DataDir) -> None:
-        self._database = batch_database(folder)
-        self.files = Files(self._database, endpoints.gateway.settings.max_stored_bytes)
-        self._records = Records(self._database)
+    def __init__(self, endpoints: Endpoints, folder: DataDir, quota: StorageQuota) -> None:
+        self.database = Database(folder, FORMAT)
+        self.files = Files(self.database, quota)
+        self.resumed: list[str] = []  # the batches of its model that no server was running
+        self._records = Records(self.files)
         self._endpoints = endpoints
         self._jobs: dict[str, Job] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._turns: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._scanning = asyncio.Lock()
+        self._scanning: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._opening = asyncio.Lock()
         self._is_open = self._stopped = False
+        self._next_expiry = 0.0
 
-    def start(self) -> None:
-        """Go on with what an earlier server left."""
-        self._tasks.add(asyncio.create_task(self._keep_house()))
+    async def keep_house(self) -> None:
+        """Takes up what other servers, earlier or running, have begun or cancelled."""
+        if not await self.open():
+            return
+        for batch, status in (await self._records.unfinished()).items():
+            self._launch(batch)
+            if status == "cancelling" and (job := self._jobs.get(batch.id)):
+                job.cancel()
+        if time.monotonic() >= self._next_expiry:
+            await self.files.expire()
+            await self._records.expire()
+            self._next_expiry = time.monotonic() + _EXPIRE_AFTER
 
     async def stop(self) -> None:
         """At once: lines that are cut short run again at the next start."""
@@ -44,28 +55,24 @@ class BatchService:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    async def close(self) -> None:
-        await self.stop()
-        await self._database.close()
-
     async def open(self, *, create: bool = False) -> bool:
         """False if nothing was ever stored. Comes before any other use."""
         async with self._opening:
-            if not self._is_open and (create or self._database.exists()):
+            if not self._is_open and (create or self.database.exists()):
                 await self.files.recover()
-                for batch in await self._records.unfinished():
-                    self._launch(batch)
+                unfinished = await self._records.unfinished()
+                self.resumed = [batch.id for batch in unfinished if self._can_resume(batch)]
                 self._is_open = True
         return self._is_open
 
     async def create(self, tenant: str, request: Json, output_lifetime: int) -> Json:
         async def store_and_launch() -> Batch:
-            batch = await self._records.create(tenant, request, output_lifetime)
+            models = served_names(self._endpoints.gateway)
+            batch = await self._records.create(tenant, request, output_lifetime, models)
             self._launch(batch)
             return batch
 
-        if await self.files.room(tenant) <= 0:
-            raise self.files.over_quota()
+        await self.files.quota.check(tenant, 1)
         batch = await asyncio.shield(store_and_launch())  # the client may leave between the two
         return await self.get(tenant, batch.id)
 
@@ -89,11 +96,18 @@ class BatchService:
             raise ApiError(409, message, code="batch_ended", headers={"x-should-retry": "false"})
         return await self.get(tenant, batch_id)
 
+    def _can_resume(self, batch: Batch) -> bool:
+        gateway = self._endpoints.gateway
+        if batch.model not in served_names(gateway) or not gateway.keys.named(batch.tenant):
+            return False
+        with self.database.folder.lock_for(batch.id) as lock:
+            return lock.try_acquire()
+
     def _launch(self, batch: Batch) -> None:
-        if self._stopped:
+        if self._stopped or batch.id in self._jobs:
             return
-        turn = self._turns[batch.tenant]
-        job = Job(batch, self._endpoints, self.files, self._records, turn, self._scanning)
+        turn, scanning = self._turns[batch.tenant], self._scanning[batch.tenant]
+        job = Job(batch, self._endpoints, self.files, self._records, turn, scanning)
         self._jobs[batch.id] = job
         task = asyncio.create_task(job.run(), context=Context())
         self._tasks.add(task)
@@ -107,18 +121,3 @@ class BatchService:
             earlier = document["errors"]["data"] if document["errors"] else []
             document["errors"] = {"object": "list", "data": [waiting, *earlier]}
         return document
-
-    async def _keep_house(self) -> None:
-        complaint = None
-        while True:
-            try:
-                if await self.open():
-                    await self.files.expire()
-                    await self._records.expire()
-                complaint = None
-            except StorageError as error:
-                if error.cause != complaint:
-                    fields = {"path": str(self._database.folder.path), "cause": error.cause}
-                    logger.warning("the data folder cannot be used", extra={"fields": fields})
-                complaint = error.cause
-            await asyncio.sleep(_REOPEN_AFTER if complaint else _EXPIRE_AFTER)

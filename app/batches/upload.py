@@ -38,14 +38,14 @@ async def receive_upload(ctx: RequestContext, request: Request, files: Files, dr
     too_large = ApiError(413, message, param="file", code="file_too_large")
     if int(request.headers.get("content-length", 0)) > most + _FORM_BYTES:
         raise too_large
-    room, received = await files.room(tenant), 0
+    room, received = await files.quota.room(tenant), 0
     try:
         reader = _FormReader(boundary_of(request), draft)
         async for chunk in _chunks(request, ctx.gateway.settings.client_timeout):
             received += len(chunk)
             files.arriving[tenant] += len(chunk)
             if files.arriving[tenant] > room + _FORM_BYTES:
-                raise files.over_quota()
+                raise files.quota.exceeded()
             with storage_errors():
                 await asyncio.to_thread(reader.parser.write, chunk)
             if reader.file_bytes > most:

@@ -54,6 +54,10 @@ class Keyring:
     def names(self) -> list[str]:
         return [key.name for key in self._by_digest.values()] or [_ANONYMOUS]
 
+    @property
+    def digests(self) -> list[str]:
+        return list(self._by_digest)
+
     def named(self, name: str) -> Key | None:
         """For work that goes on after its request has ended."""
         keys = self._by_digest.values() if self.required else [self.anonymous]

@@ -2,14 +2,14 @@
 
 import asyncio
 import codecs
-from collections.abc import Awaitable, Callable, Coroutine
-from typing import Annotated, Any, ClassVar
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from typing import Annotated, Any, ClassVar, TypeVar
 
 import orjson
 from fastapi import Depends, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
-from pydantic import BaseModel, model_validator
+from pydantic import BaseModel, ValidationError, model_validator
 
 from headrace.app.gateway.context import RequestContext
 from headrace.app.gateway.limits import check_limit
@@ -47,6 +47,9 @@ class Schema(BaseModel):
                 reason = _REASONS.get(name, "ignoring it would change the answer")
                 raise InvalidRequestError(f"{name} is not supported by this server: {reason}", name)
         return given
+
+
+_Request = TypeVar("_Request", bound=Schema)
 
 
 async def _current(request: Request) -> RequestContext:
@@ -96,16 +99,30 @@ class JsonRoute(APIRoute):
             encoding = request.headers.get("content-encoding", "").lower()
             if body and encoding not in ("", "identity"):
                 body = await asyncio.to_thread(decompress, body, encoding, settings.max_body_bytes)
-            if len(body) > _LARGE_BODY:
-                request.parsed = await asyncio.to_thread(_parse, body, settings)
-            elif body:
-                request.parsed = _parse(body, settings)
+            if body:
+                request.parsed = await _read_json(body, settings)
             try:
                 return await handle(request)
             except RequestValidationError as error:
-                raise _explain(error, request.parsed) from None
+                raise _explain(error.errors(), request.parsed) from None
 
         return parse_and_handle
+
+
+async def read_request(schema: type[_Request], body: bytes, settings: Settings) -> _Request:
+    """Reads a body that did not come over HTTP, with the limits and errors of one that did."""
+    parsed = await _read_json(body, settings)
+    try:
+        return schema.model_validate(parsed)
+    except ValidationError as error:
+        problems = [{**problem, "loc": ("body", *problem["loc"])} for problem in error.errors()]
+        raise _explain(problems, parsed) from None
+
+
+async def _read_json(body: bytes, settings: Settings) -> Any:
+    if len(body) > _LARGE_BODY:
+        return await asyncio.to_thread(_parse, body, settings)
+    return _parse(body, settings)
 
 
 def _parse(body: bytes, settings: Settings) -> Any:
@@ -133,9 +150,9 @@ def _containers_by_level(value: Any) -> list[int]:
     return counts
 
 
-def _explain(error: RequestValidationError, body: Any) -> InvalidRequestError:
+def _explain(errors: Sequence[Any], body: Any) -> InvalidRequestError:
     """Of a union's many complaints, the one that got deepest into the body is the useful one."""
-    problems = [(_path(problem, body), problem) for problem in error.errors()[:64]]
+    problems = [(_path(problem, body), problem) for problem in errors[:64]]
     field = problems[0][0][:1]
     path, problem = max((p for p in problems if p[0][:1] == field), key=lambda p: len(p[0]))
     param = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path)[1:]

@@ -1,7 +1,7 @@
 """Server-sent events: how they are written, and the one way that a stream of them is sent."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from typing import Any, Protocol
 
 import orjson
@@ -99,7 +99,7 @@ def typed_stream(
     turn: Turn,
     writer: TypedEventWriter,
     error: Callable[[ApiError], dict[str, Any]],
-    end: Callable[[], TypedEvents] = list,
+    end: Callable[[], Awaitable[TypedEvents]] | None = None,
     *,
     headers: Mapping[str, str],
 ) -> EventStream:
@@ -110,8 +110,8 @@ def typed_stream(
         async for piece in turn:
             if rendered := _render(writer.add(piece)):
                 yield rendered
-        if rendered := _render(end()):
-            yield rendered
+        if end:
+            yield _render(await end())
 
     return EventStream(
         ctx,

@@ -38,6 +38,7 @@ def ready_message(service: Service) -> str:
         facts["states"] = f"{slots}, {limits.saved_states} of them for prefixes, {size:.0f} MiB"
     if slots := engine.adapters.slots:
         facts["adapters"] = f"{len(engine.adapters.loaded)} named, {slots} in a batch"
+    facts |= service.stored.facts()
     if service.grpc_port is not None:
         facts["gRPC"] = f"{host}:{service.grpc_port}"
     return "\n".join(

@@ -14,7 +14,7 @@ from headrace.app.gateway.gateway import Gateway
 from headrace.app.http.connection import guarded_protocol
 from headrace.app.http.listener import BACKLOG
 from headrace.app.process.application import create_app
-from headrace.app.process.stored_state import stored_state
+from headrace.app.process.stored_state import StoredState
 from headrace.engine.scheduling.executor import FairExecutor
 
 logger = logging.getLogger("headrace")
@@ -49,6 +49,7 @@ class Service:
         self.gateway = gateway
         self.port: int = listener.getsockname()[1]
         self.grpc_port: int | None = None
+        self.stored = StoredState(gateway, self.port)
         self._listener = listener
         self._stopping = asyncio.Event()
         self._stop_asked = False
@@ -71,7 +72,7 @@ class Service:
         asyncio.get_running_loop().set_default_executor(FairExecutor("headrace-gateway"))
         for model in gateway.models:
             await model.start(on_stop_signal=self._begin_drain)
-        state = State()
+        state = State({"batches": self.stored.batches, "responses": self.stored.responses})
         config = uvicorn.Config(
             create_app(gateway, state),
             http=guarded_protocol(settings.client_timeout),
@@ -96,7 +97,7 @@ class Service:
 
         async def drain() -> None:
             await self._stopping.wait()
-            await batches.stop()
+            await self.stored.stop()
             deadline = time.monotonic() + settings.drain_timeout
             await gateway.drain(settings.drain_timeout)
             while http.unsent_replies() and time.monotonic() < deadline and not self._hurried:
@@ -105,10 +106,7 @@ class Service:
             if grpc is not None:
                 await grpc.stop(_FINAL_GRACE)
 
-        async with (
-            stored_state(gateway, state, self.port) as batches,
-            asyncio.TaskGroup() as tasks,
-        ):
+        async with self.stored, asyncio.TaskGroup() as tasks:
             tasks.create_task(drain())
             tasks.create_task(http.serve([self._listener]))
         if cut := http.unsent_replies():

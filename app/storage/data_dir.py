@@ -1,7 +1,6 @@
-"""The folder of --data-dir. It is made when first needed, and has one owner at a time."""
+"""The folder of --data-dir. It is made when first needed, and servers may share it."""
 
 import errno
-import fcntl
 import os
 import sqlite3
 import threading
@@ -10,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from headrace.app.errors import ApiError
+from headrace.app.storage.locks import FileLock
 
 
 class StorageError(ApiError):
@@ -35,12 +35,6 @@ def storage_errors() -> Iterator[None]:
         raise StorageError(str(error), full=full) from error
 
 
-def default_path(port: int) -> Path:
-    """By port, so that two servers on one machine do not meet."""
-    base = os.environ.get("XDG_DATA_HOME") or "~/.local/share"
-    return Path(base, "headrace", f"port-{port}")
-
-
 def sync_folder(path: Path) -> None:
     """A new file's name survives a power cut only once its folder has been flushed."""
     descriptor = os.open(path, os.O_RDONLY)
@@ -51,28 +45,44 @@ def sync_folder(path: Path) -> None:
 
 
 class DataDir:
-    def __init__(self, path: Path) -> None:
+    """Unless `shared`, no other process may use it. Unless `enabled`, every use is refused."""
+
+    def __init__(self, path: Path, *, shared: bool = True, enabled: bool = True) -> None:
         self.path = Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises with no home)
-        self._lock_file: int | None = None
+        self.enabled = enabled
+        self._shared = shared
+        self._lock: FileLock | None = None
         self._claiming = threading.Lock()
 
+    def check_enabled(self) -> None:
+        if not self.enabled:
+            message = (
+                "This server stores no files, batches, responses or conversations (--no-storage), "
+                "since the next call may reach another replica. On Kubernetes, "
+                "deploy/kubernetes/overlays/batches keeps them."
+            )
+            raise ApiError(400, message, code="storage_disabled")
+
     def claim(self) -> None:
-        """The kernel drops the lock with the process, so a crash leaves none behind."""
+        """Makes the folder and locks it. Release 0.1.0 locks it alone, and so cannot share it."""
+        self.check_enabled()
         with self._claiming:
-            if self._lock_file is not None:
+            if self._lock is not None:
                 return
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-            descriptor = os.open(self.path / "lock", os.O_RDWR | os.O_CREAT, 0o600)
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:
-                os.close(descriptor)
-                if isinstance(error, BlockingIOError):
-                    raise StorageError("another process is using it") from None
-                raise
-            self._lock_file = descriptor
+            lock = FileLock(self.path / "lock")
+            if not lock.try_acquire(shared=self._shared):
+                lock.close()
+                raise StorageError("another process is using it")
+            self._lock = lock
 
     def release(self) -> None:
-        if self._lock_file is not None:
-            os.close(self._lock_file)
-            self._lock_file = None
+        if self._lock is not None:
+            self._lock.close()
+            self._lock = None
+
+    def lock_for(self, name: str) -> FileLock:
+        """Opens the lock by which the folder's servers agree on who works on `name`."""
+        with storage_errors():
+            (self.path / "locks").mkdir(mode=0o700, exist_ok=True)
+            return FileLock(self.path / "locks" / name)

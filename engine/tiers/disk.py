@@ -62,11 +62,8 @@ class DiskStore:
         self._row = np.empty(block_bytes, np.uint8)  # the writer's
         self._failing = False
 
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._root.mkdir(mode=0o700, exist_ok=True)
-        self._locked_folder = os.open(self._root, os.O_RDONLY | os.O_DIRECTORY)
+        self._locked_folder = self._lock_folder()
         try:
-            fcntl.flock(self._locked_folder, fcntl.LOCK_EX | fcntl.LOCK_NB)  # ends with the process
             self._scan()
         except OSError:
             self.close()
@@ -146,8 +143,8 @@ class DiskStore:
         path = self._root / name
         try:
             descriptor = _create(path)
-        except FileNotFoundError:  # a key's first block, or someone has emptied the folder
-            self._root.mkdir(mode=0o700, exist_ok=True)
+        except FileNotFoundError:  # a key's first block, or someone has deleted a folder
+            self._reclaim()
             path.parent.mkdir(mode=0o700, exist_ok=True)
             descriptor = _create(path)
         try:  # in one call, since each costs a turn at the GIL
@@ -155,6 +152,29 @@ class DiskStore:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         finally:
             os.close(descriptor)
+
+    def _reclaim(self) -> None:
+        """Makes the folder again if it was deleted, locks it, and forgets the files that went."""
+        with suppress(FileNotFoundError):
+            if os.path.samestat(self._root.stat(), os.fstat(self._locked_folder)):
+                return
+        locked = self._lock_folder()
+        os.close(self._locked_folder)
+        self._locked_folder = locked
+        with self._changing:
+            self._files.clear()
+            self.used_bytes = 0
+
+    def _lock_folder(self) -> int:
+        self._root.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._root.mkdir(mode=0o700, exist_ok=True)
+        descriptor = os.open(self._root, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)  # ends with the process
+        except OSError:
+            os.close(descriptor)
+            raise
+        return descriptor
 
     def _scan(self) -> None:
         found = [file for folder in self._root.iterdir() for file in self._list(folder.name)]

@@ -5,10 +5,7 @@ import re
 
 import pytest
 
-from headrace.app.chat.conversation import Message
 from headrace.app.chat.tool_formats import HERMES
-from headrace.app.errors import ApiError
-from headrace.app.openai.responses.store import History, ResponseStore, Stored
 from tests.app import test_responses as responses
 from tests.app.chatting import ASK, CHAT, PARIS, WEATHER, complete, refusal, saying
 
@@ -142,31 +139,6 @@ def test_a_reference_means_the_stored_item(tiny_server, prompts):
     assert seen == [seen[0]] * 3
     tiny_server.client.responses.delete(first.id)
     assert refusal(tiny_server, RESPONSES, 404, input=replayed)["code"] == "item_not_found"
-
-
-def test_an_item_is_private_to_its_key():
-    store, item = ResponseStore(10_000), Message("assistant", ["Secret."])
-    store.put("ada", "r", Stored(b"{}", History(None, [item]), {"msg": item}))
-    assert store.item("ada", "msg") == item
-    with pytest.raises(ApiError, match="No item"):
-        store.item("bob", "msg")
-
-
-def test_a_chain_of_responses_counts_its_history_once():
-    store, history = ResponseStore(1_000_000), None
-    store.put("key", "other", Stored(b"{}", History(None, [Message("user", ["a"])])))
-    for turn in range(620):
-        history = History(history, [Message("user", [str(turn)])])
-        store.put("key", str(turn), Stored(b"{}", history))
-    assert store.get("key", "other")
-    for turn in range(619):
-        store.delete("key", str(turn))
-    assert [m.text for m in store.get("key", "619").history.messages()] == [*map(str, range(620))]
-    store.put("key", "large", Stored(bytes(600_000), History(None, [])))  # the chain still counts
-    with pytest.raises(ApiError):
-        store.get("key", "619")
-    store.put("key", "more", Stored(bytes(390_000), History(None, [])))  # and now it does not
-    assert store.get("key", "large")
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,7 @@ import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
-from headrace.app.chat.conversation import Message
 from headrace.app.chat.tool_formats import HERMES
-from headrace.app.errors import ApiError
-from headrace.app.openai.responses.store import History, ResponseStore, Stored
 from tests.app.chatting import (
     ASK,
     CITY,
@@ -154,24 +151,6 @@ def test_a_response_is_private_to_its_key(serve, tmp_path):
     for gone in (made, ada.create(**asked, store=False)):
         with pytest.raises(openai.NotFoundError):
             ada.create(**asked, previous_response_id=gone.id)
-
-
-def test_a_full_store_drops_the_stalest_of_the_key_that_holds_most():
-    store, history = ResponseStore(45_000), [Message("user", ["a" * 9000])]
-    store.put("modest", "m", Stored(b"{}", History(None, history)))
-    for name in "abcdef":
-        store.put("greedy", name, Stored(b"{}", History(None, history)))
-        store.get("greedy", "a")
-    store.put("greedy", "huge", Stored(b"{}", History(None, history * 5)))
-    assert store.get("modest", "m").history.messages() == history
-    assert [name for name in [*"abcdef", "huge"] if is_kept(store, name)] == ["a", "e", "f"]
-
-
-def is_kept(store, name):
-    try:
-        return bool(store.get("greedy", name))
-    except ApiError:
-        return False
 
 
 @pytest.mark.parametrize(

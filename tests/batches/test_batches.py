@@ -1,13 +1,17 @@
 """/v1/batches through the OpenAI SDK."""
 
 import codecs
+import io
 import sqlite3
+import threading
 import time
 from contextlib import closing
 
 import openai
 import pytest
 
+from headrace.app.batches.lines import scan
+from headrace.app.settings import Settings
 from tests.app.completing import bearer, complete, error_of, held
 from tests.batches.batching import ended, line, lines, records, submit, texts, upload, wait_for
 
@@ -93,6 +97,40 @@ def test_a_bad_line_is_reported_with_its_number_and_harms_no_other(start):
         13: "invalid_json_line",
     }
     assert [error.line for error in batch.errors.data] == [3, 4, 5, 6, 7, 8, 11, 12, 13]
+
+
+def test_blank_lines_are_passed_quickly_and_still_counted():
+    class Counting(io.BufferedReader):
+        reads = 0
+
+        def readline(self, size):
+            self.reads += 1
+            return super().readline(size)
+
+    blank = b"\n" * 1_000_000 + (codecs.BOM_UTF8 + b" \r\n") * 100_000
+    file = Counting(io.BytesIO(blank + b"  " + line("a")))
+    ((found, error),) = scan(file, ["/v1/completions"], Settings(model="any"))
+    assert (found.number, found.offset, error) == (1_100_001, len(blank), None)
+    assert file.reads < 1000
+
+
+def test_a_file_that_is_slow_to_read_holds_up_no_other_key(start, tmp_path, monkeypatch):
+    reached, go_on = threading.Event(), threading.Event()
+
+    def slow_at_first(*arguments):
+        if not reached.is_set():
+            reached.set()
+            go_on.wait(60)
+        yield from scan(*arguments)
+
+    monkeypatch.setattr("headrace.app.batches.job.scan", slow_at_first)
+    server = start(keys=keys_file(tmp_path))
+    a, b = server.openai("a"), server.openai("b")
+    slow = submit(a, b"\n" * 1000)
+    assert reached.wait(60)
+    assert ended(b, submit(b, lines(1))).status == "completed"
+    assert a.batches.retrieve(slow.id).status == "validating"
+    go_on.set()
 
 
 def test_a_file_with_nothing_to_run_fails(start):

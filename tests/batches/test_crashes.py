@@ -4,9 +4,11 @@ import json
 import random
 import re
 import resource
+import shutil
+import sqlite3
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import openai
 import psutil
@@ -17,6 +19,7 @@ from headrace.app.cli import cli
 from tests.app.live import wait_until
 from tests.batches.batching import ended, line, lines, records, submit, texts, upload, wait_for
 from tests.batches.processes import headrace
+from tests.tiny import save_llama
 
 
 @contextmanager
@@ -58,7 +61,7 @@ def test_kills_at_random_moments_change_no_answer(tiny_llama, tmp_path, count, k
 @pytest.mark.skipif(sys.platform != "linux", reason="limits the file size of a running process")
 def test_a_disk_that_takes_no_more_loses_nothing(tiny_llama, tmp_path):
     with server(tiny_llama, tmp_path) as (client, process):
-        batch = submit(client, lines(300, max_tokens=16))
+        spare, batch = upload(client, b"x"), submit(client, lines(300, max_tokens=16))
         before = wait_for(client, batch, lambda now: now.request_counts.completed)
         limit = psutil.Process(process.pid).rlimit
         limit(resource.RLIMIT_FSIZE, (1000, resource.RLIM_INFINITY))
@@ -67,6 +70,8 @@ def test_a_disk_that_takes_no_more_loses_nothing(tiny_llama, tmp_path):
         with pytest.raises(openai.InternalServerError) as refusal:
             upload(client, lines(100))
         assert refusal.value.code == "disk_full"
+        assert client.files.delete(spare.id).deleted
+        assert [file.id for file in client.files.list()] == [batch.input_file_id]
         assert client.responses.create(input="a", max_output_tokens=1).output
         limit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
         batch = ended(client, batch)
@@ -76,18 +81,22 @@ def test_a_disk_that_takes_no_more_loses_nothing(tiny_llama, tmp_path):
 
 def test_run_batch_resumes(tiny_llama, tmp_path, start):
     source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
-    content = lines(200, max_tokens=16)
+    content, model = lines(200, max_tokens=16), shutil.copytree(tiny_llama, tmp_path / "model")
     source.write_bytes(content + b"oops\n" + line("e", "/v1/embeddings", input="a"))
-    command = ("run-batch", "-i", source, "-o", target, "--model", tiny_llama)
-    log = tmp_path / "out.jsonl.progress/batches.sqlite3-wal"
+    command = ("run-batch", "-i", source, "-o", target, "--model", model)
+    progress = tmp_path / "out.jsonl.progress/batches.sqlite3"
     with headrace(*command) as process:
         assert "line 201: it is not JSON" in process.output.readline()
-        scanned = log.stat().st_size
-        wait_until(lambda: log.stat().st_size > scanned + 60_000)
+        with closing(sqlite3.connect(progress, 60)) as db:
+            wait_until(lambda: db.execute("SELECT completed FROM tallies").fetchall()[0][0] > 1)
     assert not target.exists()
 
     changed = CliRunner().invoke(cli, [*map(str, command[:-1]), "another"])
     assert "progress of another input or model" in changed.output
+    save_llama(model, seed=1)
+    with headrace(*command) as process:
+        assert "not those that answered this batch's earlier lines" in process.output.read()
+    shutil.copytree(tiny_llama, model, dirs_exist_ok=True)
 
     with headrace(*command) as process:
         said = process.output.read()
@@ -97,7 +106,7 @@ def test_run_batch_resumes(tiny_llama, tmp_path, start):
     assert "201 lines answered and 1 failed" in said
     *answers, bad, vector = map(json.loads, target.read_bytes().splitlines())
     assert (bad["error"]["line"], vector["response"]["status_code"]) == (201, 200)
-    assert not log.parent.exists()
+    assert not progress.parent.exists()
     client = start().client
     calm = ended(client, submit(client, content))
     assert texts(answers) == texts(records(client, calm.output_file_id))

@@ -1,7 +1,6 @@
 """/v1/files, and the folder behind it."""
 
 import sqlite3
-import time
 import tracemalloc
 from contextlib import closing
 
@@ -10,9 +9,10 @@ import openai
 import pytest
 from openai.types import FileObject
 
+from headrace.app.storage.locks import FileLock
 from tests.app.completing import complete, error_of
 from tests.app.live import wait_until
-from tests.batches.batching import line, lines, submit, upload, wait_for
+from tests.batches.batching import line, submit, upload, wait_for
 
 
 def test_a_file_comes_back_as_it_went_and_can_be_deleted(start, tmp_path):
@@ -70,7 +70,8 @@ def test_a_file_expires(start, tmp_path):
     server.close()
     with closing(sqlite3.connect(tmp_path / "data/batches.sqlite3")) as db, db:
         db.execute("UPDATE files SET expires_at = expires_at - 3601")
-    (tmp_path / "data/files" / f"file-{'0' * 32}").write_text("half of an upload")
+    for folder in ("files", "locks"):  # as a crash leaves an upload
+        (tmp_path / "data" / folder / f"file-{'0' * 32}").touch()
     assert start().client.files.list().data[0].id == lasting.id
     wait_until(lambda: [p.name for p in (tmp_path / "data/files").iterdir()] == [lasting.id])
 
@@ -85,27 +86,42 @@ def test_an_unusable_folder_fails_these_routes_only(start, tmp_path):
     (tmp_path / "file").touch()
     assert "Not a directory" in refusal(start(data_dir=tmp_path / "file/data"))
 
-    owner = start()
-    file = upload(owner.client, b"x")
-    second = start()
-    assert "another process" in refusal(second)
-    owner.close()
-    assert second.client.files.retrieve(file.id) == file
-    second.close()
+    (tmp_path / "data").mkdir()
+    with FileLock(tmp_path / "data/lock") as earlier_release:
+        assert earlier_release.try_acquire()
+        server = start()
+        assert "another process" in refusal(server)
+    upload(server.client, b"x")
+    server.close()
 
     with closing(sqlite3.connect(tmp_path / "data/batches.sqlite3")) as db:
         db.execute("PRAGMA user_version = 99")
     assert "format version 99" in refusal(start())
 
 
-def test_the_default_folder_differs_by_port(serve, tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
-    server = serve()
-    server.client.responses.create(input="a", max_output_tokens=2)
-    time.sleep(0.05)
-    assert not list(tmp_path.iterdir())
-    file = upload(server.client, lines(1))
-    assert (tmp_path / f"headrace/port-{server.port}/files/{file.id}").exists()
+def test_an_emptied_database_deletes_no_file(start, tmp_path):
+    server = start()
+    file = upload(server.client, b"precious")
+    server.close()
+    database = tmp_path / "data/batches.sqlite3"
+    backup = database.read_bytes()
+    database.write_bytes(b"")
+    server = start()
+    assert not server.client.files.list().data
+    server.close()
+    database.write_bytes(backup)
+    assert start().client.files.content(file.id).content == b"precious"
+
+
+def test_a_deletion_is_whole_though_the_database_cannot_be_written(start, tmp_path):
+    server = start()
+    file = upload(server.client, b"x")
+    database = server.service.stored.batches.database
+    refuse = "CREATE TRIGGER full BEFORE DELETE ON files BEGIN SELECT raise(ABORT, 'full'); END"
+    database.submit(lambda db: db.execute(refuse)).result()
+    assert server.client.files.delete(file.id).deleted
+    assert (server.client.files.list().data, list((tmp_path / "data/files").iterdir())) == ([], [])
+    error_of(server.http.get(f"/v1/files/{file.id}"), 404)
 
 
 @pytest.mark.slow

@@ -65,9 +65,19 @@ def test_each_server_has_a_data_volume_of_its_own():
     folder = COMPOSE["x-server"]["environment"]["HEADRACE_DATA_DIR"]
     mounts = [v.split(":") for name in ("cpu", "gpu") for v in COMPOSE["services"][name]["volumes"]]
     assert len({source for source, target in mounts if target == folder}) == 2
-    (worker,) = files.pod("base/workers.yaml")["spec"]["containers"]
-    assert {"name": "HEADRACE_DATA_DIR", "value": folder} in worker["env"]
-    assert {"name": "data", "mountPath": folder} in worker["volumeMounts"]
+
+
+def test_only_a_lone_worker_on_a_lasting_volume_stores():
+    def variables(pod):
+        return {each["name"]: each.get("value") for each in pod["containers"][0]["env"]}
+
+    assert variables(files.pod("base/workers.yaml")["spec"])["HEADRACE_STORAGE"] == "false"
+    pod = files.pod("overlays/batches/patches.yaml")["spec"]
+    assert variables(pod) == {"HEADRACE_STORAGE": "true", "HEADRACE_DATA_DIR": "/data"}
+    assert pod["containers"][0]["volumeMounts"] == [{"name": "data", "mountPath": "/data"}]
+    assert [set(volume) for volume in pod["volumes"]] == [{"name", "persistentVolumeClaim"}]
+    scaler = files.manifest("overlays/batches/patches.yaml", "HorizontalPodAutoscaler")
+    assert scaler["spec"]["maxReplicas"] == 1
 
 
 def test_a_worker_has_a_gpu_for_each_rank():

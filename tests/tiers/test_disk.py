@@ -115,6 +115,19 @@ async def test_a_full_disk_harms_no_request(restart, tmp_path, expected, monkeyp
     assert len(block_files(tmp_path)) == 11
 
 
+async def test_a_deleted_folder_is_made_again(restart, tmp_path, expected):
+    engine = restart()
+    await push_out(engine)
+    shutil.rmtree(tmp_path / "kv")
+    await ask(engine)
+    on_disk = sum(disk._in_pages(path.stat().st_size) for path in block_files(tmp_path))
+    assert tier(engine, "disk").used_bytes == on_disk
+    with pytest.raises(BlockingIOError):
+        DiskStore(tmp_path / "kv", 1 << 20, 1, b"")
+    result = await ask(restart())
+    assert (answer(result), result.prompt.cached_tokens) == (expected, 40)
+
+
 async def test_a_read_only_disk_still_gives_its_blocks(restart, expected, monkeypatch):
     await ask(restart())
     for owner, name in ((disk, "_create"), (os, "unlink"), (os, "utime"), (os, "chmod")):

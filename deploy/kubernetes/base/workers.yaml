@@ -35,7 +35,8 @@ spec:
           envFrom:
             - configMapRef: {name: headrace}
           env:
-            - {name: HEADRACE_DATA_DIR, value: /data}
+            # The next call may reach another pod, so nothing is stored: see overlays/batches.
+            - {name: HEADRACE_STORAGE, value: "false"}
             - name: HEADRACE_API_KEY
               valueFrom:
                 secretKeyRef: {name: headrace, key: api-key}
@@ -69,11 +70,9 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: models, mountPath: /models}
-            - {name: data, mountPath: /data}
             - {name: tmp, mountPath: /tmp}
       volumes:
         - {name: models, emptyDir: {}}
-        - {name: data, emptyDir: {}} # outlasts a crash, but not the pod: see overlays/batches
         - {name: tmp, emptyDir: {}}
 ---
 apiVersion: policy/v1

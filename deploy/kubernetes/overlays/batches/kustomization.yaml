@@ -1,4 +1,4 @@
-# One worker on a lasting volume. Files and batches belong to the server that took them.
+# One worker on a lasting volume. It keeps files, batches, responses and conversations.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 

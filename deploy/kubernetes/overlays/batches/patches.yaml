@@ -7,9 +7,15 @@ spec:
     rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
   template:
     spec:
+      containers:
+        - name: worker
+          env:
+            - {name: HEADRACE_STORAGE, value: "true"}
+            - {name: HEADRACE_DATA_DIR, value: /data}
+          volumeMounts:
+            - {name: data, mountPath: /data}
       volumes:
         - name: data
-          emptyDir: null
           persistentVolumeClaim: {claimName: headrace-data}
 ---
 apiVersion: autoscaling/v2

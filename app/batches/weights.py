@@ -1,0 +1,109 @@
+"""Keeps one batch from being answered by two sets of weights, or failed for want of an adapter."""
+
+import asyncio
+import hashlib
+import uuid
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from xxhash import xxh3_128
+
+from headrace.app.batches.ledger import Ledger
+from headrace.app.batches.schema import ANY_ADAPTER
+from headrace.app.errors import ApiError
+from headrace.app.gateway.gateway import Gateway
+from headrace.app.gateway.served_model import ServedModel
+from headrace.engine.checkpoints.gguf.naming import splits_of
+from headrace.engine.checkpoints.hub import weight_files
+
+WEIGHTS_CHANGED = "weights_changed"
+
+_BASE = ""  # stands for the default model, whichever name it is served under
+_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")  # if MODEL is an adapter
+
+
+class CheckpointDigest:
+    """Hashes a model's weights when first asked. Make it as soon as they have been loaded."""
+
+    def __init__(self, model: ServedModel) -> None:
+        place = model.engine.info.folder
+        if place.is_dir():
+            files = [place / name for name in ("config.json", *weight_files(place))]
+        else:
+            files = [place.with_name(name) for name in splits_of(place.name)]
+        files += [Path(model.settings.model, name) for name in _ADAPTER_FILES]
+        self._loaded = {file: stamp for file in files if (stamp := _stamp(file))}
+        self._hashing: asyncio.Task[str] | None = None
+
+    async def get(self) -> str:
+        self._hashing = self._hashing or asyncio.create_task(asyncio.to_thread(self._hash))
+        return await asyncio.shield(self._hashing)
+
+    def _hash(self) -> str:
+        whole = xxh3_128()
+        with suppress(OSError):
+            for path in self._loaded:
+                with path.open("rb") as file:
+                    whole.update(hashlib.file_digest(file, xxh3_128).digest())
+            if all(_stamp(path) == stamp for path, stamp in self._loaded.items()):
+                return whole.hexdigest()
+        return uuid.uuid4().hex  # the files are not what was loaded, so no other process matches
+
+
+class WeightsGuard:
+    """Records which weights answer a batch's lines, and holds back a line that lacks them."""
+
+    def __init__(
+        self, gateway: Gateway, digests: Mapping[ServedModel, CheckpointDigest], ledger: Ledger
+    ) -> None:
+        self._gateway = gateway
+        self._digests = digests
+        self._ledger = ledger
+        self._pins: dict[str, str | None] = {}  # None: it was served, and has not answered yet
+
+    async def begin(self) -> None:
+        """Reads what earlier runs recorded, and raises if the model itself has changed since."""
+        self._pins = await self._ledger.pins()
+        await self.check(None)
+
+    async def check(self, name: str | None) -> None:
+        """Raises an `ApiError` if a line whose `model` is `name` must wait."""
+        gateway, pins = self._gateway, self._pins
+        if new := dict.fromkeys(served_names(gateway) - pins.keys()):
+            pins |= new
+            await self._ledger.pin(new)
+        try:
+            model = gateway.find_model(name)
+        except ApiError:
+            if name in pins or (ANY_ADAPTER in pins and gateway.settings.lora_dir):
+                raise
+            return  # this batch never had it, so the line gets its route's 404
+        base = _BASE if model is gateway.default_model else model.name
+        await self._match(base, await self._digests[model].get())
+        if name and (adapter := model.engine.adapters.loaded.get(name)):
+            await self._match(name, adapter.digest.hex())
+
+    async def _match(self, name: str, digest: str) -> None:
+        if self._pins.get(name) is None:
+            self._pins[name] = digest
+            await self._ledger.pin({name: digest})
+        elif self._pins[name] != digest:
+            message = (
+                f"The weights of {name or self._gateway.default_model.name!r} are not those that "
+                "answered this batch's earlier lines. It goes on once they are served again."
+            )
+            raise ApiError(409, message, code=WEIGHTS_CHANGED)
+
+
+def served_names(gateway: Gateway) -> set[str]:
+    """Returns every name that a line's `model` can have now."""
+    return {name for m in gateway.models for name in (*m.names, *m.engine.adapters.loaded)}
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns
