@@ -1,17 +1,13 @@
 """The `headrace` command. Only a command that runs a model imports the web stack and torch."""
 
-import inspect
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, ClassVar
 
 import typer
 
 from headrace.app import flags
 from headrace.app.loadtest.cli import bench
 from headrace.app.version import version
-from headrace.engine.errors import StartupError
 
 cli = typer.Typer(
     no_args_is_help=True,
@@ -38,7 +34,8 @@ def headrace(
     """An OpenAI-compatible LLM server with its own engine."""
 
 
-def serve(**given: Any) -> None:
+@cli.command(cls=flags.SettingsCommand)
+def serve(ctx: typer.Context) -> None:
     """Serve a model. Each flag is also a variable: --max-wait is HEADRACE_MAX_WAIT.
 
     As in vLLM, --model names the model too, --config FILE reads flags from YAML, and a number may
@@ -46,57 +43,50 @@ def serve(**given: Any) -> None:
     """
     from headrace.app.process.launch import launch
 
-    with _one_line_errors():
-        launch(flags.to_settings(given))
+    with flags.one_line_errors():
+        launch(ctx.obj)
 
 
-def run_batch(
-    *,
-    input_file: Annotated[
-        Path, typer.Option("--input-file", "-i", help="Requests, in OpenAI's batch format.")
-    ],
-    output_file: Annotated[Path, typer.Option("--output-file", "-o", help="Where the answers go.")],
-    **given: Any,
-) -> None:
+def _file_flag(name: str, help: str) -> flags.Flag:
+    flag = f"--{name}-file"
+    usage = f"-{name[0]}, {flag} PATH"
+    return flags.Flag(
+        flag, lambda words: {name: Path(words[0])}, section="Options", usage=usage, help=help
+    )
+
+
+class _RunBatchCommand(flags.SettingsCommand):
+    own_flags: ClassVar = {
+        "input": _file_flag("input", "Requests, in OpenAI's batch format."),
+        "output": _file_flag("output", "Where the answers go."),
+    }
+    short_names: ClassVar = {"-i": "--input-file", "-o": "--output-file"}
+
+
+@cli.command(cls=_RunBatchCommand)
+def run_batch(ctx: typer.Context) -> None:
     """Answer a file of requests without a server. Run it again to resume.
 
     It takes the model and the flags of `serve`.
     """
     from headrace.app.process import run_batch
 
-    with _one_line_errors():
-        raise typer.Exit(run_batch.run_batch(input_file, output_file, flags.to_settings(given)))
+    with flags.one_line_errors():
+        raise typer.Exit(run_batch.run_batch(ctx.meta["input"], ctx.meta["output"], ctx.obj))
 
 
-def tune(**given: Any) -> None:
+@cli.command(cls=flags.SettingsCommand)
+def tune(ctx: typer.Context) -> None:
     """Time the GPU's kernels on a model's shapes, and save the fastest for later starts.
 
     It takes the model and the flags of `serve`. The answers stay the same, bit for bit.
     """
     from headrace.engine.core import tuning
 
-    with _one_line_errors():
-        tuning.tune(flags.to_settings(given), typer.echo)
+    with flags.one_line_errors():
+        tuning.tune(ctx.obj, typer.echo)
 
 
-@contextmanager
-def _one_line_errors() -> Iterator[None]:
-    try:
-        yield
-    except StartupError as error:
-        typer.echo(f"error: {' '.join(str(error).split())}", err=True)
-        raise typer.Exit(1) from None
-
-
-serve.__signature__ = flags.signature()  # type: ignore[attr-defined]
-cli.command(cls=flags.SettingsCommand)(serve)
-*_files, _ = inspect.signature(run_batch).parameters.values()
-run_batch.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
-    [*_files, *flags.signature().parameters.values()]
-)
-cli.command(cls=flags.SettingsCommand)(run_batch)
-tune.__signature__ = flags.signature()  # type: ignore[attr-defined]
-cli.command(cls=flags.SettingsCommand)(tune)
 cli.command(cls=flags.SectionedCommand)(bench)
 
 

@@ -59,6 +59,12 @@ class Settings(EngineOptions):
     reasoning_parser: str = setting(
         "auto", "Decoding", "auto, none, qwen3, deepseek_r1 or mistral."
     )
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = setting(
+        "raw_logprobs", "Decoding", "Report the model's own logprobs, or those sampled from."
+    )
+    return_tokens_as_token_ids: bool = setting(
+        False, "Decoding", "In logprobs, write each token as token_id:N."
+    )
     truncate_embeddings: bool = setting(
         False, "Decoding", "Cut an embedding input to the context, unless its request says not to."
     )

@@ -53,17 +53,19 @@ def load_simulated(options: EngineOptions) -> Any:
     return SimulatedModel(options)
 
 
-def serve(**given: Any) -> None:
+cli = typer.Typer(add_completion=False, rich_markup_mode=None)
+
+
+@cli.command(cls=flags.SettingsCommand)
+def serve(ctx: typer.Context) -> None:
     """Serve made-up tokens from a simulated GPU."""
     with made_up_tokenizer() as folder:
-        settings = replace(flags.to_settings(given), model=folder, served_model_name="simulated")
+        settings = replace(ctx.obj, model=folder, served_model_name="simulated")
         launch(settings, load_simulated)
 
-
-serve.__signature__ = flags.signature()  # type: ignore[attr-defined]
 
 if __name__ == "__main__":
     # By its real name, so that the engine's process can import `load_simulated`.
     from benchmarks import simulated_gpu
 
-    typer.run(simulated_gpu.serve)
+    simulated_gpu.cli()

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +41,7 @@ class ModelInfo:
     body_parameters: int  # weights that one token is multiplied by, the head excluded
     attention_width: int  # layers * heads * head size
     eos_token_ids: frozenset[int] = frozenset()
-    sampling_defaults: Mapping[str, float] = field(default_factory=dict)  # generation_config.json
+    sampling_defaults: Mapping[str, Any] = field(default_factory=dict)  # generation_config.json
     generates: bool = True  # False for an encoder, which takes each prompt whole and caches none
     prefix_cacheable: bool = True
     output_cacheable: bool = True  # a generated token's keys and values are those of a prompt's
@@ -132,6 +133,7 @@ class Stats:
     cached_tokens: int
     generated_tokens: int
     preemptions: int
+    drafts: int  # runs of drafted tokens, one for each sequence in each step that checked any
     drafted_tokens: int
     accepted_tokens: int
     tiers: tuple[TierStats, ...] = ()

@@ -96,7 +96,7 @@ class SamplingParams:
 
     logprobs: int | None = None  # how many alternatives beside the chosen token
     prompt_logprobs: int | None = None
-    logprobs_mode: Literal["raw", "processed"] = "raw"
+    logprobs_mode: Literal["raw", "processed"] | None = None  # None: the server's, or raw
 
     def __post_init__(self) -> None:
         coerce_fields(self)
@@ -133,7 +133,7 @@ class SamplingParams:
             raise InvalidRequestError("allowed_token_ids must not be empty", "allowed_token_ids")
         if not isinstance(self.adapter, str | None):
             raise InvalidRequestError("adapter must be an adapter's name", "adapter")
-        if self.logprobs_mode not in ("raw", "processed"):
+        if self.logprobs_mode not in (None, "raw", "processed"):
             raise InvalidRequestError("logprobs_mode must be raw or processed", "logprobs_mode")
 
     def _check_combinations(self) -> None:

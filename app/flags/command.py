@@ -1,13 +1,28 @@
-"""Commands whose help comes in sections, and which read vLLM's command lines."""
+"""The commands that take the server's settings, and help that comes in sections."""
 
 from collections import defaultdict
-from typing import Any
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, ClassVar, get_args
 
 import typer
 from typer.core import TyperCommand, TyperOption
 
-from headrace.app.flags.rewrite import UnknownFlagError, rewrite
+from headrace.app.flags import vllm
+from headrace.app.flags.declared import declared_flags, to_settings
+from headrace.app.flags.flag import BadValueError, Flag, MisuseError
+from headrace.app.flags.parser import Parser
 from headrace.engine.errors import StartupError
+from headrace.engine.fields.declaration import Section
+
+
+@contextmanager
+def one_line_errors() -> Iterator[None]:
+    try:
+        yield
+    except StartupError as error:
+        typer.echo(f"error: {' '.join(str(error).split())}", err=True)
+        raise typer.Exit(2 if isinstance(error, MisuseError) else 1) from None
 
 
 class SectionedCommand(TyperCommand):
@@ -15,33 +30,58 @@ class SectionedCommand(TyperCommand):
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         sections = defaultdict(list)
-        for parameter in self.get_params(ctx):
-            if record := parameter.get_help_record(ctx):
-                plain = "Options" if isinstance(parameter, TyperOption) else "Arguments"
-                sections[getattr(parameter, "rich_help_panel", None) or plain].append(record)
-        for title, records in sections.items():
+        for title, usage, meaning in self.help_entries(ctx):
+            sections[title].append((usage, meaning))
+        for title, entries in sections.items():
             with formatter.section(title):
-                for names, meaning in records:
-                    formatter.write_text(names)
+                for usage, meaning in entries:
+                    formatter.write_text(usage)
                     with formatter.indentation(), formatter.indentation():
                         formatter.write_text(meaning)
 
+    def help_entries(self, ctx: Any) -> Iterable[tuple[str, str, str]]:
+        """Yields each flag's section, usage and meaning."""
+        for parameter in self.get_params(ctx):
+            if record := parameter.get_help_record(ctx):
+                plain = "Options" if isinstance(parameter, TyperOption) else "Arguments"
+                yield getattr(parameter, "rich_help_panel", None) or plain, *record
+
 
 class SettingsCommand(SectionedCommand):
-    """For a command whose signature is that of the settings."""
+    """Reads its words with `Parser`, since typer has no flags that take several words.
+
+    Its function finds the `Settings` in `ctx.obj`, and the values of `own_flags` in `ctx.meta`.
+    """
+
+    own_flags: ClassVar[dict[str, Flag]] = {}  # by the name of their value; each is required
+    short_names: ClassVar[dict[str, str]] = {}
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        takes_value = {
-            name: not option.is_flag
-            for option in self.get_params(ctx)
-            if isinstance(option, TyperOption)
-            for name in (*option.opts, *option.secondary_opts)
-        }
-        try:
-            arguments, notes = rewrite(args, takes_value)
-        except StartupError as error:
-            typer.echo(f"error: {' '.join(str(error).split())}", err=True)
-            raise typer.Exit(2 if isinstance(error, UnknownFlagError) else 1) from None
-        for note in notes:
+        flags = [*vllm.foreign_flags(), *map(vllm.respelled, declared_flags())]
+        parser = Parser([*flags, *self.own_flags.values()], vllm.SHORT | self.short_names)
+        with one_line_errors():
+            try:
+                parsed = parser.parse(args)
+                if parsed.wants_help:
+                    typer.echo(ctx.get_help())
+                    raise typer.Exit
+                for name, flag in self.own_flags.items():
+                    if name not in parsed.values:
+                        raise BadValueError(f"{flag.name} is needed")
+                    ctx.meta[name] = parsed.values.pop(name)
+                ctx.obj = to_settings(parsed.values)
+            except BadValueError as error:
+                ctx.fail(str(error))
+        for note in parsed.notes:
             typer.echo(f"note: {note}", err=True)
-        return super().parse_args(ctx, arguments)
+        return []
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        return ["[OPTIONS]", "[MODEL]"]
+
+    def help_entries(self, ctx: Any) -> Iterable[tuple[str, str, str]]:
+        yield from super().help_entries(ctx)
+        listed = [flag for flag in declared_flags() if flag.section]
+        listed.sort(key=lambda flag: get_args(Section).index(flag.section))
+        for flag in (*self.own_flags.values(), *listed):
+            yield flag.section, flag.usage, flag.help

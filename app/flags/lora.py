@@ -1,32 +1,34 @@
 """Reads `--lora-modules` as vLLM spells it."""
 
-import json
-
 from headrace.app.flags.values import read_object
 from headrace.engine.errors import StartupError
 
-FLAG = "--lora-modules"
+_FLAG = "--lora-modules"
 
 
 def is_module(word: str) -> bool:
     return "=" in word or word.lstrip().startswith("{")
 
 
-def modules_as_object(words: list[str]) -> str:
-    """From words that are each NAME=PATH or vLLM's JSON, to one JSON object of paths by name."""
+def read_modules(words: list[str]) -> dict[str, str]:
+    """Returns the adapters' paths by name, from words that are each NAME=PATH or JSON."""
     modules: dict[str, str] = {}
     for word in words:
         for name, path in _read(word).items():
             if modules.setdefault(name, path) != path:
-                raise StartupError(f"{FLAG} has two adapters named {name}")
-    return json.dumps(modules)
+                raise StartupError(f"{_FLAG} has two adapters named {name}")
+    return modules
+
+
+def split_variable(text: str) -> list[str]:
+    return [text] if text.lstrip().startswith("{") else text.split()
 
 
 def _read(word: str) -> dict[str, str]:
     if not word.lstrip().startswith("{"):
         name, _, path = word.partition("=")
         if not (name and path):
-            raise StartupError(f"{FLAG} takes NAME=PATH for each adapter, not {word}")
+            raise StartupError(f"{_FLAG} takes NAME=PATH for each adapter, not {word}")
         return {name: path}
-    given = read_object(word, FLAG)
+    given = read_object([word], _FLAG)
     return {str(given["name"]): given["path"]} if {"name", "path"} <= given.keys() else given

@@ -1,8 +1,11 @@
-"""Values as vLLM spells them: sizes with a suffix, and JSON objects."""
+"""Values as vLLM spells them: sizes with a suffix, JSON objects, and YAML files."""
 
 import json
 import re
+from collections.abc import Iterable
+from contextlib import suppress
 from decimal import Decimal
+from pathlib import Path
 from typing import Any
 
 from headrace.engine.errors import StartupError
@@ -20,11 +23,55 @@ def read_size(text: str) -> int:
     return int(text)
 
 
-def read_object(text: str, flag: str) -> dict[str, Any]:
+def read_json_or_text(text: str) -> Any:
+    for read in (json.loads, read_size):
+        with suppress(ValueError):
+            return read(text)
+    return text
+
+
+def read_object(texts: Iterable[str], flag: str) -> dict[str, Any]:
+    """Reads one JSON object that may have been given in several parts."""
+    whole: dict[str, Any] = {}
+    for text in texts:
+        try:
+            part = json.loads(text)
+        except ValueError as error:
+            raise StartupError(f"{flag} must be a JSON object, in quotes: {error}") from error
+        if not isinstance(part, dict):
+            raise StartupError(f"{flag} must be a JSON object, not {text}")
+        whole = merged(whole, part)
+    return whole
+
+
+def merged(earlier: Any, later: Any) -> Any:
+    """Joins objects key by key and tuples end to end. Of anything else, the later holds."""
+    if isinstance(earlier, dict) and isinstance(later, dict):
+        return earlier | {key: merged(earlier.get(key), value) for key, value in later.items()}
+    return earlier + later if isinstance(earlier, tuple) and isinstance(later, tuple) else later
+
+
+def read_yaml_mapping(path: Path, flag: str) -> dict[Any, Any]:
+    import yaml
+
     try:
-        value = json.loads(text)
-    except ValueError as error:
-        raise StartupError(f"{flag} must be a JSON object, in quotes: {error}") from error
-    if not isinstance(value, dict):
-        raise StartupError(f"{flag} must be a JSON object, not {text}")
-    return value
+        data = path.read_bytes()
+        content, as_written = yaml.safe_load(data) or {}, yaml.load(data, yaml.BaseLoader)
+    except OSError as error:
+        raise StartupError(f"{flag} {path} cannot be read: {error.strerror}") from error
+    except (yaml.YAMLError, ValueError) as error:  # its own text may quote a key
+        mark = getattr(error, "problem_mark", None)
+        where = f", at line {mark.line + 1}" if mark else ""
+        raise StartupError(f"{flag} {path} is not valid YAML{where}") from error
+    if not isinstance(content, dict):
+        raise StartupError(f"{flag} {path} must have a line like `port: 8000` for each flag")
+    return {
+        key: _keep_spelling(value, as_written.get(key, value)) for key, value in content.items()
+    }
+
+
+def _keep_spelling(value: Any, as_written: Any) -> Any:
+    """A flag reads its own value. To YAML, the key 0123 is 83 and the name 1.10 is 1.1."""
+    if isinstance(value, list):
+        return list(map(_keep_spelling, value, as_written))
+    return value if isinstance(value, bool | dict | None) else as_written

@@ -2,14 +2,15 @@
 
 import json
 from collections.abc import Callable
-from typing import get_args, get_type_hints
+from dataclasses import replace
+from functools import partial
+from typing import Any, NoReturn, get_args, get_type_hints
 
-from headrace.app.flags import lora
-from headrace.app.flags.values import read_object
+from headrace.app.flags.declared import read_setting
+from headrace.app.flags.flag import Flag, Note, Takes, Values
+from headrace.app.flags.values import read_json_or_text, read_object
 from headrace.engine.errors import StartupError
 from headrace.engine.options import EngineOptions
-
-Flags = dict[str, list[str]]
 
 SHORT = {
     "-tp": "--tensor-parallel-size",
@@ -19,7 +20,6 @@ SHORT = {
     "-cc": "--compilation-config",
     "-sc": "--speculative-config",
     "-O": "--optimization-level",
-    **{f"-O{level}": "--optimization-level" for level in range(4)},
 }
 
 _QUANTIZATIONS = get_args(get_args(get_type_hints(EngineOptions)["quantization"])[0])
@@ -38,6 +38,7 @@ _OWN_KERNELS = "the engine chooses its own kernels"
 _CHUNKED = "prompts always run in chunks, which --max-stall bounds"
 _FROM_FILES = "the model's files decide whether it generates or embeds"
 _TRANSFORMERS = "use the model's files in transformers' format, with safetensors"
+_STATES = "prefixes resume from saved states, as many as --state-cache-gib holds"
 _PROXY = "put a proxy in front"
 
 # Switches that ask for what is done anyway.
@@ -65,6 +66,8 @@ _NOTED_SWITCHES = {
     "--enable-per-request-metrics": "each request's times are in its log line and its trace",
     "--enable-expert-parallel": "each rank holds a share of every expert",
     "--disable-frontend-multiprocessing": "--no-engine-process gives one process",
+    "--enable-flashinfer-autotune": _OWN_KERNELS,
+    "--skip-mm-profiling": "images are bounded by --max-images and --max-image-tiles",
     "--no-enable-chunked-prefill": _CHUNKED,
     "--no-async-scheduling": "scheduling overlaps the step wherever it can",
     "--no-enable-auto-tool-choice": "tool calls are always parsed",
@@ -95,6 +98,17 @@ _NOTED = {
     "--max-cudagraph-capture-size": _OWN_KERNELS,
     "--optimization-level": _OWN_KERNELS,
     "--model-impl": _OWN_KERNELS,
+    "--moe-backend": _OWN_KERNELS,
+    "--mamba-backend": _OWN_KERNELS,
+    "--gdn-prefill-backend": _OWN_KERNELS,
+    "--mm-encoder-attn-backend": _OWN_KERNELS,
+    "--mamba-cache-mode": _STATES,
+    "--mamba-block-size": _STATES,
+    "--mamba-cache-dtype": "recurrent states are float32",
+    "--mamba-ssm-cache-dtype": "recurrent states are float32",
+    "--mm-processor-cache-type": "images are cached with their prompts",
+    "--safetensors-load-strategy": "the engine chooses how to read the weights",
+    "--stream-interval": "tokens are merged into one chunk whenever the gateway is busy",
     "--ngram-prompt-lookup-max": "the engine chooses the length of a match",
 }
 # Flags that are accepted with these values only, and what to do about another.
@@ -110,7 +124,6 @@ _ONLY = {
     "--runner": (("auto", "generate", "pooling"), _FROM_FILES),
     "--convert": (("auto", "none", "embed"), _FROM_FILES),
     "--response-role": (("assistant",), "replies have the role assistant"),
-    "--logprobs-mode": (("raw_logprobs",), "send logprobs_mode with each request"),
 }
 _LACKING = {
     "--default-mm-loras": "name the adapter as each request's model",
@@ -121,7 +134,6 @@ _LACKING = {
     "--logits-processors": "use logit_bias or a grammar in the request",
     "--tool-parser-plugin": "use one of the formats of --tool-call-parser",
     "--default-chat-template-kwargs": "send chat_template_kwargs with each request",
-    "--return-tokens-as-token-ids": "send return_token_ids with each request",
     "--mm-processor-kwargs": "use --max-image-tiles",
     "--allowed-local-media-path": "send images as data URLs",
     "--pooler-config": "pooling follows the model's modules.json",
@@ -141,115 +153,152 @@ _LACKING = {
 }
 
 
-def _speculation(text: str) -> Flags:
-    config = read_object(text, "--speculative-config")
+def _speculation(texts: list[str]) -> Values:
+    config = read_object(texts, "--speculative-config")
     model, count = config.get("model"), config.get("num_speculative_tokens")
     method = config.get("method") or ("ngram" if model in ("ngram", "[ngram]") else "draft_model")
-    flags = {"--num-speculative-tokens": [str(count)]} if count else {}
+    values = read_setting("num_speculative_tokens", [str(count)]) if count else {}
     if method == "ngram":
-        return flags | {"--speculative": ["ngram"]}
+        return values | {"speculative": "ngram"}
     if method != "draft_model" or not model or config.get("revision"):
         advice = "use ngram, or a draft model by its name or folder"
         raise _lacking(f"--speculative-config with the method {method}", advice)
-    return flags | {"--draft-model": [str(model)]}
+    return values | {"draft_model": str(model)}
 
 
-def _image_limit(text: str) -> Flags:
-    if text.lstrip().startswith("{"):
-        limits = read_object(text, "--limit-mm-per-prompt")
+def _image_limit(texts: list[str]) -> Values:
+    if texts[0].lstrip().startswith("{"):
+        limits = read_object(texts, "--limit-mm-per-prompt")
     else:  # the older image=4,video=0
-        limits = dict(part.partition("=")[::2] for part in text.split(","))
+        limits = dict(part.partition("=")[::2] for part in ",".join(texts).split(","))
     images = limits.get("image")
     images = images.get("count") if isinstance(images, dict) else images
-    return {} if images is None else {"--max-images": [str(images)]}
+    return {} if images is None else read_setting("max_images", [str(images)])
 
 
-def _transfer(text: str) -> Flags:
+def _transfer(texts: list[str]) -> Values:
     """The role is kept. The connector is always our own, so all workers must be Headrace."""
     roles = {"kv_producer": "prefill", "kv_consumer": "decode"}
-    role = str(read_object(text, "--kv-transfer-config").get("kv_role"))
+    role = str(read_object(texts, "--kv-transfer-config").get("kv_role"))
     if role not in roles:
         advice = (
             "use --kv-role prefill or decode, or --kv-offload-gib and --kv-cache-dir to offload"
         )
         raise _lacking(f"--kv-transfer-config with the kv_role {role}", advice)
-    return {"--kv-role": [roles[role]]}
+    return {"kv_role": roles[role]}
 
 
-def _log_level(level: str) -> Flags:
-    return {"--log-level": [{"trace": "debug", "critical": "error"}.get(level, level)]}
+def _log_level(words: list[str]) -> Values:
+    level = {"trace": "debug", "critical": "error"}.get(words[-1], words[-1])
+    return read_setting("log_level", [level], "--uvicorn-log-level")
 
 
-_RENAMED: dict[str, Callable[[str], Flags]] = {
+def _served_names(words: list[str]) -> Values:
+    aliases = read_setting("model_aliases", words[1:]) if words[1:] else {}
+    return {"served_model_name": words[0], **aliases}
+
+
+def _api_key(words: list[str]) -> Values:
+    if len(words) > 1:
+        raise _lacking("--api-key with several keys", "list them in a file for --keys")
+    return {"api_key": words[0]}
+
+
+def _origins(words: list[str]) -> Values:
+    """vLLM takes a JSON list."""
+    lists = [read_json_or_text(word) if word.startswith("[") else word for word in words]
+    origins = [each for given in lists for each in (given if isinstance(given, list) else [given])]
+    return read_setting("allowed_origins", [str(origin) for origin in origins])
+
+
+def _quantization(words: list[str]) -> Values | Note:
+    method = words[0]
+    if method in _STORED_FORMATS:
+        return _no_effect(
+            f"--quantization {method}", "a checkpoint's files say how it is quantized"
+        )
+    if method not in (*_QUANTIZATIONS, "None", "none"):
+        advice = f"use {' or '.join(_QUANTIZATIONS)}, or a checkpoint in AWQ, GPTQ, FP8 or GGUF"
+        raise _lacking(f"--quantization {method}", advice)
+    return {"quantization": method} if method in _QUANTIZATIONS else {}
+
+
+def _cache_dtype(words: list[str]) -> Values:
+    if words[0] not in ("auto", "fp8", "fp8_e4m3"):
+        raise _lacking(f"--kv-cache-dtype {words[0]}", "use fp8, or auto to follow --dtype")
+    return {"kv_cache_dtype": words[0].removesuffix("_e4m3")}
+
+
+def _logprobs_mode(words: list[str]) -> Values:
+    if words[0].endswith("_logits"):
+        raise _lacking(f"--logprobs-mode {words[0]}", "use raw_logprobs or processed_logprobs")
+    return read_setting("logprobs_mode", words)
+
+
+# Flags that set one of ours under another name.
+_RENAMED: dict[str, Callable[[list[str]], Values]] = {
     "--speculative-config": _speculation,
-    "--speculative-model": lambda model: _speculation(json.dumps({"model": model})),
+    "--speculative-model": lambda words: _speculation([json.dumps({"model": words[-1]})]),
     "--limit-mm-per-prompt": _image_limit,
     "--uvicorn-log-level": _log_level,
     "--kv-transfer-config": _transfer,
-    "--kv-offloading-size": lambda gib: {"--kv-offload-gib": [gib]},
-    "--rope-scaling": lambda text: {
-        "--hf-overrides.rope_scaling": [json.dumps(read_object(text, "--rope-scaling"))]
+    "--kv-offloading-size": partial(read_setting, "kv_offload_gib", source="--kv-offloading-size"),
+    "--rope-scaling": lambda texts: {
+        "hf_overrides": {"rope_scaling": read_object(texts, "--rope-scaling")}
     },
-    "--rope-theta": lambda text: {"--hf-overrides.rope_theta": [text]},
+    "--rope-theta": lambda words: {"hf_overrides": {"rope_theta": read_json_or_text(words[-1])}},
 }
-KNOWN = {*_ALWAYS, *_NOTED_SWITCHES, *_NOTED, *_ONLY, *_LACKING, *_RENAMED}
+_RENAMED_SWITCHES = {"--language-model-only": {"max_images": 0}}
+# Flags that both have, and to which vLLM gives other values: the fields that change in our `Flag`.
+_RESPELLED: dict[str, dict[str, Any]] = {
+    "--served-model-name": {"read": _served_names, "takes": Takes.SEVERAL},
+    "--api-key": {"read": _api_key, "takes": Takes.SEVERAL},
+    "--allowed-media-domains": {"takes": Takes.SEVERAL},
+    "--allowed-origins": {"read": _origins},
+    "--quantization": {"read": _quantization},
+    "--kv-cache-dtype": {"read": _cache_dtype},
+    "--logprobs-mode": {"read": _logprobs_mode},
+}
 
 
-def is_known(flag: str) -> bool:
-    return flag in KNOWN or flag.replace("--no-", "--", 1) in KNOWN
+def respelled(flag: Flag) -> Flag:
+    """Returns one of our flags, widened to take vLLM's values too."""
+    return replace(flag, **_RESPELLED.get(flag.name, {}))
 
 
-def most_values(flag: str) -> float:
-    """A flag that will be refused takes all the words that follow it."""
-    if flag in _ALWAYS or flag in _NOTED_SWITCHES or flag.startswith("--no-"):
-        return 0
-    return 1 if flag in KNOWN and flag not in _LACKING else float("inf")
+def foreign_flags() -> list[Flag]:
+    """Returns the flags that only vLLM has. The `--no-` form of each turns off what we lack."""
+    switches = {name: {} for name in _ALWAYS} | _RENAMED_SWITCHES
+    flags = [
+        *(_fixed(name, values, Takes.NOTHING) for name, values in switches.items()),
+        *(_fixed(n, _no_effect(n, why), Takes.NOTHING) for n, why in _NOTED_SWITCHES.items()),
+        *(_fixed(name, _no_effect(name, why), Takes.ONE) for name, why in _NOTED.items()),
+        *(Flag(name, partial(_accept_only, name, *rule)) for name, rule in _ONLY.items()),
+        *(
+            Flag(name, partial(_refuse, name, advice), Takes.ANY)
+            for name, advice in _LACKING.items()
+        ),
+        *(Flag(name, read, adds_up=True) for name, read in _RENAMED.items()),
+    ]
+    return [*(_fixed(f"--no-{flag.name[2:]}", {}, Takes.NOTHING) for flag in flags), *flags]
 
 
-def translate(flag: str, values: list[str], *, is_ours: bool) -> tuple[Flags, str | None]:
-    """Our flags that do the same, and a note if there is cause for one."""
-    if flag == "--quantization" and values and values[0] in _STORED_FORMATS:
-        return {}, f"{flag} {values[0]} has no effect: a checkpoint's files say how it is quantized"
-    if is_ours:
-        return _respell(flag, values), None
-    if reason := _NOTED_SWITCHES.get(flag) or _NOTED.get(flag):
-        return {}, f"{flag} has no effect: {reason}"
-    if flag in _LACKING:
-        raise _lacking(flag, _LACKING[flag])
-    if flag not in _ONLY and flag not in _RENAMED:  # done anyway, or turns off what we lack
-        return {}, None
-    if not values:
-        raise StartupError(f"{flag} needs a value")
-    if flag in _RENAMED:
-        return _RENAMED[flag](values[0]), None
-    accepted, advice = _ONLY[flag]
-    if values[0] not in accepted:
-        raise _lacking(f"{flag} {values[0]}", advice)
-    return {}, None
+def _fixed(name: str, reading: Values | Note, takes: Takes) -> Flag:
+    return Flag(name, lambda _: reading, takes, adds_up=takes is Takes.ONE)
 
 
-def _respell(flag: str, values: list[str]) -> Flags:
-    """A flag that both have, and to which vLLM gives other values."""
-    match flag, values:
-        case "--served-model-name", [name, *aliases] if aliases:
-            return {flag: [name], "--model-aliases": aliases}
-        case lora.FLAG, [_, *_]:
-            return {flag: [lora.modules_as_object(values)]}
-        case "--api-key", [_, _, *_]:
-            raise _lacking("--api-key with several keys", "list them in a file for --keys")
-        case "--allowed-origins", [text] if text.startswith("["):
-            origins = read_object(f'{{"origins": {text}}}', flag)["origins"]
-            return {flag: [",".join(map(str, origins))]}
-        case "--quantization", ["None" | "none"]:
-            return {}
-        case "--quantization", [method] if method not in _QUANTIZATIONS:
-            advice = f"use {' or '.join(_QUANTIZATIONS)}, or a checkpoint in AWQ, GPTQ, FP8 or GGUF"
-            raise _lacking(f"{flag} {method}", advice)
-        case "--kv-cache-dtype", ["fp8_e4m3"]:
-            return {flag: ["fp8"]}
-        case "--kv-cache-dtype", [kind] if kind not in ("auto", "fp8"):
-            raise _lacking(f"{flag} {kind}", "use fp8, or auto to follow --dtype")
-    return {flag: values}
+def _accept_only(name: str, accepted: tuple[str, ...], advice: str, words: list[str]) -> Values:
+    if words[0] not in accepted:
+        raise _lacking(f"{name} {words[0]}", advice)
+    return {}
+
+
+def _refuse(name: str, advice: str, words: list[str]) -> NoReturn:
+    raise _lacking(name, advice)
+
+
+def _no_effect(what: str, reason: str) -> Note:
+    return Note(f"{what} has no effect: {reason}")
 
 
 def _lacking(what: str, advice: str) -> StartupError:

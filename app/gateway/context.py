@@ -111,7 +111,7 @@ class RequestContext(RequestRecord):
         echo = echo or params.prompt_logprobs is not None
         params = bound_reply(settings, params, lengths, engine.limits.max_model_len, echo=echo)
         params = replace(params, adapter=self.adapter) if self.adapter else params
-        start = partial(engine.submit, tokenized, params)
+        start = partial(engine.submit, tokenized, self.model.with_defaults(params))
         return await self.run(start, params, priority=priority, streamed=streamed)
 
     async def run(

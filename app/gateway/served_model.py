@@ -1,6 +1,7 @@
 """One model as the server offers it: its names, its engine, and how its text is read."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from headrace.app.chat.templates import ChatTemplate
 from headrace.app.gateway.decode_time import DecodeTimeEstimator
@@ -9,6 +10,7 @@ from headrace.app.gateway.vocabulary import Vocabulary
 from headrace.app.settings import Settings
 from headrace.engine.errors import ContextLengthError
 from headrace.engine.frontend.async_engine import AsyncEngine
+from headrace.engine.params import SamplingParams
 
 
 class ServedModel:
@@ -38,6 +40,18 @@ class ServedModel:
     def answers_to(self, name: str) -> bool:
         """Tells whether this is a name of the model, or of one of its adapters."""
         return name in self.names or name in self.engine.adapters.loaded
+
+    def with_defaults(self, params: SamplingParams) -> SamplingParams:
+        """Fills in what the request left to the server's flags."""
+        if params.logprobs_mode is None and self.settings.logprobs_mode == "processed_logprobs":
+            return replace(params, logprobs_mode="processed")
+        return params
+
+    def vocabulary_for(self, as_token_ids: bool | None) -> Vocabulary:
+        """Returns the vocabulary for a request with this `return_tokens_as_token_ids`."""
+        if as_token_ids is None:
+            as_token_ids = self.settings.return_tokens_as_token_ids
+        return self.vocabulary.named_by_id() if as_token_ids else self.vocabulary
 
     def check_text(self, characters: int, param: str, *, must_fit: bool = True) -> None:
         """Refuses, before the work of tokenizing, a text too long for the limit or the context."""

@@ -78,7 +78,7 @@ async def generate(
     ctx.check(params)
     if (params.max_tokens or 0) > (most := max(_MOST_SAMPLED, engine.limits.max_model_len)):
         raise InvalidRequestError(f"max_tokens must be at most {most} in one call", "max_tokens")
-    start = partial(engine.sessions.generate, session_id, params)
+    start = partial(engine.sessions.generate, session_id, ctx.model.with_defaults(params))
     generation = await ctx.run(start, params, priority=priority, streamed=streamed)
     assert generation.session_before
     return generation, generation.session_before

@@ -1,7 +1,10 @@
 """Single tokens as bytes and as text, for logprobs."""
 
+import copy
 import re
+from collections.abc import Callable
 from functools import cache, cached_property
+from typing import Self
 
 from headrace.engine.checkpoints.tokenizer import Tokenizer
 
@@ -23,9 +26,16 @@ class Vocabulary:
         self._tokenizer = tokenizer
         self.token_bytes = cache(self._token_bytes)
         self.token_text = cache(self._token_text)
+        self.token_name: Callable[[int], str] = self.token_text  # stands for it in logprobs
         # Some decoders drop the space that starts a text, so a token is decoded after another.
         self._anchor = tokenizer.encode("a", add_special_tokens=False)
         self._anchor_length = len(tokenizer.decode(self._anchor))
+
+    def named_by_id(self) -> Self:
+        """Returns a view in which no two tokens have one name, as trainers need."""
+        view = copy.copy(self)
+        view.token_name = "token_id:{}".format
+        return view
 
     @cached_property
     def longest_token(self) -> int:

@@ -51,6 +51,9 @@ def bench(
     dataset: Annotated[
         Path | None, _flag(_REQUESTS, "Prompts in JSON Lines, ShareGPT JSON or CSV.")
     ] = None,
+    dataset_encoding: Annotated[
+        str | None, _flag(_REQUESTS, "Such as cp1252. Default: UTF-8 or UTF-16.", metavar="NAME")
+    ] = None,
     input_tokens: Annotated[
         int | None, _flag(_REQUESTS, "A synthetic prompt's own length. Default: 128.", min=1)
     ] = None,

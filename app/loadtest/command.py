@@ -43,7 +43,9 @@ def run_command(options: Options) -> int:
 
 def _measure(options: Options, url: str) -> Results:
     client = Client(url, options.api_key, options.timeout, options.retries)
-    dataset = read_dataset(options.dataset) if options.dataset else Dataset()
+    dataset = (
+        read_dataset(options.dataset, options.dataset_encoding) if options.dataset else Dataset()
+    )
     for warning in dataset.warnings:
         terminal.warn(f"{options.dataset}: {warning}")
     results = Results(

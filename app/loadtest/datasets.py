@@ -11,8 +11,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from bs4 import UnicodeDammit
-
 from headrace.app.loadtest.errors import LoadTestError
 
 Message = dict[str, Any]
@@ -53,10 +51,10 @@ class _LineError(Exception):
         super().__init__(f"line {line}: {cause}")
 
 
-def read_dataset(path: Path) -> Dataset:
+def read_dataset(path: Path, encoding: str | None = None) -> Dataset:
     dataset, skipped = Dataset(), 0
     try:
-        text = _unfence(_read_text(path, dataset.warnings))
+        text = _unfence(_read_text(path, encoding))
         tabular = path.suffix.lower() in (".csv", ".tsv") or (
             path.suffix.lower() not in (".json", ".jsonl") and not re.match(r"\s*[\[{]", text)
         )
@@ -80,14 +78,20 @@ def read_dataset(path: Path) -> Dataset:
     return dataset
 
 
-def _read_text(path: Path, warnings: list[str]) -> str:
-    decoded = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "windows-1252"])
-    text, encoding = decoded.unicode_markup or "", decoded.original_encoding or "utf-8"
+def _read_text(path: Path, encoding: str | None) -> str:
+    """Without `encoding`, the file is in one of Unicode's encodings, as JSON is."""
+    data = path.read_bytes()
+    try:
+        text = data.decode(encoding or json.detect_encoding(data))
+    except LookupError:
+        raise LoadTestError(f"--dataset-encoding {encoding} is not a known encoding") from None
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        advice = "save it as CSV UTF-8, or give --dataset-encoding, as in cp1252 for Excel's CSV"
+        raise _LineError(line, f"it is not text in {encoding or 'UTF-8'}; {advice}") from None
     if "\0" in text:
         raise LoadTestError(f"{path} is not text; save it as CSV or JSON Lines, in UTF-8")
-    if not encoding.startswith("utf"):  # Windows-1252 is what Excel calls CSV
-        warnings.append(f"the file is not UTF-8, so it was read as {encoding}")
-    return re.sub(r"\r+\n?", "\n", text).removesuffix("\x1a")
+    return re.sub(r"\r+\n?", "\n", text).removeprefix("\ufeff").removesuffix("\x1a")
 
 
 def _unfence(text: str) -> str:

@@ -47,6 +47,7 @@ class Options:
     stream: bool
     n: int
     dataset: Path | None
+    dataset_encoding: str | None
     input_tokens: int | None
     prefix_tokens: int
     output_tokens: int | None

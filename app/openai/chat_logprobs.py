@@ -22,7 +22,7 @@ def content_scores(output: Output, eos: frozenset[int]) -> Sequence[TokenLogprob
 def chat_logprobs(scores: Sequence[TokenLogprobs], vocabulary: Vocabulary) -> list[dict[str, Any]]:
     def entry(token_id: int, logprob: float) -> dict[str, Any]:
         spelled = vocabulary.token_bytes(token_id)
-        return {"token": spelled.decode(errors="replace"), "logprob": logprob, "bytes": [*spelled]}
+        return {"token": vocabulary.token_name(token_id), "logprob": logprob, "bytes": [*spelled]}
 
     return [
         entry(score.token_id, score.logprob) | {"top_logprobs": [entry(*top) for top in score.top]}

@@ -30,7 +30,7 @@ class ChatReply:
         self._request = request
         self._turn = turn
         self._echoed = echoed
-        self._vocabulary = ctx.model.vocabulary
+        self._vocabulary = ctx.model.vocabulary_for(request.return_tokens_as_token_ids)
         self._eos = ctx.model.engine.info.eos_token_ids
         self._shared = {
             "id": f"chatcmpl-{uuid.uuid4().hex}",

@@ -1,6 +1,6 @@
 """The body of a chat completion request, and the conversation that it means."""
 
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
@@ -235,8 +235,8 @@ class ChatRequest(ConversationFields, SamplingRequest):
         "web_search_options": (),
     }
 
-    max_completion_tokens: int | None = Field(None, ge=1)
-    max_tokens: int | None = Field(None, ge=0)
+    max_completion_tokens: Annotated[int, Field(ge=1)] | Literal[-1] | None = None
+    max_tokens: int | None = Field(None, ge=-1)
     logprobs: bool = False
     top_logprobs: int | None = Field(None, ge=0)
     echo: bool = False

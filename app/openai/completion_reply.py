@@ -71,7 +71,7 @@ class CompletionReply:
         self._generation = generation
         self._texts = texts
         self._tokenizer = ctx.model.engine.tokenizer
-        self._vocabulary = ctx.model.vocabulary
+        self._vocabulary = ctx.model.vocabulary_for(options.return_tokens_as_token_ids)
         self._shared = {
             "id": f"cmpl-{uuid.uuid4().hex}",
             "object": "text_completion",

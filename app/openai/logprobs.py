@@ -51,7 +51,7 @@ def completion_logprobs(
     alternatives: int,
 ) -> dict[str, list[Any]]:
     return {
-        "tokens": [vocabulary.token_text(token_id) for token_id in token_ids],
+        "tokens": [vocabulary.token_name(token_id) for token_id in token_ids],
         "token_logprobs": [score and score.logprob for score in scores],
         "top_logprobs": [score and _top(score, vocabulary, alternatives) for score in scores],
         "text_offset": offsets,
@@ -62,7 +62,7 @@ def _top(score: TokenLogprobs, vocabulary: Vocabulary, alternatives: int) -> dic
     """The likeliest, then the token itself. Of two that read alike, the likelier stays."""
     top: dict[str, float] = {}
     for token_id, logprob in (*score.top[:alternatives], (score.token_id, score.logprob)):
-        top.setdefault(vocabulary.token_text(token_id), logprob)
+        top.setdefault(vocabulary.token_name(token_id), logprob)
     return top
 
 

@@ -3,9 +3,10 @@
 from typing import Annotated, Any, ClassVar, Literal
 
 import orjson
-from pydantic import ConfigDict, Field, StrictInt
+from pydantic import AliasChoices, ConfigDict, Field, StrictInt
 
 from headrace.app.http.routing import Schema
+from headrace.app.openai.foreign_fields import FOREIGN_SAMPLING_FIELDS
 from headrace.engine.errors import InvalidRequestError
 from headrace.engine.params import Grammar, SamplingParams
 
@@ -13,12 +14,16 @@ from headrace.engine.params import Grammar, SamplingParams
 TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
 Texts = Annotated[list[str], Field(fail_fast=True)]
 
-_EMPTY: tuple[object, ...] = ("", [], {})
+_UNSET = -1  # as max_tokens, no limit; as seed, a random one
 _GUIDED: tuple[tuple[Literal["json", "regex", "choice", "grammar"], str], ...] = (
     ("json", "guided_json"),
     ("regex", "guided_regex"),
     ("choice", "guided_choice"),
     ("grammar", "guided_grammar"),
+    ("json", "json_schema"),
+    ("regex", "regex"),
+    ("grammar", "grammar"),
+    ("grammar", "ebnf"),
 )
 _SAME_NAME = (
     "n",
@@ -35,7 +40,6 @@ _SAME_NAME = (
     "logit_bias",
     "allowed_token_ids",
     "cache_salt",
-    "seed",
     "max_tokens",
     "min_tokens",
     "ignore_eos",
@@ -118,40 +122,14 @@ class StructuredOutputs(Schema):
 class SamplingRequest(Schema):
     """The engine checks the ranges, so that every protocol has the same."""
 
-    unhonoured: ClassVar = {
-        "custom_logit_processor": _EMPTY,
-        "dry_multiplier": (0,),
-        "dynatemp_range": (0,),
-        "early_stopping": (False,),
-        "ebnf": _EMPTY,
-        "grammar": _EMPTY,
-        "guided_whitespace_pattern": (),
-        "json_schema": (),
-        "kv_transfer_params": _EMPTY,
-        "logits_processors": _EMPTY,
-        "logprob_token_ids": _EMPTY,
-        "lora": _EMPTY,
-        "lora_path": _EMPTY,
-        "mirostat": (0,),
-        "no_repeat_ngram_size": (0,),
-        "prompt_embeds": (),
-        "regex": _EMPTY,
-        "repeat_penalty": (1,),
-        "return_tokens_as_token_ids": (False,),
-        "stop_regex": _EMPTY,
-        "structural_tag": (),
-        "top_a": (0,),
-        "top_n_sigma": (0, -1),
-        "truncation_side": ("left",),
-        "typical_p": (1,),
-        "xtc_probability": (0,),
-    }
+    unhonoured: ClassVar = FOREIGN_SAMPLING_FIELDS
 
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     priority: int = 0
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool | None = None  # None follows the server's flag
 
     n: int = 1
     best_of: int | None = None
@@ -164,11 +142,16 @@ class SamplingRequest(Schema):
     min_p: float | None = None
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
-    repetition_penalty: float | None = None
+    repetition_penalty: float | None = Field(
+        None, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
+    )
+    repeat_last_n: int = _UNSET  # llama.cpp's window for the penalties
     logit_bias: Annotated[dict[int, float], Field(fail_fast=True)] = Field(default_factory=dict)
     allowed_token_ids: TokenIds | None = None
     bad_words: Texts | Literal[""] = Field(default_factory=list)
-    cache_salt: str = Field("", max_length=1024)
+    cache_salt: str = Field(
+        "", max_length=1024, validation_alias=AliasChoices("cache_salt", "extra_key")
+    )
     seed: int | None = Field(None, ge=-(1 << 63), lt=1 << 64)
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
@@ -176,6 +159,10 @@ class SamplingRequest(Schema):
     guided_regex: str | None = None
     guided_choice: Texts | None = None
     guided_grammar: str | None = None
+    json_schema: dict[str, Any] | str | None = None  # llama.cpp's and SGLang's names for them
+    regex: str | None = None
+    grammar: str | None = None
+    ebnf: str | None = None
 
     max_tokens: int | None = None
     n_predict: int | None = None  # llama.cpp's name for it; below 0, the rest of the context
@@ -183,19 +170,21 @@ class SamplingRequest(Schema):
     ignore_eos: bool = False
     stop: str | Texts = Field(default_factory=list)
     stop_token_ids: TokenIds = Field(default_factory=list)
-    include_stop_str_in_output: bool = False
+    include_stop_str_in_output: bool = Field(
+        False, validation_alias=AliasChoices("include_stop_str_in_output", "no_stop_trim")
+    )
 
     skip_special_tokens: bool = True
     spaces_between_special_tokens: bool = True
     truncate_prompt_tokens: int | None = None
     prompt_logprobs: int | None = None
-    logprobs_mode: Literal["raw", "processed"] = "raw"
+    logprobs_mode: Literal["raw", "processed"] | None = None
 
     def to_grammar(self) -> Grammar | None:
         fields = (self.response_format, self.structured_outputs)
         grammars = [grammar for field in fields if field and (grammar := field.to_grammar())]
         for kind, param in _GUIDED:
-            if (source := getattr(self, param)) is not None:
+            if (source := getattr(self, param)) not in (None, ""):
                 grammars.append(Grammar(kind, _json_text(source, param), param))
         if len(grammars) > 1:
             message = f"give either {grammars[0].param} or {grammars[1].param}, not both"
@@ -210,9 +199,22 @@ class SamplingRequest(Schema):
         values["bad_words"] = tuple(self.bad_words)
         if "grammar" not in overrides:
             values["grammar"] = self.to_grammar()
+        values["seed"] = None if self.seed == _UNSET else self.seed
+        values |= overrides
         if self.n_predict is not None:
-            overrides["max_tokens"] = self.n_predict if self.n_predict >= 0 else None
-        return SamplingParams(**values | overrides)
+            values["max_tokens"] = max(self.n_predict, _UNSET)
+        if values["max_tokens"] == _UNSET:
+            values["max_tokens"] = None
+        self._check_penalty_window()
+        return SamplingParams(**values)
+
+    def _check_penalty_window(self) -> None:
+        repeats = self.repetition_penalty not in (None, 1)
+        if self.repeat_last_n != _UNSET and (
+            repeats or self.presence_penalty or self.frequency_penalty
+        ):
+            message = "repeat_last_n must be -1 or absent: penalties here cover the whole text"
+            raise InvalidRequestError(message, "repeat_last_n")
 
 
 def _json_text(source: Any, param: str) -> str:

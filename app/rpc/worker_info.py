@@ -17,7 +17,7 @@ _RATE_PERIOD = 1.0  # seconds; a shorter one would mostly measure where steps ha
 def model_info(model: ServedModel) -> pb.GetModelInfoResponse:
     engine = model.engine
     info, tokenizer = engine.info, engine.tokenizer.pretrained
-    defaults = dict(info.sampling_defaults)
+    defaults = {k: v for k, v in info.sampling_defaults.items() if k != "suppress_tokens"}
     return pb.GetModelInfoResponse(
         model_path=model.settings.model,
         served_model_name=model.name,

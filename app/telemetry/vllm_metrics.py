@@ -85,8 +85,9 @@ class VllmMetrics(Collector):
             (counter, "prefix_cache_queries", "Prompt tokens looked up", stats.prompt_tokens),
             (counter, "prefix_cache_hits", "Prompt tokens found", stats.cached_tokens),
             (counter, "num_preemptions", "Sequences sent back to the queue", stats.preemptions),
+            (counter, "spec_decode_num_drafts", "Runs of tokens drafted", stats.drafts),
             (counter, "spec_decode_num_draft_tokens", "Tokens drafted", stats.drafted_tokens),
-            (counter, "spec_decode_num_accepted_tokens", "Drafts kept", stats.accepted_tokens),
+            (counter, "spec_decode_num_accepted_tokens", "Tokens kept", stats.accepted_tokens),
         ):
             family = kind(f"vllm:{name}", description, labels=names)
             family.add_metric(values, value)

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from headrace.engine.backends.quantized import QuantizedWeight, Weight
 from headrace.engine.checkpoints.hub import Repository, one_line, read_json, weight_files
-from headrace.engine.checkpoints.overrides import SAMPLING_KEYS, settle_config
+from headrace.engine.checkpoints.overrides import GENERATION_KEYS, settle_config
 from headrace.engine.checkpoints.quantization.base import Entry, Format, Tensors
 from headrace.engine.checkpoints.quantization.files import OpenFiles
 from headrace.engine.checkpoints.quantization.formats import (
@@ -152,9 +152,9 @@ class Checkpoint:
                 return frozenset([ids] if isinstance(ids, int) else ids)
         return frozenset()
 
-    def sampling_defaults(self) -> dict[str, float]:
+    def sampling_defaults(self) -> dict[str, Any]:
         generation = read_json(self.folder / "generation_config.json")
-        return {key: generation[key] for key in SAMPLING_KEYS if generation.get(key) is not None}
+        return {key: generation[key] for key in GENERATION_KEYS if generation.get(key) is not None}
 
     def _read_config(self, folder: Path) -> tuple[dict[str, Any], Format | None]:
         stored = read_json(folder / "config.json")

@@ -10,6 +10,7 @@ from headrace.engine.options import EngineOptions
 from headrace.engine.params import SamplingParams
 
 SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+GENERATION_KEYS = (*SAMPLING_KEYS, "suppress_tokens")  # read from a model's own file
 
 _ROPE_KEYS = ("rope_scaling", "rope_parameters")  # transformers' old name, and its new one
 _NOT_SCALING = ("rope_theta", "partial_rotary_factor")
@@ -50,7 +51,7 @@ def _settle_rope(
 
 def chosen_generation_config(options: EngineOptions) -> dict[str, Any]:
     """The values that the options set, in a folder's file or one by one."""
-    keys, values = (*SAMPLING_KEYS, "max_new_tokens"), {}
+    keys, values = (*GENERATION_KEYS, "max_new_tokens"), {}
     if options.generation_config not in ("auto", "vllm"):
         path = Path(options.generation_config, "generation_config.json")
         if not path.is_file() or not isinstance(stored := read_json(path), dict):
@@ -64,7 +65,7 @@ def chosen_generation_config(options: EngineOptions) -> dict[str, Any]:
     for key, value in values.items():
         if key not in keys:
             raise StartupError(f"override_generation_config takes {', '.join(keys)}, not {key}")
-        if type(value) not in ((int,) if key in ("top_k", "max_new_tokens") else (int, float)):
+        if not _has_right_type(key, value):
             raise StartupError(f"{key} in the generation config cannot be {value!r}")
     if values.get("max_new_tokens", 1) < 1:
         raise StartupError("max_new_tokens in the generation config must be above 0")
@@ -73,3 +74,9 @@ def chosen_generation_config(options: EngineOptions) -> dict[str, Any]:
     except InvalidRequestError as error:
         raise StartupError(f"in the generation config, {error}") from error
     return values
+
+
+def _has_right_type(key: str, value: Any) -> bool:
+    if key == "suppress_tokens":
+        return isinstance(value, list) and all(type(token_id) is int for token_id in value)
+    return type(value) in ((int,) if key in ("top_k", "max_new_tokens") else (int, float))

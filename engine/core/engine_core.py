@@ -159,6 +159,7 @@ class EngineCore:
             running_adapters=self.queues.adapters.running,
             waiting_adapters=self.queues.adapters.waiting,
             preemptions=self.scheduler.preemptor.preemptions,
+            drafts=speculator.drafts if speculator else 0,
             drafted_tokens=speculator.drafted if speculator else 0,
             accepted_tokens=speculator.accepted if speculator else 0,
             tiers=self.tiers.stats() if self.tiers else (),

@@ -48,7 +48,7 @@ class Beams(Search):
         super().__init__(root, ranking, queues, emit)
         self._live: dict[Sequence, _Beam] = {}
         self._finished: list[_Beam] = []  # best first
-        self._reports_raw = params.logprobs_mode == "raw"
+        self._reports_raw = params.logprobs_mode != "processed"
 
     def hypothesis(self, sequence: Sequence) -> Hypothesis:
         return self._live[sequence].hypothesis

@@ -60,6 +60,8 @@ def resolve_sampling(
     penalties = (params.presence_penalty, params.frequency_penalty, repetition)
     min_tokens = params.min_tokens if endings.tokens and not constrained else 0
     banned = dict.fromkeys(endings.tokens, -np.inf)
+    suppressed = info.sampling_defaults.get("suppress_tokens", ())
+    bias = {**params.logit_bias, **{i: -np.inf for i in suppressed if 0 <= i < info.vocab_size}}
     return SamplingState(
         seed=secrets.randbits(64) if params.seed is None else params.seed,
         temperature=0.0 if greedy else temperature,
@@ -68,9 +70,9 @@ def resolve_sampling(
         min_p=0.0 if greedy else resolve("min_p", 0),
         top_logprobs=-1 if params.logprobs is None else params.logprobs,
         processed=params.logprobs_mode == "processed",
-        bias=_as_arrays(params.logit_bias),
+        bias=_as_arrays(bias),
         min_tokens=min_tokens,
-        early_bias=_as_arrays({**params.logit_bias, **banned}) if min_tokens else None,
+        early_bias=_as_arrays(bias | banned) if min_tokens else None,
         penalties=None if penalties == (0, 0, 1) else penalties,
     )
 

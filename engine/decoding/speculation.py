@@ -40,6 +40,7 @@ class Speculator:
     """With a draft model the guesses are placeholders, which the runner fills in."""
 
     def __init__(self, cost: CostModel, most: int, draft_share: float | None) -> None:
+        self.drafts = 0
         self.drafted = 0
         self.accepted = 0
         self._cost = cost
@@ -89,6 +90,7 @@ class Speculator:
         record = self._records[sequence.context]
         record.accepted += accepted
         record.tried += min(accepted + 1, drafted)
+        self.drafts += 1
         self.drafted += drafted
         self.accepted += accepted
 

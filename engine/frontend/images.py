@@ -1,6 +1,7 @@
 """From image files to the tiles of a prompt, through the model's own processor."""
 
 import io
+import math
 from collections.abc import Sequence
 from hashlib import blake2b
 from typing import Any, NamedTuple
@@ -13,7 +14,9 @@ from headrace.engine.info import ModelInfo
 from headrace.engine.inputs import ImageTile, Prompt
 from headrace.engine.models.media.processor import load_processor
 
-_FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "AVIF", "BMP", "TIFF")
+_TIFF_TILE_TAGS = (322, 323)  # a tile's width and height, which may be far beyond the image's
+_NO_RANGE = ("I", "F")  # modes whose values do not say which of them is white
 
 
 class Picture(NamedTuple):
@@ -59,9 +62,11 @@ def _decode(data: bytes, number: int, max_pixels: int) -> Image.Image:
     """Upright and in RGB, with white behind what is transparent. Of an animation, the start."""
     try:
         image = Image.open(io.BytesIO(data), formats=_FORMATS)  # reads only the header
-        if image.width * image.height > max_pixels:
+        if max(image.width * image.height, _tile_pixels(image)) > max_pixels:
             raise Image.DecompressionBombError
         upright = ImageOps.exif_transpose(image)
+        if upright.mode in _NO_RANGE:
+            raise ValueError(upright.mode)
         if upright.mode.startswith("I;16"):  # which `convert` would clip, not scale
             upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
         if upright.has_transparency_data:
@@ -72,8 +77,17 @@ def _decode(data: bytes, number: int, max_pixels: int) -> Image.Image:
         message = f"image {number} has too many pixels; the limit is {max_pixels:,}"
         raise InvalidRequestError(message, "messages") from error
     except Exception as error:  # Pillow's decoders raise many kinds
-        message = f"image {number} is damaged, or is not a PNG, JPEG, WebP or GIF file"
+        message = (
+            f"image {number} is damaged, or is not a PNG, JPEG, WebP, AVIF, GIF, BMP or TIFF file "
+            "with up to 16 bits a channel"
+        )
         raise InvalidRequestError(message, "messages") from error
+
+
+def _tile_pixels(image: Image.Image) -> int:
+    """Returns the size of the buffer in which a tiled TIFF is decoded, or 0."""
+    tags = getattr(image, "tag_v2", {})
+    return math.prod(int(tags.get(tag, 0)) for tag in _TIFF_TILE_TAGS)
 
 
 def _process(processor: Any, image: Image.Image, max_tiles: int) -> tuple[Any, Any]:

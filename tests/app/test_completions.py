@@ -236,7 +236,7 @@ BAD_REQUESTS = [
     *(
         ({name: value}, name)
         for name, values in {
-            "max_tokens": [-1, 2045, 1.5, "many", 1 << 63],
+            "max_tokens": [-2, 2045, 1.5, "many", 1 << 63],
             "min_tokens": [5],
             "n": [0],
             "best_of": [0],

@@ -24,6 +24,7 @@ VALUES = {
     "speculative": "ngram",
     "loop_kv": "shared",
     "log_level": "error",
+    "logprobs_mode": "processed_logprobs",
     "gpu_memory_utilization": 0.5,
     "early_exit_threshold": 0.5,
     "kv_role": "decode",

@@ -48,6 +48,12 @@ def run(monkeypatch):
         ("m --max-model-len -1", {}),
         ("m -tp 4", {"tensor_parallel_size": 4}),
         ("m -tp=2", {"tensor_parallel_size": 2}),
+        ("m --language-model-only", {"max_images": 0}),
+        ("m --logprobs-mode processed_logprobs", {"logprobs_mode": "processed_logprobs"}),
+        ("m --return-tokens-as-token-ids", {"return_tokens_as_token_ids": True}),
+        ("m --port 1 --enforce-eager --port 2 --no-enforce-eager", {"port": 2}),
+        ("m --model-aliases a --model-aliases b,c", {"model_aliases": ("a", "b", "c")}),
+        ("m -qfp8", {"quantization": "fp8"}),
         ("m --dtype half", {"dtype": "half"}),
         ("-tp 1 --enable-chunked-prefill m --no-enable-lora --load-format=auto", {}),
         ("m --no-enable_prefix_caching", {"enable_prefix_caching": False}),
@@ -83,6 +89,18 @@ def test_a_checkpoints_own_format_is_accepted_with_a_note(run):
     assert "--quantization awq_marlin has no effect" in result.stderr
 
 
+def test_a_recipe_for_a_hybrid_model_starts(run):
+    line = "-O3 m --enable-prefix-caching --mamba-cache-mode align --mm-processor-cache-type shm"
+    result = run(f"{line} -cc.mode=3 -cc.backend eager --language-model-only")
+    assert result.settings == Settings(model="m", max_images=0)
+    assert "--mamba-cache-mode has no effect" in result.stderr
+
+
+def test_a_variable_is_read_only_if_no_flag_overrides_it(run):
+    assert run("m --port 1", HEADRACE_PORT="tcp://a").settings == Settings(model="m", port=1)
+    assert "HEADRACE_PORT must be a whole number" in run("m", HEADRACE_PORT="tcp://a").stderr
+
+
 def test_remote_code_is_accepted_with_a_note(run):
     result = run("--trust-remote-code m")
     assert result.settings == Settings(model="m")
@@ -98,6 +116,7 @@ def test_remote_code_is_accepted_with_a_note(run):
         ("-pp 4", 1, "--pipeline-parallel-size 4 is not supported: use --tensor-parallel-size"),
         ("--logits-processors a b -pp 2", 1, "--logits-processors .* --pipeline-parallel"),
         ("--quantization bitsandbytes", 1, "bitsandbytes is not supported: use int8 or fp8"),
+        ("--logprobs-mode raw_logits", 1, "use raw_logprobs or processed_logprobs"),
         ("--kv-cache-dtype fp8_e5m2", 1, "use fp8"),
         ("--api-key sk-one sk-two", 1, "a file for --keys"),
         ("--hf-token sk-one", 1, "set HF_TOKEN"),
@@ -154,6 +173,12 @@ def test_a_config_file_lies_between_the_variables_and_the_line(run, tmp_path, en
     assert result.settings == Settings(**filed | typed)
 
 
+def test_text_in_a_config_file_stays_as_it_was_written(run, tmp_path):
+    (path := tmp_path / "config.yaml").write_text("api-key: 0123\nserved-model-name: [1.10, 1:30]")
+    expected = {"api_key": "0123", "served_model_name": "1.10", "model_aliases": ("1:30",)}
+    assert run(f"m --config {path}").settings == Settings(model="m", **expected)
+
+
 def test_a_list_in_a_config_file_never_ends_in_the_model(run, tmp_path):
     (path := tmp_path / "config.yaml").write_text("served-model-name: [a, b]")
     settings = run(f"--config {path}", HEADRACE_MODEL="m").settings
@@ -187,6 +212,7 @@ def test_the_manual_and_the_advice_name_only_flags_that_exist():
     page = (ROOT / "docs/switching.md").read_text("utf-8").partition("## From llama-server")[0]
     source = (ROOT / "app/flags/vllm.py").read_text("utf-8")
     ours = {flag(field.name) for field in fields(Settings)} | {"--model", "--config"}
+    theirs = {flag.name for flag in vllm.foreign_flags()}
     named = set(re.findall(r"--[a-z][a-z0-9_-]+", page + source))
     named = {name.replace("_", "-") for name in named} - {"--no-"}
-    assert not {n for n in named if n.replace("--no-", "--") not in ours and not vllm.is_known(n)}
+    assert not {n for n in named if n.replace("--no-", "--") not in ours and n not in theirs}

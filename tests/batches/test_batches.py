@@ -65,7 +65,7 @@ def test_a_bad_line_is_reported_with_its_number_and_harms_no_other(start):
         line("long", prompt="a" * 5000),
         b"[]\n",
         line("stream", stream=True),
-        line("value", max_tokens=-1),
+        line("value", max_tokens=-2),
         line("model", model="other"),
         b'{"custom_id": "\xe9"}\n',
         b'{"custom_id": 7}\n',

@@ -14,10 +14,10 @@ JSONL = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECO
 
 @pytest.fixture
 def read(tmp_path):
-    def run(name, content):
+    def run(name, content, encoding=None):
         path = tmp_path / name
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_dataset(path)
+        return read_dataset(path, encoding if encoding == "cp1252" else None)
 
     return run
 
@@ -31,7 +31,7 @@ def read(tmp_path):
 )
 def test_encodings_line_ends_and_blank_lines(read, name, text, newline, encoding):
     content = f"\n{text}\n \n".replace("\n", newline).encode(encoding)
-    assert read(name, content).entries == ENTRIES
+    assert read(name, content, encoding).entries == ENTRIES
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_any_jumble_of_characters_reads_the_same(read, encoding):
     for _ in range(60):
         prompt = "é " + "".join(rng.choices(alphabet, k=rng.randint(1, 60)))
         content = json.dumps({"prompt": prompt}, ensure_ascii=False).encode(encoding)
-        assert read("a.jsonl", content).entries == [Entry(prompt)]
+        assert read("a.jsonl", content, encoding).entries == [Entry(prompt)]
 
 
 def test_a_single_column_keeps_its_commas_and_may_be_long(read):
@@ -120,6 +120,7 @@ def test_other_layouts_of_a_line(read):
         ("a.csv", 'id,prompt\n1,"open\n2,b', "line 2: a quote is not closed"),
         ("a.csv", "id,prompt\n1,", "line 2: prompt is empty"),
         ("a.csv", "prompt,max_tokens\na,2.5", "line 2: max_tokens must be a whole number"),
+        ("a.csv", "prompt\n漢字".encode("shift_jis"), "line 2: it is not text in UTF-8.*-encoding"),
         ("a.xlsx", b"PK\3\4\0\0", "is not text"),
     ],
 )

@@ -115,7 +115,14 @@ def test_files_are_read_as_a_viewer_shows_them(engine):
     exif[0x0112] = 3  # upside down
     np.testing.assert_array_equal(pixels(picture.rotate(180), exif=exif), pixels(picture))
     np.testing.assert_array_equal(pixels(picture, "WEBP", lossless=True), pixels(picture))
+    np.testing.assert_array_equal(pixels(picture, "BMP"), pixels(picture))
+    scan = pixels(picture.rotate(180), "TIFF", compression="tiff_lzw", exif=exif)
+    np.testing.assert_array_equal(scan, pixels(picture))
+    half = Image.new("RGB", picture.size)
+    half.paste("white", (0, 0, half.width, half.height // 2))
+    assert abs(pixels(half.rotate(180), "AVIF", exif=exif) - pixels(half)).mean() < 0.05
     grey = pixels(Image.new("L", (8, 8), 100))
+    np.testing.assert_array_equal(pixels(Image.new("I;16B", (8, 8), 0x6464), "TIFF"), grey)
     np.testing.assert_array_equal(pixels(Image.new("I;16", (8, 8), 100 << 8)), grey)
     np.testing.assert_array_equal(pixels(Image.new("L", (8, 8), 100), "GIF"), grey)
     np.testing.assert_allclose(
@@ -124,17 +131,27 @@ def test_files_are_read_as_a_viewer_shows_them(engine):
     assert (pixels(Image.new("RGBA", (8, 8), (0, 0, 0, 0))) == 1).all()
 
 
+def tiff_with_huge_tiles():
+    """Pillow writes no tiles, so two private tags are renumbered."""
+    file = file_of(Image.new("RGB", (8, 8)), "TIFF", tiffinfo={60001: 4096, 60002: 4096})
+    for private, tag in ((60001, 322), (60002, 323)):
+        file = file.replace(private.to_bytes(2, "little"), tag.to_bytes(2, "little"))
+    return file
+
+
 @pytest.mark.parametrize(
     ("files", "text", "cause"),
     [
         ([b"not an image"], TEXT, "image 1 is damaged"),
         ([file_of(noise(0)), file_of(noise(0))[:-999]], TEXT * 2, "image 2 is damaged"),
-        ([file_of(noise(0), "TIFF")], TEXT, "is not a PNG, JPEG, WebP or GIF"),
+        ([file_of(noise(0), "PPM")], TEXT, "is not a PNG, JPEG, WebP, AVIF"),
+        ([file_of(Image.new("F", (8, 8)), "TIFF")], TEXT, "up to 16 bits a channel"),
+        ([tiff_with_huge_tiles()], TEXT, "too many pixels"),
         ([file_of(Image.new("1", (400, 400)))], TEXT, "too many pixels; the limit is 100,000"),
         ([file_of(noise(0))], TEXT * 2, "2 image tokens for 1 images"),
         ([file_of(noise(0))] * 40, "<image>" * 40, "maximum context length is 1024"),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_bad_images_are_refused(engine, files, text, cause):
     with pytest.raises(InvalidRequestError, match=cause):

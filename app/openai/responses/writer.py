@@ -30,6 +30,7 @@ class ResponseWriter:
 
     def __init__(self, ctx: RequestContext, request: ResponsesRequest, turn: Turn) -> None:
         self._model = ctx.model
+        self._vocabulary = ctx.model.vocabulary_for(request.return_tokens_as_token_ids)
         self._turn = turn
         self.response = _blank_response(ctx.model_name, request)
         self._sequence = 0
@@ -73,7 +74,7 @@ class ResponseWriter:
         if thought > 0:
             self._scores.clear()
         scores = content_scores(output, self._model.engine.info.eos_token_ids)
-        self._scores += chat_logprobs(scores[max(0, thought) :], self._model.vocabulary)
+        self._scores += chat_logprobs(scores[max(0, thought) :], self._vocabulary)
 
     def _open(self, event: Event) -> Iterator[Json]:
         item: Json
