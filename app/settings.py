@@ -30,12 +30,16 @@ class Settings(EngineOptions):
     root_path: str = setting("", "Server", "The prefix under which a proxy serves this server.")
     ssl_certfile: Path | None = setting(None, "Server", "Serve HTTPS, with this PEM certificate.")
     ssl_keyfile: Path | None = setting(None, "Server", "Its key, if that has a file of its own.")
+    grpc_tls: bool = setting(True, "Server", "Use that certificate for gRPC too.")
     engine_process: bool = setting(True, "Server", "Run the engine in a process of its own.")
     drain_timeout: float = setting(
         30.0, "Server", "Seconds that running requests get after SIGTERM.", NOT_NEGATIVE
     )
     data_dir: Path | None = setting(
-        None, "Server", "Folder for files, batches and stored responses; else one for each port."
+        None, "Server", "Folder for files, batches and stored responses; else one in your home."
+    )
+    storage: bool = setting(
+        True, "Server", "Keep files, batches and responses. Off, requests to keep them are refused."
     )
     log_level: Literal["debug", "info", "warning", "error"] = setting(
         "info", "Server", "The least severe messages to log."
@@ -55,13 +59,25 @@ class Settings(EngineOptions):
     reasoning_parser: str = setting(
         "auto", "Decoding", "auto, none, qwen3, deepseek_r1 or mistral."
     )
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = setting(
+        "raw_logprobs", "Decoding", "Report the model's own logprobs, or those sampled from."
+    )
+    return_tokens_as_token_ids: bool = setting(
+        False, "Decoding", "In logprobs, write each token as token_id:N."
+    )
     truncate_embeddings: bool = setting(
         False, "Decoding", "Cut an embedding input to the context, unless its request says not to."
+    )
+    embed_token_ids: bool = setting(
+        False, "Decoding", "Take token ids sent to /v1/embeddings to be this model's."
     )
 
     api_key: str | None = setting(None, "Access", "Require this key.", secret=True)
     keys: Path | None = setting(
         None, "Access", "Require a key from this TOML file of keys and quotas."
+    )
+    allow_no_key: bool = setting(
+        False, "Access", "Serve other machines without a key: anyone who can reach the port."
     )
     public_metrics: bool = setting(False, "Access", "Serve /metrics without a key.")
     grpc_trust_router: bool = setting(
@@ -99,12 +115,15 @@ class Settings(EngineOptions):
     max_image_bytes: int = setting(20 * MIB, "Limits", "Size of an image file.", POSITIVE)
     max_image_pixels: int = setting(50_000_000, "Limits", "Pixels in an image.", POSITIVE)
     responses_store_bytes: int = setting(
-        256 * MIB, "Limits", "Memory for stored responses.", NOT_NEGATIVE
+        256 * MIB, "Limits", "Disk for stored responses.", NOT_NEGATIVE
     )
     max_upload_bytes: int = setting(200 * MIB, "Limits", "Size of an uploaded file.", POSITIVE)
     max_batch_lines: int = setting(50_000, "Limits", "Requests in a batch.", POSITIVE)
     max_stored_bytes: int = setting(
-        10_240 * MIB, "Limits", "Disk for each key's files and batches.", NOT_NEGATIVE
+        10_240 * MIB,
+        "Limits",
+        "Disk for each key's files, batches and conversations.",
+        NOT_NEGATIVE,
     )
     client_timeout: float = setting(
         60.0, "Limits", "Seconds that a client may take to send, or go without reading.", POSITIVE
