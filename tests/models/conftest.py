@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 from huggingface_hub import constants
 
+from headrace.engine.models import registry
 from tests.models.checks import BACKENDS
 from tests.models.mock_hub import mock_hub
 
@@ -13,6 +14,16 @@ from tests.models.mock_hub import mock_hub
 @pytest.fixture(params=BACKENDS)
 def backend(request):
     return request.param
+
+
+@pytest.fixture(scope="module")
+def without_blocks():
+    """These then stand for the families that have no tuned path, and are like them."""
+    known = registry.model_types()
+    others = {name: known[name] for name in known.keys() - {"lfm2", "deepseek_v3"}}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(registry, "model_types", lambda: others)
+        yield
 
 
 @pytest.fixture

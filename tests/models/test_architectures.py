@@ -9,9 +9,10 @@ import transformers
 from headrace.engine.frontend.engine import Engine
 from headrace.engine.models.architecture import Architecture
 from headrace.engine.models.decoder import Decoder
+from headrace.engine.models.footprint import Footprint
 from headrace.engine.models.registry import model_types, plan_model
 from headrace.engine.params import SamplingParams
-from tests.architectures import CASES, save_uneven
+from tests.architectures import CASES, save_case, save_uneven
 from tests.models.checks import (
     GREEDY,
     assert_agrees,
@@ -90,6 +91,24 @@ def test_an_adapter_on_every_linear_matches_peft(tmp_path, name):
     with start(base, lora_modules={"own": adapter}) as engine:
         for result in engine.generate(prompts()[:2], replace(GREEDY, adapter="own")):
             assert_agrees(result, peft_oracle(base, adapter))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "billions", "active", "kib_a_token"),
+    [("deepseek_v3", 671, 37, 61 * 576 * 2 / 1024), ("glm4_moe_lite", 30, 4, 47 * 576 * 2 / 1024)],
+)
+def test_a_published_model_is_sized_without_weights(model_type, billions, active, kib_a_token):
+    size = Footprint.of(plan_model({"model_type": model_type}).plan, itemsize=2)
+    assert (round(size.parameters / 1e9), round(size.active_parameters / 1e9)) == (billions, active)
+    assert size.token_bytes / 1024 == kib_a_token
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+def test_latent_attention_caches_the_latent_and_not_the_heads(tmp_path, backend):
+    save_case(tmp_path, "deepseek-v3", kv_lora_rank=48, qk_rope_head_dim=16, v_head_dim=40)
+    with start(tmp_path, backend) as engine:
+        floats = engine.limits.cache_bytes / engine.limits.cache_tokens / 4
+    assert floats == 2 * (48 + 16) + 64  # in each of two layers, and the final hidden state
 
 
 def described(value):

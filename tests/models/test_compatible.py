@@ -23,6 +23,8 @@ from tests.models.checks import (
     start,
 )
 
+pytestmark = pytest.mark.usefixtures("without_blocks")
+
 PLAIN = {"num_key_value_heads": ...}
 CASES = {
     "gpt2": PLAIN | {"intermediate_size": ..., "scale_attn_by_inverse_layer_idx": True},

@@ -36,6 +36,8 @@ from tests.models.checks import (
 )
 from tests.tiny import SIZES, SMOL, VOCAB, save_tokenizer, sharpen
 
+pytestmark = pytest.mark.usefixtures("without_blocks")
+
 PLAIN = {"num_key_value_heads": ...}
 UNLIMITED = PLAIN | {"max_position_embeddings": ...}
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}

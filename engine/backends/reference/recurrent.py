@@ -44,7 +44,7 @@ def scan_step(scan: SelectiveScan, state: Tensor, token: Tensor) -> Tensor:
     matrices = state.view(scan.heads, scan.head_dim, scan.state_dim)
     matrices *= torch.exp(-scan.decay_rate * dt)[:, None, None]
     matrices += dt[:, None, None] * x * b
-    return (matrices @ c.mT + scan.skip[:, None, None] * x).flatten()
+    return torch.flatten(matrices @ c.mT + scan.skip[:, None, None] * x)
 
 
 def delta_step(delta: GatedDelta, state: Tensor, token: Tensor) -> Tensor:

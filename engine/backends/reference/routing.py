@@ -28,7 +28,7 @@ def _merits(scores: Tensor, router: Router) -> Tensor:
     merits = scores if router.choice_bias is None else scores + router.choice_bias.to(scores)
     if router.chosen_groups == router.groups:
         return merits
-    grouped = merits.unflatten(1, (router.groups, -1))
+    grouped = merits.view(len(merits), router.groups, -1)
     best = _best(grouped.topk(2).values.sum(dim=2), router.chosen_groups)
     hidden = torch.ones_like(grouped[..., 0], dtype=torch.bool).scatter_(1, best, False)
     return grouped.masked_fill(hidden[..., None], -torch.inf).flatten(1)

@@ -1,31 +1,26 @@
 """A GGUF model's metadata and its table of tensors, over all of its splits."""
 
 import math
-import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from gguf import (
     GGML_QUANT_SIZES,
     GGMLQuantizationType,
-    GGUFReader,
-    GGUFValueType,
-    ReaderField,
     quants,
 )
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
 from headrace.engine.checkpoints.gguf.naming import splits_of
+from headrace.engine.checkpoints.gguf.parser import TensorEntry, parse_header
 from headrace.engine.checkpoints.hub import one_line
 from headrace.engine.errors import StartupError
 
 Bytes = NDArray[np.uint8]
-
-_LENGTH = struct.Struct("<Q")
 
 
 class CutShortError(StartupError):
@@ -106,17 +101,30 @@ def read_header(path: Path, label: str | None = None) -> Header:
             raise StartupError(f"{label} is not a GGUF file: it starts with {magic!r}")
         if len(magic) < 4:
             raise EOFError
-        reader = _Reader(path, label)
-        metadata = {key: reader.value(field) for key, field in reader.fields.items()}
+        data = np.memmap(path, np.uint8, "r").data
+        metadata, entries = parse_header(data)
+        tensors = {entry.name: _describe(entry, path, label) for entry in entries}
     except FileNotFoundError as error:
         raise StartupError(f"{label} is missing") from error
     except OSError as error:
         raise StartupError(f"{label} cannot be read: {error.strerror}") from error
-    except (EOFError, struct.error) as error:
+    except EOFError as error:
         raise CutShortError(f"{label} is corrupt or cut short: it ends in its header") from error
-    except (ValueError, KeyError, OverflowError) as error:
+    except ValueError as error:
         raise StartupError(f"{label} cannot be read as GGUF: {one_line(error)}") from error
-    return Header(label, path, len(reader.data), metadata, reader.table)
+    return Header(label, path, len(data), metadata, tensors)
+
+
+def _describe(entry: TensorEntry, path: Path, label: str) -> TensorInfo:
+    name, shape, number, offset = entry
+    if number not in GGML_QUANT_SIZES:
+        raise StartupError(
+            f"{label} has {name!r} in the type {number}, which the gguf package does not know"
+        )
+    kind = GGMLQuantizationType(number)
+    if not shape or 0 in shape or shape[-1] % GGML_QUANT_SIZES[kind][0]:
+        raise ValueError(f"{name!r} cannot have the shape {list(shape)} in {kind.name}")
+    return TensorInfo(name, kind, shape, path, offset)
 
 
 def _check_place(header: Header, number: int, count: int) -> None:
@@ -136,88 +144,3 @@ def _check_extents(header: Header) -> None:
             raise header.error(f"is corrupt: {before.name!r} runs into {after.name!r}")
     if in_order and (end := in_order[-1].end) > header.size:
         raise CutShortError(f"{header.label} is cut short: it has {header.size} bytes of {end}")
-
-
-class _Reader(GGUFReader):
-    """The package's reader, but for arrays, the end of the file, and the tensors' data.
-
-    It makes NumPy views of each item of an array, which takes 8 s and 500 MB for Qwen's
-    vocabulary. It reads past the end as if the data were there. And it would map all tensors as
-    one, so that every page that was ever read stayed in memory.
-    """
-
-    def __init__(self, path: Path, label: str) -> None:
-        self._path, self._label = path, label
-        self._arrays: dict[int, list[Any]] = {}  # by the id of the field's last part
-        self.table: dict[str, TensorInfo] = {}
-        super().__init__(path)
-
-    def value(self, field: ReaderField) -> Any:
-        if field.types[0] == GGUFValueType.ARRAY:
-            return self._arrays[id(field.parts[-1])]
-        if field.types[0] == GGUFValueType.STRING:
-            return str(field.parts[-1].tobytes(), "utf-8", "replace")
-        return field.contents()
-
-    def _get(
-        self,
-        offset: int,
-        dtype: DTypeLike,
-        count: int = 1,
-        override_order: Literal["I", "S", "<"] | None = None,
-    ) -> NDArray[Any]:
-        if self.byte_order != "I":
-            raise ValueError("it is big-endian")
-        if offset + int(count) * np.dtype(dtype).itemsize > len(self.data):
-            raise EOFError
-        return np.frombuffer(self.data, dtype, int(count), offset)
-
-    def _get_field_parts(
-        self, orig_offs: int, raw_type: int
-    ) -> tuple[int, list[NDArray[Any]], list[int], list[GGUFValueType]]:
-        if raw_type != GGUFValueType.ARRAY:
-            return super()._get_field_parts(orig_offs, raw_type)
-        kind = GGUFValueType(self._get(orig_offs, np.uint32)[0])
-        count, start = self._get(orig_offs + 4, np.uint64), orig_offs + 12
-        if kind == GGUFValueType.ARRAY:
-            raise ValueError("it has an array of arrays")
-        if kind == GGUFValueType.STRING:
-            items, end = self._strings(start, int(count[0]))
-        else:
-            numbers = self._get(start, self.gguf_scalar_to_np[kind], count[0])
-            items, end = numbers.tolist(), start + numbers.nbytes
-        self._arrays[id(count)] = items
-        return end - orig_offs, [count], [], [GGUFValueType.ARRAY, kind]
-
-    def _strings(self, at: int, count: int) -> tuple[list[str], int]:
-        data, strings = self.data.data, []
-        if at + 8 * count > len(data):
-            raise EOFError
-        for _ in range(count):
-            start = at + 8
-            at = start + _LENGTH.unpack_from(data, at)[0]
-            if at > len(data):
-                raise EOFError
-            strings.append(str(data[start:at], "utf-8", "replace"))
-        return strings, at
-
-    def _build_tensor_info(self, offs: int, count: int) -> tuple[int, list[ReaderField]]:
-        if offs + 24 * int(count) > len(self.data):  # the least that an entry takes
-            raise EOFError
-        return super()._build_tensor_info(offs, count)
-
-    def _build_tensors(self, start_offs: int, fields: Sequence[ReaderField]) -> None:
-        for field in fields:
-            name, (*_, sizes, (number,), (offset,)) = field.name, field.parts
-            if number not in GGML_QUANT_SIZES:
-                raise StartupError(
-                    f"{self._label} has {name!r} in the type {number}, "
-                    "which the gguf package does not know"
-                )
-            kind, shape = GGMLQuantizationType(number), tuple(reversed(sizes.tolist()))
-            if name in self.table:
-                raise ValueError(f"it has two tensors named {name!r}")
-            if not shape or 0 in shape or shape[-1] % GGML_QUANT_SIZES[kind][0]:
-                raise ValueError(f"{name!r} cannot have the shape {list(shape)} in {kind.name}")
-            start = int(start_offs) + int(offset)
-            self.table[name] = TensorInfo(name, kind, shape, self._path, start)

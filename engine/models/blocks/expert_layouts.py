@@ -62,7 +62,7 @@ class ExpertReader:
     def _stacked(self, number: int) -> tuple[dict[str, Weight], dict[str, Tensor]]:
         assert self._stacks and self._stacked_names
         first, second = (stack(number) for stack in self._stacks)
-        biases = {}
+        biases: dict[str, Tensor] = {}
         gate_up, down = (f"{name}_bias" for name in self._stacked_names)
         if gate_up in self._weights:
             biases |= self._parts(self._whole(gate_up, len(first))[number])
