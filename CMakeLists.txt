@@ -18,14 +18,21 @@ set(source engine/backends/cpu/csrc)
 nanobind_add_module(_native NOMINSIZE
   ${source}/batch.cpp
   ${source}/cache.cpp
-  ${source}/delta.cpp
   ${source}/lora.cpp
   ${source}/machine.cpp
   ${source}/memory.cpp
   ${source}/module.cpp
+  ${source}/operations/attention.cpp
+  ${source}/operations/elementwise.cpp
+  ${source}/operations/experts.cpp
+  ${source}/operations/latent.cpp
+  ${source}/operations/linear.cpp
+  ${source}/operations/positions.cpp
+  ${source}/operations/recurrent.cpp
+  ${source}/operations/route.cpp
   ${source}/program.cpp
+  ${source}/program_module.cpp
   ${source}/replay.cpp
-  ${source}/routing.cpp
   ${source}/sampler.cpp
   ${source}/slab_module.cpp
   ${source}/slab_weights.cpp

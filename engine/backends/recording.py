@@ -81,7 +81,7 @@ class Recording:
         ):
             given = [values[each] if isinstance(each, Value) else each for each in arguments]
             made = getattr(backend, operation)(*given)
-            values.update(zip(results, made if len(results) > 1 else [made], strict=True))
+            values.update(zip(results, [made] if len(results) == 1 else made, strict=True))
             for value in dropped:
                 del values[value]
         return values[self.result]

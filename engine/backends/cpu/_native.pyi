@@ -11,6 +11,7 @@ from headrace.engine.backends.sampling import Adjustment
 
 THREADED: bool
 PAGE: int
+NO_VALUE: int
 
 def instruction_sets() -> list[str]: ...
 
@@ -37,11 +38,38 @@ class Epilogue(Enum):
     gelu_tanh = 3
     clamped_swiglu = 4
 
+class Activation(Enum):
+    silu = 0
+    gelu_tanh = 1
+    sigmoid = 2
+    relu2 = 3
+
+class Weights:
+    def embed(self, ids: Ints, scale: float, result: Floats) -> None: ...
+
+class WeightList:
+    def __init__(self, each: Sequence[Weights], /) -> None: ...
+
+# The layers of csrc/operations.h. An empty array stands for a weight that is not there.
 class Norm:
     def __init__(self, weight: Floats, eps: float, /) -> None: ...
 
-class Rope:
-    def __init__(self, frequencies: Sequence[float], scale: float, /) -> None: ...
+class Router:
+    def __init__(
+        self,
+        chosen: int,
+        renormalize: bool,
+        sigmoid: bool,
+        eps: float,
+        groups: int,
+        chosen_groups: int,
+        choice_bias: Floats,
+        scales: Floats,
+        /,
+    ) -> None: ...
+
+class Experts:
+    def __init__(self, up: WeightList, down: WeightList, ungated: Activation | None) -> None: ...
 
 class Attention:
     def __init__(
@@ -51,10 +79,34 @@ class Attention:
         head_dim: int,
         scale: float,
         window: int,
-        rope: Rope | None,
-        query_norm: Norm | None,
-        key_norm: Norm | None,
-        learned_sinks: Sequence[float],
+        query_norm: Norm,
+        key_norm: Norm,
+        learned_sinks: Floats,
+        /,
+    ) -> None: ...
+
+class LatentHeads:
+    def __init__(self, heads: int, latent_dim: int, rope_dim: int, scale: float, /) -> None: ...
+
+class CacheLayer:
+    def __init__(self, cache: Cache, index: int, group: int, /) -> None: ...
+
+class Convolution:
+    def __init__(self, taps: int, weight: Floats, bias: Floats, silu: bool, /) -> None: ...
+
+class SelectiveScan:
+    def __init__(
+        self,
+        heads: int,
+        head_dim: int,
+        groups: int,
+        state_dim: int,
+        decay_rate: Floats,
+        step_bias: Floats,
+        skip: Floats,
+        least_step: float,
+        most_step: float,
+        /,
     ) -> None: ...
 
 class GatedDelta:
@@ -64,25 +116,10 @@ class GatedDelta:
         value_heads: int,
         key_dim: int,
         value_dim: int,
-        convolution: Sequence[float],
-        decay_rate: Sequence[float],
-        step_bias: Sequence[float],
-        norm_weight: Sequence[float],
-        norm_eps: float,
-        /,
-    ) -> None: ...
-
-class Weights:
-    def embed(self, ids: Ints, scale: float, result: Floats) -> None: ...
-
-class Experts:
-    def __init__(
-        self,
-        router: Weights,
-        gate_up: Sequence[Weights],
-        down: Sequence[Weights],
-        chosen: int,
-        renormalize: bool,
+        convolution: Convolution,
+        decay_rate: Floats,
+        step_bias: Floats,
+        norm: Norm,
         /,
     ) -> None: ...
 
@@ -111,14 +148,20 @@ def pack_slabs(
     /,
 ) -> Weights: ...
 
+class LayerShape:
+    def __init__(self, heads: int, dim: int, latent: bool, /) -> None: ...
+    def token_bytes(self, format: Format, /) -> int: ...
+
+class LayerPlace:
+    def __init__(self, shape: LayerShape, start: int, /) -> None: ...
+
 class Cache:
     def __init__(
         self,
         machine: Machine,
         format: Format,
-        layers: int,
-        kv_heads: int,
-        head_dim: int,
+        layers: Sequence[LayerPlace],
+        token_bytes: int,
         blocks: int,
         block_size: int,
         /,
@@ -131,6 +174,7 @@ class Batch:
     def __init__(
         self,
         positions: Ints,
+        rotary: Ints,
         slots: Ints,
         starts: Ints,
         block_tables: Ints,
@@ -156,22 +200,34 @@ class LoraSlots:
 class Program:
     def __init__(self, machine: Machine, /) -> None: ...
     def input(self, width: int, /) -> int: ...
-    def norm(self, x: int, norm: Norm, /) -> int: ...
-    def linear(self, x: int, weights: Weights, lora: LoraSlots | None = None) -> int: ...
-    def add_linear(
-        self,
-        x: int,
-        weights: Weights,
-        residual: int,
-        branch: Norm | None,
-        lora: LoraSlots | None = None,
+    def columns(self, x: int, start: int, stop: int, /) -> int: ...
+    def concat(self, parts: Sequence[int], /) -> int: ...
+    def add(self, x: int, y: int, /) -> int: ...
+    def multiply(self, x: int, y: int, /) -> int: ...
+    def scale(self, x: int, factor: float, /) -> int: ...
+    def activate(self, x: int, activation: Activation, /) -> int: ...
+    def norm(self, x: int, norm: Norm, groups: int, onto: int, /) -> int: ...
+    def turns(self, frequencies: Sequence[float], scale: float, /) -> int: ...
+    def scale_by_position(self, x: int, beta: float, period: int, /) -> int: ...
+    def linear(self, x: int, weights: Weights, lora: LoraSlots | None, onto: int) -> int: ...
+    def grouped_linear(self, x: int, weights: WeightList, /) -> int: ...
+    def route(self, logits: int, router: Router, /) -> int: ...
+    def mix_experts(self, x: int, routes: int, experts: Experts, onto: int, /) -> int: ...
+    def store(
+        self, keys: int, values: int, turns: int, attention: Attention, layer: CacheLayer, /
     ) -> None: ...
-    def add_experts(self, x: int, experts: Experts, residual: int, /) -> None: ...
     def attend(
-        self, qkv: int, attention: Attention, cache: Cache, layer: int, group: int, /
+        self, queries: int, turns: int, attention: Attention, layer: CacheLayer, /
     ) -> int: ...
-    def gated_delta(self, x: int, delta: GatedDelta, states: Floats, layer: int) -> int: ...
-    def sigmoid_gate(self, x: int, gates: int, /) -> int: ...
+    def store_latent(
+        self, latent: int, key: int, turns: int, heads: LatentHeads, layer: CacheLayer, /
+    ) -> None: ...
+    def attend_latent(
+        self, latent: int, rope: int, turns: int, heads: LatentHeads, layer: CacheLayer, /
+    ) -> int: ...
+    def convolve(self, x: int, convolution: Convolution, states: Floats) -> int: ...
+    def selective_scan(self, x: int, steps: int, scan: SelectiveScan, states: Floats) -> int: ...
+    def gated_delta(self, x: int, delta: GatedDelta, states: Floats) -> int: ...
     def width(self, value: int, /) -> int: ...
-    def finish(self, result: int, /) -> None: ...
+    def finish(self, results: Sequence[int], /) -> None: ...
     def run(self, arrays: Sequence[Floats], batches: Sequence[Batch]) -> None: ...

@@ -5,92 +5,55 @@ of the GIL to allocate, and must then win it back from the event loop.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from headrace.engine.backends import mxfp4
-from headrace.engine.backends.base import Backend, CacheShape, Experts
+from headrace.engine.backends.base import Backend
 from headrace.engine.backends.batch import Batch, Floats, Ints
 from headrace.engine.backends.cpu import _native
-from headrace.engine.backends.cpu.lora import CpuBank, CpuSlots
+from headrace.engine.backends.cpu.arrays import flat_floats, floats, weight_array
+from headrace.engine.backends.cpu.cache import PagedCache, layer_shape
+from headrace.engine.backends.cpu.compiler import compile_stack
+from headrace.engine.backends.cpu.lora import CpuBank
+from headrace.engine.backends.cpu.program import (
+    CpuBatch,
+    CpuExperts,
+    CpuGroupedLinear,
+    CpuLinear,
+    CpuRouter,
+    Program,
+    native_activation,
+)
 from headrace.engine.backends.cpu.slabs import pack_slabs
-from headrace.engine.backends.kv_cache import KVCache
+from headrace.engine.backends.kv_cache import CacheLayer, KVCache
 from headrace.engine.backends.layers import (
     Activation,
     Attention,
+    Convolution,
     Expert,
     GatedDelta,
+    GroupedLinear,
+    LatentHeads,
     Linear,
     Norm,
+    PackedExperts,
+    PackedRouter,
     Router,
+    SelectiveScan,
 )
 from headrace.engine.backends.lora import LoraBank
-from headrace.engine.backends.operations import Stack, StagedBatch
+from headrace.engine.backends.operations import CompiledStack, Stack, StagedBatch
 from headrace.engine.backends.quantized import QuantizedWeight, Weight
 from headrace.engine.backends.sampling import SamplingBatch
+from headrace.engine.cache.layout import CacheLayout
+from headrace.engine.cache.specs import TokenSpec, Unpaged
 
 _FORMATS = {torch.float32: _native.Format.float32, torch.bfloat16: _native.Format.bfloat16}
-_UNRECORDABLE = "a compiled stack may use only the backend's own operations"
-
-
-@dataclass(eq=False)
-class PackedLinear(Linear):
-    native: _native.Weights
-
-
-@dataclass(eq=False)
-class PackedExperts(Experts):
-    native: _native.Experts
-
-
-@dataclass(eq=False)
-class CpuBatch(StagedBatch):
-    native: list[_native.Batch]  # for each cache group
-
-
-class PagedCache(KVCache):
-    def __init__(self, native: _native.Cache, layers: int, block_size: int) -> None:
-        self.layers = layers
-        self.native = native
-        self.block_size = block_size
-
-    def copy_blocks(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        for source, target in zip(sources, targets, strict=True):
-            self.native.copy_block(source, target)
-
-    def copy_layers(self, slots: Sequence[int], sources: range, targets: range) -> None:
-        for source, target in zip(sources, targets, strict=True):
-            for slot in slots:
-                self.native.copy_slot(slot, source, target)
-
-    def block_views(self) -> list[Tensor]:
-        return [torch.from_numpy(self.native.view())]
-
-
-class _Symbol(Tensor):
-    """Stands for one value of a program while a stack is recorded. It has no rows."""
-
-    program: _native.Program
-    number: int
-
-    @staticmethod
-    def of(program: _native.Program, number: int) -> "_Symbol":
-        symbol = _Symbol(torch.empty(0, program.width(number)))
-        symbol.program, symbol.number = program, number
-        return symbol
-
-    @classmethod
-    def __torch_function__(
-        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if func.__name__ != "__get__":  # torch's own arithmetic would be missing from the replay
-            raise ValueError(_UNRECORDABLE)
-        return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
+_NO_GATE = _native.Epilogue.none
 
 
 class CpuBackend(Backend):
@@ -112,33 +75,50 @@ class CpuBackend(Backend):
         self._weight_format = _native.Format.int8 if quantization else _FORMATS[dtype]
 
     def pack(self, weight: Weight, bias: Tensor | None = None, *, lookup: bool = False) -> Linear:
-        return self._pack([weight], bias, _native.Epilogue.none)
+        return self._pack([weight], bias, _NO_GATE)
 
     def pack_gated(
         self, gate: Weight, up: Weight, activation: Activation, bias: Tensor | None = None
     ) -> Linear:
-        return self._pack([gate, up], bias, _native.Epilogue[activation])
+        return self._pack([gate, up], bias, _gate(activation))
 
-    def pack_experts(
-        self, router: Router, experts: Sequence[Expert], activation: Activation
-    ) -> Experts:
-        none, bias = _native.Epilogue.none, _optional_floats(router.bias)
-        gate = self.machine.pack(_FORMATS[self.dtype], [_weight_array(router.weight)], bias, none)
-        gate_up = self._pack_alike(
-            [([e.gate, e.up], e.gate_up_bias) for e in experts], _native.Epilogue[activation]
+    def pack_grouped(self, weights: Sequence[Weight]) -> GroupedLinear:
+        native = _native.WeightList(self._pack_alike([([each], None) for each in weights]))
+        outputs, inputs = mxfp4.shape_of(weights[0])
+        return CpuGroupedLinear(len(weights), inputs, outputs, native)
+
+    def pack_router(self, router: Router) -> PackedRouter:
+        weight, bias = weight_array(router.weight), flat_floats(router.bias)
+        rule = _native.Router(
+            router.chosen,
+            router.renormalize,
+            router.scoring == "sigmoid",
+            router.eps,
+            router.groups,
+            router.chosen_groups,
+            flat_floats(router.choice_bias),
+            flat_floats(router.scales),
         )
-        down = self._pack_alike([([e.down], e.down_bias) for e in experts], none)
-        rule = (router.chosen, router.renormalize)
-        return PackedExperts(*rule, _native.Experts(gate, gate_up, down, *rule))
+        logits = self.machine.pack(_FORMATS[self.dtype], [weight], bias, _NO_GATE)
+        return CpuRouter(len(weight), router.chosen, logits, rule)
 
-    def allocate_cache(self, shape: CacheShape, blocks: int, block_size: int) -> KVCache:
-        sizes = (shape.layers, shape.kv_heads, shape.head_dim, blocks, block_size)
-        native = _native.Cache(self.machine, _FORMATS[self.dtype], *sizes)
-        return PagedCache(native, shape.layers, block_size)
+    def pack_experts(self, experts: Sequence[Expert], activation: Activation) -> PackedExperts:
+        ungated = native_activation(activation) if experts[0].gate is None else None
+        up = self._pack_alike(
+            [([e.up] if e.gate is None else [e.gate, e.up], e.gate_up_bias) for e in experts],
+            _gate(activation) if ungated is None else _NO_GATE,
+        )
+        down = self._pack_alike([([e.down], e.down_bias) for e in experts])
+        native = _native.Experts(_native.WeightList(up), _native.WeightList(down), ungated)
+        return CpuExperts(len(experts), native)
 
-    def token_bytes(self, shape: CacheShape) -> int:
-        padded = shape.head_dim + -shape.head_dim % _native.PAGE
-        return super().token_bytes(CacheShape(shape.layers, shape.kv_heads, padded))
+    def allocate_cache(self, layout: CacheLayout, blocks: int, block_size: int) -> KVCache:
+        return PagedCache(self.machine, _FORMATS[self.dtype], layout, blocks, block_size)
+
+    def token_bytes(self, spec: TokenSpec) -> int:
+        if isinstance(spec, Unpaged):
+            return spec.token_bytes
+        return layer_shape(spec).token_bytes(_FORMATS[self.dtype])
 
     def lora_bank(self, slots: int, rank: int, tokens: int) -> LoraBank:
         return CpuBank(self.machine, self.dtype, slots)
@@ -146,7 +126,7 @@ class CpuBackend(Backend):
     def stage(self, batch: Batch, previous: Tensor | None = None) -> StagedBatch:
         windows = (batch.sinks, batch.windows, batch.dropped)
         native = [
-            _native.Batch(batch.positions, slots, batch.starts, tables, *windows)
+            _native.Batch(batch.positions, batch.rotary, slots, batch.starts, tables, *windows)
             for slots, tables in zip(batch.slots, batch.block_tables, strict=True)
         ]
         if batch.states is not None and batch.saves is not None:
@@ -154,194 +134,143 @@ class CpuBackend(Backend):
         return CpuBatch(batch, self.upload(batch.token_ids), native)
 
     def embed(self, table: Linear, token_ids: Tensor, scale: float = 1.0) -> Tensor:
+        assert isinstance(table, CpuLinear)
         result = np.empty((len(token_ids), table.inputs), np.float32)
-        _weights(table).embed(token_ids.numpy().astype(np.int32), scale, result)
+        table.native.embed(token_ids.numpy().astype(np.int32), scale, result)
         return torch.from_numpy(result)
 
+    def scale_by_position(self, x: Tensor, beta: float, period: int, batch: StagedBatch) -> Tensor:
+        return self._apply(Program.scale_by_position, [x], beta, period, batch=batch)
+
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        return self._apply(Program.activate, [x], activation)
+
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        return self._apply(lambda program, x: program.norm(x, _norm(norm)), x)
+        return self._apply(Program.norm, [x], norm)
 
     def linear(self, x: Tensor, weight: Linear) -> Tensor:
-        return self._apply(lambda program, x: program.linear(x, _weights(weight), _lora(weight)), x)
+        return self._apply(Program.linear, [x], weight)
 
     def gated_linear(self, x: Tensor, weight: Linear) -> Tensor:
-        return self.linear(x, weight)  # packed weights carry their epilogue
+        return self._apply(Program.gated_linear, [x], weight)
 
-    def project_residual(
-        self, x: Tensor, weight: Linear, residual: Tensor, norm: Norm, branch_norm: Norm | None
-    ) -> Tensor:
-        def record(program: _native.Program, x: int, residual: int) -> int:
-            branch = _norm(branch_norm) if branch_norm else None
-            program.add_linear(x, _weights(weight), residual, branch, _lora(weight))
-            return program.norm(residual, _norm(norm))
+    def grouped_linear(self, x: Tensor, weight: GroupedLinear) -> Tensor:
+        return self._apply(Program.grouped_linear, [x], weight)
 
-        return self._apply(record, x, _writable(residual))
+    def route(self, x: Tensor, router: PackedRouter) -> Tensor:
+        return self._apply(Program.route, [x], router)
 
-    def mix_experts(self, x: Tensor, experts: Experts, residual: Tensor, norm: Norm) -> Tensor:
-        def record(program: _native.Program, x: int, residual: int) -> int:
-            assert isinstance(experts, PackedExperts)
-            program.add_experts(x, experts.native, residual)
-            return program.norm(residual, _norm(norm))
+    def mix_experts(self, x: Tensor, routes: Tensor, experts: PackedExperts) -> Tensor:
+        return self._apply(Program.mix_experts, [x, routes], experts)
 
-        return self._apply(record, x, _writable(residual))
+    def store(
+        self,
+        keys: Tensor,
+        values: Tensor,
+        attention: Attention,
+        cache: CacheLayer,
+        batch: StagedBatch,
+    ) -> None:
+        self._run(Program.store, [keys, values], attention, cache, batch=batch)
 
     def attend(
+        self, queries: Tensor, attention: Attention, cache: CacheLayer, batch: StagedBatch
+    ) -> Tensor:
+        return self._apply(Program.attend, [queries], attention, cache, batch=batch)
+
+    def store_latent(
+        self, latent: Tensor, key: Tensor, heads: LatentHeads, cache: CacheLayer, batch: StagedBatch
+    ) -> None:
+        self._run(Program.store_latent, [latent, key], heads, cache, batch=batch)
+
+    def attend_latent(
         self,
-        qkv: Tensor,
-        attention: Attention,
-        cache: KVCache,
-        cache_layer: int,
+        latent_queries: Tensor,
+        rope_queries: Tensor,
+        heads: LatentHeads,
+        cache: CacheLayer,
         batch: StagedBatch,
     ) -> Tensor:
-        def record(program: _native.Program, qkv: int) -> int:
-            assert isinstance(cache, PagedCache)
-            group, layer = divmod(cache_layer, cache.layers)
-            return program.attend(qkv, _attention(attention), cache.native, layer, group)
+        queries = [latent_queries, rope_queries]
+        return self._apply(Program.attend_latent, queries, heads, cache, batch=batch)
 
-        return self._apply(record, qkv, batch=batch)
+    def convolve(
+        self, x: Tensor, convolution: Convolution, states: Tensor, batch: StagedBatch
+    ) -> Tensor:
+        return self._apply(Program.convolve, [x], convolution, states, batch=batch)
+
+    def selective_scan(
+        self, x: Tensor, steps: Tensor, scan: SelectiveScan, states: Tensor, batch: StagedBatch
+    ) -> Tensor:
+        return self._apply(Program.selective_scan, [x, steps], scan, states, batch=batch)
 
     def gated_delta(
-        self, projected: Tensor, delta: GatedDelta, states: Tensor, layer: int, batch: StagedBatch
+        self, projected: Tensor, delta: GatedDelta, states: Tensor, batch: StagedBatch
     ) -> Tensor:
-        def record(program: _native.Program, x: int) -> int:
-            return program.gated_delta(x, _delta(delta), states.numpy(), layer)
-
-        return self._apply(record, projected, batch=batch)
-
-    def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
-        return self._apply(_native.Program.sigmoid_gate, x, gates)
+        return self._apply(Program.gated_delta, [projected], delta, states, batch=batch)
 
     def logits(self, hidden: Tensor, head: Linear) -> Tensor:
         return self.linear(hidden, head)
 
     def sample(self, logits: Tensor, rows: SamplingBatch, previous: Tensor | None = None) -> Tensor:
         table = np.empty((len(rows), rows.columns), np.float32)
-        self.machine.sample(_floats(logits), rows.params.view(np.uint8), rows.adjustments, table)
+        self.machine.sample(floats(logits), rows.params.view(np.uint8), rows.adjustments, table)
         return torch.from_numpy(table)
 
-    def compile(self, stack: Stack) -> Stack:
-        recording: tuple[_native.Program, int] | None = None  # made at the first call
-
-        def replay(residual: Tensor, batch: StagedBatch) -> Tensor:
-            nonlocal recording
-            if recording is None:
-                program = _native.Program(self.machine)
-                result = stack(_Symbol.of(program, program.input(residual.shape[1])), batch)
-                recording = program, _number(result)
-                program.finish(_number(result))
-            return _run(*recording, [residual], batch)
-
-        return replay
+    def compile(self, stack: Stack) -> CompiledStack:
+        return compile_stack(stack, self.machine, self)
 
     def store_rows(self, table: Tensor, indices: Ints, rows: Tensor) -> None:
-        table.numpy()[indices] = _floats(rows)
+        table.numpy()[indices] = floats(rows)
 
     def download(self, tensors: list[Tensor]) -> Callable[[], list[Floats]]:
         return lambda: [tensor.numpy() for tensor in tensors]
 
     def _pack(self, parts: list[Weight], bias: Tensor | None, epilogue: _native.Epilogue) -> Linear:
         outputs, inputs = mxfp4.shape_of(parts[0])
-        return PackedLinear(inputs, outputs, *self._pack_alike([(parts, bias)], epilogue))
+        return CpuLinear(inputs, outputs, *self._pack_alike([(parts, bias)], epilogue))
 
     def _pack_alike(
-        self, linears: list[tuple[list[Weight], Tensor | None]], epilogue: _native.Epilogue
+        self,
+        linears: list[tuple[list[Weight], Tensor | None]],
+        epilogue: _native.Epilogue = _NO_GATE,
     ) -> list[_native.Weights]:
         """Weights and their biases, all for one kernel."""
-        each = [(parts, _optional_floats(bias)) for parts, bias in linears]
+        each = [(parts, flat_floats(bias)) for parts, bias in linears]
         weights = [weight for parts, _ in each for weight in parts]
         if any(isinstance(weight, QuantizedWeight) for weight in weights):
             rounds = self._weight_format != _native.Format.float32
             return pack_slabs(self.machine, each, epilogue, self.dtype, round_activations=rounds)
         format = _native.Format.mxfp4 if any(map(mxfp4.is_packed, weights)) else self._weight_format
         return [
-            self.machine.pack(format, [_weight_array(part) for part in parts], bias, epilogue)
+            self.machine.pack(format, [weight_array(part) for part in parts], bias, epilogue)
             for parts, bias in each
         ]
 
     def _apply(
-        self, record: Callable[..., int], *tensors: Tensor, batch: StagedBatch | None = None
+        self,
+        operation: Callable[..., int],
+        inputs: list[Tensor],
+        *settings: Any,
+        batch: StagedBatch | None = None,
     ) -> Tensor:
-        """Add one operation to the stack being recorded, or run it as a program of its own."""
-        if isinstance(first := tensors[0], _Symbol):
-            return _Symbol.of(first.program, record(first.program, *map(_number, tensors)))
-        program = _native.Program(self.machine)
-        result = record(program, *(program.input(tensor.shape[-1]) for tensor in tensors))
-        program.finish(result)
-        return _run(program, result, tensors, batch)
+        return self._run(operation, inputs, *settings, batch=batch)[0]
+
+    def _run(
+        self,
+        operation: Callable[..., int | None],
+        inputs: list[Tensor],
+        *settings: Any,
+        batch: StagedBatch | None = None,
+    ) -> list[Tensor]:
+        """Runs one of `Program`'s operations as a program of its own."""
+        program = Program(self.machine, inputs)
+        result = operation(program, *program.inputs, *settings, *([batch] if batch else []))
+        program.finish([] if result is None else [result])
+        return program.run(inputs, batch)
 
 
-def _run(
-    program: _native.Program, result: int, inputs: Sequence[Tensor], batch: StagedBatch | None
-) -> Tensor:
-    arrays = [_floats(tensor) for tensor in inputs]
-    arrays.append(np.empty((*arrays[0].shape[:-1], program.width(result)), np.float32))
-    assert batch is None or isinstance(batch, CpuBatch)
-    rows = [array.reshape(-1, array.shape[-1]) for array in arrays]
-    program.run(rows, batch.native if batch else [])
-    return torch.from_numpy(arrays[-1])
-
-
-def _number(tensor: Tensor) -> int:
-    if not isinstance(tensor, _Symbol):
-        raise ValueError(_UNRECORDABLE)
-    return tensor.number
-
-
-def _writable(residual: Tensor) -> Tensor:
-    in_place = isinstance(residual, _Symbol) or residual.is_contiguous()
-    if residual.dtype != torch.float32 or not in_place:
-        raise ValueError("the residual must be contiguous float32")
-    return residual
-
-
-def _floats(tensor: Tensor) -> Floats:
-    if tensor.dtype != torch.float32 or tensor.requires_grad:
-        tensor = tensor.detach().float()
-    return np.ascontiguousarray(tensor.numpy())
-
-
-def _optional_floats(tensor: Tensor | None) -> Floats | None:
-    return None if tensor is None else _floats(tensor)
-
-
-def _weight_array(weight: Weight) -> NDArray[Any]:
-    assert isinstance(weight, Tensor)
-    if mxfp4.is_packed(weight):
-        return weight.flatten(1).contiguous().numpy()
-    if weight.dtype == torch.bfloat16:
-        return weight.detach().contiguous().view(torch.int16).numpy()
-    return _floats(weight)
-
-
-def _weights(linear: Linear) -> _native.Weights:
-    assert isinstance(linear, PackedLinear)
-    return linear.native
-
-
-def _lora(linear: Linear) -> _native.LoraSlots | None:
-    return linear.lora.native if isinstance(linear.lora, CpuSlots) else None
-
-
-def _norm(norm: Norm) -> _native.Norm:
-    return _native.Norm(_floats(norm.weight), norm.eps)
-
-
-def _delta(spec: GatedDelta) -> _native.GatedDelta:
-    weights = (spec.convolution, spec.decay_rate, spec.step_bias, spec.norm.weight)
-    convolution, rate, bias, norm = (weight.flatten().tolist() for weight in weights)
-    sizes = (spec.key_heads, spec.value_heads, spec.key_dim, spec.value_dim)
-    return _native.GatedDelta(*sizes, convolution, rate, bias, norm, spec.norm.eps)
-
-
-def _attention(spec: Attention) -> _native.Attention:
-    return _native.Attention(
-        spec.heads,
-        spec.kv_heads,
-        spec.head_dim,
-        spec.scale,
-        spec.window,
-        _native.Rope(spec.rope.frequencies.tolist(), spec.rope.scale) if spec.rope else None,
-        _norm(spec.query_norm) if spec.query_norm else None,
-        _norm(spec.key_norm) if spec.key_norm else None,
-        [] if spec.sinks is None else spec.sinks.tolist(),
-    )
+def _gate(activation: Activation) -> _native.Epilogue:
+    if activation not in _native.Epilogue.__members__:
+        raise ValueError(f"{activation} cannot be the activation of a gate")
+    return _native.Epilogue[activation]

@@ -1,14 +1,12 @@
 """LoRA slots on the native kernels. See csrc/lora.h."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
-from numpy.typing import NDArray
-from torch import Tensor
 
 from headrace.engine.backends.batch import Ints
 from headrace.engine.backends.cpu import _native
+from headrace.engine.backends.cpu.arrays import weight_array
 from headrace.engine.backends.lora import LoraBank, LoraSlots, LowRank
 
 
@@ -29,10 +27,6 @@ class CpuSlots(LoraSlots):
         self.native = native
 
     def load(self, slot: int, parts: Sequence[LowRank | None]) -> None:
-        self.native.load(slot, [p and (_array(p.a), _array(p.b), p.scale) for p in parts])
-
-
-def _array(tensor: Tensor) -> NDArray[Any]:
-    """numpy has no bfloat16, so that goes as int16."""
-    readable = tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor.float()
-    return readable.contiguous().numpy()
+        self.native.load(
+            slot, [p and (weight_array(p.a), weight_array(p.b), p.scale) for p in parts]
+        )

@@ -41,7 +41,7 @@ class Part:
 
 def pack_slabs(
     machine: _native.Machine,
-    linears: Sequence[tuple[Sequence[Weight], Floats | None]],
+    linears: Sequence[tuple[Sequence[Weight], Floats]],
     epilogue: _native.Epilogue,
     dtype: torch.dtype,
     *,
@@ -65,7 +65,6 @@ def pack_slabs(
         order = F.pad(order, (0, longest - len(order)), value=-1)
         in_turn = torch.equal(order, _padded(torch.arange(inputs)))
         places = (order[:0] if in_turn else order).int().numpy()
-        bias = np.empty(0, np.float32) if bias is None else bias
         packed.append(_native.pack_slabs(machine, format, stacks, inputs, places, bias, epilogue))
     return packed
 

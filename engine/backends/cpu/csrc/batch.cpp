@@ -15,7 +15,8 @@ Batch::Batch(const BatchArrays& in)
       starts_(in.starts.begin(), in.starts.end()),
       table_width_(in.table_width) {
   const size_t sequences = in.sinks.size();
-  require(in.slots.size() == in.positions.size(), "each token needs a position and a slot");
+  require(in.slots.size() == in.positions.size() && in.rotary.size() == in.positions.size(),
+          "each token needs a position and a slot");
   require(starts_.size() == sequences + 1 && in.windows.size() == sequences &&
               in.dropped.size() == sequences && tables_.size() == sequences * table_width_,
           "the batch's arrays disagree on the number of sequences");
@@ -36,12 +37,15 @@ Batch::Batch(const BatchArrays& in)
       const int64_t farthest = window ? int64_t(sinks) + window - 1 : position;
       tokens.push_back({tables_.data() + s * table_width_, position, in.slots[t],
                         std::min(sinks, kMostPosition + 1), dropped, window,
-                        int(std::min<int64_t>(position, farthest))});
+                        int(std::min<int64_t>(position, farthest)), in.rotary[t]});
+      held_positions += headrace::held_positions(tokens.back());
     }
   }
 }
 
 void Batch::check_fits(const Cache& cache) const {
+  const std::array sizes{cache.blocks, cache.block_size};
+  if (fitted_ == sizes) return;
   for (const Token& token : tokens)
     require(token.slot >= 0 && token.slot / cache.block_size < cache.blocks,
             "a slot lies outside the cache");
@@ -54,6 +58,7 @@ void Batch::check_fits(const Cache& cache) const {
     for (const int block : std::span(last.blocks, used))
       require(block >= 0 && block < cache.blocks, "a block lies outside the cache");
   }
+  fitted_ = sizes;
 }
 
 void Batch::set_states(std::span<const int32_t> slots, std::span<const int32_t> saved) {
@@ -75,6 +80,12 @@ void Batch::check_states(size_t slots) const {
 
 const Recurrence& Batch::recurrence_of(int row) const {
   return *std::ranges::upper_bound(recurrences, row, {}, &Recurrence::end);
+}
+
+const Bundles& Batch::bundles(int group, int kv_heads, int threads) const {
+  const auto [entry, fresh] = bundles_.try_emplace({group, kv_heads, threads});
+  if (fresh) entry->second = bundle(group, kv_heads, threads);
+  return entry->second;
 }
 
 Bundles Batch::bundle(int group, int kv_heads, int threads) const {

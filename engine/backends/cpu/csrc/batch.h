@@ -1,6 +1,8 @@
 // A checked copy of one step's batch, and how its attention is cut into tasks.
 #pragma once
 
+#include <array>
+#include <map>
 #include <span>
 #include <vector>
 
@@ -10,7 +12,7 @@ namespace headrace {
 
 // One cache group of the Batch in engine/backends/batch.py.
 struct BatchArrays {
-  std::span<const int32_t> positions, slots, starts, block_tables, sinks, windows, dropped;
+  std::span<const int32_t> positions, rotary, slots, starts, block_tables, sinks, windows, dropped;
   size_t table_width;
 };
 
@@ -21,6 +23,9 @@ struct Bundles {
   int largest = 0;
 };
 
+// How many positions of the token's sequence the cache holds, up to its own.
+inline size_t held_positions(const Token& token) { return token.position - token.dropped + 1; }
+
 class Batch {
  public:
   explicit Batch(const BatchArrays&);
@@ -29,7 +34,8 @@ class Batch {
   // Throws unless every slot and block that attention would touch lies in the cache.
   void check_fits(const Cache&) const;
 
-  Bundles bundle(int group, int kv_heads, int threads) const;
+  // For attention with so many query heads for each KV head.
+  const Bundles& bundles(int group, int kv_heads, int threads) const;
 
   void set_states(std::span<const int32_t> slots, std::span<const int32_t> saves);
   // Throws unless every sequence has a state, and every slot is among so many.
@@ -39,10 +45,16 @@ class Batch {
   std::vector<Token> tokens;
   std::vector<Recurrence> recurrences;
   std::vector<int32_t> saves;
+  size_t held_positions = 0;  // summed over the tokens
 
  private:
+  Bundles bundle(int group, int kv_heads, int threads) const;
+
   std::vector<int32_t> tables_, starts_;
   size_t table_width_;
+  // What one layer has worked out serves the others.
+  mutable std::array<int, 2> fitted_{};  // the blocks and the block size of a cache
+  mutable std::map<std::array<int, 3>, Bundles> bundles_;
 };
 
 using Batches = std::vector<const Batch*>;  // for each cache group; they differ only in blocks

@@ -2,27 +2,46 @@
 // the cache takes room only as far as its blocks have been used.
 #pragma once
 
+#include <vector>
+
 #include "kernels.h"
 #include "memory.h"
 
 namespace headrace {
 
+struct LayerShape {
+  int heads, dim;
+  bool latent;  // it has one vector for each token, which is both key and value
+
+  bool operator==(const LayerShape&) const = default;
+
+  size_t token_bytes(Format) const;
+};
+
+// As in engine/cache/layout.py. Layers of different cache groups lie over each other.
+struct LayerPlace {
+  LayerShape shape;
+  size_t start;  // in bytes for each token
+};
+
 class Cache {
  public:
-  Cache(const Kernels&, Format, int layers, int kv_heads, int head_dim, int blocks, int block_size);
+  Cache(const Kernels&, Format, std::vector<LayerPlace>, size_t token_bytes, int blocks,
+        int block_size);
 
-  LayerView layer(int index) const;
+  const LayerShape& shape(int layer) const;
+  LayerView view(int layer) const;
   void copy_block(int source, int target);
   void copy_slot(int slot, int source_layer, int target_layer);
   char* data() const { return memory_.get(); }
-  size_t block_bytes() const { return layer_bytes_ * layers; }
-  size_t block_stride() const { return block_stride_; }
 
   const AttentionKernels& kernels;
-  const int layers, kv_heads, head_dim, blocks, block_size;
+  const int blocks, block_size;
+  const size_t block_bytes, block_stride;
 
  private:
-  size_t element_bytes_, depth_, padded_dim_, page_bytes_, layer_bytes_, block_stride_;
+  const Format format_;
+  const std::vector<LayerPlace> layers_;
   Memory memory_;
 };
 

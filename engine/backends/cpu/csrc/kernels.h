@@ -2,7 +2,7 @@
 //
 // Files under isa/ are compiled with wider instructions than the machine may have. The linker
 // keeps one copy of an inline function, whichever it meets first, so those files see none: this
-// header holds only data, and they include no C++ library header.
+// header holds only data and static functions, and they include no C++ library header.
 #pragma once
 
 #include <stddef.h>
@@ -17,7 +17,7 @@ constexpr int kCacheLine = 64;
 constexpr int kPage = 16;      // tokens whose keys, or values, are stored together
 constexpr int kKeyTile = 256;  // positions between two updates of the running softmax
 constexpr int kMostHeadDim = 1024;
-constexpr int kTaps = 4;  // of a delta layer's convolution
+constexpr int kMostTaps = 16;                           // of a convolution
 constexpr int kMxfp4Block = 32, kMxfp4BlockBytes = 17;  // 4-bit weights, and their one exponent
 constexpr float kSmallestRange = 1e-30f;                // keeps the inverse of a scale finite
 
@@ -26,11 +26,14 @@ constexpr float kRounder = 0x1.8p23f;
 
 enum Format { kFloat32, kBfloat16, kInt8, kMxfp4, kIntegerSlabs, kWidenedSlabs, kFormats };
 enum Epilogue { kStore, kAdd, kSiluGate, kGeluGate, kClampedGate };
+enum Activation { kSilu, kGeluTanh, kSigmoid, kRelu2 };
 
 struct Rows {
   float* data;
   ptrdiff_t stride;
 };
+
+static inline float* row_of(Rows rows, ptrdiff_t row) { return rows.data + row * rows.stride; }
 
 // A panel's weights come in steps of [column][input % depth], which are dealt out to several
 // regions in turn: [step % streams][panel][step / streams]. A processor prefetches only so far
@@ -90,7 +93,6 @@ struct NormView {
   float eps;
 };
 
-// A token sees the positions [first_sink, sinks_end) and [first, position].
 struct Token {
   const int32_t* blocks;  // its sequence's table
   int position;
@@ -99,10 +101,12 @@ struct Token {
   int dropped;
   int window;
   int sink_position;  // where its query stands as it looks at the sinks
+  int rotary;         // the position that it is rotated by
 };
 
 // A page is the keys [padded_dim / depth][kPage][depth] and then the values
 // [kPage / depth][padded_dim][depth] of one head: each is a small panel of weights.
+// A page of latents has only the first, with each token's rotated key behind its latent.
 struct LayerView {
   char* data;
   size_t block_stride;
@@ -111,18 +115,23 @@ struct LayerView {
   int padded_dim;
 };
 
+// A token's row is [cos or sin][pairs] at its own position, and then the same at its sink_position.
+struct Turns {
+  Rows rows;
+  int pairs;  // of dimensions that rotate
+};
+
 struct AttentionJob {
   int heads, kv_heads, head_dim;
   float scale;
   int window;
   NormView query_norm, key_norm;
   const float* learned_sinks;  // [heads], or null
-  int rotary;                  // pairs of dimensions that rotate
-  const float* turns;          // [T][cos or sin][rotary]
-  const float* sink_turns;     // the same at each token's sink_position
+  Turns turns;
   const Token* tokens;
   LayerView layer;
-  Rows qkv, y;
+  Rows keys, values;  // for `store`
+  Rows queries, y;    // for `attend`
 };
 
 struct AttentionTask {
@@ -131,12 +140,35 @@ struct AttentionTask {
   int kv_head;
 };
 
+struct LatentJob {
+  int latent_dim, rope_dim;
+  float scale;
+  Turns turns;
+  const Token* tokens;
+  LayerView layer;
+  Rows latent, rope;  // one of each to store, or one for each head to attend
+  Rows y;
+};
+
+// Consecutive tokens of one sequence, and some of their heads.
+struct LatentTask {
+  int first_token, tokens, first_head, heads;
+};
+
+struct LatentKernels {
+  void (*store)(const LatentJob&, int token);
+  size_t (*scratch_bytes)(int query_rows, int padded_dim);
+  void (*attend)(const LatentJob&, LatentTask, char* scratch);
+};
+
 struct AttentionKernels {
+  int depth;  // of the pages
   void (*store)(const AttentionJob&, int token);
   size_t (*scratch_bytes)(int query_rows, int padded_dim);
   // Prefetches the start of a task, as `attend` does for the one that is likely to come `next`.
   void (*prefetch)(const AttentionJob&, AttentionTask);
   void (*attend)(const AttentionJob&, AttentionTask, AttentionTask next, char* scratch);
+  LatentKernels latent;
 };
 
 // A sequence's rows, and the slot of its state.
@@ -145,25 +177,50 @@ struct Recurrence {
   bool fresh;  // the slot holds nothing yet
 };
 
-struct DeltaJob {
-  int key_heads, value_heads, key_dim, value_dim, channels;
-  const float *convolution, *decay_rate, *step_bias;
-  NormView norm;
-  float* states;  // this layer's, in slot 0
-  ptrdiff_t slot_stride;
+struct StateView {
+  Rows slots;
   const int32_t* saves;  // for each row, a slot for the state after it, or -1
-  Rows x;
-  Rows mixed;  // q, k and v after the convolution, and then each head's strength and decay
+};
+
+struct ConvolutionJob {
+  int taps, channels;
+  const float *weight, *bias;  // the second may be null
+  bool silu;
+  StateView history;  // [taps - 1][channels], the oldest first
+  Rows x, y;
+};
+
+struct ScanJob {
+  int heads, head_dim, groups, state_dim;
+  const float *decay_rate, *step_bias, *skip;
+  float least_step, most_step;
+  StateView states;
+  Rows x, steps, y;
+};
+
+struct DeltaJob {
+  int key_heads, value_heads, key_dim, value_dim;
+  // Its result is q, k and v, and behind them there is room for each head's strength and decay.
+  ConvolutionJob convolution;
+  const float *decay_rate, *step_bias;
+  NormView norm;
+  StateView states;
   Rows y;
 };
 
 // Each must have ended for the whole batch before the next begins.
 struct DeltaKernels {
-  int strip_columns;
-  void (*convolve)(const DeltaJob&, const Recurrence&, int row);
+  void (*prepare)(const DeltaJob&, const Recurrence&, int row);
   void (*recur)(const DeltaJob&, const Recurrence&, int head, int strip);
   // The gated norm. A sequence's last row also stores the convolution's history.
   void (*conclude)(const DeltaJob&, const Recurrence&, int row);
+};
+
+struct RecurrentKernels {
+  int strip_columns;  // of a head's matrix
+  void (*convolve)(const ConvolutionJob&, const Recurrence&, int first_channel, int channels);
+  void (*scan)(const ScanJob&, const Recurrence&, int head, int strip);
+  DeltaKernels delta;
 };
 
 struct LogitKernels {
@@ -186,9 +243,8 @@ struct Kernels {
   void (*norm)(const float* x, int width, NormView, bool add, float* y);
   // y += x * weight
   void (*add_scaled)(const float* x, int width, float weight, float* y);
-  // y *= sigmoid(gates)
-  void (*sigmoid_gate)(const float* gates, bool one_for_all, int width, float* y);
-  DeltaKernels delta;
+  void (*activate)(Activation, const float* x, int width, float* y);
+  RecurrentKernels recurrent;
 };
 
 extern const Kernels kAvx512Bf16Kernels, kAvx512VnniKernels, kAvx512Kernels, kAvx2Kernels,

@@ -1,6 +1,5 @@
 // The Python module. Arrays come as numpy views; _native.pyi gives the signatures.
 #include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
@@ -9,29 +8,24 @@
 
 #include <cstring>
 
+#include "arrays.h"
 #include "check.h"
+#include "lora.h"
+#include "program_module.h"
 #include "sampler.h"
 #include "slab_module.h"
 
-namespace nb = nanobind;
-using namespace nb::literals;
+using namespace nanobind::literals;
 
 namespace headrace {
 namespace {
 
-template <class T, int kDimensions = 1>
-using Array = nb::ndarray<T, nb::ndim<kDimensions>, nb::c_contig, nb::device::cpu>;
-using Ints = Array<const int32_t>;
-using Floats = Array<const float>;
 using Table = Array<float, 2>;
 using AnyMatrix = nb::ndarray<nb::ro, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 
-template <class T, class... Traits>
-std::span<T> span_of(const nb::ndarray<T, Traits...>& array) {
-  return {array.data(), array.size()};
+Matrix matrix_of(const Table& array) {
+  return {array.data(), array.shape(0), array.shape(1), ptrdiff_t(array.shape(1))};
 }
-
-Matrix matrix_of(const Table& array) { return {array.data(), array.shape(0), array.shape(1)}; }
 
 // numpy has no bfloat16, so it comes as int16. MXFP4 comes as bytes.
 DenseMatrix dense_of(const AnyMatrix& array) {
@@ -115,22 +109,6 @@ void sample_rows(Machine& machine, const Table& logits, const Array<const uint8_
   sample(machine, matrix_of(logits), rows, matrix_of(table));
 }
 
-void run(const Program& program, const std::vector<Table>& arrays, const Batches& batches) {
-  std::vector<Matrix> matrices;
-  for (const auto& array : arrays) matrices.push_back(matrix_of(array));
-  const nb::gil_scoped_release unlocked;
-  program.run(matrices, batches);
-}
-
-// `states` is [slots, layers, size]. The program keeps it alive.
-int gated_delta(Program& program, int x, GatedDelta delta, const Array<float, 3>& states,
-                size_t layer) {
-  require(layer < states.shape(1), "the states have no such layer");
-  const size_t size = states.shape(2);
-  const States own{states.data() + layer * size, states.shape(0), states.shape(1) * size, size};
-  return program.gated_delta(x, std::move(delta), own);
-}
-
 nb::dict take_profile(Machine& machine) {
   const std::lock_guard lock(machine.running);
   nb::dict seconds;
@@ -176,46 +154,37 @@ void bind_data(nb::module_& m) {
       .value("silu", kSiluGate)
       .value("gelu_tanh", kGeluGate)
       .value("clamped_swiglu", kClampedGate);
-  nb::class_<Norm>(m, "Norm").def("__init__", [](Norm* self, const Floats& weight, float eps) {
-    new (self) Norm{{weight.data(), weight.data() + weight.size()}, eps};
-  });
-  nb::class_<Rope>(m, "Rope").def(nb::init<std::vector<double>, double>());
-  nb::class_<Attention>(m, "Attention")
-      .def(nb::init<int, int, int, float, int, std::optional<Rope>, std::optional<Norm>,
-                    std::optional<Norm>, std::vector<float>>(),
-           "heads"_a, "kv_heads"_a, "head_dim"_a, "scale"_a, "window"_a, "rope"_a.none(),
-           "query_norm"_a.none(), "key_norm"_a.none(), "learned_sinks"_a);
-  using Weight = std::vector<float>;
-  nb::class_<GatedDelta>(m, "GatedDelta")
-      .def(nb::init<int, int, int, int, Weight, Weight, Weight, Weight, float>());
-  nb::class_<Experts>(m, "Experts")
-      .def(nb::init<std::shared_ptr<const Weights>, Experts::Each, Experts::Each, int, bool>());
   nb::class_<Weights>(m, "Weights").def("embed", embed, "ids"_a, "scale"_a, "result"_a.noconvert());
+  nb::class_<LayerShape>(m, "LayerShape")
+      .def(nb::init<int, int, bool>())
+      .def("token_bytes", &LayerShape::token_bytes);
+  nb::class_<LayerPlace>(m, "LayerPlace").def(nb::init<LayerShape, size_t>());
   nb::class_<Cache>(m, "Cache")
       .def("__init__",
-           [](Cache* self, const Machine& machine, Format format, int layers, int kv_heads,
-              int head_dim, int blocks, int block_size) {
+           [](Cache* self, const Machine& machine, Format format, std::vector<LayerPlace> layers,
+              size_t token_bytes, int blocks, int block_size) {
              new (self)
-                 Cache(machine.kernels, format, layers, kv_heads, head_dim, blocks, block_size);
+                 Cache(machine.kernels, format, std::move(layers), token_bytes, blocks, block_size);
            })
       .def("copy_block", &Cache::copy_block)
       .def("copy_slot", &Cache::copy_slot)
       .def(
           "view",
           [](const Cache& cache) {
-            return nb::ndarray<nb::numpy, uint8_t>(
-                cache.data(), {size_t(cache.blocks), cache.block_bytes()}, nb::handle(),
-                {int64_t(cache.block_stride()), 1});
+            return nb::ndarray<nb::numpy, uint8_t>(cache.data(),
+                                                   {size_t(cache.blocks), cache.block_bytes},
+                                                   nb::handle(), {int64_t(cache.block_stride), 1});
           },
           nb::rv_policy::reference_internal);
   nb::class_<Batch>(m, "Batch")
       .def("set_states", [](Batch& self, const Ints& slots,
                             const Ints& saves) { self.set_states(span_of(slots), span_of(saves)); })
-      .def("__init__", [](Batch* self, const Ints& positions, const Ints& slots, const Ints& starts,
-                          const Array<const int32_t, 2>& tables, const Ints& sinks,
-                          const Ints& windows, const Ints& dropped) {
-        new (self) Batch({span_of(positions), span_of(slots), span_of(starts), span_of(tables),
-                          span_of(sinks), span_of(windows), span_of(dropped), tables.shape(1)});
+      .def("__init__", [](Batch* self, const Ints& positions, const Ints& rotary, const Ints& slots,
+                          const Ints& starts, const Array<const int32_t, 2>& tables,
+                          const Ints& sinks, const Ints& windows, const Ints& dropped) {
+        new (self) Batch({span_of(positions), span_of(rotary), span_of(slots), span_of(starts),
+                          span_of(tables), span_of(sinks), span_of(windows), span_of(dropped),
+                          tables.shape(1)});
       });
 }
 
@@ -242,21 +211,7 @@ NB_MODULE(_native, m) {
       .def("pack", pack, "format"_a, "parts"_a, "bias"_a.none(), "epilogue"_a)
       .def("sample", sample_rows, "logits"_a, "params"_a, "adjustments"_a, "table"_a.noconvert())
       .def("take_profile", take_profile);
-  nb::class_<Program>(m, "Program")
-      .def(nb::init<std::shared_ptr<Machine>>())
-      .def("input", &Program::input)
-      .def("norm", &Program::norm)
-      .def("linear", &Program::linear, "x"_a, "weights"_a, "lora"_a = nb::none())
-      .def("add_linear", &Program::add_linear, "x"_a, "weights"_a, "residual"_a, "branch"_a.none(),
-           "lora"_a = nb::none())
-      .def("add_experts", &Program::add_experts)
-      .def("attend", &Program::attend)
-      .def("gated_delta", gated_delta, "x"_a, "delta"_a, "states"_a.noconvert(), "layer"_a,
-           nb::keep_alive<1, 4>())
-      .def("sigmoid_gate", &Program::sigmoid_gate)
-      .def("width", &Program::width)
-      .def("finish", &Program::finish)
-      .def("run", run, "arrays"_a.noconvert(), "batches"_a);
+  bind_program(m);
 }
 
 }  // namespace headrace

@@ -4,126 +4,83 @@
 #pragma once
 
 #include <memory>
-#include <optional>
-#include <variant>
 #include <vector>
 
 #include "batch.h"
-#include "delta.h"
-#include "lora.h"
-#include "weights.h"
+#include "machine.h"
 
 namespace headrace {
 
-struct Norm {
-  std::vector<float> weight;
-  float eps;
+class Replay;
+class Thread;
+
+constexpr int kNoValue = -1;
+
+// One entry of a program. Each kind is in a file under operations/.
+class Operation {
+ public:
+  virtual ~Operation() = default;
+
+  // Checks the step's batch, and asks for scratch memory. Nothing after this may throw.
+  virtual void plan(Replay&) = 0;
+
+  // Every thread calls this, and must go through the same phases.
+  virtual void run(Thread&) = 0;
+
+  // Starts to fetch what this thread will read first, if the operation before has time for that.
+  virtual void prefetch(Thread&) {}
+
+  std::vector<int> operands;
+  int result = kNoValue;
+  bool adds = false;  // to what `result` already holds
 };
-
-struct Rope {
-  std::vector<double> frequencies;
-  double scale;
-
-  bool operator==(const Rope&) const = default;
-};
-
-struct Attention {
-  int heads, kv_heads, head_dim;
-  float scale;
-  int window;
-  std::optional<Rope> rope;
-  std::optional<Norm> query_norm, key_norm;
-  std::vector<float> learned_sinks;  // one for each head, or none
-};
-
-// All of a layer's experts have one shape and format.
-struct Experts {
-  using Each = std::vector<std::shared_ptr<const Weights>>;
-
-  std::shared_ptr<const Weights> router;
-  Each gate_up, down;
-  int chosen;
-  bool renormalize;
-};
-
-using Lora = std::shared_ptr<const LoraSlots>;  // null: the linear takes no adapters
-
-struct NormOp {
-  int x, y;
-  Norm norm;
-  bool add;
-};
-
-struct LinearOp {
-  int x, y;
-  std::shared_ptr<const Weights> weights;
-  bool add;
-  Lora lora;
-};
-
-struct AttendOp {
-  int x, y;
-  Attention attention;
-  std::shared_ptr<const Cache> cache;
-  LayerView layer;
-  int group;
-  int rope;  // index into Program::ropes, or -1
-};
-
-// Adds to y.
-struct ExpertsOp {
-  int x, y;
-  Experts experts;
-};
-
-using Op = std::variant<NormOp, LinearOp, AttendOp, DeltaOp, GateOp, ExpertsOp>;
 
 struct Matrix {
   float* data;
   size_t rows, width;
+  ptrdiff_t stride;
 };
 
-// Each method that records returns the number of the value that it makes.
 class Program {
  public:
   explicit Program(std::shared_ptr<Machine> machine) : machine(std::move(machine)) {}
+  Program(const Program&) = delete;
 
+  // Each of these returns the number of its value.
   int input(int width);
-  int norm(int x, Norm);
-  int linear(int x, std::shared_ptr<const Weights>, Lora);
-  void add_linear(int x, std::shared_ptr<const Weights>, int residual, std::optional<Norm> branch,
-                  Lora);
-  void add_experts(int x, Experts, int residual);
-  int attend(int qkv, Attention, std::shared_ptr<const Cache>, int layer, int group);
-  int gated_delta(int x, GatedDelta, States);
-  int sigmoid_gate(int x, int gates);  // in place
+  int columns(int x, int start, int stop);  // a view
+  // The result is a new value, or is added `onto` an old one in place. Without a width, it is none.
+  int append(std::unique_ptr<Operation>, std::vector<int> operands, int64_t width = 0,
+             int onto = kNoValue);
 
-  // Ends the recording, and gives each value between the inputs and `result` a place.
-  void finish(int result);
+  // Ends the recording, and gives each value between the inputs and the results a place.
+  void finish(std::vector<int> results);
 
-  // `arrays` holds each input and then the result. `batches` may be empty if nothing attends.
-  void run(const std::vector<Matrix>& arrays, const Batches& batches) const;
+  // `arrays` holds the inputs and then the results. `batches` may be empty if nothing reads them.
+  void run(const std::vector<Matrix>& arrays, const Batches& batches);
 
   int width(int value) const;
 
   struct Value {
     int width;
+    int whole;          // itself, or the value that it is a view of,
+    int column = 0;     // from this column on. What follows is set in the whole only.
     int array = -1;     // which of the caller's arrays holds it; otherwise, in scratch:
     size_t offset = 0;  // floats for each token that lie before it
     size_t stride = 0;
   };
 
   const std::shared_ptr<Machine> machine;
-  std::vector<Op> ops;
+  std::vector<std::unique_ptr<Operation>> operations;
   std::vector<Value> values;
-  std::vector<Rope> ropes;
   size_t scratch_width = 0;
 
  private:
-  int make_value(int width);
-  void check_operand(int x, const Weights&, const Lora& = {}) const;
+  int make_value(int64_t width);
+  void place_in_scratch();
 
-  int inputs_ = 0, result_ = -1;
+  std::vector<int> inputs_, results_;
+  bool finished_ = false;
 };
 
 }  // namespace headrace

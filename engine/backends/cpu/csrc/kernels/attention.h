@@ -1,27 +1,16 @@
 // Paged attention for a few tokens and one KV head.
-//
-// The running softmax advances in tiles of kKeyTile absolute positions, and a hidden position
-// weighs exactly zero. So a query's result does not depend on which others share its tile.
 #pragma once
 
-#include "pages.h"
+#include "softmax.h"
 
 namespace headrace {
 namespace {
-
-constexpr int kPageVectors = kPage / kLanes;
-constexpr int kQueryRows = 6;
 
 // A row is one query head of one token: row = index in `tokens` * group + head in the group.
 template <class Dot>
 class Attender {
   using Weight = typename Dot::Weight;
   using Input = typename Dot::Input;
-
-  struct Softmax {
-    Floats total;  // lane i sums the positions that are i modulo kLanes
-    float top;
-  };
 
   // The pages of one tile that some token of a run may see.
   struct Pages {
@@ -64,7 +53,7 @@ class Attender {
 
   // A learned sink is a score that comes before all the keys.
   Softmax first_softmax(int row) const {
-    if (!job.learned_sinks) return {Floats{}, -__FLT_MAX__};
+    if (!job.learned_sinks) return {};
     return {Floats{1}, job.learned_sinks[kv_head * group + row % group] * kLog2E};
   }
 
@@ -77,8 +66,8 @@ class Attender {
       first = min(first, seen.first);
       end = max(end, seen.end);
     }
-    load_queries(job.turns, queries);
-    if (sinks_end) load_queries(job.sink_turns, sink_queries);
+    load_queries(false, queries);
+    if (sinks_end) load_queries(true, sink_queries);
     for (int row = 0; row < count * group; row++) softmax[row] = first_softmax(row);
     __builtin_memset(outputs, 0, count * group * dim * sizeof(float));
 
@@ -106,29 +95,24 @@ class Attender {
     return write_results();
   }
 
-  void load_queries(const float* turns, Input* to) const {
+  void load_queries(bool for_sinks, Input* to) const {
     for (int row = 0; row < count * group; row++) {
       const int t = tokens[row / group];
       float query[kMostHeadDim];
-      load_head(job, job.qkv.data + t * job.qkv.stride + head_offset(row), job.query_norm, turns, t,
-                query);
+      load_head(job, job.queries.data + t * job.queries.stride + head_offset(row), job.query_norm,
+                t, for_sinks, query);
       for (int d = 0; d < dim; d += kLanes)
         Dot::put(to + row * dim + d, load(query + d) * (job.scale * kLog2E));
     }
   }
 
   bool write_results() const {
-    Ints invalid{};
+    bool valid = true;
     for (int row = 0; row < count * group; row++) {
       float* y = job.y.data + tokens[row / group] * job.y.stride + head_offset(row);
-      const float inverse = 1 / sum_lanes(softmax[row].total);
-      for (int d = 0; d < job.head_dim; d += kLanes) {
-        const Floats result = load(outputs + row * dim + d) * inverse;
-        invalid |= result != result;
-        store_up_to(y + d, job.head_dim - d, result);
-      }
+      valid &= softmax[row].divide(outputs + row * dim, job.head_dim, y);
     }
-    return !lane_bits(invalid);
+    return valid;
   }
 
   // True within one sequence, and for two that share this whole tile as part of their prefix.
@@ -186,9 +170,13 @@ class Attender {
         __builtin_memcpy(scores[r], sink_scores[r], sinks * sizeof(float));
     }
     float tops[R], decays[R];
-    for (int r = 0; r < R; r++) tops[r] = hide_and_find_top(row + r, pages, scores[r]);
+    const int columns = pages.count * kPage;
     for (int r = 0; r < R; r++)
-      decays[r] = exponentiate(softmax[row + r], tops[r], scores[r], pages.count, weights[r]);
+      tops[r] = softmax[row + r].hide_and_find_top(sight((row + r) / group), pages.start, columns,
+                                                   scores[r]);
+    for (int r = 0; r < R; r++)
+      decays[r] =
+          softmax[row + r].template exponentiate<Dot>(tops[r], scores[r], columns, weights[r]);
     int d = 0;
     for (; d + V * kLanes <= dim; d += V * kLanes) mix<R, V>(row, d, pages, weights, decays, ahead);
     for (; d < dim; d += kLanes) mix<R, 1>(row, d, pages, weights, decays, ahead);
@@ -198,53 +186,10 @@ class Attender {
   void score(const Input* rows, const Pages& pages, int columns, float (&scores)[R][kWidth],
              PagePrefetcher& prefetcher) const {
     PagePrefetcher ahead = prefetcher;  // a copy can stay in registers
-    constexpr int kVector = kLanes * Dot::kDepth;
     const int dim = this->dim;
-    for (int first = 0; first * kLanes < columns; first += V) {
-      const Weight* keys[V];
-      UNROLL for (int v = 0; v < V; v++) {
-        keys[v] = v % kPageVectors ? keys[v - 1] + kVector
-                                   : pages.keys[(first + v) / kPageVectors] +
-                                         (first + v) % kPageVectors * kVector;
-      }
-      const auto column = [&](ptrdiff_t d, int v) INLINE_LAMBDA { return keys[v] + d * kPage; };
-      Floats sums[R][V];
-      UNROLL for (int i = 0; i < R * V; i++) sums[i / V][i % V] = Floats{};
-      accumulate<Dot>(sums, rows, dim * sizeof(Input), dim, column,
-                      [&]() INLINE_LAMBDA { ahead.step<V>(); });
-      UNROLL for (int i = 0; i < R * V; i++)
-          store(scores[i / V] + (first + i % V) * kLanes, sums[i / V][i % V]);
-    }
+    for (int first = 0; first * kLanes < columns; first += V)
+      score_tile<Dot, R, V>(rows, dim, pages.keys, first, scores[0], kWidth, ahead);
     prefetcher = ahead;
-  }
-
-  float hide_and_find_top(int row, const Pages& pages, float* scores) const {
-    const Sight seen = sight(row / group);
-    Floats top = splat(softmax[row].top);
-    for (int at = pages.start; at < pages.start + pages.count * kPage; at += kPage) {
-      Floats page_top = splat(-kInfinity);
-      UNROLL for (int i = 0; i < kPage; i += kLanes, scores += kLanes) {
-        if (at < seen.first || at + kPage > seen.end) [[unlikely]]
-          store(scores, seen.sees(at + i + lane_numbers()) ? load(scores) : splat(-kInfinity));
-        page_top = i ? max(page_top, load(scores)) : load(scores);
-      }
-      top = max(top, page_top);
-    }
-    return max_lane(top);
-  }
-
-  // Returns the factor by which earlier tiles now count for less.
-  static float exponentiate(Softmax& state, float top, const float* scores, int pages,
-                            Input* weights) {
-    const Floats decay = exp2(splat(state.top - top));
-    Floats total = state.total * decay;
-    for (int i = 0; i < pages * kPage; i += kLanes) {
-      const Floats weight = exp2(load(scores + i) - top);
-      Dot::put(weights + i, weight);
-      total += weight;
-    }
-    state = {total, top};
-    return decay[0];
   }
 
   // Adds weighted values to V vectors of each output.
@@ -278,11 +223,6 @@ class Attender {
   Input* const sink_queries;  // [rows][dim]
   Weight* const wiped;        // one tile of values
 };
-
-template <class Dot>
-constexpr AttentionKernels attention_kernels() {
-  return {store_token<Dot>, Attender<Dot>::scratch_bytes, prefetch_task, Attender<Dot>::attend};
-}
 
 }  // namespace
 }  // namespace headrace

@@ -9,7 +9,7 @@ namespace {
 
 constexpr int kTilePages = kKeyTile / kPage;
 
-// The positions that a token sees.
+// A token sees the positions [first_sink, sinks_end) and [first, end).
 struct Sight {
   int first_sink, sinks_end, first, end;
 
@@ -48,12 +48,15 @@ struct Upcoming {
   Upcoming() { pages[0] = reinterpret_cast<const char*>(this); }
 
   // What `token` sees of the first tile in its window that starts at `tile` or later.
-  void aim(const AttentionJob& job, const Token& token, int tile, int kv_head) {
-    const Sight seen(token, job.window);
+  void aim(const LayerView& layer, const Token& token, Sight seen, int tile, int tile_size,
+           int kv_head) {
     const int first = max(tile, seen.first - seen.first % kPage);
-    const int end = min(seen.end, first - first % kKeyTile + kKeyTile);
-    for (int at = first; at < end; at += kPage)
-      pages[count++] = page_at(job.layer, token, at, kv_head);
+    const int end = min(seen.end, first - first % tile_size + tile_size);
+    for (int at = first; at < end; at += kPage) pages[count++] = page_at(layer, token, at, kv_head);
+  }
+
+  void aim(const AttentionJob& job, const Token& token, int tile, int kv_head) {
+    aim(job.layer, token, Sight(token, job.window), tile, kKeyTile, kv_head);
   }
 };
 
@@ -89,13 +92,26 @@ void prefetch_task(const AttentionJob& job, AttentionTask task) {
     for (int p = 0; p < upcoming.count; p++) prefetch<1>(upcoming.pages[p] + at);
 }
 
+void rotate(float* x, const Turns& turns, int token, bool for_sinks) {
+  rotate(x, turns.rows.data + token * turns.rows.stride + for_sinks * 2 * turns.pairs, turns.pairs);
+}
+
 // Copies one head of a query or a key, normed and rotated, and padded with zeros.
-void load_head(const AttentionJob& job, const float* from, NormView head_norm, const float* turns,
-               int token, float* to) {
+void load_head(const AttentionJob& job, const float* from, NormView head_norm, int token,
+               bool for_sinks, float* to) {
   for (int d = 0; d < job.layer.padded_dim; d += kLanes)
     store(to + d, load_up_to(from + d, job.head_dim - d));
   if (head_norm.weight) norm(to, job.head_dim, head_norm, false, to);
-  rotate(to, turns + ptrdiff_t{2} * token * job.rotary, job.rotary);
+  rotate(to, job.turns, token, for_sinks);
+}
+
+// The padding is written too: another layer may have left a NaN there.
+template <class Dot>
+ALWAYS_INLINE void write_key(const float* key, int padded_dim, typename Dot::Weight* page, int at) {
+  typename Dot::Weight rounded[kMostHeadDim];
+  for (int d = 0; d < padded_dim; d++) narrow(key[d], rounded[d]);
+  for (int d = 0; d < padded_dim; d += Dot::kDepth)
+    __builtin_memcpy(page + d * kPage + at * Dot::kDepth, rounded + d, Dot::kDepth * sizeof *page);
 }
 
 template <class Dot>
@@ -105,20 +121,18 @@ void store_token(const AttentionJob& job, int token) {
   const int slot = job.tokens[token].slot, padded = job.layer.padded_dim, at = slot % kPage;
   const int block = slot / job.layer.block_size, offset = slot % job.layer.block_size;
   for (int head = 0; head < job.kv_heads; head++) {
-    const float* key = job.qkv.data + token * job.qkv.stride + (job.heads + head) * job.head_dim;
-    const float* value = key + job.kv_heads * job.head_dim;
-    float turned[kMostHeadDim];
-    load_head(job, key, job.key_norm, job.turns, token, turned);
-    Weight rounded[2][kMostHeadDim];
-    for (int d = 0; d < job.head_dim; d++) narrow(turned[d], rounded[0][d]);
-    for (int d = 0; d < job.head_dim; d++) narrow(value[d], rounded[1][d]);
-
+    const float* key = job.keys.data + token * job.keys.stride + head * job.head_dim;
+    const float* value = job.values.data + token * job.values.stride + head * job.head_dim;
     auto* page = reinterpret_cast<Weight*>(page_in(job.layer, block, offset, head));
-    Weight* keys = page + at * kDepth;
+    float turned[kMostHeadDim];
+    load_head(job, key, job.key_norm, token, false, turned);
+    write_key<Dot>(turned, padded, page, at);
+
+    Weight rounded[kMostHeadDim];
+    for (int d = 0; d < job.head_dim; d++) narrow(value[d], rounded[d]);
+    for (int d = job.head_dim; d < padded; d++) rounded[d] = Weight{};
     Weight* values = page + (kPage + at - at % kDepth) * padded + at % kDepth;
-    for (int d = 0; d < job.head_dim; d += kDepth)
-      __builtin_memcpy(keys + d * kPage, rounded[0] + d, kDepth * sizeof(Weight));
-    for (int d = 0; d < job.head_dim; d++) values[d * kDepth] = rounded[1][d];
+    for (int d = 0; d < padded; d++) values[d * kDepth] = rounded[d];
   }
 }
 

@@ -1,4 +1,4 @@
-// Passes over one row: the norm, the rotation, and what the sampler asks of logits.
+// Passes over one row: the norm, activations, the rotation, and what the sampler asks of logits.
 #pragma once
 
 #include "vector.h"
@@ -25,6 +25,18 @@ void add_scaled(const float* x, int width, float weight, float* y) {
     const Floats sum = mul_add(load_up_to(x + i, left), splat(weight), load_up_to(y + i, left));
     store_up_to(y + i, left, sum);
   });
+}
+
+void activate(Activation activation, const float* x, int width, float* y) {
+  const auto apply = [&](auto function) INLINE_LAMBDA {
+    for_vectors(width, [&](ptrdiff_t i, int left) INLINE_LAMBDA {
+      store_up_to(y + i, left, function(load_up_to(x + i, left)));
+    });
+  };
+  if (activation == kSilu) apply([](Floats v) { return silu(v); });
+  if (activation == kGeluTanh) apply([](Floats v) { return gelu_tanh(v); });
+  if (activation == kSigmoid) apply([](Floats v) { return sigmoid(v); });
+  if (activation == kRelu2) apply([](Floats v) { return v < 0.0f ? Floats{} : v * v; });
 }
 
 // `turn` holds `pairs` cosines and then as many sines.

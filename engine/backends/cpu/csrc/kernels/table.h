@@ -2,16 +2,28 @@
 #pragma once
 
 #include "attention.h"
-#include "delta.h"
 #include "codes.h"
+#include "delta.h"
+#include "latent.h"
 #include "linear.h"
 #include "lora.h"
 #include "mxfp4.h"
 #include "rows.h"
+#include "scan.h"
 #include "widened.h"
 
 namespace headrace {
 namespace {
+
+template <class Dot>
+constexpr AttentionKernels attention_kernels() {
+  return {Dot::kDepth,
+          store_token<Dot>,
+          Attender<Dot>::scratch_bytes,
+          prefetch_task,
+          Attender<Dot>::attend,
+          {store_latent<Dot>, LatentAttender<Dot>::scratch_bytes, LatentAttender<Dot>::attend}};
+}
 
 // The first two are for bfloat16: in the cache, and in the weights.
 template <class CacheDot, class WeightDot, class Int8Dot, class CodeDot>
@@ -25,8 +37,8 @@ constexpr Kernels kernel_table() {
       read_column,
       norm,
       add_scaled,
-      sigmoid_gate,
-      {kStripColumns, convolve, recur, conclude},
+      activate,
+      {kStripColumns, convolve, scan, {prepare_delta, recur, conclude}},
   };
 }
 

@@ -71,6 +71,21 @@ ALWAYS_INLINE Ints lane_numbers() {
   return numbers;
 }
 
+// Lane i of the result is lane index(i) of `a` and `b` side by side.
+template <class Vector, class Index>
+ALWAYS_INLINE Vector shuffle(Vector a, Vector b, Index index) {
+  constexpr int kCount = sizeof a / sizeof a[0];
+  Vector picked{};
+#ifdef __clang__
+  UNROLL for (int i = 0; i < kCount; i++) picked[i] =
+      (index(i) < kCount ? a : b)[index(i) % kCount];
+  return picked;
+#else
+  UNROLL for (int i = 0; i < kCount; i++) picked[i] = index(i);
+  return __builtin_shuffle(a, b, picked);
+#endif
+}
+
 // Combines the halves, then the halves of that, down to one lane.
 template <class Vector, class Combine>
 ALWAYS_INLINE auto fold(Vector v, Combine combine) {
@@ -114,6 +129,8 @@ ALWAYS_INLINE Floats sigmoid(Floats x) {
   const Floats small = exp2(min(x, -x) * kLog2E);
   return (x < 0.0f ? small : splat(1)) / (1.0f + small);
 }
+
+inline float softplus(float x) { return x > 20 ? x : __builtin_log1pf(__builtin_expf(x)); }
 
 ALWAYS_INLINE Floats silu(Floats x) { return x * sigmoid(x); }
 
