@@ -14,13 +14,13 @@ from dataclasses import dataclass
 
 import torch
 
-from headrace.engine.backends.base import CacheShape
 from headrace.engine.backends.batch import Batch, simple_batch
 from headrace.engine.backends.cpu.backend import CpuBackend
 from headrace.engine.backends.layers import Attention, Linear, Norm, Rope
-from headrace.engine.backends.operations import StagedBatch
+from headrace.engine.backends.operations import Operations, StagedBatch
 from headrace.engine.backends.sampling import SampleRow, SamplingBatch
 from headrace.engine.backends.select import select_backend
+from headrace.engine.cache.specs import PagedKV
 from headrace.engine.options import EngineOptions
 
 BLOCK = 16
@@ -91,8 +91,8 @@ class RandomModel:
             for _ in range(shape.layers)
         ]
         self.table = ops.pack(weight(shape.vocabulary), lookup=True)
-        self.cache_shape = CacheShape(shape.layers, shape.kv_heads, shape.head_dim)
-        self.cache = ops.allocate_cache(self.cache_shape, blocks, BLOCK)
+        layout = ops.plan_cache([PagedKV(shape.kv_heads, shape.head_dim)] * shape.layers)
+        self.cache = ops.allocate_cache(layout, blocks, BLOCK)
         self.stack = ops.compile(self._run_layers)
         # Memory that was never written reads as one page of zeros, which is too fast to be true.
         self.step(Step(1, BLOCK, 0, 0).batch(), [])
@@ -109,17 +109,24 @@ class RandomModel:
         self.ops.sample(logits, SamplingBatch.of(rows))
         return time.perf_counter() - start
 
-    def _run_layers(self, residual: torch.Tensor, batch: StagedBatch) -> torch.Tensor:
-        ops, shape = self.ops, self.shape
+    def _run_layers(
+        self, ops: Operations, residual: torch.Tensor, batch: StagedBatch
+    ) -> torch.Tensor:
+        shape = self.shape
         norm = Norm(torch.ones(shape.width), 1e-5)
         rope = Rope(0.7 ** torch.arange(shape.head_dim // 2, dtype=torch.float64))
         spec = Attention(shape.heads, shape.kv_heads, shape.head_dim, shape.head_dim**-0.5, rope)
-        x = ops.norm(residual, norm)
-        for cache_layer, (qkv, out, gate_up, down) in enumerate(self.layers):
-            x = ops.attend(ops.linear(x, qkv), spec, self.cache, cache_layer, batch)
-            x = ops.project_residual(x, out, residual, norm, None)
-            x = ops.project_residual(ops.gated_linear(x, gate_up), down, residual, norm, None)
-        return x
+        keys = shape.heads * shape.head_dim  # where they start
+        values = keys + shape.kv_heads * shape.head_dim
+        for index, (qkv, out, gate_up, down) in enumerate(self.layers):
+            x, cache = ops.linear(ops.norm(residual, norm), qkv), self.cache.layer(index)
+            new = ops.columns(x, keys, values), ops.columns(x, values, shape.qkv)
+            x = ops.columns(x, 0, keys)
+            ops.store(*new, spec, cache, batch)
+            residual = ops.add(residual, ops.linear(ops.attend(x, spec, cache, batch), out))
+            x = ops.gated_linear(ops.norm(residual, norm), gate_up)
+            residual = ops.add(residual, ops.linear(x, down))
+        return ops.norm(residual, norm)
 
 
 def timings(
@@ -147,7 +154,7 @@ def measure(model: RandomModel, step: Step, options: argparse.Namespace) -> dict
     flops = 2 * (tokens * (shape.body + attention) + sampled * head)
     cached = step.shared + step.sequences * (step.context + step.new)
     read = (shape.body + head) * (1 if options.quantization else model.ops.dtype.itemsize)
-    read += cached * model.ops.token_bytes(model.cache_shape)
+    read += cached * model.cache.layout.token_bytes
     rates = {"GB/s": read / run["step"] / 1e9, "GFLOP/s": flops / run["step"] / 1e9}
     return {name: seconds * 1e3 for name, seconds in run.items()} | rates
 

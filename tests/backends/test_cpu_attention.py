@@ -1,4 +1,4 @@
-"""Native paged attention: against the reference, and against itself bit for bit."""
+"""Native paged attention, latent or not: against the reference, and against itself bit for bit."""
 
 from dataclasses import replace
 
@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from headrace.engine.backends.base import CacheShape
-from headrace.engine.backends.layers import Attention, Norm, Rope
-from headrace.engine.models.decoder import Decoder, Layer
-from tests.backends.cpu_cases import SCHEMES, assert_close, backends, every_isa, make_batch, random
+from headrace.engine.backends.layers import Attention, LatentHeads, Norm, Rope
+from headrace.engine.cache.layout import CacheLayout
+from headrace.engine.cache.specs import PagedKV, PagedLatent
+from tests.backends.cpu_cases import assert_close, backends, every_isa, make_batch, random
 
 pytestmark = every_isa
 every_cache = pytest.mark.parametrize("scheme", ["float32", "bfloat16"])
@@ -23,21 +23,56 @@ def attention(heads, kv_heads, head_dim, pairs=None, window=0, norms=False):
     return Attention(heads, kv_heads, head_dim, head_dim**-0.5, rope, window, *head_norms)
 
 
+def latent(heads, latent_dim, rope_dim):
+    rope = Rope(0.8 ** torch.arange(rope_dim // 2, dtype=torch.float64), 1.1)
+    return LatentHeads(heads, latent_dim, rope_dim, (latent_dim + rope_dim) ** -0.5, rope)
+
+
+def name_of(spec):
+    size = f"latent{spec.latent_dim}" if isinstance(spec, LatentHeads) else spec.head_dim
+    return f"{spec.heads}x{size}"
+
+
+def either_kind(plain, with_latents):
+    return pytest.mark.parametrize("spec", [plain, with_latents], ids=name_of)
+
+
+def widths(spec):
+    """Of what is stored, and then of the queries."""
+    if isinstance(spec, LatentHeads):
+        return [n * size for n in (1, spec.heads) for size in (spec.latent_dim, spec.rope_dim)]
+    return [n * spec.head_dim for n in (spec.kv_heads, spec.kv_heads, spec.heads)]
+
+
 def qkv_for(spec, tokens):
-    return random(tokens, (spec.heads + 2 * spec.kv_heads) * spec.head_dim)
+    return random(tokens, sum(widths(spec)))
+
+
+def cache_spec(spec):
+    if isinstance(spec, LatentHeads):
+        return PagedLatent(spec.latent_dim, spec.rope_dim)
+    return PagedKV(spec.kv_heads, spec.head_dim)
+
+
+def store_and_attend(ops, qkv, spec, cache, batch):
+    first, second, *queries = qkv.split(widths(spec), dim=1)
+    has_latents = isinstance(spec, LatentHeads)
+    (ops.store_latent if has_latents else ops.store)(first, second, spec, cache, batch)
+    return (ops.attend_latent if has_latents else ops.attend)(*queries, spec, cache, batch)
 
 
 class Layered:
-    """One attention layer on layer 1 of a cache of its own."""
+    """One attention layer on layer 1 of a cache of its own, behind a layer of another shape."""
 
     def __init__(self, ops, spec, block_size=16, blocks=80):
         self.ops, self.spec, self.block_size = ops, spec, block_size
-        shape = CacheShape(2, spec.kv_heads, spec.head_dim)
-        self.cache = ops.allocate_cache(shape, blocks, block_size)
+        layout = ops.plan_cache([PagedKV(1, 6), cache_spec(spec), cache_spec(spec)])
+        self.cache = ops.allocate_cache(layout, blocks, block_size)
 
-    def __call__(self, qkv, *spans, cache_layer=1):
-        batch = self.ops.stage(make_batch(spans, self.block_size))
-        return self.ops.attend(qkv.clone(), self.spec, self.cache, cache_layer, batch)
+    def __call__(self, qkv, *spans, cache_layer=1, rotary=None):
+        batch = replace(make_batch(spans, self.block_size), rotary_positions=rotary)
+        cache = self.cache.layer(cache_layer)
+        return store_and_attend(self.ops, qkv, self.spec, cache, self.ops.stage(batch))
 
     def in_chunks(self, qkv, table, size, sinks=0, window=0, drop=False):
         results = []
@@ -56,11 +91,15 @@ SPECS = [
     attention(7, 1, 22, pairs=5, norms=True),
     attention(2, 2, 80, pairs=0, window=37),
     attention(4, 2, 128, window=270),
+    latent(1, 1, 2),
+    latent(5, 83, 6),
+    latent(51, 21, 10),
+    latent(3, 512, 64),
 ]
 
 
 @every_cache
-@pytest.mark.parametrize("spec", SPECS, ids=lambda spec: f"{spec.heads}x{spec.head_dim}")
+@pytest.mark.parametrize("spec", SPECS, ids=name_of)
 @pytest.mark.parametrize("block_size", [16, 48])
 def test_a_mixed_batch_matches_the_reference(isa, scheme, spec, block_size):
     torch.manual_seed(0)
@@ -81,9 +120,9 @@ def test_a_mixed_batch_matches_the_reference(isa, scheme, spec, block_size):
 
 @every_cache
 @pytest.mark.parametrize(("sinks", "window"), [(0, 0), (4, 40), (0, 33), (20, 260)])
-def test_chunks_threads_blocks_and_drops_change_no_bit(isa, scheme, sinks, window):
+@either_kind(attention(6, 2, 24), latent(7, 37, 6))
+def test_chunks_threads_blocks_and_drops_change_no_bit(isa, scheme, spec, sinks, window):
     torch.manual_seed(1)
-    spec = attention(6, 2, 24)
     qkv, table = qkv_for(spec, 540), list(range(34))
     results = [
         Layered(backends(isa, scheme, threads)[0], spec, block_size).in_chunks(
@@ -100,8 +139,9 @@ def test_chunks_threads_blocks_and_drops_change_no_bit(isa, scheme, sinks, windo
 
 
 @every_cache
-def test_a_window_changes_no_bit_until_it_is_full(isa, scheme):
-    spec, (ops, _) = attention(4, 2, 16), backends(isa, scheme)
+@either_kind(attention(4, 2, 16), latent(4, 16, 8))
+def test_a_window_changes_no_bit_until_it_is_full(isa, scheme, spec):
+    ops, _ = backends(isa, scheme)
     qkv, table = qkv_for(spec, 44), [0, 1, 2]
     assert torch.equal(
         Layered(ops, spec)(qkv, (table, 0, 44, 4, 40)), Layered(ops, spec)(qkv, (table, 0, 44))
@@ -110,9 +150,10 @@ def test_a_window_changes_no_bit_until_it_is_full(isa, scheme):
 
 @every_cache
 @pytest.mark.parametrize("shared_blocks", [3, 16, 33])
-def test_sharing_a_prefix_changes_no_bit(isa, scheme, shared_blocks):
+@either_kind(attention(3, 1, 32), latent(3, 32, 4))
+def test_sharing_a_prefix_changes_no_bit(isa, scheme, spec, shared_blocks):
     torch.manual_seed(2)
-    spec, shared = attention(3, 1, 32), shared_blocks * 16
+    shared = shared_blocks * 16
     layer = Layered(backends(isa, scheme, threads=1)[0], spec)
     prefix, own = qkv_for(spec, shared), [qkv_for(spec, 1 + i % 3) for i in range(12)]
     table = list(range(shared_blocks))
@@ -125,12 +166,14 @@ def test_sharing_a_prefix_changes_no_bit(isa, scheme, shared_blocks):
 
 @every_cache
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
-def test_what_a_query_does_not_see_cannot_reach_it(isa, scheme, poison):
-    spec, (ops, _) = attention(4, 2, 16), backends(isa, scheme)
+@either_kind(attention(4, 2, 14), latent(4, 70, 4))
+def test_what_a_query_does_not_see_cannot_reach_it(isa, scheme, spec, poison):
+    ops, _ = backends(isa, scheme)
     qkv, span = qkv_for(spec, 41), ([0, 1, 2], 0, 41, 3, 8)
     clean = Layered(ops, spec)(qkv, span)
     layer = Layered(ops, spec)
-    layer(torch.full((48, qkv.shape[1]), poison), ([0, 1, 2], 0, 48))  # a recycled block
+    [memory] = layer.cache.block_views()
+    memory.view(ops.dtype)[:3] = poison  # as any layer of any group may have left a block
     qkv[21] = poison
     result = layer(qkv, span)
     assert not result[21:29].isfinite().any()
@@ -138,8 +181,19 @@ def test_what_a_query_does_not_see_cannot_reach_it(isa, scheme, poison):
     assert torch.equal(result[29:], clean[29:])
 
 
-def test_positions_far_past_the_context(isa):
-    spec, far = attention(2, 1, 16), 1_000_000_000
+@either_kind(attention(4, 2, 16), latent(4, 16, 8))
+def test_rotary_positions_turn_but_do_not_address(isa, spec):
+    qkv, span = qkv_for(spec, 44), ([0, 1, 2], 0, 44, 4, 20)
+    rotary = np.arange(44, dtype=np.int32) // 3 + 5
+    ours, theirs = (
+        Layered(ops, spec)(qkv, span, rotary=rotary) for ops in backends(isa, "float32")
+    )
+    torch.testing.assert_close(ours, theirs)
+
+
+@either_kind(attention(2, 1, 16), latent(2, 16, 8))
+def test_positions_far_past_the_context(isa, spec):
+    far = 1_000_000_000
     qkv = qkv_for(spec, 60)
     results = []
     for ops in backends(isa, "float32"):
@@ -150,50 +204,46 @@ def test_positions_far_past_the_context(isa):
 
 
 @every_cache
-def test_copies_carry_keys_and_values(isa, scheme):
-    spec = attention(4, 2, 22)
+@either_kind(attention(4, 2, 22), latent(4, 22, 4))
+def test_copies_carry_keys_and_values(isa, scheme, spec):
     layer, qkv = Layered(backends(isa, scheme)[0], spec, 32), qkv_for(spec, 41)
     expected = layer(qkv, ([0, 1], 0, 41))[40:]
     layer.cache.copy_blocks([0, 1, 5], [5, 6, 7])
     assert torch.equal(layer(qkv[40:], ([7, 6], 40, 1)), expected)
-    layer.cache.copy_layers(range(40), range(1, 2), range(1))
-    assert torch.equal(layer(qkv[40:], ([0, 1], 40, 1), cache_layer=0), expected)
+    layer.cache.copy_layers(range(40), [1], [2])
+    assert torch.equal(layer(qkv[40:], ([0, 1], 40, 1), cache_layer=2), expected)
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
-def test_a_replayed_stack_equals_its_operations_one_by_one(isa, scheme):
-    torch.manual_seed(3)
-    (ops, _), spec, width = backends(isa, scheme), attention(4, 2, 12, norms=True), 48
-
-    def norm():
-        return Norm(1 + random(width) / 4, 1e-5)
-
-    def linear(outputs, inputs):
-        return ops.pack(random(outputs, inputs) / inputs**0.5)
-
-    def layer(spec, branch):
-        gate_up = ops.pack_gated(*random(2, 75, width) / 7, "silu")
-        attend = (norm(), linear(96, width), spec, linear(width, 48))
-        return Layer(*attend, norm(), gate_up, linear(width, 75), branch, branch)
-
-    layers = [layer(spec, None), layer(attention(4, 2, 12, 3, 9), norm()), layer(spec, None)]
-    model = Decoder(None, ops, linear(9, width), layers, norm(), linear(9, width))
-    cache, other = (ops.allocate_cache(model.cache_shape, 20, 16) for _ in range(2))
-    model.bind(cache)
-    for first, count in [(0, 3), (3, 200), (203, 1)]:
-        batch = ops.stage(make_batch([(list(range(20)), first, count, 2, 50)], 16))
-        x = random(count, width)
-        expected = model._run_layers(other, range(len(model.layers)), x.clone(), batch)
-        assert torch.equal(model.forward(x, batch), expected)
+@every_cache
+def test_layers_of_different_shapes_share_a_block_without_meeting(isa, scheme):
+    ops, _ = backends(isa, scheme)
+    specs = [attention(4, 2, 22), latent(3, 40, 6), attention(1, 1, 80), latent(2, 7, 2)]
+    cache = ops.allocate_cache(ops.plan_cache([cache_spec(spec) for spec in specs]), 2, 16)
+    inputs = [qkv_for(spec, 20) for spec in specs]
+    for first, count in [(0, 19), (19, 1)]:
+        batch = ops.stage(make_batch([([1, 0], first, count)], 16))
+        results = [
+            store_and_attend(ops, qkv[first : first + count], spec, cache.layer(index), batch)
+            for index, (spec, qkv) in enumerate(zip(specs, inputs, strict=True))
+        ]
+    for spec, qkv, result in zip(specs, inputs, results, strict=True):
+        assert torch.equal(result, Layered(ops, spec)(qkv, ([0, 1], 0, 20))[19:])
 
 
-def test_wrong_batches_are_refused(isa):
-    spec, (ops, _) = attention(2, 1, 8), backends(isa, "bfloat16")
+def test_a_latent_is_cached_once(isa):
+    ops, _ = backends(isa, "bfloat16")
+    [memory] = ops.allocate_cache(ops.plan_cache([PagedLatent(512, 64)]), 3, 16).block_views()
+    assert memory.shape == (3, 16 * (512 + 64) * 2)
+
+
+@either_kind(attention(2, 1, 8), latent(2, 6, 2))
+def test_wrong_batches_are_refused(isa, spec):
+    ops, _ = backends(isa, "bfloat16")
     cache, good = Layered(ops, spec, blocks=4).cache, make_batch([([0, 1], 15, 2)], 16)
 
-    def attend(spec=spec, cache_layer=0, tokens=2, **fields):
+    def attend(tokens=2, **fields):
         batch = replace(good, **{name: np.array(value, np.int32) for name, value in fields.items()})
-        ops.attend(qkv_for(spec, tokens), spec, cache, cache_layer, ops.stage(batch))
+        store_and_attend(ops, qkv_for(spec, tokens), spec, cache.layer(1), ops.stage(batch))
 
     attend()
     refusals = [
@@ -207,12 +257,42 @@ def test_wrong_batches_are_refused(isa):
         ("number of sequences", lambda: attend(sinks=[0, 0])),
         ("whole blocks", lambda: attend(windows=[4], dropped=[3])),
         ("does not match", lambda: attend(tokens=3)),
-        ("no such layer", lambda: attend(cache_layer=2)),
-        ("not the cache's", lambda: attend(attention(2, 2, 8))),
-        ("wider than a head", lambda: attend(attention(2, 1, 8, pairs=5))),
+        ("a position and a slot", lambda: attend(rotary_positions=[0])),
         ("no such block", lambda: cache.copy_blocks([0], [4])),
-        ("no such slot", lambda: cache.copy_layers([64], range(1), range(1, 2))),
-        ("multiple of 16", lambda: ops.allocate_cache(CacheShape(1, 1, 8), 4, 8)),
+        ("no such slot", lambda: cache.copy_layers([64], [1], [2])),
+        ("no such layer", lambda: cache.copy_layers([0], [1], [3])),
+        ("one shape", lambda: cache.copy_layers([0], [1], [0])),
+    ]
+    for message, call in refusals:
+        with pytest.raises(ValueError, match=message):
+            call()
+
+
+def test_wrong_shapes_are_refused(isa):
+    ops, _ = backends(isa, "bfloat16")
+    plain, heads, x = attention(2, 1, 8), latent(2, 6, 2), random(1, 20)
+    layout = ops.plan_cache([cache_spec(plain), cache_spec(heads)])
+    cache, batch = ops.allocate_cache(layout, 1, 16), ops.stage(make_batch([([0], 0, 1)], 16))
+    first, second = cache.layer(0), cache.layer(1)
+
+    def attend(spec, layer):
+        store_and_attend(ops, qkv_for(spec, 1), spec, layer, batch)
+
+    unpadded = CacheLayout.plan([cache_spec(plain)], lambda _: 32)
+    refusals = [
+        ("not the cache's", lambda: attend(attention(2, 2, 8), first)),
+        ("not the cache's", lambda: attend(plain, second)),
+        ("not the cache's", lambda: attend(heads, first)),
+        ("not the cache's", lambda: attend(latent(2, 8, 2), second)),
+        ("wider than a head", lambda: attend(attention(2, 1, 8, pairs=5), first)),
+        ("as wide as the key", lambda: attend(replace(heads, rope=plain.rope), second)),
+        ("wrong width", lambda: ops.store(x[:, :8], x, plain, first, batch)),
+        ("wrong width", lambda: ops.attend(x, plain, first, batch)),
+        ("wrong width", lambda: ops.store_latent(x, x[:, :2], heads, second, batch)),
+        ("wrong width", lambda: ops.attend_latent(x[:, :12], x, heads, second, batch)),
+        ("multiple of 16", lambda: ops.allocate_cache(layout, 4, 8)),
+        ("to 1024", lambda: ops.allocate_cache(ops.plan_cache([PagedLatent(1024, 2)]), 1, 16)),
+        ("not planned", lambda: ops.allocate_cache(unpadded, 1, 16)),
     ]
     for message, call in refusals:
         with pytest.raises(ValueError, match=message):

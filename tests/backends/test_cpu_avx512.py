@@ -12,9 +12,8 @@ from tests.backends.cpu_cases import native
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 WIDE_SETS = ["avx512", "avx512vnni", "avx512bf16"]
-KERNEL_TESTS = [
-    HERE / f"test_cpu_{name}.py" for name in ("ops", "attention", "sampler", "model", "slabs")
-]
+KERNELS = ("ops", "attention", "recurrent", "sampler", "model", "slabs")
+KERNEL_TESTS = [HERE / f"test_cpu_{name}.py" for name in KERNELS]
 
 # Runs pytest with another extension, by file: an editable install overrides any search path.
 LAUNCHER = """

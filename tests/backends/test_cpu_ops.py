@@ -1,11 +1,11 @@
-"""The native linears, norms and recorded stacks, on every instruction set that can run here."""
+"""The native linears and elementwise operations, on every instruction set that can run here."""
 
 import numpy as np
 import pytest
 import torch
 
 from headrace.engine.backends.layers import Norm
-from tests.backends.cpu_cases import SCHEMES, assert_close, backends, every_isa, random
+from tests.backends.cpu_cases import SCHEMES, assert_close, backends, every_isa, make_batch, random
 
 pytestmark = every_isa
 every_scheme = pytest.mark.parametrize("scheme", SCHEMES)
@@ -30,6 +30,7 @@ def test_linears_match_the_reference(isa, scheme, inputs, outputs):
             ops.linear(x.T.contiguous().T, ops.pack(gate.half().T.contiguous().T)),
             ops.gated_linear(x * 4, ops.pack_gated(gate, up, "silu")),
             ops.gated_linear(x * 4, ops.pack_gated(gate, up, "gelu_tanh", bias)),
+            ops.grouped_linear(torch.cat([x, -x, x * 2], dim=1), ops.pack_grouped([gate, up, up])),
             ops.embed(ops.pack(gate, lookup=True), torch.tensor([outputs - 1, 0]), 2.5),
         ]
 
@@ -38,18 +39,35 @@ def test_linears_match_the_reference(isa, scheme, inputs, outputs):
         assert_close(result, expected, native, linear_tolerance(isa, scheme))
 
 
-@every_scheme
-@pytest.mark.parametrize("with_branch_norm", [False, True])
-def test_project_residual_adds_in_place_and_norms(isa, scheme, with_branch_norm):
-    torch.manual_seed(0)
-    x, weight, start = random(9, 40), random(53, 40) / 6, random(9, 53)
-    norm, branch = Norm(random(53), 0.1), Norm(random(53), 0.3) if with_branch_norm else None
-    native, reference = backends(isa, scheme)
-    residual, expected = start.clone(), start.clone()
-    normed = native.project_residual(x, native.pack(weight), residual, norm, branch)
-    wanted = reference.project_residual(x, reference.pack(weight), expected, norm, branch)
-    assert_close(residual, expected, native, linear_tolerance(isa, scheme))
-    assert_close(normed, wanted, native, linear_tolerance(isa, scheme))
+@pytest.mark.parametrize("width", [1, 21, 96])
+def test_elementwise_operations_match_the_reference_compiled_or_not(isa, width):
+    x, gains = 8 * random(9, 3 * width + 1), random(3 * width)
+    batch = make_batch([([0], 3, 9)], 16)
+    batch.rotary_positions = np.array([0, 6, 7, 8, 13, 14, 700, 2, 10**9], np.int32)
+    cases = [
+        lambda ops, x, y, _: ops.add(x, y),
+        lambda ops, x, y, _: ops.multiply(x, y),
+        lambda ops, x, y, _: ops.multiply(x, ops.columns(y, 0, 1)),
+        lambda ops, x, y, _: ops.scale(x, 0.3),
+        lambda ops, x, y, _: ops.concat(y, ops.columns(x, 1, 3), x),
+        lambda ops, x, y, _: ops.columns(ops.columns(y, 1, 3), 1, 2),
+        lambda ops, x, y, _: ops.norm(y, Norm(gains, 0.1)),
+        lambda ops, x, y, _: ops.norm(y, Norm(gains, 0.1, groups=3)),
+        lambda ops, x, y, batch: ops.scale_by_position(y, 0.1, 7, batch),
+        *(
+            lambda ops, x, y, _, name=name: ops.activate(y, name)
+            for name in ("silu", "gelu_tanh", "sigmoid", "relu2")
+        ),
+    ]
+    native, reference = backends(isa, "float32")
+    for case in cases:
+
+        def stack(ops, x, batch, case=case):
+            return case(ops, ops.columns(x, 0, 3 * width), ops.columns(x, 1, 3 * width + 1), batch)
+
+        result = stack(native, x, native.stage(batch))
+        assert_close(result, stack(reference, x, reference.stage(batch)), native)
+        assert torch.equal(native.compile(stack)(x, native.stage(batch)), result)
 
 
 @every_scheme
@@ -61,7 +79,12 @@ def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(isa, scheme):
     for threads, height in [(1, 150), (3, 150), (2, 1), (2, 2), (2, 3), (1, 7), (2, 17)]:
         ops, _ = backends(isa, scheme, threads)
         weight = ops.pack_gated(gate, up, "silu")
-        results.append(torch.cat([ops.gated_linear(rows, weight) for rows in x.split(height)]))
+        grouped = ops.pack_grouped(gate[:20].chunk(2, dim=1))
+        parts = [
+            ops.concat(ops.gated_linear(rows, weight), ops.grouped_linear(rows, grouped))
+            for rows in x.split(height)
+        ]
+        results.append(torch.cat(parts))
     assert all(torch.equal(result, results[0]) for result in results)
 
 
@@ -117,6 +140,11 @@ def test_no_rows_give_no_rows(isa):
 def test_wrong_shapes_and_indices_are_refused(isa):
     ops, _ = backends(isa, "bfloat16")
     weight, x, norm = ops.pack(torch.ones(3, 8)), torch.ones(2, 8), Norm(torch.ones(3), 1e-5)
+    batch = ops.stage(make_batch([([0], 0, 2)], 16))
+
+    def compiled(stack):
+        ops.compile(lambda ops, x, _: stack(ops, x))(x, batch)
+
     refusals = [
         ("wrong width", lambda: ops.linear(torch.ones(2, 9), weight)),
         ("does not fit", lambda: ops.norm(x, norm)),
@@ -125,10 +153,21 @@ def test_wrong_shapes_and_indices_are_refused(isa):
         ("cannot be empty", lambda: ops.pack(torch.ones(0, 8))),
         ("vocabulary", lambda: ops.embed(weight, torch.tensor([3]))),
         ("vocabulary", lambda: ops.embed(weight, ops.upload(np.array([-1], np.int32)))),
-        ("wrong shape", lambda: ops.project_residual(x, weight, torch.ones(5, 3), norm, None)),
-        ("wrong width", lambda: ops.project_residual(x, weight, torch.ones(2, 4), norm, None)),
-        ("contiguous", lambda: ops.project_residual(x, weight, torch.ones(3, 2).T, norm, None)),
-        ("own operations", lambda: ops.compile(lambda x, _: ops.linear(x * 2, weight))(x, None)),
+        ("one width", lambda: ops.norm(x[:, :3], Norm(torch.ones(3), 1e-5, groups=2))),
+        ("needs a gate", lambda: ops.activate(x, "clamped_swiglu")),
+        ("of a gate", lambda: ops.pack_gated(x, x, "relu2")),
+        ("period", lambda: ops.scale_by_position(x, 0.1, 0, batch)),
+        ("does not match", lambda: ops.scale_by_position(x[:1], 0.1, 4, batch)),
+        ("no weight", lambda: ops.pack_grouped([])),
+        ("wrong shape", lambda: ops.pack_grouped([x, x[:1]])),
+        ("wrong width", lambda: ops.grouped_linear(x, ops.pack_grouped([x, x]))),
+        ("wrong width", lambda: compiled(lambda ops, x: ops.add(x, ops.columns(x, 0, 3)))),
+        ("wrong width", lambda: compiled(lambda ops, x: ops.multiply(x, ops.columns(x, 0, 3)))),
+        (
+            "wrong width",
+            lambda: compiled(lambda ops, x: ops.add(ops.scale(x, 2), ops.linear(x, weight))),
+        ),
+        ("no such columns", lambda: compiled(lambda ops, x: ops.columns(x, 4, 9))),
     ]
     for message, call in refusals:
         with pytest.raises(ValueError, match=message):

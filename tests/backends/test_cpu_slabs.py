@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from headrace.engine.backends.layers import Expert, Norm, Router
+from headrace.engine.backends.layers import Expert, Router
 from headrace.engine.backends.quantized import (
     Bits,
     IntegerWeight,
@@ -159,11 +159,18 @@ def test_every_finite_scale_in_float16_and_every_fp8_value_is_read_exactly(isa):
 def test_gated_linears_and_residuals(isa, dtype):
     (ops, _), (exact, reference) = backends(isa, dtype), backends(isa, "float32")
     gate, up = random_weight("Q4_K", 70, 256), mixed(("act_order", "Q6_K"), (9, 61), 256)
-    x, bias, residual, norm = unroundable(11, gate, up), random(140), random(11, 70), random(70)
+    x, bias, residual = unroundable(11, gate, up), random(140), random(11, 70)
 
     def results(ops):
         gated = ops.gated_linear(x, ops.pack_gated(gate, up, "silu", bias))
-        added = ops.project_residual(x, ops.pack(up), residual.clone(), Norm(norm, 1e-5), None)
+        packed = ops.pack(up)
+        stack = ops.compile(
+            lambda ops, both, _: ops.add(
+                ops.scale(ops.columns(both, 256, 326), 1.0),
+                ops.linear(ops.columns(both, 0, 256), packed),
+            )
+        )
+        added = stack(torch.cat([x, residual], dim=1), None)
         return torch.stack([gated, added])
 
     assert_close(results(ops), results(reference), exact)
@@ -180,18 +187,27 @@ def test_experts_may_differ_in_layout_and_in_the_order_of_inputs(isa, dtype, kin
     (ops, _), (_, reference) = backends(isa, dtype), backends(isa, "float32")
     weights = mixed(kinds * 2, [256] * 6, 256).split(256)
     each = [Expert(*(weights[(e + i) % 6] for i in (0, 3, 1))) for e in range(4)]
-    x, norm = random(13, 256), Norm(torch.ones(256), 1e-5)
+    x = random(13, 256)
     x[:, :4] = torch.rand(13, 4).argsort()  # so that no rounding can change a choice
     router = Router(torch.eye(4, 256), None, chosen=2, renormalize=True)
-    experts = ops.pack_experts(router, each, "silu")
+    experts = ops.pack_experts(each, "silu")
 
     def mix(ops, experts, x):
-        return ops.mix_experts(x, experts, torch.zeros_like(x), norm)
+        return ops.mix_experts(x, ops.route(x, ops.pack_router(router)), experts)
 
     result = mix(ops, experts, x)
-    expected = mix(reference, reference.pack_experts(router, each, "silu"), x)
+    expected = mix(reference, reference.pack_experts(each, "silu"), x)
     assert (result - expected).norm() < (1e-5 if dtype == "float32" else 0.03) * expected.norm()
     assert torch.equal(mix(ops, experts, x[5:6]), result[5:6])
+
+
+@every_isa
+@every_dtype
+def test_a_grouped_linear_may_differ_in_layout_and_in_the_order_of_inputs(isa, dtype):
+    (ops, _), x = backends(isa, dtype), random(9, 4 * 256)
+    weights = mixed(("Q4_K", "act_order", "Q8_0", "Q6_K"), [37] * 4, 256).split(37)
+    each = [ops.linear(own, ops.pack(w)) for own, w in zip(x.chunk(4, dim=1), weights, strict=True)]
+    assert torch.equal(ops.grouped_linear(x, ops.pack_grouped(weights)), torch.cat(each, dim=1))
 
 
 @every_isa

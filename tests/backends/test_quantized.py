@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from headrace.engine.backends.layers import Expert, Norm, Router
+from headrace.engine.backends.layers import Expert, Router
 from headrace.engine.backends.quantized import (
     Bits,
     IntegerWeight,
@@ -86,12 +86,12 @@ def test_the_reference_computes_as_with_the_widened_weights(kind):
 
     def results(a, b, c):
         table = ops.pack(a, bias, lookup=True)
-        experts = ops.pack_experts(router, [Expert(a, b, c), Expert(c, a, b)], "silu")
+        experts = ops.pack_experts([Expert(a, b, c), Expert(c, a, b)], "silu")
         return (
             ops.linear(x, table),
             ops.embed(table, torch.tensor([9, 0, 3])),
             ops.gated_linear(x, ops.pack_gated(a, b, "silu")),
-            ops.mix_experts(x, experts, x.clone(), Norm(torch.ones(256), 1e-6)),
+            ops.mix_experts(x, ops.route(x, ops.pack_router(router)), experts),
         )
 
     torch.testing.assert_close(results(*weights), results(*map(dequantize, weights)))

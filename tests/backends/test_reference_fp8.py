@@ -2,10 +2,10 @@
 
 import torch
 
-from headrace.engine.backends.base import CacheShape
 from headrace.engine.backends.batch import simple_batch
 from headrace.engine.backends.layers import Attention
 from headrace.engine.backends.select import select_backend
+from headrace.engine.cache.specs import PagedKV
 from headrace.engine.options import EngineOptions
 
 
@@ -28,9 +28,9 @@ def test_each_output_and_each_token_has_its_own_scale():
 
 
 def test_the_cache_takes_a_byte_a_number_and_saturates():
-    ops, shape = backend(kv_cache_dtype="fp8"), CacheShape(1, 1, 2)
+    ops, shape = backend(kv_cache_dtype="fp8"), PagedKV(1, 2)
     assert 2 * ops.token_bytes(shape) == backend().token_bytes(shape) == 8
-    qkv, batch = torch.tensor([[1, 1, 1, 1, 17.5, -1e4]]), simple_batch([([0], 0, [0])], 16)
-    cache = ops.allocate_cache(shape, 1, 16)
-    out = ops.attend(qkv, Attention(1, 1, 2, 1.0), cache, 0, ops.stage(batch))
-    assert out.tolist() == [[18, -448]]
+    batch, attention = ops.stage(simple_batch([([0], 0, [0])], 16)), Attention(1, 1, 2, 1.0)
+    cache = ops.allocate_cache(ops.plan_cache([shape]), 1, 16).layer(0)
+    ops.store(torch.ones(1, 2), torch.tensor([[17.5, -1e4]]), attention, cache, batch)
+    assert ops.attend(torch.ones(1, 2), attention, cache, batch).tolist() == [[18, -448]]

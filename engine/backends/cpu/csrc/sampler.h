@@ -1,6 +1,7 @@
 // Draws tokens and reports logprobs. engine/backends/sampling.py says what is meant.
 #pragma once
 
+#include <optional>
 #include <span>
 
 #include "program.h"
