@@ -102,6 +102,7 @@ def test_a_stack_has_these_launches_and_the_references_result(launched, name):
     assert_close(actual, run(reference(torch.float32), name), torch.float32)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_graph_has_the_bits_of_an_eager_step():
     limits = {"max_num_seqs": 4, "max_num_batched_tokens": 4}

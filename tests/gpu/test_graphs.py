@@ -5,13 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from headrace.engine.worker.caches import Caches, plan_caches
 
 from headrace.engine.backends.batch import pending_token
 from headrace.engine.backends.cuda import graphs
 from headrace.engine.backends.sampling import Penalties, SampleRow, SamplingBatch
 from headrace.engine.models.loader import load_model
 from headrace.engine.options import EngineOptions
+from headrace.engine.worker.caches import Caches, plan_caches
 from tests.gpu.support import (
     Span,
     assert_close,

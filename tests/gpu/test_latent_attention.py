@@ -68,19 +68,32 @@ def test_matches_the_reference(dtype, sizes, spans, options):
         assert_close(actual, expected, dtype)
 
 
-def test_the_bits_are_the_same_in_a_chunk_split_among_many_and_replayed():
-    eager, graphed = (
-        Layer(tuned(enforce_eager=each, max_num_seqs=4, max_num_batched_tokens=16), 2, 24, 8, 36)
-        for each in (True, False)
-    )
-    x, last = randn(18, eager.width), Span(list(range(33)), 521, sinks=2, window=100)
-    contents(eager.cache.cache).copy_(randn(*contents(eager.cache.cache).shape))
-    chunk = eager(x, replace(last, first=504, count=18))
-    assert torch.equal(eager(x[-1:], last), chunk[-1:])
-    assert torch.equal(eager(x[[0] * 31 + [-1]], *[Span([35], 0)] * 31, last)[-1], chunk[-1])
-    graphed.cache.cache.data.copy_(eager.cache.cache.data)
-    assert torch.equal(graphed(x[-3:], replace(last, first=519, count=3)), chunk[-3:])
-    assert torch.equal(graphed.cache.cache.data, eager.cache.cache.data)  # padding stores nothing
+LAST = Span(list(range(33)), 521, sinks=2, window=40)  # its window lies in two segments
+
+
+def with_history(**options):
+    layer = Layer(tuned(**options), 2, 24, 8, blocks=34)
+    contents(layer.cache.cache).copy_(randn(*contents(layer.cache.cache).shape))
+    return layer, randn(18, layer.width)
+
+
+def test_the_bits_are_the_same_in_a_chunk_split_and_beside_others():
+    layer, x = with_history(enforce_eager=True)
+    chunk = layer(x, replace(LAST, first=504, count=18))
+    assert torch.equal(layer(x[-1:], LAST), chunk[-1:])
+    beside = layer(x, Span([33], 0), replace(LAST, first=505, count=17))
+    assert torch.equal(beside[1:], chunk[1:])
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_the_bits_are_the_same_replayed_and_among_many_and_padding_stores_nothing():
+    graphed, _ = with_history(max_num_seqs=4, max_num_batched_tokens=16)
+    (eager, x), drafts = with_history(enforce_eager=True), replace(LAST, first=519, count=3)
+    expected = eager(x[-3:], drafts)
+    assert torch.equal(graphed(x[-3:], drafts), expected)
+    assert torch.equal(graphed.cache.cache.data, eager.cache.cache.data)
+    assert torch.equal(eager(x[[0] * 31 + [-1]], *[Span([33], 0)] * 31, LAST)[-1], expected[-1])
     assert not graphed.ops.warnings
 
 
@@ -89,11 +102,8 @@ def test_the_bits_are_the_same_in_a_chunk_split_among_many_and_replayed():
 def test_the_checks_of_a_models_own_shapes_pass(kind):
     ops = checking(enforce_eager=True, kv_cache_dtype=kind)
     layer = Layer(ops, 1, 16, 8, blocks=1)
-    x = ops.scale_by_position(layer(randn(1, layer.width), Span([0], 0)), 0.1, 9, stage_one(ops))
+    x = layer(randn(1, layer.width), Span([0], 0))
+    x = ops.scale_by_position(x, 0.1, 9, ops.stage(make_batch([Span([0], 0)])))
     ops.grouped_linear(x, ops.pack_grouped([randn(3, 8), randn(3, 8, seed=1)]))
     assert (len(ops.checked_shapes), ops.warnings) == (4, ())
     assert [name.split()[0] for name in ops.attention.shapes] == ["1/1x16+8"]
-
-
-def stage_one(ops):
-    return ops.stage(make_batch([Span([0], 0)]))

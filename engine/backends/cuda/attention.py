@@ -16,6 +16,7 @@ from headrace.engine.backends.cuda.tiles import (
     AttentionTile,
     AttentionTiles,
     shipped_attention,
+    shipped_latent_attention,
 )
 from headrace.engine.backends.kv_cache import CacheLayer
 from headrace.engine.backends.layers import Attention, LatentHeads
@@ -85,16 +86,20 @@ class PagedAttention:
         return chosen.many, 1
 
     def _choose(self, attention: Attention, pages: Pages) -> AttentionTiles:
-        size = keys_and_values(pages, attention)[1].shape[3]
-        sizes = f"{size}" if len(pages) == 2 else f"{size}+{attention.head_dim}"
+        size, itemsize = attention.head_dim, self._dtype.itemsize
+        if len(pages) == 2:
+            card = self._tiles.backend.instruction_set
+            sizes, shipped = f"{size}", shipped_attention(card, padded_head(size) * itemsize)
+        else:
+            sizes = f"{pages[0].shape[3] - size}+{size}"
+            shipped = shipped_latent_attention(attention.heads, itemsize)
         name = f"{attention.heads}/{attention.kv_heads}x{sizes} {type_name(pages[0])}"
         like = tuple(own.new_empty(0, *own.shape[1:]) for own in pages)  # holds no cache alive
         self.shapes[name] = attention, like
-        head_bytes = padded_head(size) * self._dtype.itemsize
         return self._tiles.first_that_agrees(
             f"attention {name}",
             self._tiles.saved.attention.get(name),
-            shipped_attention(self._tiles.backend.instruction_set, head_bytes),
+            shipped,
             PLAIN_ATTENTION,
             lambda tiles: AttentionTrial(attention, like, self._dtype).check(tiles),
         )

@@ -177,6 +177,13 @@ def shipped_attention(instruction_set: str, head_bytes: int) -> AttentionTiles:
     )
 
 
+def shipped_latent_attention(heads: int, itemsize: int) -> AttentionTiles:
+    """Not measured. All heads read the same latents, so a program takes as many as it can hold."""
+    narrow = AttentionTile(16, 4, 2)
+    wide = AttentionTile(32 if itemsize == 2 else 16, 8, 2)
+    return AttentionTiles(narrow, wide if heads > narrow.rows else narrow, wide)
+
+
 def candidate_attention(chunk: bool) -> list[AttentionTile]:
     shapes = ((32, 4), (64, 4), (64, 8), (128, 8)) if chunk else ((16, 2), (16, 4))
     return [AttentionTile(*shape, stages) for shape in shapes for stages in (2, 3, 5)]
