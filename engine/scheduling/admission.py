@@ -29,19 +29,19 @@ _SMALLEST = Demand(0.0, 1, 1, 1)
 
 @dataclass(frozen=True)
 class _Running:
-    """Running sequences, in the order in which they should finish."""
+    """Holds the running sequences' demands, in the order in which they should finish."""
 
     load: Load
     steps: NDArray[np.float64]
-    places: NDArray[np.float64]
+    batch_slots: NDArray[np.float64]
     blocks: NDArray[np.float64]
 
     @classmethod
     def of(cls, demands: list[Demand]) -> "_Running":
         table = np.array(demands, np.float64).reshape(-1, len(Demand._fields))
-        seconds, steps, places, blocks, sequences = table[table[:, 1].argsort()].T
-        load = Load(seconds.sum(), int(places.sum()), int(blocks.sum()), int(sequences.sum()))
-        return cls(load, steps, places, blocks)
+        seconds, steps, slots, blocks, sequences = table[table[:, 1].argsort()].T
+        load = Load(seconds.sum(), int(slots.sum()), int(blocks.sum()), int(sequences.sum()))
+        return cls(load, steps, slots, blocks)
 
 
 _NONE_RUNNING = _Running.of([])
@@ -54,10 +54,10 @@ class Admission:
         self._queues = scheduler.queues
         self._max_wait = max_wait
         self._max_queued = max_queued
-        self._capacity = self._queues.places + max_queued
+        self._capacity = self._queues.batch_slots.total + max_queued
         self._typical_service = 0.0  # seconds of engine time that a request takes
         self._retries_booked_until: dict[str, float] = defaultdict(float)
-        self._surveyed = -1  # the version of the queues that the next two describe
+        self._summarized = -1  # the version of the queues that the next two describe
         self._running: dict[str, _Running] = {}
         self._mean_keys = 0
 
@@ -69,20 +69,23 @@ class Admission:
         """
         own_limit = math.inf if caller.max_wait is None else caller.max_wait
         if self._queues.tenants.keys() == {caller.tenant}:
-            self._survey_running()
+            self._summarize_running()
             if self._load_of(caller.tenant).sequences < _FLOOD:
                 return own_limit
         return min(own_limit, self._max_wait)
 
     def check(self, caller: Caller, sequences: list[Sequence]) -> float:
-        """Seconds to the first token, or a refusal. With no sequences, for the least request."""
+        """Predicts the seconds to a request's first token, or raises its refusal.
+
+        With no sequences, it does so for the smallest request that there can be.
+        """
         if caller.background:
             return 0.0
-        self._survey_running()
+        self._summarize_running()
         for sequence in sequences:
             sequence.expected_hits = self._queues.cache.prefixes.expected_hits(sequence.context)
             if restorer := self._queues.restorer:
-                sequence.expected_hits += restorer.spared_tokens(sequence, sequence.expected_hits)
+                sequence.expected_hits += restorer.tokens_saved(sequence, sequence.expected_hits)
         demands = [self._queues.estimator.estimate(sequence) for sequence in sequences]
         if demands:
             service = sum(map(self._service_seconds, demands))
@@ -93,7 +96,7 @@ class Admission:
             raise self.refusal(caller, "queue_full", "the queue is full")
         if sequences:
             first = sequences[0]
-            demand = demands[0]._replace(places=first.least_places)
+            demand = demands[0]._replace(batch_slots=first.min_batch_slots)
             wait = self._predict(
                 caller, demand, max(self._steps_past_share(first), self._steps_to_slot(first))
             )
@@ -118,10 +121,10 @@ class Admission:
         delay += random.uniform(0.05, 0.1 + min(delay, 2.0) / 4)
         return OverloadedError(f"The server is overloaded: {cause}.", reason, delay)
 
-    def _survey_running(self) -> None:
+    def _summarize_running(self) -> None:
         queues = self._queues
-        if self._surveyed != queues.version:
-            self._surveyed = queues.version
+        if self._summarized != queues.version:
+            self._summarized = queues.version
             self._running = {
                 name: _Running.of([queues.estimator.estimate(s) for s in tenant.running])
                 for name, tenant in queues.tenants.items()
@@ -130,16 +133,16 @@ class Admission:
             self._mean_keys = sum(keys) // max(len(keys), 1)
 
     def _load_of(self, name: str) -> Load:
-        """All that a tenant has running and waiting."""
+        """Sums all that a tenant has running and waiting."""
         load = self._queues.tenants[name].queued()
         load.merge(self._running.get(name, _NONE_RUNNING).load)
         return load
 
     def _is_full(self, caller: Caller, arriving: int) -> bool:
-        """A tenant within its share of the queue gets in even when others have filled it.
+        """Says whether the queue has no room for `arriving` more sequences of this caller.
 
-        A request that is larger than all that its tenant may have counts as the tenant's share
-        of the queue, or it would never get in.
+        A tenant within its share gets in even when others have filled the queue. A request that is
+        larger than all that its tenant may have counts as that share, or it would never get in.
         """
         tenants = self._queues.tenants
         present = {name: self._load_of(name).sequences for name in tenants}
@@ -151,16 +154,16 @@ class Admission:
         return present.get(caller.tenant, 0) + arriving > self._capacity * share
 
     def _steps_past_share(self, sequence: Sequence) -> int:
-        """Until other tenants leave what it needs to start, where that is more than its share."""
+        """Predicts the steps until a sequence that needs more than its share has room to start."""
         queues, context, caller = self._queues, sequence.context, sequence.request.caller
         if not queues.tenants.keys() - {caller.tenant}:
             return 0
         cache, share = queues.cache, queues.tenants.share(caller)
         blocks = cache.blocks_to_admit(context, cache.prefixes.find(context))
-        blocks += queues.spare_blocks(context)
+        blocks += queues.blocks.watermark(context)
         steps = 0
         for resource, wanted, total in (
-            ("places", sequence.least_places, queues.places),
+            ("batch_slots", sequence.min_batch_slots, queues.batch_slots.total),
             ("blocks", blocks, cache.pool.total),
         ):
             if wanted > total * share:
@@ -171,16 +174,16 @@ class Admission:
         return steps
 
     def _steps_to_slot(self, sequence: Sequence) -> int:
-        """Until its adapter's turn."""
+        """Predicts the steps until the sequence's adapter has a slot."""
         if not sequence.request.adapter:
             return 0
         queues = self._queues
         return queues.adapters.steps_until_turn(
-            sequence, lambda each: queues.estimator.estimate(each).steps, queues.places
+            sequence, lambda each: queues.estimator.estimate(each).steps, queues.batch_slots.total
         )
 
     def _all_running(self, *, to_the_end: bool) -> _Running:
-        """`to_the_end`: as if none stopped before its `max_tokens`."""
+        """Gathers every tenant's running sequences. With `to_the_end`, none stops early."""
         demands = []
         for sequence in self._queues.tenants.running():
             demand = self._queues.estimator.estimate(sequence)
@@ -199,18 +202,18 @@ class Admission:
         running = self._running.get(caller.tenant, _NONE_RUNNING)
         ahead = own.queued(caller.priority) if own else Load()
 
-        total_blocks = queues.cache.pool.total
-        places = max(queues.places * share, queues.places - others.places)
+        total_slots, total_blocks = queues.batch_slots.total, queues.blocks.total
+        slots = max(total_slots * share, total_slots - others.batch_slots)
         blocks = max(total_blocks * share, total_blocks - others.blocks)
         steps_to_start = max(
             least_steps,
             _steps_until_room(
-                places,
+                slots,
                 running.steps,
-                running.places,
-                ahead.places,
-                ahead.place_steps,
-                arriving.places,
+                running.batch_slots,
+                ahead.batch_slots,
+                ahead.slot_steps,
+                arriving.batch_slots,
             ),
             _steps_until_room(
                 blocks,
@@ -224,21 +227,22 @@ class Admission:
 
         prefill = running.load.prefill_seconds + ahead.prefill_seconds + arriving.prefill_seconds
         prefill += min(others.prefill_seconds, prefill * (1 - share) / share)
-        step = self._decode_seconds(others.places + running.load.places + ahead.places)
+        decoding = others.batch_slots + running.load.batch_slots + ahead.batch_slots
+        step = self._decode_seconds(decoding)
         room = self._scheduler.step_allowance(step) - step
         own_steps = math.ceil(arriving.prefill_seconds / room)
         steps = max(steps_to_start + own_steps, math.ceil(prefill / room), 1)
         return float(max(0.0, self.step_ends_at - time.monotonic()) + prefill + steps * step)
 
     def _decode_seconds(self, sequences: int) -> float:
-        """Of a step in which so many decode, with contexts like those now running."""
-        count = min(sequences, self._queues.places)
+        """Predicts a step in which so many sequences decode, with contexts like those running."""
+        count = min(sequences, self._queues.batch_slots.total)
         keys = count * self._mean_keys
         return self._scheduler.cost.seconds(Work(count, count, keys, keys))
 
     def _service_seconds(self, demand: Demand) -> float:
-        places = self._queues.places
-        decode = demand.steps * demand.places * self._decode_seconds(places) / places
+        slots = self._queues.batch_slots.total
+        decode = demand.steps * demand.batch_slots * self._decode_seconds(slots) / slots
         return demand.prefill_seconds + decode
 
 
@@ -255,10 +259,10 @@ def _steps_until_room(
     queued_unit_steps: int,
     wanted: float,
 ) -> int:
-    """Until `wanted` units of a resource are free, after the queue ahead has had its `queued`.
+    """Predicts the steps until `wanted` units are free, once the queue ahead has had `queued`.
 
-    A unit comes free when its holder ends, and then again each time that a queued sequence of
-    the mean length has used it.
+    A unit comes free when its holder ends, and then again each time that a queued sequence of the
+    mean length has used it.
     """
     wanted, free = min(wanted, capacity), capacity - holdings.sum()
     if free >= queued + wanted:

@@ -84,7 +84,9 @@ class Preemptor:
         if len(tenants) < 2 or (victim := _victim(tenants, resource)) is None:
             return False
         largest, leaving = queues.tenant_of(victim), _with_beams(victim)
-        has_spare_slot = resource is queues.batch_slots and victim.batch_slots > victim.least_places
+        has_spare_slot = (
+            resource is queues.batch_slots and victim.batch_slots > victim.min_batch_slots
+        )
         left = held(sequence for sequence in largest.running if sequence not in leaving)
         left += victim.batch_slots - 1 if has_spare_slot else 0
         after = held(tenant.running) + wanted

@@ -24,7 +24,6 @@ class SequenceQueues:
         self.estimator = estimator
         self.batch_slots = BatchSlots(max_num_seqs, self.is_running)
         self.blocks = CacheBlocks(cache, self.batch_slots)
-        self.places, self.spare_blocks = max_num_seqs, self.blocks.watermark  # admission's names
         self.adapters = AdapterSlots(lora_slots)
         self.tenants = Tenants()  # with live work
         self.background = Tenants()  # with work that gives way to all of theirs

@@ -45,7 +45,7 @@ class BatchSlots:
     def needed_to_start(self, sequence: Sequence) -> int:
         """Counts the free slots that a waiting sequence needs. Preempted beams resume together."""
         if not (sequence.request.lockstep and sequence.generated):
-            return sequence.least_places
+            return sequence.min_batch_slots
         beams = sequence.request.sequences
         return len(beams) - self.held_by(filter(self._is_running, beams))
 

@@ -10,7 +10,7 @@ from headrace.engine.scheduling.sequence import Sequence
 class PrefixRestorer(Protocol):
     """Brings blocks into the prefix cache from elsewhere, while their sequence waits."""
 
-    def spared_tokens(self, sequence: Sequence, cached: int) -> int:
+    def tokens_saved(self, sequence: Sequence, cached: int) -> int:
         """Estimates the prefill that a restore would save, net of its own time, in tokens."""
 
     def is_coming(

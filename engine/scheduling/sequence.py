@@ -32,7 +32,7 @@ class Demand(NamedTuple):
 
     prefill_seconds: float
     steps: int  # that it will then hold its slots for
-    places: int
+    batch_slots: int
     blocks: int
     sequences: int = 1  # a prompt that has not forked yet counts as all that it will become
 
@@ -101,7 +101,7 @@ class Sequence:
         return self.request.caller.priority, self.request.order, self.choice
 
     @property
-    def least_places(self) -> int:
+    def min_batch_slots(self) -> int:
         """Counts the slots that it needs to start. Choices can take turns, but beams cannot."""
         return self.batch_slots if self.request.lockstep else 1
 

@@ -70,7 +70,7 @@ class Restorer:
     def pending(self) -> bool:
         return bool(self._restores)
 
-    def spared_tokens(self, sequence: Sequence, cached: int) -> int:
+    def tokens_saved(self, sequence: Sequence, cached: int) -> int:
         plan = self._plan(sequence, cached // sequence.context.block_size)
         return int(plan.tokens * max(0.0, self._time_saved(plan))) if plan else 0
 
