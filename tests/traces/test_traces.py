@@ -65,10 +65,10 @@ async def play_traces(bench, seed, folder, *, faults=(), patience=60, **flags):
                     break
             assert not not_yet_seen(setup, server, player)
         except Exception as error:
-            test = f"tests/traces/test_traces.py::test_every_architecture[{architecture}-{seed}]"
+            test = os.environ["PYTEST_CURRENT_TEST"].removesuffix(" (call)")
             error.add_note(f"in trace {number} of seed {seed}, with {setup}")
             error.add_note(f"the server logged: {''.join(server.log) or 'nothing'}")
-            error.add_note(f"to replay: TRACE_SEEDS={seed} pytest -m slow '{test}'")
+            error.add_note(f"to replay: TRACE_SEEDS={seed} pytest -m '' '{test}'")
             raise
         print(f"{number} traces, {setup}: {dict(player.seen)}")
 
