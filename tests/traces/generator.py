@@ -172,7 +172,9 @@ class TraceGenerator:
     def _call(self):
         rng, model = self._rng, self._model(SWAPPED, SWAPPED)
         if rng.random() < 0.07:
-            return Call("/v1/embeddings", model | {"input": self._prompt()})
+            return Call(
+                "/v1/embeddings", model | {"input": self._prompt(), "embed_token_ids": True}
+            )
         body = model | self._completion()
         body["stream"] = "use_beam_search" not in body and rng.random() < 0.6
         return Call("/v1/completions", body, rng.randint(1, 6) if rng.random() < 0.2 else None)
