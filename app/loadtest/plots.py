@@ -9,7 +9,7 @@ from headrace.app.loadtest import wording
 from headrace.app.loadtest.results import Results, Stage
 
 WIDTH, HEIGHT = 360, 280
-LEFT, RIGHT, TOP, BOTTOM = 54, 346, 22, 236
+LEFT, RIGHT, TOP, BOTTOM = 46, 334, 28, 236  # with room for the axes' longest labels
 
 _TICKS = 5
 _LETTER_WIDTH, _LINE_HEIGHT, _DOT = 6.5, 11, 9  # pixels

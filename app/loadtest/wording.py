@@ -58,7 +58,7 @@ def conclusion(results: Results) -> str | None:
         return None
     if not (highest := results.finding.highest):
         return f"No load passed: {results.targets}."
-    beyond = " The search stopped at --max-load, so the limit is higher."
+    beyond = " The search stopped at --max-load, so a higher load may pass too."
     return (
         f"Highest load that passes: {highest}, with {results.targets}, "
         f"held for {results.stages[-1].seconds:.0f} s."

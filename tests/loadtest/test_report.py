@@ -11,12 +11,13 @@ from headrace.app.loadtest.results import Finding, Load, load_results
 
 STORED = load_results(Path(__file__).with_name("results-v1.json"))
 NOT_REACHED = "limit was not reached"
+AT_CEILING = Finding(highest=Load(kind="concurrency", level=4), at_ceiling=True)
 
 
-def stage(level, rate, sent=8, refused=0, errors=0, passed=None):
+def stage(level, rate, sent=8, refused=0, errors=0, passed=None, kind="concurrency"):
     counts = {"sent": sent, "refused": refused, "errors": errors}
     figures = {"succeeded": sent - refused - errors, "requests_per_second": rate, "passed": passed}
-    load = {"load": Load(kind="concurrency", level=level), "output_tokens_per_second": 5 * rate}
+    load = {"load": Load(kind=kind, level=level), "output_tokens_per_second": 5 * rate}
     return STORED.stages[0].model_copy(update=counts | figures | load)
 
 
@@ -45,11 +46,28 @@ def test_refusals_are_in_the_headline():
         ([stage(1, 7), stage(4, 2)], {}, True),
         ([stage(1, 2, passed=True), stage(4, 7, passed=True)], {"targets": STORED.targets}, False),
         ([stage(1, 2, passed=True), stage(4, 7, passed=False)], {"targets": STORED.targets}, True),
-        ([stage(4, 7)], {"finding": Finding(highest=stage(4, 7).load, at_ceiling=True)}, False),
+        ([stage(1, 2), stage(4, 7)], {"finding": AT_CEILING}, False),
+        ([stage(1, 7), stage(4, 7.1)], {"finding": AT_CEILING}, True),
     ],
 )
 def test_the_headline_says_if_the_limit_was_never_reached(stages, options, reached):
     assert (NOT_REACHED not in headline(*stages, **options)) == reached
+
+
+@pytest.mark.parametrize(
+    ("stages", "verdict"),
+    [
+        ([stage(1, 2), stage(16, 7), stage(64, 7.1)], "saturated: 4 times the load of 16 clients"),
+        ([stage(16, 7), stage(60, 7), stage(64, 7.6)], "saturated"),
+        ([stage(1, 2), stage(64, 12)], "levelling off"),
+        ([stage(20, 3, kind="rate")], "only 3.00 requests a second, of the 20 req/s sent"),
+        ([stage(1, 1, kind="rate"), stage(20, 12, kind="rate")], "only 12.0 requests"),
+        ([stage(512, 7)], "not known"),
+    ],
+)
+def test_a_server_that_only_queues_is_not_said_to_be_short_of_its_limit(stages, verdict):
+    assert verdict in headline(*stages)
+    assert NOT_REACHED not in headline(*stages)
 
 
 def test_points_are_labelled_with_their_loads_and_no_label_covers_another():
