@@ -16,7 +16,7 @@ from headrace.app.settings import Settings
 
 _PUBLIC_PATHS = ("/health", "/ready", "/ping", "/", "/favicon.ico")
 _PUBLIC_PREFIX = "/static/"  # the playground's files
-_POLLED_PATHS = ("/health", "/ready", "/ping", "/load", "/metrics")
+_POLLED_PATHS = ("/health", "/ready", "/ping", "/load", "/metrics", "/playground/markdown")
 _UPLOAD = ("POST", "/v1/files")  # its route reads the body as it comes, under limits of its own
 _CLOSE = {"connection": "close"}  # the rest of the body will not be read
 

@@ -31,11 +31,13 @@ async def retrieve_model(ctx: Authenticated, model: str) -> JsonReply:
 
 def _card(gateway: Gateway, model: ServedModel, name: str) -> dict[str, Any]:
     adapter = model.engine.adapters.loaded.get(name)
+    inputs = ["text", "image"] if model.engine.info.vision else ["text"]
     return {
         "id": name,
         "object": "model",
         "created": int(gateway.started_at),
         "owned_by": "headrace",
         "max_model_len": model.engine.limits.max_model_len,
+        "architecture": {"input_modalities": inputs},  # as OpenRouter gives it
         **({"parent": model.name, "root": adapter.source} if adapter else {}),
     }

@@ -1,9 +1,14 @@
-"""The playground: static files that call the public API, like any other client."""
+"""Serves the playground's files, and parses Markdown for it."""
 
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from fastapi import APIRouter, HTTPException
+from fastapi import APIRouter, HTTPException, Request
 from fastapi.responses import Response
+
+from headrace.app.http.replies import JsonReply
+from headrace.app.web import markdown
 
 _MEDIA_TYPES = {
     ".css": "text/css",
@@ -13,8 +18,8 @@ _MEDIA_TYPES = {
 }
 # Own files and own origin only. Trusted Types make the browser refuse any string used as markup.
 _POLICY = (
-    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
-    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; "
+    "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
     "require-trusted-types-for 'script'; trusted-types 'none'"
 )
 _HEADERS = {
@@ -29,6 +34,8 @@ _FILES = {
     for path in Path(__file__).with_name("static").iterdir()
     if path.suffix in _MEDIA_TYPES
 }
+# One thread of its own, so that many texts at once hold up only other texts.
+_PARSER = ThreadPoolExecutor(1, "headrace-markdown")
 
 router = APIRouter(include_in_schema=False)
 
@@ -44,3 +51,10 @@ async def static_file(name: str) -> Response:
         raise HTTPException(404, "The playground has no such file")
     content, media_type = _FILES[name]
     return Response(content, media_type=media_type, headers=_HEADERS)
+
+
+@router.post("/playground/markdown")
+async def parse_markdown(request: Request) -> JsonReply:
+    source = await request.body()
+    blocks = await asyncio.get_running_loop().run_in_executor(_PARSER, markdown.parse, source)
+    return JsonReply({"blocks": blocks})

@@ -1,19 +1,9 @@
 """The playground loses nothing that was typed, and shows nothing stale."""
 
-import json
-from pathlib import Path
-
 import pytest
 from playwright.sync_api import expect
 
-from tests.web.visitor import CHAT, KEY
-
-
-def hold(page, pattern=CHAT):
-    """Leaves requests unanswered, and returns the list that they gather in."""
-    held = []
-    page.route(pattern, lambda route: held.append(route))
-    return held
+from tests.web.visitor import CHAT, KEY, PHONE, hold
 
 
 def test_a_reload_keeps_the_chat_the_settings_and_the_draft(visit):
@@ -40,11 +30,7 @@ def test_a_reload_keeps_the_chat_the_settings_and_the_draft(visit):
 def test_the_first_stored_format_opens_and_a_full_storage_is_announced(visit):
     visitor = visit()
     page = visitor.page
-    stored = json.loads(Path(__file__).with_name("session-v1.json").read_text())
-    page.add_init_script(f"""
-        for (const [name, value] of Object.entries({json.dumps(stored)}))
-            sessionStorage.setItem(name, JSON.stringify(value))""")
-    page.reload()
+    visitor.restore("session-v1.json")
     expect(page.locator(".text")).to_have_text(["Hi", "Hm", "Yes"])
     expect(page.locator(".ending")).to_have_text(["Finished", "Interrupted"])
     expect(page.locator(".token")).to_have_attribute("data-level", "2")
@@ -54,6 +40,46 @@ def test_the_first_stored_format_opens_and_a_full_storage_is_announced(visit):
     page.evaluate("() => { Storage.prototype.setItem = () => { throw new Error('full') } }")
     page.get_by_label("Choice 1").check()
     expect(page.get_by_text("a reload will lose it")).to_be_visible()
+
+
+def test_the_first_formats_cleared_chat_and_unanswered_message_come_back(visit):
+    visitor = visit()
+    visitor.restore("session-v1-cleared.json")
+    expect(visitor.message).to_have_value("Unanswered\n\nDraft")
+    expect(visitor.page.locator(".turn")).to_have_count(0)
+    visitor.button("Undo").click()
+    expect(visitor.page.locator(".question, .text")).to_have_text(["One", "1", "Two", "2"])
+
+
+def test_the_second_stored_format_opens(visit):
+    visitor = visit()
+    page, shown = visitor.page, visitor.page.locator(".question, .text, .hint:not(:empty)")
+    visitor.restore("session-v2.json")
+    expect(shown).to_have_text(["Edited", "Second", "A hint."])
+    expect(visitor.message).to_have_value("Unanswered\n\nDraft")
+    expect(page.locator("#attachments img")).to_have_js_property("naturalWidth", 1)
+    visitor.button("Previous version").click()
+    expect(shown).to_have_text(["Hello", "First"])
+    expect(page.locator(".message img")).to_have_js_property("naturalWidth", 1)
+    visitor.button("Undo").click()
+    expect(shown).to_have_text(["Edited", "Second", "A hint.", "No reply"])
+
+
+def test_a_reload_in_mid_reply_is_no_failure_and_says_what_to_do(visit, steps):
+    visitor = visit()
+    page = visitor.page
+    visitor.dictate("abcdefghij")
+    visitor.send("Go")
+    steps.release(4)
+    expect(page.locator(".text")).to_have_text("abcd")
+    page.reload()
+    expect(page.locator(".ending")).to_have_text("Interrupted")
+    expect(page.locator(".text")).to_have_text("abcd")
+    expect(page.locator(".hint")).to_contain_text("Retry")
+    expect(visitor.alert).to_be_hidden()
+    steps.release(100)
+    visitor.button("Retry reply").click()
+    assert visitor.reply() == ["abcdefghij"]
 
 
 def test_an_unanswered_message_comes_back_ahead_of_the_draft(visit):
@@ -116,6 +142,56 @@ def test_a_corrected_key_clears_the_banner(visit):
     visitor.send("Hello")
     expect(visitor.alert).to_have_text("The API key was not accepted")
     visitor.set({"API key": KEY})
+    expect(visitor.alert).to_be_hidden()
+
+
+def test_on_a_phone_a_wrong_key_is_in_sight_and_escape_only_closes_the_settings(visit, steps):
+    visitor = visit(key=None, **PHONE)
+    page, settings = visitor.page, visitor.page.get_by_role("form", name="Settings")
+    error = settings.get_by_text("The API key was not accepted")
+    visitor.button("Settings").tap()
+    visitor.set({"API key": "wrong"})
+    visitor.dictate("abcdefghij")
+    visitor.button("Settings").tap()
+    visitor.send("Hello")
+    expect(error).to_be_in_viewport(ratio=1)
+    visitor.set({"API key": KEY})
+    expect(error).to_be_hidden()
+
+    visitor.button("Settings").tap()
+    visitor.send("Hello")
+    steps.release(4)
+    expect(page.locator(".text")).to_have_text("abcd")
+    visitor.button("Settings").tap()
+    page.keyboard.press("Escape")
+    expect(settings).to_be_hidden()
+    steps.release(2)
+    expect(page.locator(".text")).to_have_text("abcdef")
+    page.keyboard.press("Escape")
+    expect(page.locator(".ending")).to_have_text("Stopped")
+
+
+def test_the_banner_of_a_fault_goes_when_the_server_is_back(visit, server, monkeypatch):
+    visitor = visit()
+    page = visitor.page
+    page.clock.install()
+    with monkeypatch.context() as patch:
+        patch.setattr(server.gateway, "draining", True)
+        visitor.send("Hello")
+        expect(visitor.alert).to_contain_text("shutting down")
+        with page.expect_response("**/ready"):
+            page.clock.fast_forward(10_000)
+        expect(visitor.alert).to_be_visible()
+    expect(visitor.alert).to_be_hidden()
+    expect(visitor.message).to_have_value("Hello")
+
+    hold(page, "**/ready")
+    page.route(CHAT, lambda route: route.fulfill(body=""))  # as when the server is killed
+    visitor.send("Hello")
+    expect(visitor.alert).to_contain_text("closed before")
+    with page.expect_request("**/ready"):
+        page.clock.fast_forward(10_000)
+    page.unroute("**/ready")
     expect(visitor.alert).to_be_hidden()
 
 

@@ -2,13 +2,15 @@
 
 import json
 
+import pytest
 from playwright.sync_api import expect
 
-from tests.web.visitor import CHAT, KEY
+from tests.web.visitor import CHAT, KEY, MARKDOWN, hold
 
 CODE = 'def f(*a, **b):\n\n    return "<b>" * 2  # ' + "long " * 12
 REPLY = f"""## Plan
 Use **bold *and* more**, `a*b*c`, 2 * 3 * 4, snake_case_name and \\*stars\\*.
+C:\\temp\\
 
 1. One
    - inner
@@ -22,6 +24,8 @@ Use **bold *and* more**, `a*b*c`, 2 * 3 * 4, snake_case_name and \\*stars\\*.
 | a | b |
 |---|---|
 | <i>1</i> | ![cat](http://127.0.0.1/c.png) |
+|| 🦩 *é* |
+| `a || b` | or |
 """
 
 
@@ -32,14 +36,14 @@ def test_markdown_is_drawn_and_stays_text(visit):
     visitor.ask("Go")
     for selector, expected in {
         "h4": ["Plan"],
-        "> p": ["Use bold and more, a*b*c, 2 * 3 * 4, snake_case_name and *stars*."],
+        "> p": ["Use bold and more, a*b*c, 2 * 3 * 4, snake_case_name and *stars*.\nC:\\temp\\"],
         "strong": ["bold and more"],
-        "em": ["and"],
-        "ol > li > p": ["One", "Two"],
+        "em": ["and", "é"],
+        "ol > li": ["Oneinner", "Two"],
         "ol ul li": ["inner"],
-        "pre": [CODE],
+        "pre": [CODE + "\n"],
         "blockquote": ["quoted"],
-        "td": [" <i>1</i> ", " cat (http://127.0.0.1/c.png) "],
+        "td": ["<i>1</i>", "cat (http://127.0.0.1/c.png)", "", "🦩 é", "a || b", "or"],
         ":is(a, img, b, i)": [],
     }.items():
         assert text.locator(selector).all_text_contents() == expected
@@ -57,17 +61,53 @@ def test_text_drawn_as_it_streams_looks_like_text_drawn_at_once(visit):
     differing = visit().page.evaluate(
         """async (reply) => {
             const { Passage } = await import("./static/passage.js");
-            const growing = new Passage();
-            return [...reply].flatMap((character) => {
-                const whole = new Passage();
-                whole.text = growing.text += character;
-                [whole, growing].forEach((passage) => passage.draw());
-                return whole.node.isEqualNode(growing.node) ? [] : [whole.text];
-            });
+            const drawn = async (passage, text) => {
+                Object.assign(passage, { text, streaming: false }).draw();
+                while (passage.node.ariaBusy) await new Promise(requestAnimationFrame);
+                return passage.node;
+            };
+            const [growing, differing] = [new Passage(), []];
+            for (let end = 4; end < reply.length + 13; end += 13) {
+                const [text, whole] = [reply.slice(0, end), new Passage()];
+                const [a, b] = await Promise.all([drawn(growing, text), drawn(whole, text)]);
+                if (!a.isEqualNode(b)) differing.push(text);
+            }
+            return differing;
         }""",
         REPLY,
     )
     assert differing == []
+
+
+def test_text_does_not_wait_for_its_formatting_and_only_its_end_is_sent_again(visit, steps):
+    visitor = visit()
+    page, text = visitor.page, visitor.page.locator(".text")
+    start, end = "**a**\n\nb\n\nc\n\nd", " *e*"
+    visitor.dictate(start + end)
+    visitor.send("Go")
+    steps.release(len(start))
+    expect(text.locator("p")).to_have_text(["a", "b", "c", "d"])
+    expect(text).not_to_have_attribute("aria-busy", "true")
+    held = hold(page, MARKDOWN)
+    with page.expect_request(MARKDOWN):
+        steps.release(100)
+    expect(text.locator("p")).to_have_text(["a", "b", "c", "d *e*"])
+    assert held[0].request.post_data.startswith("c\n\nd")
+    page.unroute(MARKDOWN)
+    expect(text.locator("em")).to_have_text("e")
+
+
+@pytest.mark.slow
+def test_a_huge_reply_is_shown_whole(visit):
+    visitor = visit()
+    said = f"*a* {'b' * 1000}\n\n" * 100 + ">" * 50 + " too deep"
+    chunk = {"model": "tiny", "choices": [{"index": 0, "delta": {"content": said}}]}
+    body = f"data: {json.dumps(chunk)}\n\ndata: [DONE]\n\n"
+    visitor.page.route(CHAT, lambda route: route.fulfill(body=body))
+    [shown] = visitor.ask("Go")
+    assert shown.count("b") == 100_000
+    assert shown.endswith(">" * 50 + " too deep")
+    assert visitor.page.locator("em").count() > 60
 
 
 def test_twenty_alternatives_for_an_emoji_can_be_scrolled(visit):

@@ -12,9 +12,8 @@ import pytest
 from playwright.sync_api import expect
 
 from headrace.engine.worker.runner import Runner
-from tests.web.visitor import CHAT, KEY
+from tests.web.visitor import CHAT, KEY, PHONE
 
-PHONE = {"viewport": {"width": 360, "height": 700}, "is_mobile": True, "has_touch": True}
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b> &amp; </div>"
 
 
@@ -111,18 +110,19 @@ def test_colours_and_alternatives_are_the_servers_by_pointer_and_by_keyboard(vis
     expect_card(scores[5])
     page.mouse.move(0, 0)
     expect(card).to_be_hidden()
+    visitor.button("Retry reply").focus()
     for key, index in [("Shift+Tab", 0), ("ArrowRight", 1), ("End", -1), ("ArrowLeft", -2)]:
         page.keyboard.press(key)
         expect_card(scores[index])
     page.keyboard.press("Escape")
     expect(card).to_be_hidden()
     page.keyboard.press("Tab")
-    expect(visitor.message).to_be_focused()
+    expect(visitor.button("Retry reply")).to_be_focused()
 
 
 def test_markup_stays_text_and_characters_stay_whole(visit):
     visitor = visit()
-    said = f"{MARKUP}\n  🦩鱻 é"
+    said = f"{MARKUP}\n🦩鱻 é"
     visitor.dictate(said)
     assert visitor.ask(MARKUP) == [said]
     expect(visitor.page.locator(".question")).to_have_text(MARKUP)
@@ -191,9 +191,10 @@ def test_refusals_and_failures_are_explained(visit, server, monkeypatch):
     expect(visitor.page.get_by_label("Choices")).to_be_focused()
     assert visitor.requests == []
     visitor.set({"Choices": 1})
+    expect(visitor.button("Attach an image")).to_be_hidden()
+    visitor.drop(b"a picture")
+    expect(visitor.alert).to_have_text("This model takes no images.")
 
-    visitor.send("long " * 500)
-    expect(visitor.alert).to_contain_text("2048")
     with monkeypatch.context() as patch:
         patch.setattr(server.gateway, "draining", True)
         visitor.send("Hello")
@@ -216,6 +217,23 @@ def test_refusals_and_failures_are_explained(visit, server, monkeypatch):
     expect(visitor.alert).to_be_visible()
 
 
+def test_a_full_context_says_what_to_do(visit):
+    visitor = visit()
+    hint = visitor.page.locator(".hint").last
+    visitor.add_to_requests(ignore_eos=True)
+    visitor.ask("Hello")
+    expect(hint).to_contain_text("raise Max tokens")
+    visitor.send("~" * 2100)
+    expect(visitor.alert).to_contain_text(re.compile("2048.*Shorten the message, delete earlier"))
+    visitor.button("New chat").click()
+    visitor.set({"Max tokens": 100})
+    visitor.send("~" * 2000)
+    expect(visitor.alert).to_contain_text(re.compile("2048.*Lower Max tokens"))
+    visitor.set({"Max tokens": ""})
+    visitor.ask("~" * 2000)
+    expect(hint).to_contain_text("The context of 2048 tokens is full. To go on, delete earlier")
+
+
 def test_a_stream_cut_short_by_a_proxy_is_not_a_success(visit):
     visitor = visit()
     chunk = {"choices": [{"index": 0, "delta": {"reasoning_content": "Hm", "content": "Half"}}]}
@@ -223,6 +241,7 @@ def test_a_stream_cut_short_by_a_proxy_is_not_a_success(visit):
     visitor.send("Hello")
     expect(visitor.alert).to_contain_text("closed before")
     expect(visitor.choices.locator(".text")).to_have_text(["Hm", "Half"])
+    expect(visitor.page.locator(".ending")).to_have_text("Interrupted")
 
 
 @pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")

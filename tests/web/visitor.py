@@ -1,11 +1,14 @@
 """Someone at the playground, and a record of what their browser did."""
 
 import json
+from pathlib import Path
 
 from playwright.sync_api import expect
 
 KEY = "sk-playground"
 CHAT = "**/v1/chat/completions"
+MARKDOWN = "**/playground/markdown"
+PHONE = {"viewport": {"width": 360, "height": 700}, "is_mobile": True, "has_touch": True}
 
 
 class Visitor:
@@ -15,7 +18,7 @@ class Visitor:
         page.on("pageerror", lambda error: self.faults.append(str(error)))
         page.on("console", self._note_console)
         page.goto(url)
-        self.message = page.get_by_role("textbox", name="Message")
+        self.message = page.get_by_role("textbox", name="Message", exact=True)
         self.choices = page.locator(".turn").last.locator(".choice")
         self.alert = page.get_by_role("alert")
         if key:
@@ -23,7 +26,7 @@ class Visitor:
 
     def _note_request(self, request):
         self.urls.append(request.url)
-        if request.method == "POST":
+        if request.url.endswith("/chat/completions"):
             self.requests.append(request.post_data_json)
 
     def _note_console(self, line):
@@ -48,7 +51,12 @@ class Visitor:
     def ask(self, text):
         """Returns the text of each choice."""
         self.send(text)
+        return self.reply()
+
+    def reply(self):
+        """Waits for the reply and its formatting, and returns the text of each choice."""
         expect(self.page.get_by_role("status")).to_have_text("Done")
+        expect(self.page.locator("[aria-busy=true]")).to_have_count(0)
         return self.choices.locator("> .text").all_text_contents()
 
     def add_to_requests(self, **fields):
@@ -63,3 +71,29 @@ class Visitor:
         """Makes the model say this."""
         self.set({"Max tokens": 400})
         self.add_to_requests(structured_outputs={"choice": [text]})
+
+    def drop(self, picture):
+        transfer = self.page.evaluate_handle(
+            """(bytes) => {
+                const transfer = new DataTransfer();
+                transfer.items.add(new File([new Uint8Array(bytes)], "a.png", {type: "image/png"}));
+                return transfer;
+            }""",
+            list(picture),
+        )
+        self.page.dispatch_event("#scroller", "drop", {"dataTransfer": transfer})
+
+    def restore(self, fixture):
+        """Reloads the page with the session storage that a fixture holds."""
+        stored = Path(__file__).with_name(fixture).read_text()
+        self.page.add_init_script(f"""
+            for (const [name, value] of Object.entries({stored}))
+                sessionStorage.setItem(name, JSON.stringify(value))""")
+        self.page.reload()
+
+
+def hold(page, pattern=CHAT):
+    """Leaves requests unanswered, and returns the list that they gather in."""
+    held = []
+    page.route(pattern, lambda route: held.append(route))
+    return held

@@ -6,14 +6,23 @@ const WRONG_KEY = "The API key was not accepted";
 export const TIMEOUT_MS = 5000; // for the routes that answer at once
 
 export class ApiError extends Error {
-  constructor(message, status = 0) {
+  /** A status of 0 means that the reply had none, or had begun. `wait` is in seconds. */
+  constructor(message, status = 0, { code = null, param = null, wait = 0 } = {}) {
     super(message);
-    this.status = status;
+    Object.assign(this, { status, code, param, wait });
+  }
+
+  /** Whether the fault lies with the server, and not with the request. */
+  get isServers() {
+    return this.status === 0 || this.status >= 500;
   }
 }
 
 /** No answer came at all. */
 export class Unreachable extends ApiError {}
+
+/** The stream broke off with no word from the server. A reload of the page looks the same. */
+export class Interrupted extends ApiError {}
 
 export async function call(path, key, options = {}) {
   if (/[^\x20-\x7e]/.test(key)) throw new ApiError(WRONG_KEY, 401); // no header can carry it
@@ -25,8 +34,9 @@ export async function call(path, key, options = {}) {
   if (response.status === 401) throw new ApiError(key ? WRONG_KEY : "Enter an API key in the settings", 401);
   const body = await response.json().catch(() => null);
   const reason = body?.error?.message ?? `The server answered ${response.status}.`;
-  const wait = response.headers.get("Retry-After");
-  throw new ApiError(wait ? `${reason} (Try again in ${wait} s.)` : reason, response.status);
+  const wait = Number(response.headers.get("Retry-After")) || 0;
+  const advice = wait ? ` (Try again in ${wait} s.)` : "";
+  throw new ApiError(reason + advice, response.status, { ...body?.error, wait });
 }
 
 /** Yields the chunks of a streamed chat reply, and throws unless the stream ends as it should. */
@@ -45,7 +55,7 @@ export async function* streamChat(request, key, signal) {
     if (chunk.error) throw new ApiError(chunk.error.message);
     yield chunk;
   }
-  throw new ApiError("The connection closed before the reply was complete.");
+  throw new Interrupted("The connection closed before the reply was complete.");
 }
 
 async function* lines(body) {

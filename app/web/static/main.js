@@ -1,140 +1,166 @@
-// The conversation, and the buttons and keys that drive it.
+// Sending a message, and the buttons and keys that drive the conversation.
 
 import { hideAlternatives } from "./alternatives.js";
-import { call, curlCommand, streamChat, TIMEOUT_MS, Unreachable } from "./api.js";
+import { call, curlCommand, Interrupted, streamChat, TIMEOUT_MS, Unreachable } from "./api.js";
+import { problem, report, reportUntilRecovered } from "./banner.js";
 import { Chat } from "./chat.js";
 import { copy } from "./clipboard.js";
+import { attachments, draft, EMPTY, focusComposer, giveBack, isEmpty, setDraft } from "./composer.js";
 import { byId } from "./dom.js";
-import { buildRequest, showAdapters, showSettings, validateSettings } from "./settings.js";
-import { keep, recall, withStorage } from "./storage.js";
+import { apiKey, buildRequest, closeSettings, showAdapters, showKeyProblem, showSettings, validateSettings } from "./settings.js";
+import { withStorage } from "./storage.js";
 import { Strip } from "./strip.js";
 import { Turn } from "./turn.js";
 
 const KEY_PAUSE_MS = 400;
-const message = byId("message");
+const MAKE_ROOM = "delete earlier messages, or start a new chat.";
 const scroller = byId("scroller");
-const touchOnly = matchMedia("(pointer: coarse)");
 const strip = new Strip((error) => (error ? noteOutage(error) : connect()));
 const chat = new Chat();
-let problem = null; // the error that the banner shows
+let context = Infinity; // the most tokens that the model takes
 let inFlight = null; // the AbortController of the reply being streamed
 let following = true; // whether the view keeps to the end of the transcript
-
-const key = () => byId("key").value.trim();
-
-function report(error) {
-  problem = error;
-  byId("problem").textContent = error?.message ?? "";
-  byId("problem").hidden = !error;
-}
-
-function setDraft(text) {
-  message.value = text;
-  keep("draft", text);
-}
-
-/** A message that got no answer goes back to the composer, ahead of what was typed since. */
-function giveBack(question) {
-  setDraft([question, message.value].filter(Boolean).join("\n\n"));
-}
-
-/** Not on a phone, where the keyboard would cover the reply. */
-function focusMessage() {
-  if (!touchOnly.matches) message.focus();
-}
 
 /** Stop does not take Send's place, where the second click of a double click would hit it. */
 function setInFlight(controller) {
   inFlight = controller;
-  if (document.activeElement === byId("stop")) focusMessage();
+  if (document.activeElement === byId("stop")) focusComposer();
   byId("stop").hidden = !controller;
   byId("send").disabled = Boolean(controller);
+  byId("transcript").classList.toggle("streaming", Boolean(controller));
 }
 
-function requestFor(question, earlier = chat.turns) {
-  return buildRequest([...earlier.flatMap((turn) => turn.messages), { role: "user", content: question }]);
-}
+const canSend = (message) => !inFlight && !isEmpty(message) && validateSettings();
 
-/** Sends the draft, or an example, which leaves the draft as it is. */
-async function send(example = null) {
-  const question = example ?? message.value;
-  if (inFlight || !question.trim() || !validateSettings()) return;
-  const request = requestFor(question);
-  const turn = new Turn(question, request.n ?? 1);
+/** Asks for a reply to `message`, as the next turn or as another version of the turn `replaced`. */
+async function send(message, replaced = null) {
+  const request = buildRequest(chat.messagesFor(message, replaced));
+  const turn = new Turn(message, request.n ?? 1);
   const controller = new AbortController();
-  chat.add(turn);
-  if (!example) setDraft("");
-  focusMessage();
+  chat.add(turn, replaced);
+  focusComposer();
   following = true;
   report(null);
   byId("status").textContent = "";
   setInFlight(controller);
   try {
-    for await (const chunk of streamChat(request, key(), controller.signal)) {
-      if (!turn.started && chunk.model !== (request.model ?? byId("model").textContent)) connect();
-      turn.add(chunk);
-    }
+    await receive(turn, request, controller.signal);
     byId("status").textContent = "Done";
   } catch (error) {
-    turn.end(controller.signal.aborted ? "Stopped" : "Failed");
-    if (!turn.started && chat.withdraw(turn)) giveBack(question);
-    if (!controller.signal.aborted) explain(error);
+    const stopped = controller.signal.aborted;
+    turn.end(stopped ? "Stopped" : error instanceof Interrupted ? "Interrupted" : "Failed");
+    if (!stopped) turn.hint = `${error.message.replace(/\.?$/, ".")} Retry asks for it again.`;
+    if (chat.withdraw()) replaced ? replaced.edit(message) : giveBack(message);
+    if (!stopped) explain(error);
   } finally {
     chat.save();
     setInFlight(null);
   }
 }
 
+async function receive(turn, request, signal) {
+  let ranOut = false;
+  for await (const chunk of streamChat(request, apiKey(), signal)) {
+    if (!turn.started) {
+      chat.confirm();
+      if (chunk.model !== (request.model ?? byId("model").textContent)) connect();
+    }
+    turn.add(chunk);
+    ranOut ||= chunk.choices.some((choice) => choice.finish_reason === "length");
+    if (!ranOut || !chunk.usage) continue;
+    const { prompt_tokens: prompt, completion_tokens: generated } = chunk.usage; // of all choices
+    const full = prompt + Math.min(generated, request.max_completion_tokens ?? Infinity) >= context;
+    turn.hint = full ? `The context of ${context} tokens is full. To go on, ${MAKE_ROOM}` : "For a longer reply, raise Max tokens and retry.";
+  }
+}
+
 function explain(error) {
-  report(error);
+  if (error.code === "context_length_exceeded") {
+    const advice = /^max_/.test(error.param) ? "Lower Max tokens" : "Shorten the message";
+    error.message += ` ${advice}, ${MAKE_ROOM}`;
+  }
+  reportUntilRecovered(error);
   if (error.status === 404) connect(); // the adapter has been unloaded
   if (error.status !== 401) return;
+  showKeyProblem(error.message);
   showSettings(true);
   byId("key").focus();
 }
 
+/** What the buttons of a turn do. While a reply streams, they are hidden. */
+const ACTIONS = {
+  edit: (turn) => turn.edit(),
+  resend(turn, { message, close }) {
+    if (!canSend(message)) return;
+    close();
+    send(message, turn);
+  },
+  retry: (turn) => canSend(turn.message) && send(turn.message, turn),
+  previous: (turn) => switchVersion(turn, -1),
+  next: (turn) => switchVersion(turn, 1),
+  deleteMessage(turn) {
+    chat.deleteMessage(turn);
+    focusComposer();
+  },
+  deleteReply(turn) {
+    chat.deleteReply(turn);
+    focusComposer();
+  },
+};
+
+/** The focus moves to the same arrow of the other version, or to the one that leads back. */
+function switchVersion(turn, step) {
+  following = false;
+  const arrows = chat.switchVersion(turn, step).node.querySelectorAll(".versions :enabled");
+  arrows[step < 0 ? 0 : arrows.length - 1].focus();
+}
+
 function newChat() {
   inFlight?.abort();
-  const last = chat.turns.at(-1);
-  if (last && !last.started && chat.withdraw(last)) giveBack(last.question);
+  const unanswered = chat.withdraw();
+  if (unanswered) giveBack(unanswered.message);
   chat.clear();
   byId("status").textContent = "";
   hideAlternatives();
   report(null);
-  focusMessage();
+  focusComposer();
 }
 
 /** Copies the request for the message being written, or else for the last one sent. */
 function copyCurl() {
   if (!validateSettings()) return;
-  const { turns } = chat;
-  const request =
-    message.value.trim() || !turns.length
-      ? requestFor(message.value || "Hello")
-      : requestFor(turns.at(-1).question, turns.slice(0, -1));
-  copy(curlCommand(request, Boolean(key())));
+  const last = isEmpty(draft()) ? chat.turns.at(-1) : null;
+  const message = last?.message ?? (isEmpty(draft()) ? { ...EMPTY, text: "Hello" } : draft());
+  copy(curlCommand(buildRequest(chat.messagesFor(message, last)), Boolean(apiKey())));
 }
 
-/** Asks for the model's name, which changes if the server restarts with another. */
+/** Asks what the model is, which changes if the server restarts with another. */
 async function connect() {
-  const tried = key();
+  const tried = apiKey();
   strip.useKey(tried);
   try {
     const response = await call("v1/models", tried, { signal: AbortSignal.timeout(TIMEOUT_MS) });
     const { data } = await response.json();
-    if (tried !== key()) return;
-    byId("model").textContent = data[0].id;
+    if (tried !== apiKey()) return;
+    const [{ id, max_model_len: length, architecture }] = data;
+    byId("model").textContent = id;
+    byId("attach").hidden = !architecture?.input_modalities.includes("image");
+    context = length;
     showAdapters(data);
+    showKeyProblem("");
     if (problem instanceof Unreachable || problem?.status === 401) report(null);
+    chat.redraw();
   } catch (error) {
-    if (tried === key()) byId("model").textContent = error.message;
+    if (tried !== apiKey()) return;
+    byId("model").textContent = error.message;
+    if (error.status === 401) showKeyProblem(error.message);
   }
 }
 
 function noteOutage(error) {
   const silent = error instanceof Unreachable;
   if (silent || error.status === 401) byId("model").textContent = error.message;
-  if (silent && (!problem || problem instanceof Unreachable)) report(error);
+  if (silent && (!problem || problem.isServers)) report(error);
 }
 
 function switchTheme() {
@@ -145,30 +171,34 @@ function switchTheme() {
   withStorage(() => localStorage.setItem("headrace.theme", dataset.theme));
 }
 
-byId("composer").addEventListener("submit", (event) => {
+byId("composer").addEventListener("submit", async (event) => {
   event.preventDefault();
-  send();
-});
-message.addEventListener("keydown", (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing || touchOnly.matches) return;
-  event.preventDefault();
-  send();
+  await attachments.ready;
+  const message = draft();
+  if (!canSend(message)) return;
+  setDraft(EMPTY);
+  send(message);
 });
 byId("examples").addEventListener("click", ({ target }) => {
-  if (target.matches("button")) send(target.textContent);
+  const message = { ...EMPTY, text: target.textContent };
+  if (target.matches("button") && canSend(message)) send(message);
 });
-message.addEventListener("input", () => keep("draft", message.value));
+byId("transcript").addEventListener("action", ({ target, detail }) => {
+  const turn = chat.turns.find(({ node }) => node.contains(target));
+  ACTIONS[detail.name](turn, detail);
+});
 byId("transcript").addEventListener("change", () => chat.save());
 addEventListener("pagehide", () => chat.save());
-byId("markdown").addEventListener("change", () => chat.draw());
+byId("markdown").addEventListener("change", () => chat.redraw());
+// Escape does one thing: it closes what is open, and only with nothing open stops the reply.
 document.addEventListener("keydown", (event) => {
-  if (event.key !== "Escape" || byId("copy-dialog").open || hideAlternatives()) return;
-  showSettings(false);
+  if (event.key !== "Escape" || event.isComposing || byId("copy-dialog").open) return;
+  if (hideAlternatives() || closeSettings() || byId("settings").contains(event.target)) return;
   inFlight?.abort();
 });
 let keyTimer;
 byId("key").addEventListener("input", () => {
-  withStorage(() => sessionStorage.setItem("headrace.key", key()));
+  withStorage(() => sessionStorage.setItem("headrace.key", apiKey()));
   clearTimeout(keyTimer);
   keyTimer = setTimeout(connect, KEY_PAUSE_MS);
 });
@@ -176,8 +206,8 @@ byId("stop").addEventListener("click", () => inFlight?.abort());
 byId("new-chat").addEventListener("click", newChat);
 byId("copy-curl").addEventListener("click", copyCurl);
 byId("undo").addEventListener("click", () => {
-  chat.undoClear();
-  focusMessage();
+  chat.undo();
+  focusComposer();
 });
 byId("theme").addEventListener("click", switchTheme);
 
@@ -194,8 +224,7 @@ new ResizeObserver(() => {
 
 document.documentElement.dataset.theme = withStorage(() => localStorage.getItem("headrace.theme")) ?? "";
 byId("key").value = withStorage(() => sessionStorage.getItem("headrace.key")) ?? "";
-message.value = recall("draft") ?? "";
-giveBack(chat.restore());
+giveBack(chat.restore() ?? EMPTY);
 connect();
 strip.run();
-focusMessage();
+focusComposer();

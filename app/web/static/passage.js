@@ -1,7 +1,7 @@
 // A reply's text or reasoning, drawn as Markdown or as it is, with its tokens coloured.
 
 import { element } from "./dom.js";
-import { parseMarkdown } from "./markdown.js";
+import { drawNode, MarkdownTree } from "./markdown.js";
 import { showsMarkdown } from "./settings.js";
 
 const LEVEL_FLOORS = [0.8, 0.5, 0.2, 0.05, 0];
@@ -12,25 +12,51 @@ export const tokensOf = new WeakMap();
 export class Passage {
   text = "";
   marks = []; // {start, end, tokens}, in the order of the text
+  streaming = true;
   node = element("div", { className: "text", dir: "auto" });
+  #tree = new MarkdownTree();
+  #stalled = false; // the server did not parse it, so the rest stays as written
   #drawn = []; // {key, node} for each block
   #spans = new Map(); // by range, so that a redrawn block keeps the span under the pointer
 
+  /** Draws all of the text at once. What the server has yet to parse is plain until it has. */
   draw() {
     const focused = document.activeElement;
-    const paint = (start, end) => this.#paint(start, end);
-    const { length } = this.text;
-    const whole = { start: 0, end: length, draw: () => element("p", {}, ...paint(0, length)) };
-    const markdown = showsMarkdown();
-    const blocks = markdown ? parseMarkdown(this.text, paint) : [whole];
+    const { blocks, parsed } = showsMarkdown() ? this.#tree : { blocks: [], parsed: 0 };
     const coloured = this.marks.at(-1)?.end ?? 0;
-    const keys = blocks.map(({ start, end }) => [markdown, start, end, Math.min(end, coloured)].join());
+    const pending = parsed < this.text.length ? [{ tag: "p", start: parsed, end: this.text.length, children: [] }] : [];
+    // The pending text carries on the last block's line, or its code.
+    const carriesOn = blocks.length > 0 && (this.text[parsed - 1] !== "\n" || blocks.at(-1).tag === "pre");
+    const parts = carriesOn ? blocks : [...blocks, ...pending];
+    const keys = parts.map((block, index) => {
+      const last = index === parts.length - 1;
+      return [block.tag, block.start, block.end, Math.min(block.end, coloured), last && [parsed, this.text.length, coloured]].join();
+    });
     const changed = this.#drawn.findIndex(({ key }, index) => key !== keys[index]);
     for (const { node } of changed < 0 ? [] : this.#drawn.splice(changed)) node.remove();
-    for (let index = this.#drawn.length; index < blocks.length; index++) {
-      this.#drawn.push({ key: keys[index], node: this.node.appendChild(blocks[index].draw()) });
+    for (let index = this.#drawn.length; index < parts.length; index++) {
+      const node = this.node.appendChild(drawNode(parts[index], (start, end) => this.#paint(start, end)));
+      this.#drawn.push({ key: keys[index], node });
+      if (index < parts.length - 1) continue;
+      const line = [...node.querySelectorAll("pre code, p, li, td, th")].at(-1) ?? node;
+      line.append(...this.#paint(parsed, this.text.length));
     }
     if (focused !== document.activeElement) focused.focus({ preventScroll: true });
+    if (pending.length && showsMarkdown()) this.#format();
+  }
+
+  /** Draws it, and gives a server that had failed to parse it another try. */
+  redraw() {
+    this.#stalled = false;
+    this.draw();
+  }
+
+  async #format() {
+    if (this.#stalled || this.node.ariaBusy) return;
+    this.node.ariaBusy = "true";
+    await this.#tree.advance(this).catch(() => (this.#stalled = true));
+    this.node.ariaBusy = null;
+    this.draw();
   }
 
   #paint(start, end) {

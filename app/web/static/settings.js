@@ -8,6 +8,7 @@ const toggle = byId("settings-toggle");
 const fields = [...form.querySelectorAll("[name]")]; // not the key, which has no name
 const property = (field) => (field.type === "checkbox" ? "checked" : "value");
 
+export const apiKey = () => byId("key").value.trim();
 export const showsMarkdown = () => form.elements.markdown.checked;
 
 /** Offers the adapters among the server's models. The choice stays for as long as it is served. */
@@ -23,6 +24,20 @@ export function showAdapters(models) {
 export function showSettings(open) {
   toggle.ariaExpanded = String(open);
   document.body.classList.toggle("settings-open", open);
+}
+
+/** Closes the settings where they cover the chat, and returns whether they did. */
+export function closeSettings() {
+  const covering = toggle.offsetParent !== null && toggle.ariaExpanded === "true";
+  showSettings(false);
+  if (covering) toggle.focus();
+  return covering;
+}
+
+/** Says what is wrong with the key beside its field: on a phone the settings cover the banner. */
+export function showKeyProblem(text) {
+  byId("key-problem").textContent = text;
+  byId("key").ariaInvalid = String(Boolean(text));
 }
 
 /** Points at the first field that is out of range, if there is one. */

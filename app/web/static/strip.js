@@ -1,7 +1,7 @@
 // The live strip: the whole server's load, read from /metrics with the user's key.
 
 import { call, TIMEOUT_MS } from "./api.js";
-import { byId } from "./dom.js";
+import { byId, sleep } from "./dom.js";
 
 const PERIOD_MS = 1000;
 const TREND_POINTS = 30;
@@ -42,7 +42,7 @@ export class Strip {
     for (;;) {
       if (document.hidden || this.#refused) this.#previous = null;
       else await this.#poll(this.#key);
-      await new Promise((resolve) => setTimeout(resolve, PERIOD_MS));
+      await sleep(PERIOD_MS);
     }
   }
 

@@ -1,113 +1,77 @@
 // One exchange: the user's message and, side by side, the choices that answer it.
 
-import { copyButton } from "./clipboard.js";
-import { element } from "./dom.js";
-import { Passage } from "./passage.js";
-import { TokenMarker } from "./tokens.js";
+import { thumbnail } from "./attachments.js";
+import { Choice } from "./choice.js";
+import { actionButton, element } from "./dom.js";
+import { openEditor } from "./editor.js";
 
-const ENDINGS = { stop: "Finished", length: "Reached the token limit" };
 let turnCount = 0;
-
-class Choice {
-  answer = new Passage();
-  #thoughts = new Passage();
-  #reasoning = element("details", { open: true }, element("summary", {}, "Reasoning"), this.#thoughts.node);
-  #marker = new TokenMarker();
-  #ending = element("span", { className: "ending" });
-  #frame = 0; // the animation frame that will draw what has come
-
-  constructor(index, group, alone) {
-    this.picker = element("input", { type: "radio", name: group, checked: index === 0 });
-    const title = alone
-      ? element("span", {}, "Assistant")
-      : element("label", { title: "The chat goes on from the selected choice" }, this.picker, `Choice ${index + 1}`);
-    const copy = copyButton("Copy reply", () => this.answer.text);
-    const heading = element("div", { className: "heading" }, title, this.#ending, copy);
-    this.node = element("article", { className: "choice", ariaBusy: "true" }, heading, this.answer.node);
-  }
-
-  add({ delta, logprobs, finish_reason: reason }) {
-    this.#marker.addTokens(logprobs?.content ?? []);
-    if (delta.reasoning_content) this.#marker.addText(this.#thoughts, delta.reasoning_content);
-    if (delta.content) this.#marker.addText(this.answer, delta.content);
-    this.#frame ||= requestAnimationFrame(() => this.draw());
-    if (reason) this.end(ENDINGS[reason] ?? reason);
-  }
-
-  /** The first ending stands. */
-  end(label) {
-    if (this.node.ariaBusy === "false") return;
-    this.#marker.finish();
-    this.draw();
-    this.#ending.textContent = label;
-    this.node.ariaBusy = "false";
-  }
-
-  draw() {
-    cancelAnimationFrame(this.#frame);
-    this.#frame = 0;
-    if (this.#thoughts.text && !this.#reasoning.parentNode) this.answer.node.before(this.#reasoning);
-    this.#thoughts.draw();
-    this.answer.draw();
-    if (!this.node.querySelector('.token[tabindex="0"]')) this.node.querySelector(".token")?.setAttribute("tabindex", 0);
-  }
-
-  stored(withMarks) {
-    const [answer, thoughts] = [this.answer, this.#thoughts].map(({ text, marks }) => ({ text, marks: withMarks ? marks : [] }));
-    return { answer, thoughts, ending: this.#ending.textContent, picked: this.picker.checked };
-  }
-
-  restore({ answer, thoughts, ending, picked }) {
-    Object.assign(this.answer, answer);
-    Object.assign(this.#thoughts, thoughts);
-    this.picker.checked = picked;
-    this.end(ending || "Interrupted");
-  }
-}
 
 export class Turn {
   #choices;
+  #message;
+  #version = element("span");
+  #previous = actionButton("‹", "Previous version", "previous");
+  #next = actionButton("›", "Next version", "next");
+  #versions = element("span", { className: "versions" }, this.#previous, this.#version, this.#next);
+  #hint = element("p", { className: "hint" });
   #figures = element("p", { className: "figures" });
   #sentAt = performance.now();
   #firstChunkAt = null;
 
-  constructor(question, count) {
+  /** `message` is {text, images}, with images as data URLs. With no choices, its reply was deleted. */
+  constructor(message, count) {
     const group = `turn-${turnCount++}`;
-    this.question = question;
+    const { text, images } = (this.message = message);
     this.#choices = Array.from({ length: count }, (_, index) => new Choice(index, group, count === 1));
+    const [edit, remove] = [actionButton("Edit", "Edit message", "edit"), actionButton("Delete", "Delete message", "deleteMessage")];
+    this.#message = element(
+      "div",
+      { className: "message" },
+      element("div", { className: "images" }, ...images.map(thumbnail)),
+      element("p", { className: "question", dir: "auto", hidden: !text }, text),
+      element("div", { className: "controls" }, this.#versions, edit, remove),
+    );
+    const controls = [actionButton("Retry", "Retry reply", "retry")];
+    if (count) controls.push(actionButton("Delete", "Delete reply", "deleteReply"));
     this.node = element(
       "section",
       { className: "turn" },
-      element("p", { className: "question", dir: "auto" }, question),
+      this.#message,
       element("div", { className: "choices" }, ...this.#choices.map((choice) => choice.node)),
-      this.#figures,
+      this.#hint,
+      element("div", { className: "footer" }, element("div", { className: "controls" }, ...controls), this.#figures),
     );
   }
 
-  static restore({ question, choices, figures }) {
-    const turn = new Turn(question, choices.length);
+  static restore({ message, choices, figures, hint }) {
+    const turn = new Turn(message, choices.length);
     choices.forEach((choice, index) => turn.#choices[index].restore(choice));
     turn.#firstChunkAt = turn.#sentAt;
     turn.#setFigures(figures);
+    const cut = choices.some((choice) => !choice.ending);
+    turn.hint = cut ? "The page was left before the reply ended. Retry asks for it again." : hint;
     return turn;
   }
 
   stored(withMarks) {
     const choices = this.#choices.map((choice) => choice.stored(withMarks));
     const figures = [...this.#figures.children].map((figure) => figure.textContent);
-    return { question: this.question, started: this.started, choices, figures };
+    return { message: this.message, choices, figures, hint: this.#hint.textContent };
+  }
+
+  /** Says what to do about a reply that ended early. */
+  set hint(text) {
+    this.#hint.textContent = text;
   }
 
   get started() {
     return this.#firstChunkAt !== null;
   }
 
-  get messages() {
-    const picked = this.#choices.find((choice) => choice.picker.checked);
-    return [
-      { role: "user", content: this.question },
-      { role: "assistant", content: picked.answer.text },
-    ];
+  /** The text of the selected choice, or undefined if the reply was deleted. */
+  get reply() {
+    return this.#choices.find((choice) => choice.picker.checked)?.answer.text;
   }
 
   add({ choices, usage }) {
@@ -120,12 +84,23 @@ export class Turn {
     for (const choice of this.#choices) choice.end(label);
   }
 
-  draw() {
-    for (const choice of this.#choices) choice.draw();
+  redraw() {
+    for (const choice of this.#choices) choice.redraw();
   }
 
   lock(locked) {
     for (const choice of this.#choices) choice.picker.disabled = locked;
+  }
+
+  showVersion(index, count) {
+    this.#versions.hidden = count < 2;
+    this.#version.textContent = `${index + 1}/${count}`;
+    this.#previous.disabled = index === 0;
+    this.#next.disabled = index === count - 1;
+  }
+
+  edit(draft = this.message) {
+    openEditor(this.#message, draft);
   }
 
   #showFigures({ prompt_tokens: prompt, completion_tokens: generated, prompt_tokens_details: details }) {
