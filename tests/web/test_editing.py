@@ -1,5 +1,6 @@
 """Editing, retrying and deleting in the playground."""
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.web.visitor import CHAT, hold
@@ -68,6 +69,7 @@ def test_a_deleted_message_or_reply_leaves_the_request_and_can_be_brought_back(v
     expect(visitor.page.locator(".versions:visible")).to_have_count(0)
 
 
+@pytest.mark.slow
 def test_an_edit_or_a_retry_that_gets_no_answer_loses_nothing(visit):
     visitor, replies = chatting(visit, "One", "Two")
     page, editor = visitor.page, visitor.page.get_by_label("Edited message")

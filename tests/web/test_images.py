@@ -67,6 +67,7 @@ def test_images_are_chosen_dropped_and_pasted_and_stay_with_their_message(visit)
     assert images_in(visitor.requests[-1]["messages"][0]) == [PICTURES[1]]
 
 
+@pytest.mark.slow
 def test_a_large_photo_is_sent_small_and_upright_and_another_file_is_named(visit):
     visitor = visit()
     choose(visitor, "notes.png", "image/png", b"no picture")

@@ -57,6 +57,7 @@ def test_markdown_is_drawn_and_stays_text(visit):
     assert "".join(text.locator(".token").all_text_contents()) == REPLY
 
 
+@pytest.mark.slow
 def test_text_drawn_as_it_streams_looks_like_text_drawn_at_once(visit):
     differing = visit().page.evaluate(
         """async (reply) => {
@@ -88,12 +89,12 @@ def test_text_does_not_wait_for_its_formatting_and_only_its_end_is_sent_again(vi
     steps.release(len(start))
     expect(text.locator("p")).to_have_text(["a", "b", "c", "d"])
     expect(text).not_to_have_attribute("aria-busy", "true")
-    held = hold(page, MARKDOWN)
+    held = hold(page, MARKDOWN, times=1)
     with page.expect_request(MARKDOWN):
         steps.release(100)
     expect(text.locator("p")).to_have_text(["a", "b", "c", "d *e*"])
     assert held[0].request.post_data.startswith("c\n\nd")
-    page.unroute(MARKDOWN)
+    held[0].abort()  # and it is tried again
     expect(text.locator("em")).to_have_text("e")
 
 

@@ -135,6 +135,7 @@ def test_markup_stays_text_and_characters_stay_whole(visit):
 
 def test_tokens_of_a_stop_string_are_not_shown(visit):
     visitor = visit()
+    visitor.page.get_by_label("Format Markdown").uncheck()
     visitor.dictate("one ST two STOP three")
     visitor.set({"Stop strings": "STOP"})
     assert visitor.ask("Count") == ["one ST two "]
@@ -227,9 +228,6 @@ def test_a_full_context_says_what_to_do(visit):
     expect(visitor.alert).to_contain_text(re.compile("2048.*Shorten the message, delete earlier"))
     visitor.button("New chat").click()
     visitor.set({"Max tokens": 100})
-    visitor.send("~" * 2000)
-    expect(visitor.alert).to_contain_text(re.compile("2048.*Lower Max tokens"))
-    visitor.set({"Max tokens": ""})
     visitor.ask("~" * 2000)
     expect(hint).to_contain_text("The context of 2048 tokens is full. To go on, delete earlier")
 

@@ -92,8 +92,8 @@ class Visitor:
         self.page.reload()
 
 
-def hold(page, pattern=CHAT):
+def hold(page, pattern=CHAT, **options):
     """Leaves requests unanswered, and returns the list that they gather in."""
     held = []
-    page.route(pattern, lambda route: held.append(route))
+    page.route(pattern, lambda route: held.append(route), **options)
     return held

@@ -7,9 +7,9 @@ export const TIMEOUT_MS = 5000; // for the routes that answer at once
 
 export class ApiError extends Error {
   /** A status of 0 means that the reply had none, or had begun. `wait` is in seconds. */
-  constructor(message, status = 0, { code = null, param = null, wait = 0 } = {}) {
+  constructor(message, status = 0, { code = null, wait = 0 } = {}) {
     super(message);
-    Object.assign(this, { status, code, param, wait });
+    Object.assign(this, { status, code, wait });
   }
 
   /** Whether the fault lies with the server, and not with the request. */
@@ -36,7 +36,7 @@ export async function call(path, key, options = {}) {
   const reason = body?.error?.message ?? `The server answered ${response.status}.`;
   const wait = Number(response.headers.get("Retry-After")) || 0;
   const advice = wait ? ` (Try again in ${wait} s.)` : "";
-  throw new ApiError(reason + advice, response.status, { ...body?.error, wait });
+  throw new ApiError(reason + advice, response.status, { code: body?.error?.code, wait });
 }
 
 /** Yields the chunks of a streamed chat reply, and throws unless the stream ends as it should. */

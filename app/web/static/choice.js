@@ -5,7 +5,7 @@ import { element } from "./dom.js";
 import { Passage } from "./passage.js";
 import { TokenMarker } from "./tokens.js";
 
-const ENDINGS = { stop: "Finished", length: "Reached the token limit" };
+const ENDINGS = { stop: "Finished", length: "Out of tokens" };
 
 export class Choice {
   answer = new Passage();

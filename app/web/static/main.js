@@ -45,6 +45,7 @@ async function send(message, replaced = null) {
   setInFlight(controller);
   try {
     await receive(turn, request, controller.signal);
+    turn.end("Finished");
     byId("status").textContent = "Done";
   } catch (error) {
     const stopped = controller.signal.aborted;
@@ -75,10 +76,7 @@ async function receive(turn, request, signal) {
 }
 
 function explain(error) {
-  if (error.code === "context_length_exceeded") {
-    const advice = /^max_/.test(error.param) ? "Lower Max tokens" : "Shorten the message";
-    error.message += ` ${advice}, ${MAKE_ROOM}`;
-  }
+  if (error.code === "context_length_exceeded") error.message += ` Shorten the message, ${MAKE_ROOM}`;
   reportUntilRecovered(error);
   if (error.status === 404) connect(); // the adapter has been unloaded
   if (error.status !== 401) return;

@@ -1,10 +1,12 @@
 // A reply's text or reasoning, drawn as Markdown or as it is, with its tokens coloured.
 
+import { Unreachable } from "./api.js";
 import { element } from "./dom.js";
 import { drawNode, MarkdownTree } from "./markdown.js";
 import { showsMarkdown } from "./settings.js";
 
 const LEVEL_FLOORS = [0.8, 0.5, 0.2, 0.05, 0];
+const RETRY_MS = 2000;
 
 /** For each coloured span, the logprob entries of the tokens that spell it. */
 export const tokensOf = new WeakMap();
@@ -54,7 +56,10 @@ export class Passage {
   async #format() {
     if (this.#stalled || this.node.ariaBusy) return;
     this.node.ariaBusy = "true";
-    await this.#tree.advance(this).catch(() => (this.#stalled = true));
+    await this.#tree.advance(this).catch((error) => {
+      this.#stalled = true;
+      if (error instanceof Unreachable) setTimeout(() => this.redraw(), RETRY_MS);
+    });
     this.node.ariaBusy = null;
     this.draw();
   }
