@@ -25,7 +25,8 @@ def describe(path: Path) -> str:
     except UnsupportedError as reason:
         return f"transformers' modules, because {reason}; their cache is measured as they load"
     facts = [
-        f"tuned; {size.parameters / 1e9:.1f}B parameters, {size.active_parameters / 1e9:.1f}B active",
+        "tuned",
+        f"{size.parameters / 1e9:.1f}B parameters, {size.active_parameters / 1e9:.1f}B active",
         f"{_ITEMSIZE * size.parameters / 2**30:.1f} GiB in bfloat16",
         f"cache of {size.token_bytes / 2**10:.1f} KiB a token",
     ]

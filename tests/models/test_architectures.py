@@ -26,7 +26,9 @@ from tests.models.checks import (
 DECODERS = {name for name, each in model_types().items() if isinstance(each, Architecture)}
 WITHOUT_ORACLE = {"ouro"}  # transformers lacks it: see test_looped.py
 ONLY_WRAPPED = {"qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text", "qwen3_vl_moe_text"}
-QUICKLY_ADAPTED = {"phi3-window", "gemma4-small", "qwen3-next-one-dense-layer"}
+# Between them these have every kind of block. The longer tests of the others are marked slow.
+QUICK = {"gemma4-small", "qwen3-next-one-dense-layer", "deepseek-v3", "nemotron-h", "lfm2-moe"}
+MOSTLY_SLOW = [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in CASES]
 
 
 @pytest.fixture(scope="module", params=CASES)
@@ -55,12 +57,15 @@ def test_a_plan_counts_the_weights_that_transformers_has(case):
     assert 0 <= sum(weight.numel() for weight in tensors.values()) - declared <= biases
 
 
-def test_the_same_answer_under_any_load(case):
+@pytest.mark.parametrize("name", MOSTLY_SLOW)
+def test_the_same_answer_under_any_load(tmp_path, name):
     from tests.engine.ledger import FixedCost
     from tests.engine.test_same_answer import PARAMS, answer
     from tests.engine.test_same_answer import prompts as crowd_of
 
-    folder, crowd, params = str(case[0]), crowd_of(6), replace(PARAMS, max_tokens=12)
+    save_uneven(tmp_path, name)
+    folder, params = str(tmp_path), replace(PARAMS, max_tokens=20)
+    crowd = crowd_of(5, length=14)[::2] * 2 + crowd_of(4)[1:]  # the short ones outgrow the cache
     beams = SamplingParams(n=3, use_beam_search=True, max_tokens=6, ignore_eos=True, logprobs=0)
     usual = {"device": "cpu", "kv_cache_tokens": 4096}
     with Engine(folder, **usual) as plain:
@@ -76,13 +81,7 @@ def test_the_same_answer_under_any_load(case):
         assert fast.stats().accepted_tokens > 0
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=() if name in QUICKLY_ADAPTED else pytest.mark.slow)
-        for name in CASES
-    ],
-)
+@pytest.mark.parametrize("name", MOSTLY_SLOW)
 def test_an_adapter_on_every_linear_matches_peft(tmp_path, name):
     from tests.lora.adapters import adaptable_linears, peft_oracle, save_adapter
 
