@@ -18,9 +18,10 @@ def load_base(folder):
 
 
 def adaptable_linears(model):
-    """All but the head, routers and routed experts."""
+    """All but the head, routers, routed experts, and one of Mamba's that PEFT refuses."""
     linears = (name for name, each in model.named_modules() if type(each) is torch.nn.Linear)
-    return [name for name in linears if not re.search(r"\b(lm_head|router|gate|experts)\b", name)]
+    left_out = re.compile(r"\b(lm_head|router|gate|experts|mixer\.out_proj)\b")
+    return [name for name in linears if not left_out.search(name)]
 
 
 def save_adapter(base, folder, seed=0, strength=0.5, **config):
