@@ -12,8 +12,6 @@ RUN useradd --uid 10001 --user-group --no-create-home --home-dir /tmp headrace
 FROM base AS venv
 RUN python -m venv /opt/headrace
 COPY constraints.txt /pins/
-# torch's CUDA build names the Triton that it needs.
-RUN sed -i '/^triton==/d' /pins/constraints.txt
 
 
 FROM venv AS wheel

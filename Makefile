@@ -6,14 +6,23 @@ NATIVE_SOURCES := $(wildcard CMakeLists.txt) $(shell find engine -name '*.cpp' -
 
 install: .venv/.installed
 
+# On Linux, pip's torch brings gigabytes of CUDA libraries. With TORCH_BACKEND=cpu, uv fetches
+# PyTorch's CPU build first, and pip then keeps that.
+define CREATE_VENV
+test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+$(if $(TORCH_BACKEND),$(BIN)/pip install --constraint constraints.txt uv)
+$(if $(TORCH_BACKEND),$(BIN)/uv pip install --python $(BIN)/python --constraint constraints.txt \
+	--torch-backend $(TORCH_BACKEND) torch)
+endef
+
 # What serving needs. The test tools take minutes more, so `make serve` leaves them out.
 .venv/.served: pyproject.toml constraints.txt $(NATIVE_SOURCES)
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(CREATE_VENV)
 	$(BIN)/pip install --constraint constraints.txt --editable .
 	touch $@
 
 .venv/.installed: pyproject.toml constraints.txt $(NATIVE_SOURCES)
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(CREATE_VENV)
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
 	touch $@ .venv/.served
 
