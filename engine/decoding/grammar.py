@@ -2,9 +2,9 @@
 
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -115,10 +115,12 @@ class GrammarCompiler:
         limits = _LIMITS if writer.has_rules or not writer.has_schemas else _SCHEMA_LIMITS
         if len(given or source) > _HARMLESS_CHARACTERS:
             try_grammar(source, self._special_ids, self._vocabulary.vocab_size)
-        matcher = LLMatcher(self._vocabulary, source, log_level=0, limits=limits)
-        start = _Matcher(matcher, self._words, self._spelled_starts)
+        build = functools.partial(LLMatcher, self._vocabulary, source, log_level=0, limits=limits)
+        start = _Matcher(build(), self._words, self._spelled_starts)
         start.passed_over = tuple(sorted(writer.passed_over))
         start.mask()  # some faults show only now; and every request gets its first mask free
+        if writer.has_rules:  # only a user's own rules can make a mask take seconds
+            start.recipe = _Recipe(build)
         return start
 
     def _fit(self, schema: dict[str, Any], strict: bool) -> Fitted:
@@ -152,8 +154,27 @@ def _open_bracket(text: str) -> int | None:
     return opened[0] if opened else None
 
 
+class _Recipe(NamedTuple):
+    """How to build a matcher anew, in the same place in its grammar.
+
+    Copies of a matcher share one lexer, which is locked while any of them works out a mask. To
+    advance another meanwhile would stop the event loop until that is done.
+    """
+
+    build: Callable[[], LLMatcher]
+    token_ids: tuple[int, ...] = ()
+
+    def followed_by(self, *token_ids: int) -> Self:
+        return self._replace(token_ids=self.token_ids + token_ids)
+
+    def follow(self) -> LLMatcher:
+        matcher = self.build()
+        matcher.consume_tokens(list(self.token_ids))
+        return matcher
+
+
 class _Matcher:
-    __slots__ = ("_mask", "_matcher", "_spelled_starts", "_words", "param", "passed_over")
+    __slots__ = ("_mask", "_matcher", "_spelled_starts", "_words", "param", "passed_over", "recipe")
 
     def __init__(
         self,
@@ -168,6 +189,7 @@ class _Matcher:
         self._words = words
         self.param = "grammar"  # the request field that a fault is blamed on
         self.passed_over: tuple[str, ...] = ()
+        self.recipe: _Recipe | None = None  # set while it has yet to get a lexer of its own
         self._mask = mask  # never written to, so forks and steps in flight can share it
 
     @property
@@ -176,6 +198,8 @@ class _Matcher:
 
     def mask(self) -> NDArray[np.uint32]:
         if self._mask is None:
+            if self.recipe:  # Only beams fork after this, and they advance between their masks.
+                self._matcher, self.recipe = self.recipe.follow(), None
             bits = self._matcher.compute_bitmask()
             self._raise_fault()
             mask = np.frombuffer(bits, np.uint32, self._words)
@@ -184,19 +208,25 @@ class _Matcher:
 
     def advance(self, token_id: int) -> None:
         self._mask = None
+        self.recipe = self.recipe and self.recipe.followed_by(token_id)
         self._matcher.consume_token(token_id)
         self._raise_fault()
 
     def fork(self) -> Self:
         copy = type(self)(self._matcher.deep_copy(), self._words, self._spelled_starts, self._mask)
-        copy.param, copy.passed_over = self.param, self.passed_over
+        copy.param, copy.passed_over, copy.recipe = self.param, self.passed_over, self.recipe
         return copy
 
     def after(self, token_ids: list[int]) -> Self | None:
         """A fork that has taken these tokens, if the grammar allows them."""
         later = self.fork()
-        later._mask = None
-        return later if later._matcher.try_consume_tokens(token_ids) == len(token_ids) else None
+        if later._matcher.try_consume_tokens(token_ids) < len(token_ids):
+            return None
+        recipe = self.recipe and self.recipe.followed_by(*token_ids)
+        later._mask, later.recipe = None, recipe
+        later.mask()  # here, off the event loop
+        later.recipe = recipe  # for the choices that will fork from it
+        return later
 
     def _check_dictated(self, mask: NDArray[np.uint32]) -> NDArray[np.uint32]:
         """Where the grammar leaves no choice, llguidance allows what the tokenizer would write."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import re
 import threading
 import time
 
@@ -244,6 +245,32 @@ async def test_a_sequence_whose_mask_is_late_sits_out(tiny_llama, masks, late, b
     assert (await slow.results())[0].outputs == expected.outputs
     await engine.idle()
     assert_all_blocks_free(engine)
+
+
+async def test_no_choice_advances_on_a_lexer_that_anothers_mask_may_lock(tiny_llama, monkeypatch):
+    """llguidance's copies share a lexer, and wait for its lock without letting go of the GIL."""
+    real, users = grammar.LLMatcher, {}
+
+    class Traced:
+        def __init__(self, *arguments, inner=None, lexer=None, **options):
+            self.inner, self.lexer = inner or real(*arguments, **options), lexer or self
+
+        def deep_copy(self):
+            return Traced(inner=self.inner.deep_copy(), lexer=self.lexer)
+
+        def __getattr__(self, name):
+            users.setdefault(self.lexer, {}).setdefault(name, set()).add(self)
+            return getattr(self.inner, name)
+
+    monkeypatch.setattr(grammar, "LLMatcher", Traced)
+    engine, _ = ledger_engine(tiny_llama)
+    ambiguous = Grammar("grammar", "start: e\ne: e e | /[a-z ]/")
+    params = SamplingParams(grammar=ambiguous, n=8, seed=1, max_tokens=5, min_tokens=5)
+    result = await finish(engine.submit([[5]], params))
+    assert all(re.fullmatch("[a-z ]{5}", output.text) for output in result.outputs)
+    start, *own = users.values()
+    assert len(start["compute_bitmask"]) == 1  # as it was compiled
+    assert [len(calls["compute_bitmask"] | calls["consume_token"]) for calls in own] == [1] * 8
 
 
 async def test_a_mask_that_fails_ends_only_its_request(tiny_llama, monkeypatch):
