@@ -26,6 +26,10 @@ class Validator:
         self.check_token_ids(params.logit_bias.keys(), "logit_bias")
         self.check_token_ids(params.stop_token_ids, "stop_token_ids")
         self.check_token_ids(params.allowed_token_ids or (), "allowed_token_ids")
+        endings = {*params.stop_token_ids, *self._info.eos_token_ids}
+        if params.min_tokens and len(endings) >= self._info.vocab_size:
+            message = "every token is in stop_token_ids, so none can be written before min_tokens"
+            raise InvalidRequestError(message, "stop_token_ids")
         if params.use_beam_search and params.width > self._limits.max_num_seqs:
             raise InvalidRequestError(
                 f"a beam search can be at most {self._limits.max_num_seqs} wide (max_num_seqs)",

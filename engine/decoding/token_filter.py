@@ -8,6 +8,7 @@ import numpy as np
 from headrace.engine.backends.sampling import Mask
 from headrace.engine.checkpoints.tokenizer import Tokenizer
 from headrace.engine.decoding.constraint import Constraint, mask_of
+from headrace.engine.errors import InvalidRequestError
 from headrace.engine.params import SamplingParams
 
 
@@ -41,6 +42,13 @@ class TokenFilter(Constraint):
         self._vocab_size = vocab_size
         self._begun: list[_Node] = []  # the words that the output may be in the middle of
         self._mask: Mask | None = None
+        given = {
+            "allowed_token_ids": allowed,
+            "bad_words": params.bad_words or None,
+            "the grammar": inner,
+        }
+        self._fields = [name for name, value in given.items() if value is not None]
+        self.mask()  # refuses a request that cannot even begin, before it is accepted
 
     @property
     def finished(self) -> bool:
@@ -50,7 +58,11 @@ class TokenFilter(Constraint):
         if self._mask is None:
             banned = [i for node in self._begun for i in node.banned if i < self._vocab_size]
             mask = self._always & ~mask_of(banned, len(self._always))
-            self._mask = np.bitwise_and(mask, self._inner.mask()) if self._inner else mask
+            mask = np.bitwise_and(mask, self._inner.mask()) if self._inner else mask
+            if not mask.any():
+                names = " and ".join(self._fields)
+                raise InvalidRequestError(f"every token is ruled out by {names}", self._fields[0])
+            self._mask = mask
         return self._mask
 
     def advance(self, token_id: int) -> None:
