@@ -3,6 +3,7 @@
 Models are trained to call functions, so a custom tool is a function with one string argument.
 """
 
+import functools
 import graphlib
 import json
 
@@ -37,6 +38,20 @@ _RULE_TOKEN = regex.compile(
     | ^[ \t]*[?!]?(?P<defined>_?[a-z]\w*)(?:\.\d+)?[ \t]*: | \b(?P<used>_?[a-z]\w*)\b(?!\[)""",
     regex.VERBOSE | regex.MULTILINE,
 )
+_PATTERN = r"(?:[^/\\\n]|\\.)+"
+_NAMED_PATTERN = regex.compile(
+    rf"^[ \t]*(_?[A-Z]\w*)[ \t]*:[ \t]*/({_PATTERN})/[ \t]*$(?!\s*\|)", regex.MULTILINE
+)
+_BODY_TOKEN = regex.compile(
+    rf"""{_STRING} | /(?P<pattern>{_PATTERN})/ | %import.*
+    | ^[ \t]*[?!]?(?P<defined>\w+)(?:\.\d+)?[ \t]*[:\[] | \b(?P<used>_?[A-Z]\w*)""",
+    regex.VERBOSE | regex.MULTILINE,
+)
+# What `_atom` writes for an atom that can match an escape, repeated at the end of a pattern.
+_OPEN_END = regex.compile(
+    rf"(?P<atom>\(\?:(?P<plain>\[.*&&{regex.escape(_UNESCAPED)}\])\|(?P<escapes>[^()]*)\))"
+    r"(?P<repeat>[*+])(?P<closers>\)*)"
+)
 # Those of Lark's common terminals that can match a character which JSON escapes.
 _COMMON = {
     "CR": r"\r",
@@ -60,13 +75,14 @@ def quoted_grammar(grammar: Grammar) -> str:
             raise ValueError(f"it is longer than {_LONGEST} characters")
         if grammar.kind == "regex":
             return f"start: /{_pattern(grammar.source)}/"
-        return _as_one_terminal(_LARK_TOKEN.sub(_lark_token, grammar.source))
+        lark = _LARK_TOKEN.sub(_lark_token, grammar.source)
+        return _as_one_terminal(lark) or _with_open_ends_split(lark)
     except (ValueError, TypeError, regex.error) as error:
         message = f"a custom tool's grammar is invalid or unsupported: {error}"
         raise InvalidRequestError(message, "tools") from error
 
 
-def _as_one_terminal(lark: str) -> str:
+def _as_one_terminal(lark: str) -> str | None:
     """The same grammar with each rule as a terminal, if it needs no recursion and no lexer.
 
     The lexer never backs up, and all escapes begin alike: after `.*`, it would take the backslash
@@ -76,7 +92,7 @@ def _as_one_terminal(lark: str) -> str:
     latest: set[str] = set()
     for token in _RULE_TOKEN.finditer(lark):
         if token["lexed"]:
-            return lark
+            return None
         if token["defined"]:
             latest = uses.setdefault(token["defined"], set())
         elif token["used"]:
@@ -84,7 +100,7 @@ def _as_one_terminal(lark: str) -> str:
     try:
         graphlib.TopologicalSorter(uses).prepare()
     except graphlib.CycleError:
-        return lark
+        return None
 
     def rename(token: "regex.Match[str]") -> str:
         if name := token["defined"] or token["used"]:
@@ -92,6 +108,51 @@ def _as_one_terminal(lark: str) -> str:
         return "" if token[0].startswith("->") else str(token[0])
 
     return f"start: RULE_START\n{_RULE_TOKEN.sub(rename, lark)}"
+
+
+def _with_open_ends_split(lark: str) -> str:
+    """The same grammar, where each escape in a terminal's closing `.*` starts a lexeme of its own.
+
+    At a backslash the lexer then weighs going on against all that may follow the terminal.
+    """
+    if "%ignore" in lark:  # ignored text would be let in between the pieces
+        return lark
+    named = dict(_NAMED_PATTERN.findall(lark))
+    in_rule = False
+
+    def split(token: "regex.Match[str]") -> str:
+        nonlocal in_rule
+        if token["defined"]:
+            in_rule = token["defined"].islower() and token[0].endswith(":")  # and no [lazy]
+        pattern = token["pattern"] or named.get(token["used"])
+        return (in_rule and pattern and _split_open_end(pattern)) or str(token[0])
+
+    return str(_BODY_TOKEN.sub(split, lark))
+
+
+@functools.lru_cache(64)  # a named terminal is met at each use
+def _split_open_end(pattern: str) -> str | None:
+    """An expression for a rule, if every match of the pattern ends in one such repeated atom."""
+    start = pattern.rfind("(?:[")
+    before, end = pattern[:start], _OPEN_END.fullmatch(pattern, max(start, 0))
+    if end is None or regex.search(r"\(\?\w*i", before) or _is_an_alternative(before):
+        return None
+    plain, first = end["plain"], end["atom"] if end["repeat"] == "+" else ""
+    return f"(/{before}{first}{plain}*{end['closers']}/ (/(?:{end['escapes']}){plain}*/)*)"
+
+
+def _is_an_alternative(before: str) -> bool:
+    """Whether the start of a pattern has a `|` at the top, or in a group that is still open."""
+    has_bar, sets = [False], 0
+    for piece in regex.findall(r"\\.|.", before):
+        sets = max(0, sets + (piece == "[") - (piece == "]"))
+        if not sets and piece == "(":
+            has_bar.append(False)
+        elif not sets and piece == ")":
+            has_bar = has_bar[:-1] or [True]
+        elif not sets and piece == "|":
+            has_bar[-1] = True
+    return any(has_bar) or sets > 0
 
 
 def _lark_token(token: "regex.Match[str]") -> str:

@@ -113,6 +113,13 @@ def test_a_custom_tools_grammar_may_be_recursive(tiny_server):
         )
 
 
+def test_a_call_ends_when_its_recursive_grammar_does(tiny_server):
+    tools = [custom("lark", 'start: "(" start ")" | "+" /.*/ "\\n"')]
+    with saying(tiny_server, custom_call(text := '((+say "a\\b"\n))')):
+        response = responses.respond(tiny_server, tools=tools)
+    assert (response.status, response.output[0].input) == ("completed", text)
+
+
 def test_chat_has_custom_tools_too(tiny_server):
     offered = [{"type": "custom", "custom": {"name": "patch"}}]
     with saying(tiny_server, custom_call(PATCH)):
