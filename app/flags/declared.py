@@ -65,10 +65,14 @@ def to_settings(values: Values) -> Settings:
     for name in _FIELDS.keys() - values.keys():
         variable = f"HEADRACE_{name.upper()}"
         if text := os.environ.get(variable):
-            split = lora.split_variable if name == "lora_modules" else lambda text: [text]
-            words = text.split() if _FIELDS[name].default == () else split(text)
-            values = values | read_setting(name, words, variable)
+            values = values | read_setting(name, _words_of(name, text), variable)
     return Settings(**values)
+
+
+def _words_of(name: str, text: str) -> list[str]:
+    """In a variable, spaces part the items of a list."""
+    is_list = name == "lora_modules" or get_origin(_FIELDS[name].type) is tuple
+    return text.split() if is_list and not text.lstrip().startswith("{") else [text]
 
 
 def _flag(field: Field[Any]) -> Flag:

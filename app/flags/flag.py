@@ -40,7 +40,7 @@ class Flag:
     read: Callable[[list[str]], Values | Note]
     takes: Takes = Takes.ONE
     adds_up: bool = False  # when it is repeated, `read` gets all its words, and not the last only
-    is_value: Callable[[str], bool] = lambda word: True  # asked of the words after its first
+    is_value: Callable[[str], bool] | None = None  # tells its further words from the model
     section: str = ""  # of --help, which leaves out a flag that has none
     usage: str = ""
     help: str = ""

@@ -20,10 +20,6 @@ def read_modules(words: list[str]) -> dict[str, str]:
     return modules
 
 
-def split_variable(text: str) -> list[str]:
-    return [text] if text.lstrip().startswith("{") else text.split()
-
-
 def _read(word: str) -> dict[str, str]:
     if not word.lstrip().startswith("{"):
         name, _, path = word.partition("=")

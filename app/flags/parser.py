@@ -40,22 +40,22 @@ class Parser:
 
     def parse(self, words: Iterable[str]) -> Parsed:
         """The command line outweighs the file that it names."""
-        typed = self._split(deque(words))
+        typed, open_lists = self._split(deque(words))
         if _HELP in typed:
             return Parsed(wants_help=True)
         filed = self._read_file(typed[_CONFIG]) if _CONFIG in typed else {}
         given = {name: words for name, words in filed.items() if name not in typed} | typed
-        if _MODEL not in given:  # as in `--served-model-name a b MODEL`
-            lists = [words for name, words in typed.items() if self._may_end_in_model(name, words)]
-            if lists:
-                given[_MODEL] = [lists[-1].pop()]
+        if _MODEL not in given and open_lists:  # as in `--served-model-name a b MODEL`
+            given[_MODEL] = [given[open_lists[-1]].pop()]
         parsed = self._read(given)
         if len(models := given.get(_MODEL, [])) > 1:
             raise BadValueError(f"give one model, not {len(models)}")
         return parsed
 
-    def _split(self, words: deque[str]) -> _Given:
+    def _split(self, words: deque[str]) -> tuple[_Given, list[str]]:
+        """Returns the words of each flag, and the flags whose last word could be the model."""
         given: _Given = {}
+        open_lists: list[str] = []
         while words:
             word = words.popleft()
             if word == "--":
@@ -63,10 +63,15 @@ class Parser:
                     self._add(given, _MODEL, [words.popleft()])
             elif _LOOKS_LIKE_FLAG.match(word):
                 name, attached = self._name_and_value(word)
-                self._add(given, name, attached or self._take_values(name, words))
+                values = attached or self._take_values(name, words)
+                self._add(given, name, values)
+                open_lists = [each for each in open_lists if each != name]
+                flag = self._flags.get(name)
+                if len(values) > 1 and flag and flag.takes is Takes.SEVERAL and not flag.is_value:
+                    open_lists.append(name)
             else:
                 self._add(given, _MODEL, [word])
-        return given
+        return given, open_lists
 
     def _name_and_value(self, word: str) -> tuple[str, list[str]]:
         """Reads `--flag`, `--flag=VALUE` or `-fVALUE`."""
@@ -89,7 +94,7 @@ class Parser:
         least, most = (Takes.ONE if "." in name else flag.takes if flag else Takes.ANY).value
         values = [words.popleft()] if least and words else []
         while words and len(values) < most and not _LOOKS_LIKE_FLAG.match(words[0]):
-            if flag and not flag.is_value(words[0]):
+            if flag and flag.is_value and not flag.is_value(words[0]):
                 break
             values.append(words.popleft())
         return values
@@ -97,11 +102,6 @@ class Parser:
     def _add(self, given: _Given, name: str, values: list[str]) -> None:
         earlier, flag = given.pop(name, []), self._flags.get(name)
         given[name] = earlier + values if flag and flag.adds_up and values else values
-
-    def _may_end_in_model(self, name: str, words: list[str]) -> bool:
-        flag = self._flags.get(name)
-        takes_any_word = flag is not None and flag.takes is Takes.SEVERAL and flag.is_value("")
-        return takes_any_word and len(words) > 1
 
     def _read_file(self, paths: list[str]) -> _Given:
         if len(paths) != 1 or not paths[0]:

@@ -4,7 +4,6 @@ import asyncio
 import base64
 import ssl
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import TYPE_CHECKING
 from urllib.parse import unquote_to_bytes
@@ -15,6 +14,7 @@ from headrace.app.gateway.served_model import ServedModel
 from headrace.app.settings import Settings
 from headrace.engine.errors import InvalidRequestError
 from headrace.engine.inputs import Prompt
+from headrace.engine.scheduling.executor import FairExecutor
 
 if TYPE_CHECKING:
     import httpx
@@ -24,8 +24,8 @@ _FETCH_SECONDS = 20.0  # for all of a request's images
 _MOST_REDIRECTS = 5
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 
-# One thread, so that one image at a time is held at its full size. It starts on first use.
-_DECODER = ThreadPoolExecutor(1, "headrace-images")
+# One thread, so that one image at a time is held at its full size. Keys take turns at it.
+_DECODER = FairExecutor("headrace-images", threads_each=1, threads_in_all=1)
 
 
 async def attach_images(

@@ -1,6 +1,7 @@
 """Pure ASGI middleware for every request: origin, key, body, disconnects and errors."""
 
 import asyncio
+import re
 import time
 from urllib.parse import urlsplit
 
@@ -18,6 +19,8 @@ _PUBLIC_PATHS = ("/health", "/ready", "/ping", "/", "/favicon.ico")
 _PUBLIC_PREFIX = "/static/"  # the playground's files
 _POLLED_PATHS = ("/health", "/ready", "/ping", "/load", "/metrics", "/playground/markdown")
 _UPLOAD = ("POST", "/v1/files")  # its route reads the body as it comes, under limits of its own
+_LISTINGS = ("/v1/files", "/v1/batches")  # give away stored data to one who knows no id
+_LOCAL_NAME = re.compile(r"[^.]*|[\d.]+|\[.*\]|.*\.(localhost|local|internal)")  # no site has one
 _CLOSE = {"connection": "close"}  # the rest of the body will not be read
 
 
@@ -55,6 +58,8 @@ class RequestMiddleware:
         if origin is not None and not _is_welcome(origin, headers.get("host", ""), settings):
             message = "Requests from this origin are refused; --allowed-origins can list it."
             raise ApiError(403, message, code="origin_not_allowed")
+        if origin is None and path.startswith(_LISTINGS) and not self._gateway.keys.required:
+            _check_host(headers.get("host", ""), settings)
         public = path in _PUBLIC_PATHS or path.startswith(_PUBLIC_PREFIX)
         ctx.identify(headers, public=public or (path == "/metrics" and settings.public_metrics))
         ctx.timeout = read_duration(headers.get("x-stainless-read-timeout")) or None
@@ -137,6 +142,16 @@ class _Exchange:
             if self._ctx.error is None:
                 self._ctx.status = CLIENT_LEFT
             task.cancel()
+
+
+def _check_host(host: str, settings: Settings) -> None:
+    """A site that has pointed its name at 127.0.0.1 sends no Origin with a GET: only its Host."""
+    if settings.allow_no_key or _LOCAL_NAME.fullmatch(re.sub(r":\d+$", "", host.lower())):
+        return
+    if not any(_is_welcome(f"{scheme}://{host}", host, settings) for scheme in ("http", "https")):
+        message = "Without a key, stored data is not served under this host name. "
+        message += "Start with --api-key, or list the address in --allowed-origins."
+        raise ApiError(403, message, code="origin_not_allowed")
 
 
 def _is_welcome(origin: str, host: str, settings: Settings) -> bool:

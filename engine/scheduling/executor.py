@@ -20,15 +20,17 @@ _THREADS_EACH = max(2, min(8, (os.cpu_count() or 1) // 4))
 
 
 class FairExecutor(ThreadPoolExecutor):
-    """Runs jobs on threads, at most `threads_each` for a tenant and four times as many in all.
+    """Runs jobs on threads, at most `threads_each` for a tenant, and by default four times that.
 
     A thread that comes free goes to the tenant that has the fewest. As an event loop's default
     executor, it makes `asyncio.to_thread` take turns by `current_tenant`.
     """
 
-    def __init__(self, name: str, threads_each: int = _THREADS_EACH) -> None:
+    def __init__(
+        self, name: str, threads_each: int = _THREADS_EACH, threads_in_all: int = 0
+    ) -> None:
         self._threads_each = threads_each
-        self._threads_in_all = 4 * threads_each
+        self._threads_in_all = threads_in_all or 4 * threads_each
         super().__init__(self._threads_in_all, name)
         self._turns = threading.Lock()
         self._waiting: dict[str, deque[_Job]] = {}  # the tenant that has waited longest first

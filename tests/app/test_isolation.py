@@ -5,10 +5,12 @@ import json
 import socket
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import partial
 
 import pytest
 
+from headrace.app.gateway import media
 from headrace.app.gateway.limits import bound_reply
 from headrace.app.settings import Settings
 from headrace.engine.decoding import grammar
@@ -95,6 +97,16 @@ def test_keys_take_turns_at_tokenizing_and_the_wait_counts_from_arrival(serve, l
         ledger.gate.set()
         assert refusal.json()["error"]["code"] == "predicted_wait"
         assert {reply.result().status_code for reply in (*flood, busy)} == {200}
+
+
+def test_keys_take_turns_at_decoding_images():
+    gate, order = threading.Event(), []
+    jobs = [media._DECODER.submit_for("a", partial(gate.wait, 30))]
+    jobs += [media._DECODER.submit_for(key, partial(order.append, key)) for key in "aaab"]
+    assert not order
+    gate.set()
+    wait(jobs)
+    assert order == list("abaa")
 
 
 def test_the_first_grammar_and_control_token_find_their_tables_ready(serve, monkeypatch):

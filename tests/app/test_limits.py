@@ -131,6 +131,16 @@ def test_our_own_page_is_welcome_unless_its_name_was_pointed_at_loopback(tiny_se
     error_of(post(tiny_server, {"origin": "http://other.example", "host": "other.example"}), 403)
 
 
+@pytest.mark.parametrize("path", ["/v1/files", "/v1/batches"])
+def test_a_name_that_was_pointed_at_loopback_lists_no_stored_data(strict_server, path):
+    def status(host):
+        return strict_server.http.get(path, headers={"host": host}).status_code
+
+    assert {status(host) for host in ("other.example:8000", "127.0.0.1.other.example")} == {403}
+    welcome = ("localhost:8000", "[::1]:8000", "127.0.0.1", "host.docker.internal", "app.example")
+    assert set(map(status, welcome)) == {200}
+
+
 def test_a_listed_origin_passes_its_preflight_without_a_key_and_can_read_errors(serve):
     origin = {"origin": "https://app.example"}
     server = serve(allowed_origins=("https://app.example",), api_key="sk-a")

@@ -179,6 +179,13 @@ def test_text_in_a_config_file_stays_as_it_was_written(run, tmp_path):
     assert run(f"m --config {path}").settings == Settings(model="m", **expected)
 
 
+def test_a_repeated_flag_never_ends_in_the_model(run):
+    settings = run(
+        "--allowed-media-domains a --allowed-media-domains b", HEADRACE_MODEL="m"
+    ).settings
+    assert settings == Settings(model="m", allowed_media_domains=("a", "b"))
+
+
 def test_a_list_in_a_config_file_never_ends_in_the_model(run, tmp_path):
     (path := tmp_path / "config.yaml").write_text("served-model-name: [a, b]")
     settings = run(f"--config {path}", HEADRACE_MODEL="m").settings
