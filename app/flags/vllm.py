@@ -248,7 +248,7 @@ _RENAMED: dict[str, Callable[[list[str]], Values]] = {
     },
     "--rope-theta": lambda words: {"hf_overrides": {"rope_theta": read_json_or_text(words[-1])}},
 }
-_RENAMED_SWITCHES = {"--language-model-only": {"max_images": 0}}
+_RENAMED_SWITCHES: dict[str, Values] = {"--language-model-only": {"max_images": 0}}
 # Flags that both have, and to which vLLM gives other values: the fields that change in our `Flag`.
 _RESPELLED: dict[str, dict[str, Any]] = {
     "--served-model-name": {"read": _served_names, "takes": Takes.SEVERAL},
@@ -268,7 +268,7 @@ def respelled(flag: Flag) -> Flag:
 
 def foreign_flags() -> list[Flag]:
     """Returns the flags that only vLLM has. The `--no-` form of each turns off what we lack."""
-    switches = {name: {} for name in _ALWAYS} | _RENAMED_SWITCHES
+    switches: dict[str, Values] = {name: {} for name in _ALWAYS} | _RENAMED_SWITCHES
     flags = [
         *(_fixed(name, values, Takes.NOTHING) for name, values in switches.items()),
         *(_fixed(n, _no_effect(n, why), Takes.NOTHING) for n, why in _NOTED_SWITCHES.items()),
