@@ -1,4 +1,4 @@
-"""Chat for the Python API: the chat route's own steps, without HTTP."""
+"""Chat for the Python API: the chat route's own function, without HTTP."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -6,13 +6,13 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from headrace.app.chat.conversation import Conversation, ToolCall
+from headrace.app.chat.conversation import ToolCall
 from headrace.app.chat.events import Finish, Reply
 from headrace.app.gateway.context import RequestContext
 from headrace.app.gateway.gateway import Gateway
 from headrace.app.gateway.keys import Keyring
-from headrace.app.gateway.turn import begin_turn
-from headrace.app.openai.chat_request import ConversationFields
+from headrace.app.openai.chat import begin_chat
+from headrace.app.openai.chat_request import ChatRequest, ConversationFields
 from headrace.app.settings import Settings
 from headrace.engine.errors import InvalidRequestError
 from headrace.engine.frontend.async_engine import AsyncEngine
@@ -57,19 +57,20 @@ class Chat:
     def __init__(self, engine: AsyncEngine) -> None:
         self._gateway = Gateway(engine, Settings(**vars(engine.options)), Keyring())
 
-    def read(self, conversations: Sequence[Any], fields: Mapping[str, Any]) -> list[Conversation]:
+    def read(self, conversations: Sequence[Any], fields: Mapping[str, Any]) -> list[ChatRequest]:
         if unknown := sorted(fields.keys() - ConversationFields.model_fields.keys()):
             raise InvalidRequestError(f"chat takes no argument {unknown[0]}", unknown[0])
         read = []
         for index, messages in enumerate(conversations):
             with blaming("conversations", index):
-                read.append(_validate({**fields, "messages": messages}).conversation())
+                read.append(_validate({**fields, "messages": messages}))
+                read[-1].conversation()  # so that a bad one is refused before any is answered
         return read
 
-    async def answer(self, conversation: Conversation, params: SamplingParams) -> ChatResult:
+    async def answer(self, request: ChatRequest, params: SamplingParams) -> ChatResult:
         with RequestContext(self._gateway, "python", "chat", None) as ctx:
             ctx.tenant = ""  # that of the engine's other calls, so that they share a cache
-            turn = await begin_turn(ctx, conversation, params, streamed=False, fields={})
+            turn = await begin_chat(ctx, request, params)
             choices = []
             for piece in await turn.whole():
                 reply = Reply().add(piece.events)
@@ -78,9 +79,9 @@ class Chat:
             return ChatResult(turn.generation.prompts[0], choices)
 
 
-def _validate(fields: dict[str, Any]) -> ConversationFields:
+def _validate(fields: dict[str, Any]) -> ChatRequest:
     try:
-        return ConversationFields.model_validate(fields)
+        return ChatRequest.model_validate(fields)
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"]))

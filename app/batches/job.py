@@ -65,13 +65,12 @@ class Job:
 
     async def _finish_alone(self) -> None:
         """Holds the batch's lock. An obstacle lets it go, since another server may have none."""
-        while True:
-            with self._files.database.folder.lock_for(self._batch.id) as lock:
-                if lock.try_acquire():
-                    await self._finish()
-                    return lock.remove()
+        while (lock := self._files.database.folder.try_lock(self._batch.id)) is None:
             self.obstacle = None
             await asyncio.sleep(_RETRY_AFTER)
+        with lock:
+            await self._finish()
+            lock.remove()
 
     async def _finish(self) -> None:
         batch = self._batch

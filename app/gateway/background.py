@@ -9,6 +9,7 @@ from headrace.app.errors import ApiError
 from headrace.app.gateway.context import RequestContext
 from headrace.app.gateway.gateway import Gateway
 from headrace.app.gateway.keys import Key
+from headrace.app.storage.data_dir import StorageError
 from headrace.engine.frontend.generation import Generation
 from headrace.engine.inputs import Caller
 
@@ -39,7 +40,7 @@ class BackgroundContext(RequestContext):
     def blame(self, error: Exception) -> ApiError:
         """Returns the error as the request's answer, or raises it if a later try may succeed."""
         failure = self.fail(error)
-        if failure.is_refusal:
+        if failure.is_refusal or isinstance(failure, StorageError):
             raise failure from None
         if self.gateway.closed or self.gateway.fault():
             raise ApiError(503, "The engine has stopped.", code="stopped") from None

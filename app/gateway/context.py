@@ -79,6 +79,12 @@ class RequestContext(RequestRecord):
         self.key.quota.enter()
         self.gateway.requests.add(self)
 
+    def release(self) -> None:
+        """Gives back its place among the key's requests, though its reply may go on."""
+        if self in self.gateway.requests:
+            self.gateway.requests.remove(self)
+            self.key.quota.leave()
+
     async def admit(self, priority: int = 0) -> None:
         """The cheap gate, before any tokenizing: `meter`, and then a full engine."""
         if self not in self.gateway.requests:
@@ -174,11 +180,9 @@ class RequestContext(RequestRecord):
         elif error is not None and self.error is None:
             self.status = CLIENT_LEFT
         self.abort()
-        if self in gateway.requests:
-            gateway.requests.remove(self)
-            self.key.quota.leave()
-            if self.error and self.error.is_refusal:
-                self.key.quota.spend("requests", -1)
+        if self in gateway.requests and self.error and self.error.is_refusal:
+            self.key.quota.spend("requests", -1)
+        self.release()
         gateway.metrics.count_request(self)
         if gateway.tracing and not self.quiet:
             gateway.tracing.record(self, self.model_name)

@@ -22,9 +22,7 @@ _REASONS = {
     **dict.fromkeys(("audio", "modalities"), "its models write only text"),
     **dict.fromkeys(("functions", "function_call"), "use tools and tool_choice"),
     **dict.fromkeys(("web_search_options", "mcp_servers", "container"), "it runs no hosted tools"),
-    "background": "use stream, or a batch",
-    "context_management": "it does not compact conversations",
-    "conversation": "use previous_response_id",
+    "context_management": "it compacts only when asked, at /v1/responses/compact",
     "moderation": "it has no moderation model",
     "prompt": "it stores no prompts; send instructions and input",
 }
@@ -67,6 +65,8 @@ async def _admitted(request: Request) -> RequestContext:
     ctx = await _current(request)
     body = await request.json()
     priority = body.get("priority") if isinstance(body, dict) else None
+    if isinstance(body, dict) and body.get("background") is True:
+        ctx.meter()  # it waits in the data folder, and not in the engine's queue
     await ctx.admit(priority if isinstance(priority, int) else 0)
     return ctx
 

@@ -33,6 +33,7 @@ _ROUTERS = (
     embeddings.router,
     scoring.router,
     responses.router,
+    responses.conversation_router,
     anthropic.router,
     sessions.router,
     batches.router,

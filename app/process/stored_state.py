@@ -51,7 +51,7 @@ class StoredState:
         if self._housekeeping:
             self._housekeeping.cancel()
             await asyncio.wait([self._housekeeping])
-        await self.batches.stop()
+        await asyncio.gather(self.batches.stop(), self.responses.background.stop())
 
     def facts(self) -> dict[str, str]:
         """Returns the ready message's lines about stored data."""
@@ -81,6 +81,8 @@ class StoredState:
                 await service.keep_house()
             except StorageError as error:
                 complaints.add(error.cause)
+            except Exception as error:  # no stored data may keep a server from serving
+                complaints.add(f"reading it failed with {type(error).__name__}")
         for cause in complaints - self._complaints:
             fields = {"path": str(self.folder.path), "cause": cause}
             logger.warning("the data folder cannot be used", extra={"fields": fields})

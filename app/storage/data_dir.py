@@ -81,6 +81,15 @@ class DataDir:
             self._lock.close()
             self._lock = None
 
+    def try_lock(self, name: str) -> FileLock | None:
+        """Returns the lock on `name`, held, or None if another server holds it."""
+        lock = self.lock_for(name)
+        with storage_errors():
+            if lock.try_acquire():
+                return lock
+        lock.close()
+        return None
+
     def lock_for(self, name: str) -> FileLock:
         """Opens the lock by which the folder's servers agree on who works on `name`."""
         with storage_errors():

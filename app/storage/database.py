@@ -45,10 +45,6 @@ class Database:
         """One transaction, after all before it. It is on the disk when the future is done."""
         return self._thread.submit(self._transact, work)
 
-    async def open(self) -> None:
-        if self._connection is None:
-            await asyncio.wrap_future(self.submit(lambda _: None))
-
     async def close(self) -> None:
         await asyncio.wrap_future(self._thread.submit(self._disconnect))
 

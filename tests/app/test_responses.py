@@ -164,7 +164,10 @@ def test_a_response_is_private_to_its_key(serve, tmp_path):
         ({"max_output_tokens": 0}, "max_output_tokens"),
         ({"tools": [{"type": "fnuction"}]}, "tools[0].type"),
         ({"text": {"format": {"type": "json_schema", "schema": {"type": "a"}}}}, "text.format"),
-        ({"background": True}, "background"),
+        ({"background": True, "store": False}, "store"),
+        ({"background": True, "input": "a" * 3000}, "input"),
+        ({"conversation": "a", "previous_response_id": "b"}, "conversation"),
+        ({"input": [{"type": "compaction", "encrypted_content": "gAAA"}]}, "input"),
         ({"n": 2}, "n"),
     ],
 )

@@ -21,6 +21,8 @@ from headrace.app.chat.conversation import Message
 from headrace.app.openai.chat_request import ChatRequest
 from headrace.app.openai.completions import CompletionRequest
 from headrace.app.openai.embeddings import EmbeddingRequest
+from headrace.app.openai.responses.items import messages_of
+from headrace.app.openai.responses.listing import listed
 from headrace.app.openai.responses.request import ResponsesRequest
 from headrace.app.openai.responses.tools import own_tools
 from headrace.engine.errors import InvalidRequestError
@@ -88,7 +90,8 @@ def samples(kind, seen):
 
 def translate(request):
     if isinstance(request, ResponsesRequest):
-        messages = request.messages(lambda _: Message("assistant", ["a"]))
+        messages = messages_of(request.items(), lambda _: Message("assistant", ["a"]))
+        listed(item.given for item in request.items() if item.type != "item_reference")
         request.conversation(
             [Message("user", ["a"]), *messages], own_tools(request.brought_tools())
         )
@@ -124,7 +127,8 @@ def fault(schema, body):
     ],
 )
 def test_all_that_an_sdk_allows_is_served_or_refused_for_a_reason(kind, schema, fewest):
-    known = schema.model_fields.keys() | schema.unhonoured.keys() | IGNORED
+    known = {field.alias for field in schema.model_fields.values()}
+    known |= schema.model_fields.keys() | schema.unhonoured.keys() | IGNORED
     assert typing_extensions.get_type_hints(kind).keys() - known == set()
     bodies = list(samples(kind, set()))
     assert len(bodies) >= fewest

@@ -2,7 +2,8 @@
 
 release-0.1.0 is as that release left it, run with its clock a century ahead so that nothing
 expires: once without a key and once with one. release-0.1.0.json has what it replied. data-v1 is of
-the same format, and has every field that a stored message or tool can have.
+the same format, and has every field that a stored message or tool can have. data-v2 was
+written in the same way, by a model with other weights than the tests'.
 """
 
 import json
@@ -20,7 +21,7 @@ from headrace.app.storage.database import Database
 from headrace.app.storage.locks import FileLock
 from headrace.engine.params import Grammar
 from tests.app.live import wait_until
-from tests.batches.batching import ended, lines, records
+from tests.batches.batching import ended, lines, records, wait_for
 
 HERE = Path(__file__).parent
 RELEASED = json.loads((HERE / "release-0.1.0.json").read_text("utf-8"))
@@ -36,6 +37,8 @@ def check_whole(server, owner):
         "previous_response_id": seen["last_response"],
     }
     assert server.client.responses.create(**asked).usage.input_tokens == seen["next_input_tokens"]
+    (item,) = server.client.responses.input_items.list(seen["last_response"])
+    assert (item.role, item.content[0].text) == ("user", "Two")
     if unfinished := seen.get("unfinished"):
         batch = ended(server.client, server.client.batches.retrieve(unfinished))
         assert [r["line"] for r in records(server.client, batch.output_file_id)] == [*range(1, 7)]
@@ -74,6 +77,18 @@ def test_every_ports_default_folder_is_found(start, ledger, data_home):
     (data_home / "port-1").rename(data_home / f"port-{server.port}")
     check_whole(start(ledger, data_dir=None, api_key=KEY, port=server.port), "keyed")
     assert not (data_home / f"port-{server.port}").exists()
+
+
+def test_version_2_opens_whole(start, tmp_path):
+    shutil.copytree(HERE / "data-v2", tmp_path / "data")
+    seen, server = json.loads((HERE / "data-v2.json").read_text("utf-8")), start()
+    client = server.client
+    assert {path: server.http.get(path).text for path in seen["replies"]} == seen["replies"]
+    *_, last = client.responses.retrieve(seen["queued"], stream=True)
+    assert last.response.usage.output_tokens == 3
+    (batch,) = client.batches.list()
+    batch = wait_for(client, batch, lambda now: now.errors)
+    assert (batch.errors.data[0].code, batch.request_counts.completed) == ("weights_changed", 2)
 
 
 @pytest.fixture

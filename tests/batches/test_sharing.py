@@ -70,6 +70,8 @@ def test_a_server_without_storage_refuses_to_keep_and_names_the_overlay(start, d
     for path, body in [
         ("/v1/batches", {"input_file_id": "file-1", "endpoint": "/v1/completions"}),
         ("/v1/responses", {"input": "a", "store": True}),
+        ("/v1/responses", {"input": "a", "background": True}),
+        ("/v1/conversations", {}),
         ("/v1/responses", {"input": "a", "previous_response_id": "resp_1"}),
     ]:
         assert error_of(server.http.post(path, json=body), 400)["code"] == "storage_disabled"

@@ -1,10 +1,11 @@
 """The items of a Responses request's input, and the messages that they mean."""
 
 import json
-from collections.abc import Iterable
-from typing import Any, Literal, get_args
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
 from headrace.app.chat.conversation import (
     ImagePart,
@@ -19,7 +20,8 @@ from headrace.app.chat.custom_tools import custom_arguments
 from headrace.app.chat.fields import Many
 from headrace.app.http.routing import Schema
 from headrace.app.openai.chat_request import Detail
-from headrace.app.openai.responses.tools import OfferedTool
+from headrace.app.openai.responses.summaries import summary_message
+from headrace.app.openai.responses.tools import OfferedTool, own_tools
 from headrace.engine.errors import InvalidRequestError
 
 _UNREADABLE = {"input_file": "a file", "input_audio": "audio", "input_video_reference": "a video"}
@@ -66,8 +68,7 @@ _MEDIA_FIELDS = {
     "video_read_call_output": "output",
 }
 _REFUSED = {
-    "compaction": "only OpenAI can decrypt it",
-    "compaction_trigger": "this server does not compact conversations",
+    "compaction_trigger": "call /v1/responses/compact",
     "configuration_update": "set tools, text and reasoning on the request itself",
 }
 
@@ -101,6 +102,8 @@ class InputPart(Schema):
 
 
 Content = str | Many[InputPart]
+# The JSON that a model was made from, which its validator puts in, to be stored.
+Given = Annotated[SkipJsonSchema[Any], Field(exclude=True, repr=False)]
 
 
 class InputItem(Schema):
@@ -112,6 +115,7 @@ class InputItem(Schema):
         "custom_tool_call_output",
         "reasoning",
         "item_reference",
+        "compaction",
         "additional_tools",
         "tool_search_output",
         _HostedAction,
@@ -127,7 +131,9 @@ class InputItem(Schema):
     arguments: str = ""
     input: str = ""
     output: Content | None = None
+    encrypted_content: str = ""
     tools: Many[OfferedTool] = Field(default_factory=list)
+    given: Given = None
 
     @model_validator(mode="before")
     @classmethod
@@ -141,10 +147,10 @@ class InputItem(Schema):
             hidden = ("id", "status", _MEDIA_FIELDS.get(kind))
             shown = {name: value for name, value in data.items() if name not in hidden}
             content = json.dumps(shown, ensure_ascii=False)
-            return {"type": kind, "role": _HOSTED_ROLES[kind], "content": content}
+            return {"type": kind, "role": _HOSTED_ROLES[kind], "content": content, "given": data}
         if data.get("type") is None and "id" in data and "role" not in data:
             return data | {"type": "item_reference"}
-        return data
+        return data | {"given": data}
 
     def to_message(self) -> Message:
         """Not for a reference, or an item that only brings tools."""
@@ -158,11 +164,27 @@ class InputItem(Schema):
         if self.type in ("function_call_output", "custom_tool_call_output"):
             parts = _parts(_required(self, "output"), in_result=True)
             return Message("tool", parts, call_id=self.call_id)
+        if self.type == "compaction":
+            return summary_message(self.encrypted_content)
         if self.type == "reasoning":
             thought = Message("assistant", _parts(self.content or self.summary))
             return Message("assistant", reasoning=thought.text)
         role: Role = "system" if self.role == "developer" else _required(self, "role")
         return Message(role, _parts(_required(self, "content")))
+
+
+def messages_of(items: Iterable[InputItem], stored_item: Callable[[str], Message]) -> list[Message]:
+    """Returns what the items say, with each reference looked up by its id."""
+    messages = []
+    for item in items:
+        if item.type == "item_reference":
+            messages.append(stored_item(item.id or ""))
+        elif item.type == "tool_search_output":
+            found = ", ".join(tool.name for tool in own_tools(item.tools))
+            messages.append(Message("user", [f"The search found these tools: {found}"]))
+        elif item.type != "additional_tools":
+            messages.append(item.to_message())
+    return join_replies(messages)
 
 
 def join_replies(messages: Iterable[Message]) -> list[Message]:

@@ -1,16 +1,16 @@
 """The body of a Responses request, and the conversation that it means."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from headrace.app.chat.conversation import Conversation, Message, Tool, ToolChoice, effort_kwargs
 from headrace.app.chat.fields import Many
 from headrace.app.http.routing import Schema
 from headrace.app.openai.chat_request import Effort, Verbosity
-from headrace.app.openai.responses.items import InputItem, join_replies
+from headrace.app.openai.responses.items import Given, InputItem
 from headrace.app.openai.responses.tools import ChosenTools, OfferedTool, hosted_types, own_tools
 from headrace.app.openai.sampling import JsonSchemaFormat, ResponseFormat, SamplingRequest, Texts
 from headrace.engine.errors import InvalidRequestError
@@ -30,11 +30,13 @@ class ReasoningOptions(Schema):
     effort: Effort | None = None
 
 
+class ConversationReference(Schema):
+    id: str
+
+
 class ResponsesRequest(SamplingRequest):
     unhonoured: ClassVar = SamplingRequest.unhonoured | {
-        "background": (False,),
         "context_management": ([],),
-        "conversation": (),
         "moderation": (),
         "n": (1,),
         "prompt": (),
@@ -45,6 +47,8 @@ class ResponsesRequest(SamplingRequest):
     input: str | Many[InputItem] = Field(default_factory=list)
     instructions: str | None = None
     previous_response_id: str | None = None
+    within: str | ConversationReference | None = Field(None, alias="conversation")
+    background: bool = False
     store: bool = True
     metadata: dict[str, str] = Field(default_factory=dict)
     max_output_tokens: int | None = Field(None, ge=1)
@@ -55,27 +59,35 @@ class ResponsesRequest(SamplingRequest):
     reasoning: ReasoningOptions = ReasoningOptions()
     include: Texts = Field(default_factory=list)
     top_logprobs: int = Field(0, ge=0)
+    given: Given = None
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
 
-    def messages(self, stored_item: Callable[[str], Message]) -> list[Message]:
-        """The input, with each reference looked up by its id."""
+    @model_validator(mode="before")
+    @classmethod
+    def _keep_given(cls, data: Any) -> Any:
+        return data | {"given": data} if isinstance(data, dict) else data
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.conversation_id is not None and self.previous_response_id:
+            message = "give either conversation or previous_response_id"
+            raise InvalidRequestError(message, "conversation")
+        if self.background and not self.store:
+            raise InvalidRequestError("a background response needs store to be true", "store")
+        return self
+
+    @property
+    def conversation_id(self) -> str | None:
+        return self.within.id if isinstance(self.within, ConversationReference) else self.within
+
+    def items(self) -> list[InputItem]:
         if isinstance(self.input, str):
-            return [Message("user", [self.input])]
-        messages = []
-        for item in self.input:
-            if item.type == "item_reference":
-                messages.append(stored_item(item.id or ""))
-            elif item.type == "tool_search_output":
-                found = ", ".join(tool.name for tool in own_tools(item.tools))
-                messages.append(Message("user", [f"The search found these tools: {found}"]))
-            elif item.type != "additional_tools":
-                messages.append(item.to_message())
-        return join_replies(messages)
+            return [InputItem.model_validate({"role": "user", "content": self.input})]
+        return self.input
 
     def brought_tools(self) -> list[OfferedTool]:
         """Those in the input's items."""
-        items = [] if isinstance(self.input, str) else self.input
-        return [tool for item in items for tool in item.tools]
+        return [tool for item in self.items() for tool in item.tools]
 
     def conversation(self, history: Sequence[Message], brought: Sequence[Tool]) -> Conversation:
         """`history` and `brought` include those of this request's input."""
@@ -114,3 +126,12 @@ class ResponsesRequest(SamplingRequest):
             "logprobs": self.top_logprobs if scored else None,
         }
         return super().to_params(**values | overrides)
+
+
+class CompactRequest(ResponsesRequest):
+    @model_validator(mode="before")
+    @classmethod
+    def _think_only_if_asked(cls, data: Any) -> Any:
+        """A thought could use up the tokens that the summary needs."""
+        unasked = isinstance(data, dict) and not data.get("reasoning")
+        return data | {"reasoning": {"effort": "none"}} if unasked else data

@@ -83,6 +83,15 @@ class ResponseStore:
         self._used[response_id] = time.time()
         return stored
 
+    async def body(self, tenant: str, response_id: str) -> bytes:
+        """Returns a response's JSON, without the work of reading its history."""
+        if stored := self._unsaved.get((tenant, response_id)):
+            return stored.body
+        if not (self.database.exists() and (body := await self._read_body(tenant, response_id))):
+            raise no_such_response(response_id)
+        self._used[response_id] = time.time()
+        return body
+
     async def items(self, tenant: str, ids: Collection[str]) -> dict[str, Message]:
         """Returns those of these output items that the key has stored."""
         found: dict[str, Message] = {}
@@ -104,7 +113,12 @@ class ResponseStore:
     @transaction
     def _read(self, db: Connection, tenant: str, response_id: str) -> Stored | None:
         row = find_response(db, tenant, response_id)
-        return row and stored_from(db, row)
+        return stored_from(db, row) if row else None
+
+    @transaction
+    def _read_body(self, db: Connection, tenant: str, response_id: str) -> bytes | None:
+        row = find_response(db, tenant, response_id)
+        return verified("responses", row)["body"] if row else None
 
     @transaction
     def _read_items(
@@ -164,7 +178,11 @@ def write_response(
         "input": stored.input,
     }
     insert(db, "responses", tenant=tenant, pinned=pinned, **row)
-    pairs = [(item_id, response_id) for item_id in stored.items]
+    index_items(db, response_id, stored.items)
+
+
+def index_items(db: Connection, response_id: str, item_ids: Collection[str]) -> None:
+    pairs = [(item_id, response_id) for item_id in item_ids]
     db.executemany("INSERT OR IGNORE INTO output_items VALUES (?, ?)", pairs)
 
 

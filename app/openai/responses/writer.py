@@ -1,18 +1,16 @@
 """Builds a response from a turn's pieces, and tells of each step as a stream event."""
 
+import asyncio
 import time
-import uuid
 from collections.abc import Iterator
-from typing import Any
 
 from headrace.app.chat.events import Event
 from headrace.app.errors import ApiError
 from headrace.app.gateway.context import RequestContext
 from headrace.app.gateway.turn import Piece, Turn
-from headrace.app.openai.chat_logprobs import chat_logprobs, content_scores
+from headrace.app.openai.chat_logprobs import MANY_LOGPROBS, chat_logprobs, content_scores
+from headrace.app.openai.responses.listing import Json, new_id
 from headrace.app.openai.responses.request import ResponsesRequest
-
-Json = dict[str, Any]
 
 # For each kind of event: the item that holds it, and the name that its deltas go by.
 _ITEM_TYPES = {"reasoning": "reasoning", "text": "message", "call": "function_call"}
@@ -28,11 +26,11 @@ _INPUTS = {"function_call": "arguments", "custom_tool_call": "input"}
 class ResponseWriter:
     """Events share objects with the response as it grows: render each before taking the next."""
 
-    def __init__(self, ctx: RequestContext, request: ResponsesRequest, turn: Turn) -> None:
+    def __init__(self, ctx: RequestContext, response: Json, turn: Turn) -> None:
         self._model = ctx.model
         self._vocabulary = ctx.model.vocabulary_for(request.return_tokens_as_token_ids)
         self._turn = turn
-        self.response = _blank_response(ctx.model_name, request)
+        self.response = response
         self._sequence = 0
         self._item: Json | None = None  # the open one
         self._part: Json = {}  # its content, unless it is a call
@@ -60,13 +58,19 @@ class ResponseWriter:
                 "incomplete" if piece.finish_reason == "length" else "completed"
             )
 
+    async def add_whole(self) -> None:
+        """Waits for the whole turn and adds it, for a response that does not stream."""
+        (piece,) = await self._turn.whole()
+        if len(piece.output.logprobs or ()) > MANY_LOGPROBS:
+            await asyncio.to_thread(list, self.add(piece))
+        else:
+            list(self.add(piece))
+
     def end(self) -> Json:
         return self._event(self.response["status"], response=self.response)
 
     def error(self, error: ApiError) -> Json:
-        """The SDK's type has these fields at the top, but its reader looks for them nested."""
-        fields = {"code": error.code, "message": str(error), "param": error.param}
-        return self._event("", **fields, **error.openai_body()) | {"type": "error"}
+        return error_event(error, self._sequence)
 
     def _hold_scores(self, piece: Piece) -> None:
         output, turn = piece.output, self._turn
@@ -83,7 +87,7 @@ class ResponseWriter:
             kind = "custom_tool_call" if tool.custom else "function_call"
             item = {
                 "type": kind,
-                "id": _new_id("ctc" if tool.custom else "fc"),
+                "id": new_id("ctc" if tool.custom else "fc"),
                 "call_id": event.call_id,
                 "name": tool.own_name,
                 _INPUTS[kind]: "",
@@ -92,10 +96,10 @@ class ResponseWriter:
                 item["namespace"] = tool.namespace
             self._part = {}
         elif event.kind == "reasoning":
-            item = {"id": _new_id("rs"), "summary": [], "content": []}
+            item = {"id": new_id("rs"), "summary": [], "content": []}
             self._part = {"type": "reasoning_text", "text": ""}
         else:
-            item = {"id": _new_id("msg"), "role": "assistant", "content": []}
+            item = {"id": new_id("msg"), "role": "assistant", "content": []}
             self._part = {"type": "output_text", "text": "", "annotations": [], "logprobs": []}
         self._item = item = {"type": _ITEM_TYPES[event.kind], "status": "in_progress", **item}
         self.response["output"].append(item)
@@ -134,22 +138,12 @@ class ResponseWriter:
         if self._scores and "logprobs" in self._part:
             yield self._delta("")
         yield from self._close(status)
-        turn, generation = self._turn, self._turn.generation
         self.response["status"] = status
         if status == "incomplete":
             self.response["incomplete_details"] = {"reason": "max_output_tokens"}
         else:
             self.response["completed_at"] = int(time.time())
-        self.response["usage"] = {
-            "input_tokens": generation.prompt_tokens,
-            "input_tokens_details": {
-                "cached_tokens": generation.cached_tokens,
-                "cache_write_tokens": 0,
-            },
-            "output_tokens": turn.completion_tokens,
-            "output_tokens_details": {"reasoning_tokens": turn.reasoning_tokens},
-            "total_tokens": generation.prompt_tokens + turn.completion_tokens,
-        }
+        self.response["usage"] = usage_of(self._turn)
 
     @property
     def _index(self) -> int:
@@ -166,14 +160,34 @@ class ResponseWriter:
         return {"type": f"response.{name}", "sequence_number": self._sequence - 1, **fields}
 
 
-def _blank_response(model: str, request: ResponsesRequest) -> Json:
+def error_event(error: ApiError, number: int) -> Json:
+    """The SDK's type has these fields at the top, but its reader looks for them nested."""
+    fields = {"code": error.code, "message": str(error), "param": error.param}
+    return {"type": "error", "sequence_number": number, **fields, **error.openai_body()}
+
+
+def usage_of(turn: Turn) -> Json:
+    generation = turn.generation
+    return {
+        "input_tokens": generation.prompt_tokens,
+        "input_tokens_details": {
+            "cached_tokens": generation.cached_tokens,
+            "cache_write_tokens": 0,
+        },
+        "output_tokens": turn.completion_tokens,
+        "output_tokens_details": {"reasoning_tokens": turn.reasoning_tokens},
+        "total_tokens": generation.prompt_tokens + turn.completion_tokens,
+    }
+
+
+def blank_response(model: str, request: ResponsesRequest) -> Json:
     echoed = request.model_dump(
         include={"tools", "tool_choice", "text", "reasoning"}, by_alias=True, exclude_none=True
     )
     if request.text.format.type == "json_schema":
         echoed["text"]["format"].setdefault("name", "response")
     return {
-        "id": _new_id("resp"),
+        "id": new_id("resp"),
         "object": "response",
         "created_at": int(time.time()),
         "model": model,
@@ -182,12 +196,14 @@ def _blank_response(model: str, request: ResponsesRequest) -> Json:
         "incomplete_details": None,
         "output": [],
         "usage": None,
+        "conversation": request.conversation_id and {"id": request.conversation_id},
         **echoed,
         **{name: getattr(request, name) for name in _ECHOED_AS_GIVEN},
     }
 
 
 _ECHOED_AS_GIVEN = (
+    "background",
     "instructions",
     "max_output_tokens",
     "metadata",
@@ -198,7 +214,3 @@ _ECHOED_AS_GIVEN = (
     "top_logprobs",
     "top_p",
 )
-
-
-def _new_id(prefix: str) -> str:
-    return f"{prefix}_{uuid.uuid4().hex}"
