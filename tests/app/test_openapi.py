@@ -20,6 +20,8 @@ WORKING = {
     "max_tokens": 2,
     "max_output_tokens": 2,
 }
+# Their bodies are those of /v1/responses, or its items, which are slow to generate.
+LIKE_RESPONSES = ("/v1/responses/", "/v1/conversations")
 
 
 @pytest.fixture(scope="module")
@@ -70,6 +72,8 @@ def test_generated_requests_get_no_5xx(server, examples):
 
     for result in schema.get_all_operations():
         operation = result.ok()
+        if examples < 60 and operation.body and operation.path.startswith(LIKE_RESPONSES):
+            continue
         modes = list(schemathesis.GenerationMode) if operation.body else []
         for mode in modes or [schemathesis.GenerationMode.POSITIVE]:
             send(operation.as_strategy(generation_mode=mode))

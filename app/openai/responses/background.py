@@ -198,7 +198,7 @@ class BackgroundResponses:
                 turn = await exchange.begin(ctx, exchange.conversation())
                 await self._jobs.begin(job)
                 response = orjson.loads(stored.body) | {"status": "in_progress"}
-                writer = ResponseWriter(ctx, response, turn)
+                writer = ResponseWriter(ctx, request, response, turn)
                 if request.stream:
                     await self._record(job, replay, islice(writer.begin(), 1, None))
                     async for piece in turn:

@@ -26,7 +26,9 @@ _INPUTS = {"function_call": "arguments", "custom_tool_call": "input"}
 class ResponseWriter:
     """Events share objects with the response as it grows: render each before taking the next."""
 
-    def __init__(self, ctx: RequestContext, response: Json, turn: Turn) -> None:
+    def __init__(
+        self, ctx: RequestContext, request: ResponsesRequest, response: Json, turn: Turn
+    ) -> None:
         self._model = ctx.model
         self._vocabulary = ctx.model.vocabulary_for(request.return_tokens_as_token_ids)
         self._turn = turn
