@@ -3,8 +3,8 @@
     python -m benchmarks.gguf_file FILE [--llama-bin FOLDER] [--checks tokens start ...]
 
 tokens      equal to llama-tokenize's, on prose, code, numbers and other scripts
-perplexity  on Python's reference manual: at most 1% above llama-perplexity's, and within 1% of
-            what that gives once the file's weights are widened to F16
+perplexity  on Python's reference manual: within 1% of llama-perplexity's, either way, on the file
+            as it is and on its weights widened to F16
 logprobs    close to those of transformers in float32, which unpacks the file itself
 start       the server is ready in 8 s, with a peak under the file's size plus a fifth plus 0.7 GB
 """
@@ -98,8 +98,10 @@ def check_perplexity(options: argparse.Namespace) -> bool:
     for label, measure in (("as it is", llama_perplexity), ("in F16", llama_perplexity_in_f16)):
         theirs = measure(options, options.file)
         gaps.append(ours / theirs - 1)
-        print(f"  llama.cpp on the file {label}: {theirs:.4f}; ours is {gaps[-1]:+.2%}", flush=True)
-    return gaps[0] <= MOST_PERPLEXITY_GAP and abs(gaps[1]) <= MOST_PERPLEXITY_GAP
+        verdict = "met" if abs(gaps[-1]) <= MOST_PERPLEXITY_GAP else "missed"
+        print(f"  llama.cpp on the file {label}: {theirs:.4f}; ours is {gaps[-1]:+.2%}: {verdict}")
+    # A lower perplexity is no better a sign: a token that can see ahead lowers it too.
+    return max(map(abs, gaps)) <= MOST_PERPLEXITY_GAP
 
 
 def llama_perplexity(options: argparse.Namespace, file: Path) -> float:

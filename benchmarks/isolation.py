@@ -4,6 +4,7 @@
 
 The harmful requests come from a process of their own, so that sending and reading them delays no
 measurement. The server is killed, and the run fails, if its processes pass the cap on memory.
+A case passes only if it runs to its end and gets a reply that it should.
 """
 
 import argparse
@@ -30,14 +31,17 @@ from benchmarks.serving import own_server
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 KEYS = "".join(f'[[key]]\nname = "{name}"\nkey = "sk-{name}"\n' for name in ("calm", "harmful"))
 LONGEST_GAP, LONGEST_START = 0.3, 1.0  # seconds
-PATIENCE = 10.0  # seconds after which the harmful key hangs up
+PATIENCE = 900.0  # seconds after which the harmful key hangs up, which fails the case
+AFTERMATH = 1.0  # seconds that are watched after its reply, while the server frees what it held
+# Any other case must be served, or refused as overload: a 400 would mean that it tried nothing.
+PAST_A_LIMIT = ("echo_with_logprobs", "tool_results_10000", "ambiguous_grammar")
 
 Statuses = list[int | str]
 
 
 def client(url: str, key: str) -> httpx.AsyncClient:
     headers = {"authorization": f"Bearer sk-{key}"}
-    return httpx.AsyncClient(base_url=url, headers=headers, timeout=120, trust_env=False)
+    return httpx.AsyncClient(base_url=url, headers=headers, timeout=None, trust_env=False)
 
 
 class Harm:
@@ -163,10 +167,10 @@ class Bystander:
 
     async def stream(self) -> None:
         body = {"prompt": "A story. " * 40, "max_tokens": 4000, "ignore_eos": True, "stream": True}
-        async with self._http.stream("POST", "/v1/completions", json=body) as reply:
-            async for _ in reply.raise_for_status().aiter_raw():
-                self.chunks.append(time.monotonic())
-        raise RuntimeError("the stream ended too soon")
+        while True:  # the wait for the next stream's first token counts as a gap
+            async with self._http.stream("POST", "/v1/completions", json=body) as reply:
+                async for _ in reply.raise_for_status().aiter_raw():
+                    self.chunks.append(time.monotonic())
 
     async def ask(self) -> None:
         question = f"Count to {time.monotonic_ns() % 1000}."
@@ -221,11 +225,15 @@ async def run(url: str, args: argparse.Namespace) -> bool:
                 harm = sender.submit(send_harm, url, case, args.patience)
                 while not harm.done():
                     await calm.ask()
+                watched_until = time.monotonic() + AFTERMATH
+                while time.monotonic() < watched_until:
+                    await calm.ask()
                 gap = max(b - a for a, b in pairwise([*calm.chunks, time.monotonic()]))
                 stream.cancel()
                 replies = ", ".join(f"{n} x {what}" for what, n in Counter(harm.result()).items())
                 print(f"{case:36}{gap:16.2f}{max(calm.starts):18.2f}  {replies}", flush=True)
                 passed &= gap <= LONGEST_GAP and max(calm.starts) <= LONGEST_START
+                passed &= {*harm.result()} <= {200, 503, *([400] if case in PAST_A_LIMIT else [])}
             watch.cancel()
     print(f"peak memory {memory.peak:.2f} GB; the targets were {'met' if passed else 'missed'}")
     return passed

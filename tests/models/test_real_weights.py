@@ -20,6 +20,7 @@ from tests.models.test_embeddings import MINILM, embed
 from tests.tiny import SMOL
 
 slow = pytest.mark.slow
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"  # rounding can change a token's experts
 
 
 def start(name):
@@ -52,7 +53,7 @@ def chat(engine, content):
         SMOL,
         pytest.param("distilbert/distilgpt2", marks=slow),
         pytest.param("HuggingFaceTB/SmolLM2-1.7B-Instruct", marks=slow),
-        pytest.param("ibm-granite/granite-3.1-1b-a400m-instruct", marks=slow),
+        pytest.param(GRANITE, marks=slow),
         pytest.param("HuggingFaceTB/SmolLM3-3B", marks=[slow, pytest.mark.timeout(900)]),
     ],
 )
@@ -68,8 +69,10 @@ def test_logprobs_on_600_tokens_of_prose(name):
         print(
             f"{name}, {engine.backend.name}, {part}: {each.mean():.4f} mean, {each.max():.4f} most"
         )
-    most = 1 if "moe" in engine.info.model_type else 0.3  # rounding can change a token's experts
-    assert all(each.mean() < 0.04 and each.max() < most for each in parts.values())
+    assert all(each.mean() < 0.04 for each in parts.values())
+    if name == GRANITE and 0.3 <= (worst := distances.max()) < 1:
+        pytest.xfail(f"a known miss: the worst token is off by {worst:.2f}, and the target is 0.3")
+    assert distances.max() < 0.3
 
 
 @slow
