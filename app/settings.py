@@ -1,6 +1,7 @@
 """Every setting of the server, once. A field is a flag and a HEADRACE_* variable of its name."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Literal
@@ -51,13 +52,17 @@ class Settings(EngineOptions):
     chat_template: str | None = setting(
         None, "Decoding", "A Jinja file or text, in place of the model's template."
     )
+    default_chat_template_kwargs: Mapping[str, Any] | None = setting(
+        None, "Decoding", "Variables for the chat template, unless a request sets them."
+    )
     tool_call_parser: str = setting(
-        "auto",
-        "Decoding",
-        "auto, hermes, llama3_json, mistral, qwen3_coder, glm45, glm47 or devstral.",
+        "auto", "Decoding", "auto, a format such as hermes or qwen3_coder, or a name from vLLM."
     )
     reasoning_parser: str = setting(
-        "auto", "Decoding", "auto, none, qwen3, deepseek_r1 or mistral."
+        "auto", "Decoding", "auto, none, qwen3, deepseek_r1, mistral, or a name from vLLM."
+    )
+    reasoning_budget: int = setting(
+        -1, "Decoding", "Tokens for a thought, unless a request says. 0: no thought; -1: no limit."
     )
     logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = setting(
         "raw_logprobs", "Decoding", "Report the model's own logprobs, or those sampled from."

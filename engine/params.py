@@ -52,6 +52,16 @@ class Reasoning:
     start: str = "<think>"
     end: str = "</think>"
     opened: bool = False  # the prompt already holds `start`
+    answer: str = ""  # a marker before the answer, if there is one: stop strings wait for it
+    # After so many tokens of thought, `end` is dictated. A grammar is the same whatever it is.
+    budget: int | None = field(default=None, compare=False)
+
+    def __post_init__(self) -> None:
+        coerce_fields(self)
+        if not (self.start and self.end):
+            raise InvalidRequestError("a think block's markers must not be empty", "reasoning")
+        if self.budget is not None and self.budget < 0:
+            raise InvalidRequestError("a thinking budget must be at least 0", "reasoning")
 
 
 @dataclass(frozen=True, kw_only=True)

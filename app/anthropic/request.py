@@ -7,9 +7,10 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field
 
 from headrace.app.anthropic.blocks import Block, Cacheable, PlainBlock, to_parts
-from headrace.app.chat.conversation import Conversation, Message, Tool, ToolChoice, effort_kwargs
+from headrace.app.chat.conversation import Conversation, Message, Tool, ToolChoice
 from headrace.app.chat.fields import Many
 from headrace.app.http.routing import Schema
+from headrace.app.http.thinking_fields import ThinkingOptions
 from headrace.engine.errors import InvalidRequestError
 from headrace.engine.params import Grammar, SamplingParams
 
@@ -68,10 +69,6 @@ class ChosenTool(Schema):
         return ToolChoice(mode, None, not self.disable_parallel_tool_use, json_only=True)
 
 
-class Thinking(Schema):
-    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
-
-
 class OutputFormat(Schema):
     type: Literal["json_schema"]
     schema_: dict[str, Any] = Field(alias="schema")
@@ -90,7 +87,7 @@ class CountRequest(Cacheable):
     messages: Many[InputMessage] = Field(min_length=1)
     tools: Many[InputTool] = Field(default_factory=list)
     tool_choice: ChosenTool = ChosenTool()
-    thinking: Thinking | None = None
+    thinking: ThinkingOptions = ThinkingOptions(type="disabled")
     output_config: OutputConfig = OutputConfig()
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
 
@@ -106,16 +103,14 @@ class CountRequest(Cacheable):
         prefilled = last.role == "assistant" and not last.calls
         if prefilled and not last.text and len(messages) > 1:
             messages, prefilled = messages[:-1], False
-        kwargs = effort_kwargs(self.output_config.effort)
-        if self.thinking:
-            kwargs["enable_thinking"] = self.thinking.type != "disabled"
         return Conversation(
             messages=messages,
             tools=[tool.to_tool() for tool in self.tools if tool.type == "custom"],
             tool_choice=self.tool_choice.to_choice(),
             add_generation_prompt=not prefilled,
             continue_final_message=prefilled,
-            template_kwargs=kwargs | self.chat_template_kwargs,
+            thinking=self.thinking.to_thinking(self.output_config.effort),
+            template_kwargs=self.chat_template_kwargs,
             omitted=omitted,
         )
 

@@ -29,7 +29,7 @@ class MessageWriter:
         """Anthropic's `input_tokens` leaves out cached ones, where a request asks for caching."""
         self._reports_cache = reports_cache
         self._turn = turn
-        self._text = ""  # of the open block
+        self._texts: list[str] = []  # of the open block
         self.message: Json = {
             "id": f"msg_{uuid.uuid4().hex}",
             "type": "message",
@@ -55,14 +55,14 @@ class MessageWriter:
                 yield from self._close()
                 yield self._open(event)
             if event.kind != "call":
-                self._text += event.text
+                self._texts.append(event.text)
                 delta = {"type": delta_type, name: event.text}
                 yield {"type": "content_block_delta", "index": len(blocks) - 1, "delta": delta}
         if piece.finish_reason:
             yield from self._finish(_STOP_REASONS[piece.finish_reason], piece.output.stop_reason)
 
     def _open(self, event: Event) -> Json:
-        blocks, self._text = self.message["content"], ""
+        blocks, self._texts = self.message["content"], []
         if event.kind == "call":
             blocks.append(
                 {"type": "tool_use", "id": event.call_id, "name": event.text, "input": {}}
@@ -80,11 +80,11 @@ class MessageWriter:
     def _close(self) -> Iterator[Json]:
         if not (blocks := self.message["content"]):
             return
-        block = blocks[-1]
+        block, text = blocks[-1], "".join(self._texts)
         if block["type"] == "tool_use":
-            block["input"] = _input(self._text)
+            block["input"] = _input(text)
         else:
-            block[block["type"]] = self._text
+            block[block["type"]] = text
         yield {"type": "content_block_stop", "index": len(blocks) - 1}
 
     def _finish(self, reason: str, matched: int | str | None) -> Iterator[Json]:

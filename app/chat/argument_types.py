@@ -15,7 +15,7 @@ _JSON_TYPES = {
     dict: "object",
     type(None): "null",
 }
-_ANY = frozenset(_JSON_TYPES.values())
+ANY_TYPE = frozenset(_JSON_TYPES.values())
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as templates print them
 _MOST_NODES = 64  # references may form a cycle
 
@@ -40,13 +40,18 @@ def argument_types(parameters: Mapping[str, Any] | None, name: str) -> frozenset
             case {"anyOf": list(options)} | {"oneOf": list(options)} | {"allOf": list(options)}:
                 pending += options
             case {"$ref": str(pointer)}:
-                target: Any = root
-                for step in pointer.split("/")[1:]:
-                    target = _child(target, step)
-                pending.append(target)
+                pending.append(resolve(root, pointer))
             case _:
                 break
-    return _ANY
+    return ANY_TYPE
+
+
+def resolve(root: Mapping[str, Any], pointer: str) -> Any:
+    """Returns the part of a schema that a `$ref` points to, or None."""
+    target: Any = root
+    for step in pointer.split("/")[1:]:
+        target = _child(target, step)
+    return target
 
 
 def as_json(text: str, types: frozenset[str]) -> str:

@@ -81,11 +81,22 @@ class ToolChoice:
     json_only: bool = False  # the protocol cannot carry arguments that are not JSON
 
 
+@dataclass(frozen=True)
+class Thinking:
+    """What a request asks of the model's thought. None leaves a choice to the server."""
+
+    enabled: bool | None = None
+    effort: str | None = None
+    budget: int | None = None  # in tokens; below 0 there is no limit
+    hidden: bool = False  # the thought is left out of the reply
+
+
 @dataclass(frozen=True, kw_only=True)
 class Conversation:
     messages: Sequence[Message]
     tools: Sequence[Tool] = ()
     tool_choice: ToolChoice = ToolChoice()
+    thinking: Thinking = Thinking()
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     add_special_tokens: bool = False
@@ -138,11 +149,3 @@ def unreadable(what: str, param: str, *, in_result: bool) -> str:
     if not in_result:
         raise InvalidRequestError(f"this model cannot read {what}; send text instead", param)
     return f"[Left out: {what}, which this model cannot read.]"
-
-
-def effort_kwargs(effort: str | None, verbosity: str | None = None) -> dict[str, Any]:
-    """A reasoning effort and a verbosity, under the names that chat templates read."""
-    kwargs = {} if verbosity is None else {"verbosity": verbosity}
-    if effort is None:
-        return kwargs
-    return {**kwargs, "reasoning_effort": effort, "enable_thinking": effort != "none"}

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from headrace.app.chat.markup import TrailingSpace, partial_marker_at
 from headrace.engine.params import Reasoning
 
 
@@ -11,38 +12,41 @@ class ThoughtSplitter:
     def __init__(self, markers: Reasoning) -> None:
         self._markers = markers
         self._undecided = not markers.opened
-        self._thinking = markers.opened
         self._trimming = markers.opened  # the white space after a marker belongs to neither part
-        self._held = ""
+        self._held = ""  # what may be the beginning of a marker
+        self._space = TrailingSpace()
         self.opened = markers.opened  # there is a think block
+        self.closed = False
 
     @property
     def done(self) -> bool:
         """All further text is the answer."""
-        return not (self._undecided or self._thinking or self._trimming)
+        return not (self._undecided or self._trimming) and self.opened == self.closed
 
     def push(self, text: str, *, last: bool) -> tuple[str, str]:
         """What can now be given out of the thought, and of the answer."""
         text, self._held = self._held + text, ""
         start, end = self._markers.start, self._markers.end
         if self._undecided:
-            if start.startswith(opening := text.lstrip()) and opening != start and not last:
-                self._held = text
+            opening = text.lstrip()
+            if start.startswith(opening) and opening != start and not last:
+                self._space.push(text[: len(text) - len(opening)])
+                self._held = opening
                 return "", ""
-            self._undecided = False
+            self._undecided, text = False, self._space.take() + text
             if opening.startswith(start):
-                self.opened = self._thinking = self._trimming = True
+                self.opened = self._trimming = True
                 text = opening.removeprefix(start)
-        if not self._thinking:
+        if self.opened == self.closed:
             return "", self._trim(text)
         thought, closed, answer = text.partition(end)
-        safe = len(thought) if closed or last else partial_marker_at(thought, end)
-        given = thought[:safe].rstrip()
+        if not (closed or last):
+            safe = partial_marker_at(thought, end)
+            thought, self._held = thought[:safe], thought[safe:]
+        given = self._space.push(self._trim(thought))
         if not closed:
-            self._held = thought[len(given) :]
-            return self._trim(given), ""
-        given = self._trim(given)
-        self._thinking, self._trimming = False, True
+            return given, ""
+        self.closed = self._trimming = True
         return given, self._trim(answer)
 
     def _trim(self, text: str) -> str:
@@ -70,11 +74,3 @@ class ThoughtCounter:
             self._seen += 1
             if self._splitter.opened:
                 self.count = self._seen
-
-
-def partial_marker_at(text: str, marker: str) -> int:
-    """Where an unfinished `marker` begins at the end of `text`; its length if nowhere."""
-    at = text.find(marker[0], max(0, len(text) - len(marker) + 1))
-    while at >= 0 and not marker.startswith(text[at:]):
-        at = text.find(marker[0], at + 1)
-    return len(text) if at < 0 else at

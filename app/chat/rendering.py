@@ -2,42 +2,56 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+import re
+import secrets
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any
+from typing import Any, Literal
 
 from headrace.app.chat.conversation import Message, Part, Tool, ToolCall
-from headrace.app.chat.tool_formats import ToolFormat
+from headrace.app.chat.markup import NAME
+from headrace.app.chat.reply_format import CallFormat, ReplyFormat
+from headrace.engine.params import Reasoning
 
 Entry = dict[str, Any]  # a message as templates see it; `content` is a list of parts until the end
+ThoughtPlace = Literal["reasoning_content", "reasoning", "thinking", "thought", "part", "content"]
 
-_ACKNOWLEDGEMENT = "Noted."  # the assistant's turn between a tool's result and the user's words
+# Stands in for what a template would refuse or drop, until `finish` puts that in its place.
+_STAND_IN = f"z{secrets.token_hex(12)}z"
+_CARRIED = re.compile(f"{_STAND_IN}(\\d+)x([0-9a-f]*){_STAND_IN}")
 
 
 @dataclass(frozen=True, kw_only=True)
 class TemplateTraits:
     """What a template was seen to do, and so what it is given."""
 
-    tool_format: ToolFormat
+    reply: ReplyFormat
+    thought_place: ThoughtPlace = "reasoning_content"  # a message's key, or within its content
+    call_ids: Literal["any", "nine characters", "named"] = "any"
     renders_tools: bool = True  # their definitions
-    renders_calls: bool = True  # and their results
+    renders_calls: bool = True
+    renders_results: bool = True
     renders_system: bool = True
     takes_strings: bool = True  # as content; otherwise only lists of parts
+    text_arguments: bool = False  # a call's arguments must be JSON text
+    text_defaults: bool = False  # beside an `enum` or `oneOf`, a default must be a string
     alternates: bool = False  # the user speaks first, and nobody twice in a row
+    answers_results: bool = False  # the assistant speaks between a tool's result and the user
     one_system: bool = False  # at the start
-    one_call: bool = False  # in a message, with no text beside it
+    one_call: bool = False  # in a message
+    text_beside_calls: Literal["kept", "dropped", "as thought"] = "kept"
     one_message: bool = False
 
 
-def as_entry(message: Message, layout: ToolFormat) -> Entry:
+def as_entry(message: Message) -> Entry:
     entry: Entry = {"role": message.role, "content": _content(message.parts)}
     if message.calls:
-        entry["tool_calls"] = [_call(call, layout) for call in message.calls]
+        entry["tool_calls"] = [_call(call) for call in message.calls]
     if message.reasoning:
         entry["reasoning_content"] = message.reasoning
     if message.call_id is not None:
-        entry["tool_call_id"] = _call_id(message.call_id, layout)
+        entry["tool_call_id"] = message.call_id
     if message.name is not None:
         entry["name"] = message.name
     return entry
@@ -58,11 +72,17 @@ def adapt(
     continued: bool,
 ) -> list[Entry]:
     """The same conversation, in a shape of which this template will leave nothing out."""
-    layout = traits.tool_format
-    if not (traits.renders_tools and traits.renders_calls):
+    layout = traits.reply.calls
+    if traits.renders_tools and traits.renders_calls:
+        entries = _fit_calls(entries, traits)
+    else:
         entries = [_spell_out_calls(entry, layout) for entry in entries]
-    elif layout.bare or traits.one_call:
-        entries = _one_call_each(entries)
+    if traits.thought_place == "content" and (thought := traits.reply.thought):
+        loop = _latest(entries, lambda entry: entry["role"] == "user") + 1
+        spelled = [_spell_out_thought(entry, thought) for entry in entries[loop:]]
+        entries = entries[:loop] + spelled  # as templates do, it shows no earlier thought
+    if not (traits.renders_tools and traits.renders_results):
+        entries = [_spell_out_result(e) if e["role"] == "tool" else e for e in entries]
     if definitions and not traits.renders_tools:
         entries = _add_to_system(entries, _describe(definitions, layout, may_call))
     if not traits.renders_system:
@@ -70,9 +90,54 @@ def adapt(
     elif traits.one_system:
         entries = _one_system(entries)
     entries = _alternate(entries) if traits.alternates else _join_users(entries)
+    if traits.answers_results:
+        entries = _answer_results(entries)
     if traits.one_message:
         entries = _transcript(entries, continued=continued)
-    return [entry | {"content": _settle(entry["content"], traits)} for entry in entries]
+    return [settle(entry, traits) for entry in entries]
+
+
+def adapt_definitions(
+    definitions: list[dict[str, Any]], traits: TemplateTraits
+) -> list[dict[str, Any]] | None:
+    """Returns the tools that the template itself is to show."""
+    if not (definitions and traits.renders_tools):
+        return None
+    return [*map(_with_text_defaults, definitions)] if traits.text_defaults else definitions
+
+
+def finish(rendered: str, layout: CallFormat) -> str:
+    """Takes the stand-ins out of a rendering, and puts carried text before its message's calls."""
+    if _STAND_IN not in rendered:
+        return rendered
+    pieces, at, placed = [], 0, set()
+    for found in _CARRIED.finditer(rendered):
+        before, at = rendered[at : found.start()], found.end()
+        if found[1] not in placed:  # the name may come again, with the call's result
+            placed.add(found[1])
+            cut = max(before.rfind(layout.marker), 0)
+            carried = bytes.fromhex(found[2]).decode(errors="surrogatepass")
+            before = before[:cut] + carried + before[cut:]
+        pieces.append(before)
+    return "".join([*pieces, rendered[at:]]).replace(_STAND_IN, "")
+
+
+def settle(entry: Entry, traits: TemplateTraits) -> Entry:
+    """Gives an entry its final form, with its thought where the template looks for it."""
+    parts, thought = entry["content"], entry.get("reasoning_content")
+    settled = entry | {"content": _merge(parts) or [_text("")]}
+    if thought and traits.thought_place == "part":
+        settled["content"] = [{"type": "thinking", "thinking": thought}, *settled["content"]]
+    elif traits.takes_strings and all("text" in part for part in parts):
+        settled["content"] = _said(entry)
+    if thought and traits.thought_place not in ("part", "content"):
+        settled[traits.thought_place] = thought
+    if traits.text_arguments and "tool_calls" in entry:
+        settled["tool_calls"] = [
+            _changed(call, arguments=_json(call["function"]["arguments"]))
+            for call in entry["tool_calls"]
+        ]
+    return settled
 
 
 def _content(parts: Sequence[Part]) -> list[dict[str, str]]:
@@ -87,41 +152,135 @@ def _merge(parts: list[dict[str, str]]) -> list[dict[str, str]]:
     return merged
 
 
-def _settle(parts: list[dict[str, str]], traits: TemplateTraits) -> str | list[dict[str, str]]:
-    if traits.takes_strings and all("text" in part for part in parts):
-        return "".join(part["text"] for part in parts)
-    return _merge(parts) or [_text("")]
+def _said(entry: Entry) -> str:
+    return "".join(part.get("text", "") for part in entry["content"])
+
+
+def _latest(entries: list[Entry], fits: Callable[[Entry], bool]) -> int:
+    return max((index for index, entry in enumerate(entries) if fits(entry)), default=-1)
+
+
+def _without(entry: Entry, key: str) -> Entry:
+    return {name: value for name, value in entry.items() if name != key}
 
 
 def _text(text: str) -> dict[str, str]:
     return {"type": "text", "text": text}
 
 
-def _call(call: ToolCall, layout: ToolFormat) -> dict[str, Any]:
+def _call(call: ToolCall) -> dict[str, Any]:
     try:
         arguments = json.loads(call.arguments or "{}")
     except (ValueError, RecursionError):  # a call that was cut short comes back as it went out
         arguments = call.arguments
     function = {"name": call.name, "arguments": arguments}
-    return {"id": _call_id(call.id, layout), "type": "function", "function": function}
+    return {"id": call.id, "type": "function", "function": function}
 
 
-def _call_id(given: str, layout: ToolFormat) -> str:
-    if layout.id_length is None or (len(given) == layout.id_length and given.isalnum()):
-        return given
-    return hashlib.sha256(given.encode(errors="replace")).hexdigest()[: layout.id_length]
+def _changed(call: dict[str, Any], **function: Any) -> dict[str, Any]:
+    return call | {"function": call["function"] | function}
 
 
-def _spell_out_calls(entry: Entry, layout: ToolFormat) -> Entry:
-    """The generic rendering: a call or a result as the text of an ordinary message."""
-    if entry["role"] == "tool":
-        wrapped = [_text("<tool_response>\n"), *entry["content"], _text("\n</tool_response>")]
-        return _as_user({"content": wrapped})
+def _with_text_defaults(definition: dict[str, Any]) -> dict[str, Any]:
+    def mended(schema: Any) -> Any:
+        listed = isinstance(schema, dict) and ("enum" in schema or "oneOf" in schema)
+        if listed and not isinstance(schema.get("default", ""), str):
+            return schema | {"default": _json(schema["default"])}
+        return schema
+
+    parameters = definition["function"]["parameters"]
+    if not isinstance(properties := parameters.get("properties"), dict):
+        return definition
+    properties = {name: mended(schema) for name, schema in properties.items()}
+    return _changed(definition, parameters=parameters | {"properties": properties})
+
+
+def _fit_calls(entries: list[Entry], traits: TemplateTraits) -> list[Entry]:
+    if traits.call_ids != "any":
+        entries = _with_ids(entries, named=traits.call_ids == "named")
+    if traits.text_beside_calls != "kept":
+        entries = _move_text(entries, traits)
+    return _one_call_each(entries) if traits.one_call else entries
+
+
+def _with_ids(entries: list[Entry], *, named: bool) -> list[Entry]:
+    """Mistral's ids have nine characters. Kimi's hold the name, which it shows nowhere else."""
+    given: dict[str, str] = {}
+    count, renamed = 0, []
+
+    def nine(call_id: str) -> str:
+        fits = len(call_id) == 9 and call_id.isalnum()
+        return call_id if fits else hashlib.sha256(call_id.encode(errors="replace")).hexdigest()[:9]
+
+    for entry in entries:
+        calls = []
+        for call in entry.get("tool_calls", ()):
+            new = f"functions.{call['function']['name']}:{count}" if named else nine(call["id"])
+            given[call["id"]], count = new, count + 1
+            calls.append(call | {"id": new})
+        if entry["role"] == "tool":
+            old = entry.get("tool_call_id", "")
+            entry = entry | {"tool_call_id": given.get(old) or nine(old)}
+        renamed.append(entry | {"tool_calls": calls} if calls else entry)
+    return renamed
+
+
+def _move_text(entries: list[Entry], traits: TemplateTraits) -> list[Entry]:
+    """For templates that would drop or refuse the text beside a call."""
+    as_thought = traits.text_beside_calls == "as thought"
+    answered = _latest(entries, lambda e: e["role"] == "assistant" and "tool_calls" not in e)
+    moved = []
+    for index, entry in enumerate(entries):
+        if not ("tool_calls" in entry and (said := _said(entry))):
+            moved.append(entry)
+        elif as_thought and index > answered:  # thoughts before an answer are not shown
+            thought = "\n\n".join(filter(None, [entry.get("reasoning_content"), said]))
+            moved.append(entry | {"content": [], "reasoning_content": thought})
+        elif not as_thought and traits.reply.calls.marker:
+            # A message of its own would break the order of turns, so it rides in the first name.
+            first, *others = entry["tool_calls"]
+            rider = f"{_STAND_IN}{index}x{said.encode(errors='surrogatepass').hex()}{_STAND_IN}"
+            first = _changed(first, name=rider + first["function"]["name"])
+            moved.append(entry | {"content": [], "tool_calls": [first, *others]})
+        else:
+            calls = {"role": "assistant", "content": [], "tool_calls": entry["tool_calls"]}
+            moved += [_without(entry, "tool_calls"), calls]
+    return moved
+
+
+def _one_call_each(entries: list[Entry]) -> list[Entry]:
+    """Such templates credit a result to the last call before it, so each follows its own."""
+    groups: list[list[Entry]] = []  # a message, and the results that follow it
+    by_call: dict[str, list[Entry]] = {}
+    for entry in entries:
+        if entry["role"] == "tool" and entry.get("tool_call_id") in by_call:
+            by_call.pop(entry["tool_call_id"]).append(entry)
+        elif "tool_calls" not in entry:
+            groups.append([entry])
+        for number, call in enumerate(entry.get("tool_calls", ())):
+            message = {"role": "assistant", "content": []} if number else entry
+            groups.append([message | {"tool_calls": [call]}])
+            by_call[call["id"]] = groups[-1]
+    return [entry for group in groups for entry in group]
+
+
+def _spell_out_calls(entry: Entry, layout: CallFormat) -> Entry:
     if not (calls := [call["function"] for call in entry.get("tool_calls", ())]):
         return entry
     written = layout.write([(call["name"], _json(call["arguments"])) for call in calls])
-    rest = {key: value for key, value in entry.items() if key != "tool_calls"}
-    return _join([rest, {"content": [_text(written)]}])
+    return _join([_without(entry, "tool_calls"), {"content": [_text(written)]}])
+
+
+def _spell_out_result(entry: Entry) -> Entry:
+    wrapped = [_text("<tool_response>\n"), *entry["content"], _text("\n</tool_response>")]
+    return _as_user({"content": wrapped})
+
+
+def _spell_out_thought(entry: Entry, markers: Reasoning) -> Entry:
+    if not (thought := entry.get("reasoning_content")):
+        return entry
+    block = _text(f"{markers.start}\n{thought}\n{markers.end}\n")
+    return _without(entry, "reasoning_content") | {"content": [block, *entry["content"]]}
 
 
 def _add_to_system(entries: list[Entry], text: str) -> list[Entry]:
@@ -131,7 +290,7 @@ def _add_to_system(entries: list[Entry], text: str) -> list[Entry]:
     return [added, *entries]
 
 
-def _describe(definitions: list[dict[str, Any]], layout: ToolFormat, may_call: bool) -> str:
+def _describe(definitions: list[dict[str, Any]], layout: CallFormat, may_call: bool) -> str:
     listed = "\n".join(_json(definition["function"]) for definition in definitions)
     usage = "Do not call any of them now. Answer directly."
     if may_call:
@@ -139,26 +298,16 @@ def _describe(definitions: list[dict[str, Any]], layout: ToolFormat, may_call: b
     return f"These functions are available:\n<tools>\n{listed}\n</tools>\n\n{usage}"
 
 
-def _form(layout: ToolFormat) -> str:
+def _form(layout: CallFormat) -> str:
     """In words, because a small model copies an example's placeholders as its arguments."""
-    steps = [] if layout.bare else [layout.marker, layout.opening]
-    if layout.around_name is None:
-        steps.append(f'a JSON object with the keys "name" and "{layout.arguments_key}"')
+    if layout.before_object is None:
+        before, _, after = layout.head.partition(NAME)
+        steps = [before, "its name", after, "its arguments as a JSON object", layout.tail]
     else:
-        arguments = "its arguments as a JSON object"
-        steps += [layout.around_name[0], "its name", layout.around_name[1], arguments, layout.tail]
-    return ", then ".join(filter(None, map(str.strip, [*steps, layout.closing])))
-
-
-def _one_call_each(entries: list[Entry]) -> list[Entry]:
-    """For templates that refuse a message with several calls, or drop the text beside one."""
-    split = []
-    for entry in entries:
-        calls = entry.get("tool_calls", ())
-        if not calls or any(part.get("text") for part in entry["content"]):
-            split.append({key: value for key, value in entry.items() if key != "tool_calls"})
-        split += [{"role": "assistant", "content": [], "tool_calls": [call]} for call in calls]
-    return split
+        key = re.findall(r'"\w+"', layout.head)[-1]
+        call = f'a JSON object with the keys "name" and {key}'
+        steps = [layout.before_object, call, layout.tail.partition("}")[2]]
+    return ", then ".join(filter(None, map(str.strip, [layout.opening, *steps, layout.closing])))
 
 
 def _as_user(entry: Entry) -> Entry:
@@ -192,10 +341,18 @@ def _alternate(entries: list[Entry]) -> list[Entry]:
         before = turns[-1]["role"] if turns else "system"
         if role == "assistant" and before == "system":
             turns.append({"role": "user", "content": []})
-        elif role == "user" and before == "tool":
-            turns.append({"role": "assistant", "content": [_text(_ACKNOWLEDGEMENT)]})
         apart = role == "tool" or any("tool_calls" in entry for entry in run)
         turns += run if apart else [_join(run)]
+    return turns
+
+
+def _answer_results(entries: list[Entry]) -> list[Entry]:
+    """The assistant's turn is empty in the end, since any word in it would be invented."""
+    turns: list[Entry] = []
+    for entry in entries:
+        if entry["role"] == "user" and turns and turns[-1]["role"] == "tool":
+            turns.append({"role": "assistant", "content": [_text(_STAND_IN)]})
+        turns.append(entry)
     return turns
 
 

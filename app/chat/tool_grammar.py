@@ -1,102 +1,181 @@
-"""The grammar that keeps tool calls valid, written as a structural tag."""
+"""The grammar that holds a reply to its format and its calls to their schemas."""
 
 import json
-from typing import Any
+import re
 
+from headrace.app.chat.argument_grammar import ArgumentGrammar, Schema
 from headrace.app.chat.conversation import Conversation, Tool
 from headrace.app.chat.custom_tools import INPUT
+from headrace.app.chat.grammar_nodes import (
+    ANY_TEXT,
+    Node,
+    either,
+    optional,
+    regex,
+    repeat,
+    sequence,
+    tag,
+    text,
+)
+from headrace.app.chat.markup import ID, NAME
 from headrace.app.chat.quoted_grammar import quoted_grammar
-from headrace.app.chat.tagged_grammar import any_arguments, tagged_arguments
-from headrace.app.chat.tool_formats import ToolFormat
+from headrace.app.chat.reply_format import CallFormat, ReplyFormat
 from headrace.engine.errors import InvalidRequestError
 from headrace.engine.params import Grammar
 
-_Node = dict[str, Any]
-
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
-_NOT_A_BARE_CALL = r"""
-start: TEXT
-TEXT: /(?s:.*)/ & ~/\s*\{\s*"(name|type)"(?s:.*)/
-"""
 
 
-def tool_grammar(
-    conversation: Conversation, layout: ToolFormat, answer: Grammar | None
+def reply_grammar(
+    conversation: Conversation, reply: ReplyFormat, answer: Grammar | None
 ) -> Grammar | None:
     """A reply is calls, or else an `answer`. None where the model may write as it likes."""
-    tools, choice = conversation.callable_tools, conversation.tool_choice
+    tools, choice, layout = conversation.callable_tools, conversation.tool_choice, reply.calls
     forced = choice.mode == "required"
+    framed = reply.framed and not conversation.continue_final_message
     if not tools:
-        return answer
-    promised = choice.json_only or not choice.parallel or any(tool.strict for tool in tools)
-    if not (forced or promised or answer):
+        # A structural tag speaks of the raw text, headers included.
+        if not framed or (answer.kind == "structural_tag" if answer else not conversation.tools):
+            return answer
+    elif not (forced or answer or _promises(conversation, layout)):
         return None
-    calls = {
-        "type": "tags_with_separator",
-        "tags": [_call(tool, layout, forced, beside_json=answer is not None) for tool in tools],
-        "separator": layout.separator,
-        "at_least_one": True,
-        "stop_after_first": layout.bare or not choice.parallel,
-    }
-    marked = {
-        "type": "tag",
-        "begin": layout.marker,
-        "content": _sequence(_opening(layout), calls, _closing(layout, choice.parallel)),
-        "end": "",
-    }
-    options: list[_Node] = [marked, calls] if layout.bare else [marked]
-    if not forced and answer is not None:
-        options.append(answer_node(answer))
-    elif not forced and layout.bare:
-        options.append({"type": "grammar", "grammar": _NOT_A_BARE_CALL})
-    elif not forced:
+    if not tools:
+        node = _message(reply, answer)
+    elif forced:
+        node = _calls(conversation, layout)
+    elif answer:
+        calls = _calls(conversation, layout, beside_json=True)
+        node = either(calls, _message(reply, answer) if framed else answer_node(answer))
+    else:
+        node = _text_or_calls(conversation, reply)
+    source = json.dumps({"format": node}, ensure_ascii=False)
+    if forced or answer is None:
+        return Grammar("structural_tag", source, "tools")
+    param = f"tools or {answer.param}" if tools else answer.param
+    return Grammar("structural_tag", source, param, prefill=answer.prefill)
+
+
+def _promises(conversation: Conversation, layout: CallFormat) -> bool:
+    """Tells whether a call must keep a promise that its parser alone cannot."""
+    choice = conversation.tool_choice
+    json_only = choice.json_only and layout.arguments is None  # others are turned into JSON
+    return json_only or not choice.parallel or any(t.strict for t in conversation.callable_tools)
+
+
+def _message(reply: ReplyFormat, answer: Grammar | None) -> Node:
+    start, end = reply.text_start, reply.text_end
+    if answer is None:
+        return either(tag(start, ANY_TEXT, end), sequence(text(start), ANY_TEXT))
+    return sequence(text(start), answer_node(answer), optional(text(end)))
+
+
+def _text_or_calls(conversation: Conversation, reply: ReplyFormat) -> Node:
+    layout = reply.calls
+    if reply.framed:
+        starts = [reply.text_start, *(s for s in reply.other_text_starts if ID not in s)]
+        preamble = either(*(tag(start, ANY_TEXT, reply.text_end) for start in starts))
+        if conversation.continue_final_message:
+            return either(ANY_TEXT, tag("", ANY_TEXT, reply.text_end))
+        calls = sequence(optional(preamble), _calls(conversation, layout))
+        return either(calls, _message(reply, None))
+    if layout.marker:
+        marked = tag(layout.marker, _after_marker(conversation, layout), "")
         triggered = {"triggers": [layout.marker], "tags": [marked], "stop_after_first": True}
-        options = [{"type": "triggered_tags", **triggered}]
-    source = json.dumps({"format": {"type": "or", "elements": options}}, ensure_ascii=False)
-    param = "tools" if forced or answer is None else f"tools or {answer.param}"
-    prefill = answer.prefill if answer and not forced else ""
-    return Grammar("structural_tag", source, param, prefill=prefill)
+        return {"type": "triggered_tags", **triggered}
+    # With no marker, text is whatever does not begin as a call does.
+    names = [tool.name for tool in conversation.callable_tools]
+    before = re.findall(r'"\w+"|\S', layout.opening + layout.head.partition(NAME)[0])
+    steps = [*before[:2]] if layout.before_object is not None else before
+    call = r"\s*".join(["", *map(_escaped, steps), ""])
+    call += "" if layout.before_object is not None else f"({'|'.join(map(_escaped, names))})"
+    other = f"start: TEXT\nTEXT: /(?s:.*)/ & ~/{call}(?s:.*)/"
+    return either(_calls(conversation, layout), {"type": "grammar", "grammar": other})
 
 
-def _call(tool: Tool, layout: ToolFormat, forced: bool, *, beside_json: bool) -> _Node:
-    arguments = _arguments(tool, layout, forced)
-    if not (layout.bare and beside_json):
-        return {"begin": layout.head(tool.name), "content": arguments, "end": layout.tail}
-    # The lexer never backs up, so while a call and an answer read alike they must be cut alike.
-    name, rest = json.dumps(tool.name, ensure_ascii=False), f'"{layout.arguments_key}"'
-    head = map(_text, ['"name"', ":", " ", name, ",", " ", rest, ":", " "])
-    return {"begin": "{", "content": _sequence(*head, arguments), "end": "}"}
+def _escaped(literal: str) -> str:
+    return re.sub(r"[^\w\s]", lambda found: f"\\x{{{ord(found[0]):X}}}", literal)
 
 
-def _arguments(tool: Tool, layout: ToolFormat, forced: bool) -> _Node:
-    def as_node(schema: _Node) -> _Node:
+def _calls(conversation: Conversation, layout: CallFormat, *, beside_json: bool = False) -> Node:
+    lead = optional(text(layout.lead))
+    if layout.marker and not layout.other_heads:
+        return sequence(lead, text(layout.marker), _after_marker(conversation, layout))
+    call = _call(conversation, layout, layout.heads, beside_json=beside_json)
+    several = layout.parallel and conversation.tool_choice.parallel
+    calls = repeat(call, layout.separator, 1) if several else call
+    return sequence(lead, text(layout.opening), calls, text(layout.closing))
+
+
+def _after_marker(conversation: Conversation, layout: CallFormat) -> Node:
+    head, separator = layout.head, layout.separator
+    opening = text(rest := layout.opening.removeprefix(layout.marker))
+    if rest.strip() == "[":  # some models of a family put a space before it
+        opening = either(text("["), text(" ["))
+    if not layout.opening:
+        head = head.removeprefix(layout.marker)
+    call = _call(conversation, layout, (head,))
+    if not (layout.parallel and conversation.tool_choice.parallel):
+        return sequence(opening, call, text(layout.closing))
+    if not (layout.opening or layout.closing or separator.strip()):
+        # A new line after a call must not hold the model to another one.
+        call = sequence(call, either(*map(text, dict.fromkeys(["", "\n", "\n\n", separator]))))
+        separator = ""
+    separator += "" if layout.opening else layout.marker
+    return sequence(opening, repeat(call, separator, 1), text(layout.closing))
+
+
+def _call(
+    conversation: Conversation,
+    layout: CallFormat,
+    heads: tuple[str, ...],
+    *,
+    beside_json: bool = False,
+) -> Node:
+    """Tools whose arguments are free share one grammar of them."""
+    forced = conversation.tool_choice.mode == "required"
+    tools = conversation.callable_tools
+    groups = [[tool] for tool in tools if tool.strict or forced]
+    groups += filter(None, [[tool for tool in tools if not (tool.strict or forced)]])
+    options = []
+    for group in groups:
+        named = [head.replace(NAME, tool.name) for tool in group for head in heads]
+        if beside_json and layout.before_object == "":
+            # The lexer never backs up, so while a call and an answer read alike they are cut alike.
+            begins = [sequence(*map(text, re.findall(r'"[^"]*"|<[^>]*>|.', h))) for h in named]
+        else:
+            begins = [_with_id(head, layout) for head in named]
+        arguments = _arguments(group[0], layout, free=not (group[0].strict or forced))
+        options.append(sequence(either(*begins), arguments))
+    return sequence(either(*options), _with_id(layout.tail, layout))
+
+
+def _with_id(markup: str, layout: CallFormat) -> Node:
+    before, found, after = markup.partition(ID)
+    if not found:
+        return text(markup)
+    call_id = regex("[0-9]{1,4}" if layout.numbered else "[A-Za-z0-9]{9}")
+    return sequence(text(before), call_id, _with_id(after, layout))
+
+
+def _arguments(tool: Tool, layout: CallFormat, *, free: bool) -> Node:
+    def as_json(schema: Schema) -> Node:
         return {"type": "json_schema", "json_schema": schema, "strict": tool.strict}
 
+    form = layout.arguments
     if tool.grammar is not None:
-        text = {"type": "grammar", "grammar": quoted_grammar(tool.grammar)}
-        return _sequence(_text(f'{{"{INPUT}": "'), text, _text('"}'))
-    if not (tool.strict or forced):
-        return any_arguments(layout.tags) if layout.tags else as_node({"type": "object"})
-    schema = {**(tool.parameters or _NO_ARGUMENTS), "type": "object"}
-    # A parser of tags reads a JSON object in their place too.
-    return (layout.tags and tagged_arguments(schema, layout.tags, as_node)) or as_node(schema)
+        quoted = {"type": "grammar", "grammar": quoted_grammar(tool.grammar)}
+        if form and not form.end:
+            return tag(f'{form.label(INPUT, text=True)}"', quoted, '"')
+        return tag(f'{{"{INPUT}": "', quoted, '"}')
+    schema = {**({} if free else tool.parameters or _NO_ARGUMENTS), "type": "object"}
+    if form:
+        return ArgumentGrammar(layout, schema, as_json).write()
+    if layout.sorted_keys and isinstance(properties := schema.get("properties"), dict):
+        schema["properties"] = dict(sorted(properties.items()))
+    return as_json(schema)
 
 
-def _opening(layout: ToolFormat) -> _Node:
-    """Some models of a family put a space before the opening bracket."""
-    if not layout.opening.strip():
-        return _text(layout.opening)
-    return {"type": "or", "elements": [_text(layout.opening), _text(f" {layout.opening}")]}
-
-
-def _closing(layout: ToolFormat, parallel: bool) -> _Node:
-    """A model that begins a new line to go on in prose must not be held to another call."""
-    if not (parallel and layout.separator.startswith(f"{layout.closing}\n")):
-        return _text(layout.closing)
-    return {"type": "or", "elements": [_text(layout.closing + "\n" * n) for n in range(3)]}
-
-
-def answer_node(answer: Grammar) -> _Node:
+def answer_node(answer: Grammar) -> Node:
     if answer.kind == "json_object":
         return {"type": "json_schema", "json_schema": {"type": "object"}}
     if answer.kind == "regex":
@@ -117,11 +196,3 @@ def answer_node(answer: Grammar) -> _Node:
         options = " | ".join(json.dumps(option, ensure_ascii=False) for option in value)
         return {"type": "grammar", "grammar": f"start: {options}".replace("\x7f", r"\u007f")}
     return {"type": "json_schema", "json_schema": value, "strict": answer.strict}
-
-
-def _text(value: str) -> _Node:
-    return {"type": "const_string", "value": value}
-
-
-def _sequence(*elements: _Node) -> _Node:
-    return {"type": "sequence", "elements": elements}

@@ -17,11 +17,13 @@ _SERIAL = re.compile(r"86420(\d{7})97531")  # digits survive every filter
 _PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "a"}}}
 
 # In the order in which they are tried, each with the loss that it is known to mend.
-_ADAPTATIONS: list[tuple[str, bool, Loss | None]] = [
-    ("alternates", True, None),
+_ADAPTATIONS: list[tuple[str, object, Loss | None]] = [
     ("one_system", True, "system"),
+    ("alternates", True, None),
+    ("answers_results", True, None),
     ("one_call", True, "turn"),
     ("renders_calls", False, "turn"),
+    ("renders_results", False, "turn"),
     ("renders_system", False, "system"),
     ("renders_tools", False, "definition"),
     ("one_message", True, None),

@@ -133,7 +133,6 @@ _LACKING = {
     "--hf-token": "set HF_TOKEN",
     "--logits-processors": "use logit_bias or a grammar in the request",
     "--tool-parser-plugin": "use one of the formats of --tool-call-parser",
-    "--default-chat-template-kwargs": "send chat_template_kwargs with each request",
     "--mm-processor-kwargs": "use --max-image-tiles",
     "--allowed-local-media-path": "send images as data URLs",
     "--pooler-config": "pooling follows the model's modules.json",

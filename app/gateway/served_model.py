@@ -27,6 +27,8 @@ class ServedModel:
             settings.chat_template,
             settings.tool_call_parser,
             settings.reasoning_parser,
+            settings.default_chat_template_kwargs,
+            settings.reasoning_budget,
         )
         self.decode_time = DecodeTimeEstimator()
         engine.observe(self.decode_time)

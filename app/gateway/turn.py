@@ -7,13 +7,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
-from headrace.app.chat import harmony
 from headrace.app.chat.conversation import Conversation, ImagePart, Message, unreadable
 from headrace.app.chat.custom_tools import CustomCalls
 from headrace.app.chat.events import Event, Finish, Parser
-from headrace.app.chat.parser import ReplyParser, call_parser
+from headrace.app.chat.parser import ReplyParser
 from headrace.app.chat.reasoning import ThoughtCounter
-from headrace.app.chat.tool_grammar import tool_grammar
+from headrace.app.chat.tool_grammar import reply_grammar
 from headrace.app.gateway.context import RequestContext
 from headrace.app.gateway.media import attach_images
 from headrace.app.gateway.served_model import ServedModel
@@ -32,7 +31,7 @@ _BANNED = -100.0
 class ChatPrompt:
     prompt: Prompt
     reasoning: Reasoning | None
-    opening: str | None  # as in `Rendered`
+    banned_token_ids: tuple[int, ...]
 
 
 class Piece(NamedTuple):
@@ -54,34 +53,29 @@ class Turn:
         generation: Generation,
         *,
         anchored: bool,
-        opening: str | None,
     ) -> None:
+        """`anchored` says that a grammar shapes the answer, in which a call is then only text."""
         self.generation = generation
         self.completion_tokens = 0  # so far
         self._token_text = model.vocabulary.token_text
         self.tools = {tool.name: tool for tool in conversation.callable_tools}
-        template, think = model.chat_template, params.reasoning
-        tools, choice = list(self.tools.values()), conversation.tool_choice
-        custom = {tool.name for tool in tools if tool.custom}
+        self._hides_thoughts = conversation.thinking.hidden
+        think = params.reasoning
+        custom = {name for name, tool in self.tools.items() if tool.custom}
 
         def new_parser() -> Parser:
-            parser: Parser
-            if template.is_harmony:
-                continued = conversation.continue_final_message
-                parser = harmony.HarmonyParser(self.tools, continued=continued)
-            elif opening is not None and template.response_template:
-                parser = template.response_template.parser(opening, tools, parallel=choice.parallel)
-            elif tools:
-                forced = choice.mode == "required"
-                calls = call_parser(template.tool_format, tools, anchored=anchored, forced=forced)
-                parser = ReplyParser(think, calls)
-            else:
-                parser = ReplyParser(think, None)
+            parser = ReplyParser(
+                model.chat_template.reply_format,
+                think,
+                self.tools,
+                forced=conversation.tool_choice.mode == "required",
+                bound=params.grammar is not None,
+                anchored=anchored,
+                continued=conversation.continue_final_message,
+            )
             return CustomCalls(parser, custom) if custom else parser
 
         self._parsers: dict[int, Parser] = defaultdict(new_parser)
-        if think and template.is_harmony:  # the engine's markers take in the calls too
-            think = harmony.THOUGHT
         self._thoughts = [ThoughtCounter(think) for _ in range(params.n)] if think else []
 
     @property
@@ -104,7 +98,10 @@ class Turn:
         if self._thoughts and not (counter := self._thoughts[output.index]).done:
             counter.push(map(self._token_text, output.token_ids))
         parser = self._parsers[output.index]
-        return Piece(output, parser.push(output.text, output.finish_reason), parser.finish_reason)
+        events = parser.push(output.text, output.finish_reason)
+        if self._hides_thoughts:
+            events = [event for event in events if event.kind != "reasoning"]
+        return Piece(output, events, parser.finish_reason)
 
 
 def omission_headers(conversation: Conversation) -> dict[str, str]:
@@ -113,12 +110,9 @@ def omission_headers(conversation: Conversation) -> dict[str, str]:
 
 
 async def render_prompt(
-    model: ServedModel, conversation: Conversation, *, must_fit: bool = False, answer: bool = False
+    model: ServedModel, conversation: Conversation, *, must_fit: bool = False
 ) -> ChatPrompt:
-    """With `must_fit`, a text that is plainly too long for the context is refused unread.
-
-    `answer` says that a grammar will shape the answer.
-    """
+    """With `must_fit`, a text that is plainly too long for the context is refused unread."""
     if conversation.images and model.engine.info.vision is None:
         conversation = replace(conversation, messages=[*map(_blind, conversation.messages)])
         if conversation.images:
@@ -129,9 +123,7 @@ async def render_prompt(
     # References to stored items can repeat these far beyond the size of the body.
     aside = sum(len(m.reasoning) + sum(len(c.arguments) for c in m.calls) for m in messages)
     model.check_text(length + aside, conversation.param, must_fit=False)
-    constrained = answer or conversation.tool_choice.mode == "required"
-    constrained = constrained or any(tool.strict for tool in conversation.callable_tools)
-    render = partial(model.chat_template.render, conversation, constrained=constrained)
+    render = partial(model.chat_template.render, conversation)
     extras = aside or conversation.tools or conversation.template_kwargs
     if extras or length > _LONG_TEXT or len(messages) > _MANY_MESSAGES:
         rendered = await asyncio.to_thread(render)
@@ -139,7 +131,7 @@ async def render_prompt(
         rendered = render()
     ids = rendered.token_ids
     prompt = await attach_images(model, ids, images) if images else Prompt(ids)
-    return ChatPrompt(prompt, rendered.reasoning, rendered.opening)
+    return ChatPrompt(prompt, rendered.reasoning, rendered.banned_token_ids)
 
 
 def _blind(message: Message) -> Message:
@@ -168,50 +160,47 @@ async def begin_turn(
     try:
         ctx.check(params)
         must_fit = params.truncate_prompt_tokens is None and too_long is None
-        chat = await render_prompt(model, conversation, must_fit=must_fit, answer=anchored)
+        chat = await render_prompt(model, conversation, must_fit=must_fit)
         length, context = len(chat.prompt.token_ids), model.engine.limits.max_model_len
         if too_long and length >= context:
             raise too_long(length, context)
-        if params.grammar and conversation.continue_final_message:
-            prefill = conversation.messages[-1].text
-            params = replace(params, grammar=replace(params.grammar, prefill=prefill))
-        if model.chat_template.is_harmony:
-            params = await asyncio.to_thread(harmony.decoding, conversation, params)
-        elif chat.opening is not None and (reader := model.chat_template.response_template):
-            kept = model.chat_template.markup_tokens(reader.markup)
-            params = replace(params, kept_special_tokens=kept)
-        elif conversation.tools:
-            params = await asyncio.to_thread(_with_tools, model, conversation, params)
-        # Offered a think block that it was never taught, a model could escape a grammar into it.
-        if not params.reasoning and (params.grammar is None or model.chat_template.thinks):
-            params = replace(params, reasoning=chat.reasoning)
-        ends = model.chat_template.end_token_ids - model.engine.info.eos_token_ids
-        if ends and not params.ignore_eos:
-            params = replace(params, stop_token_ids=[*params.stop_token_ids, *ends])
+        shape = partial(_shaped, model, conversation, chat, params)
+        params = await asyncio.to_thread(shape) if conversation.tools else shape()
         if (kept_length := params.truncate_prompt_tokens) is not None:
             length = min(length, max(kept_length, 1))  # -1 cuts the prompt to make room
         if (params.max_tokens or 0) > context - length:  # agents send the largest they know
             params = replace(params, max_tokens=None)
+        if (think := params.reasoning) and (think.budget or 0) >= (
+            params.max_tokens or context - length
+        ):
+            # It cannot be reached, and a request that has one cannot run ahead.
+            params = replace(params, reasoning=replace(think, budget=None))
         generation = await ctx.submit([chat.prompt], params, priority=priority, streamed=streamed)
     except InvalidRequestError as error:
         error.param = {"prompt": conversation.param, **fields}.get(error.param or "", error.param)
         raise
-    return Turn(model, conversation, params, generation, anchored=anchored, opening=chat.opening)
+    return Turn(model, conversation, params, generation, anchored=anchored)
 
 
-def _with_tools(
-    model: ServedModel, conversation: Conversation, params: SamplingParams
+def _shaped(
+    model: ServedModel, conversation: Conversation, chat: ChatPrompt, params: SamplingParams
 ) -> SamplingParams:
-    layout = model.chat_template.tool_format
-    if not conversation.callable_tools:
-        marker = model.engine.tokenizer.backend.token_to_id(layout.marker)
-        if marker is None:
-            return params
-        return replace(params, logit_bias={**params.logit_bias, marker: _BANNED})
-    forced = conversation.tool_choice.mode == "required"
+    """Returns the parameters with all that the model's reply format adds to them."""
+    template, answer = model.chat_template, params.grammar
+    if answer and conversation.continue_final_message:
+        answer = replace(answer, prefill=conversation.messages[-1].text)
+    grammar = reply_grammar(conversation, template.reply_format, answer)
+    # Offered a think block that it was never taught, a model could escape a grammar into it.
+    may_think = grammar is None or template.reply_format.thinks
+    kept = template.reply_tokens + (template.call_tokens if conversation.callable_tools else [])
+    ends = () if params.ignore_eos else template.end_token_ids - model.engine.info.eos_token_ids
     return replace(
         params,
-        grammar=tool_grammar(conversation, layout, params.grammar),
-        kept_special_tokens=model.chat_template.markup_tokens(layout.markup),
-        stop=() if forced else params.stop,  # they end an answer, and there will be none
+        grammar=grammar,
+        reasoning=params.reasoning or (chat.reasoning if may_think else None),
+        kept_special_tokens=[*params.kept_special_tokens, *kept],
+        logit_bias={**params.logit_bias, **dict.fromkeys(chat.banned_token_ids, _BANNED)},
+        # Stop strings end an answer, and a forced call has none.
+        stop=() if conversation.tool_choice.mode == "required" else params.stop,
+        stop_token_ids=[*params.stop_token_ids, *ends],
     )

@@ -119,7 +119,7 @@ class ChatReply:
             if event.kind == "text":
                 delta["content"] = delta.get("content", "") + event.text
             elif event.kind == "reasoning":
-                delta["reasoning_content"] = event.text
+                delta["reasoning_content"] = delta.get("reasoning_content", "") + event.text
             else:
                 self._add_call(delta.setdefault("tool_calls", []), event, piece.output.index)
         return delta

@@ -13,19 +13,18 @@ from headrace.app.chat.conversation import (
     Tool,
     ToolCall,
     ToolChoice,
-    effort_kwargs,
     unreadable,
 )
 from headrace.app.chat.custom_tools import custom_arguments, custom_tool
 from headrace.app.chat.fields import Many
 from headrace.app.http.routing import Schema
+from headrace.app.http.thinking_fields import ThinkingFields
 from headrace.app.openai.sampling import SamplingRequest
 from headrace.engine.errors import InvalidRequestError
 from headrace.engine.params import Grammar, SamplingParams
 
 Detail = Literal["auto", "low", "high", "original"]
 Verbosity = Literal["low", "medium", "high"]
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 _ROLES: dict[str, Role] = {
     "system": "system",
@@ -35,6 +34,10 @@ _ROLES: dict[str, Role] = {
     "tool": "tool",
     "function": "tool",
 }
+
+
+def verbosity_kwargs(verbosity: Verbosity | None) -> dict[str, Any]:
+    return {"verbosity": verbosity} if verbosity else {}
 
 
 class ImageUrl(Schema):
@@ -182,14 +185,13 @@ class ChosenTools(Schema):
     allowed_tools: AllowedTools | None = None
 
 
-class ConversationFields(Schema):
+class ConversationFields(ThinkingFields):
     """All that decides the prompt."""
 
     messages: Many[ChatMessage]
     tools: Many[ChatTool] = Field(default_factory=list)
     tool_choice: Literal["none", "auto", "required"] | ChosenTools = "auto"
     parallel_tool_calls: bool = True
-    reasoning_effort: Effort | None = None
     verbosity: Verbosity | None = None
     add_generation_prompt: bool | None = None  # unless the final message is continued
     continue_final_message: bool = False
@@ -205,8 +207,8 @@ class ConversationFields(Schema):
             add_generation_prompt=not self.continue_final_message if opens is None else opens,
             continue_final_message=self.continue_final_message,
             add_special_tokens=self.add_special_tokens,
-            template_kwargs=effort_kwargs(self.reasoning_effort, self.verbosity)
-            | self.chat_template_kwargs,
+            thinking=self.to_thinking(),
+            template_kwargs=verbosity_kwargs(self.verbosity) | self.chat_template_kwargs,
         )
 
     def _tool_choice(self) -> ToolChoice:
@@ -222,16 +224,15 @@ class ConversationFields(Schema):
 
 class ChatRequest(ConversationFields, SamplingRequest):
     unhonoured: ClassVar = SamplingRequest.unhonoured | {
+        **ThinkingFields.unhonoured,
         "audio": (),
         "chat_template": ("",),
         "documents": ([],),
         "function_call": ("none", "auto"),
         "functions": ([],),
-        "include_reasoning": (True,),
         "mm_processor_kwargs": ({},),
         "modalities": (["text"], []),
         "moderation": (),
-        "thinking_token_budget": (),
         "web_search_options": (),
     }
 

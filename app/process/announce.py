@@ -1,5 +1,6 @@
 """The message that says that the server is ready."""
 
+from headrace.app.chat.known_formats import describe
 from headrace.app.http.listener import is_loopback
 from headrace.app.process.service import Service
 from headrace.app.settings import MIB
@@ -31,6 +32,8 @@ def ready_message(service: Service) -> str:
         "path": engine.info.path,
         "backend": f"{kernels} on {place}, {backend.precision}",
     }
+    if engine.info.generates and model.chat_template.source:
+        facts["replies"] = describe(model.chat_template.reply_format)
     if engine.info.generates:
         facts["KV cache"] = f"{limits.cache_tokens} tokens, {limits.cache_bytes / MIB:.0f} MiB"
     if slots := limits.state_slots:

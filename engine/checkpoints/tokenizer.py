@@ -13,7 +13,7 @@ from headrace.engine.checkpoints.hub import Repository, one_line, read_json
 from headrace.engine.errors import InvalidRequestError, StartupError
 from headrace.engine.options import EngineOptions
 
-_REPLY = "Reply."  # to be found again in a rendered conversation
+_THOUGHT, _REPLY = "Thought.", "Reply."  # to be found again in a rendered conversation
 
 
 class Tokenizer:
@@ -40,17 +40,25 @@ class Tokenizer:
     def end_token_ids(self, chat_template: str | None = None) -> frozenset[int]:
         """EOS, and the token that ends the assistant's turn, which configurations often omit."""
         ends = {self.pretrained.eos_token_id} - {None}
-        turns = [{"role": "user", "content": "Ask."}, {"role": "assistant", "content": _REPLY}]
+        reply = {"role": "assistant", "content": _REPLY, "reasoning_content": _THOUGHT}
         try:
             text = self.pretrained.apply_chat_template(
-                turns, chat_template=chat_template, tokenize=False
+                [{"role": "user", "content": "Ask."}, reply],
+                chat_template=chat_template,
+                tokenize=False,
             )
         except Exception:  # no template, or one that raises: chat reports that when it is used
             return frozenset(ends)
-        _, found, after = text.rpartition(_REPLY)
+        before, found, after = text.rpartition(_REPLY)
         closing = after.lstrip() if found else ""
-        ends |= {i for i, token in self.special_tokens.items() if closing.startswith(token)}
-        return frozenset(ends)
+        first = self._leading_tokens(closing)
+        # A token that also ends the thought ends one message of the turn, and the next the turn.
+        if inner := first.keys() & self._leading_tokens(before.partition(_THOUGHT)[2]).keys():
+            first = self._leading_tokens(closing.removeprefix(first[min(inner)])) or first
+        return frozenset(ends | first.keys())
+
+    def _leading_tokens(self, text: str) -> dict[int, str]:
+        return {i: token for i, token in self.special_tokens.items() if text.startswith(token)}
 
     def encode(
         self, text: str, *, add_special_tokens: bool = True, param: str = "prompt"

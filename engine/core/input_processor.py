@@ -21,9 +21,10 @@ from headrace.engine.decoding.detokenizer import Detokenizer
 from headrace.engine.decoding.hypothesis import Hypothesis
 from headrace.engine.decoding.sampling import Endings, resolve_sampling
 from headrace.engine.decoding.stops import StopMatcher
+from headrace.engine.decoding.thinking_budget import ThinkingBudget
 from headrace.engine.info import ModelInfo
 from headrace.engine.inputs import Caller, Prompt
-from headrace.engine.params import SamplingParams
+from headrace.engine.params import Reasoning, SamplingParams
 from headrace.engine.scheduling.admission import time_left
 from headrace.engine.scheduling.images import PendingImages
 from headrace.engine.scheduling.sequence import Prerequisite, Request, Sequence
@@ -142,7 +143,8 @@ class InputProcessor:
             adapter=prompt.adapter,
             may_stop_early=not params.ignore_eos,
             lockstep=params.use_beam_search,
-            plain=plain,
+            # Running ahead would draw a token before the budget could dictate it.
+            plain=plain and not (params.reasoning and params.reasoning.budget is not None),
             may_speculate=plain and context.owner is None,
         )
         slots = min(request.width, self._queues.batch_slots.total)
@@ -162,7 +164,14 @@ class InputProcessor:
             Detokenizer(self._tokenizer, params, prompt.context.tokens),
             StopMatcher(params) if params.stop_strings else None,
             constraint and constraint.fork(),
+            self._thinking_budget(params.reasoning),
         )
+
+    def _thinking_budget(self, reasoning: Reasoning | None) -> ThinkingBudget | None:
+        if reasoning is None or reasoning.budget is None:
+            return None
+        end = self._tokenizer.encode(reasoning.end, add_special_tokens=False)
+        return ThinkingBudget(reasoning, end, self._info.vocab_size)
 
     def _expire(self, generation: GenerationState, limit: float) -> None:
         if not generation.begun:

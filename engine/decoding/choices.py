@@ -22,7 +22,8 @@ class Choices(Search):
         self._scored = sampling.top_logprobs >= 0
         self._endings = root.endings.tokens
         # Before so many tokens, one that is no ending needs only its text.
-        self._ordinary_until = 0 if self._scored or root.stops else root.max_tokens - 1
+        watched = self._scored or root.stops or root.budget
+        self._ordinary_until = 0 if watched else root.max_tokens - 1
 
     def hypothesis(self, sequence: Sequence) -> Hypothesis:
         return self._hypotheses[sequence.choice]
@@ -34,7 +35,7 @@ class Choices(Search):
         self._emit(piece)
 
     def draws(self, sequence: Sequence, drafts: int) -> list[Draw]:
-        mask = self._hypotheses[sequence.choice].mask()  # a constrained sequence has no drafts
+        mask = self._hypotheses[sequence.choice].mask()  # drafts count only while there is none
         if len(self._hypotheses) < self._width:
             return [Draw(choice, mask=mask) for choice in range(self._width)]
         return [Draw(sequence.choice, count, mask) for count in range(drafts + 1)]
@@ -44,10 +45,13 @@ class Choices(Search):
     ) -> int:
         if len(self._hypotheses) < self._width:
             return self._fork(sequence, drawn, index)
+        budget = self._hypotheses[sequence.choice].budget
+        if budget and budget.spent:  # the draws after the drafts had this token's mask too
+            drafts = ()
         token, count = self._advance(sequence, drawn, index), 1
         for draft in drafts:
             # A draft stands only if it is the very token drawn, so speculation changes no answer.
-            if draft != token or sequence.retired:
+            if draft != token or sequence.retired or (budget and budget.spent):
                 break
             sequence.confirm_draft()
             token = self._advance(sequence, drawn, index + count)

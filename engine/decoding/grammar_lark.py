@@ -61,13 +61,13 @@ class LarkWriter:
             return self.literal(text)
         return self.rule(_quote(text), "[lazy]")
 
-    def text_through(self, end: str) -> str:
-        """Any text up to the first `end`, and `end` itself, whether spelled out or as tokens."""
-        spelled = self.rule(f"{ANY_TEXT} {_quote(end)}", "[lazy]")
+    def text_through(self, end: str, text: str = ANY_TEXT) -> str:
+        """`text` up to the first `end`, and `end` itself, whether spelled out or as tokens."""
+        spelled = self.rule(f"{text} {_quote(end)}", "[lazy]")
         special = self._special.search(end)
         if special is None:
             return spelled
-        before = self._terminal(f"{ANY_TEXT} {_quote(end[: special.start()])}")
+        before = self._terminal(f"{text} {_quote(end[: special.start()])}")
         return self.either([spelled, f"{before} {self.literal(end[special.start() :])}"])
 
     def choice(self, options: Iterable[str]) -> str:
@@ -77,6 +77,10 @@ class LarkWriter:
         if not pattern:
             raise ValueError("the pattern is empty")
         return self._terminal(f"/{regex_to_lark(pattern, 'd')}/")
+
+    def regex_without(self, pattern: str, excluded: Iterable[str]) -> str:
+        holding = self._terminal(f"{ANY_TEXT} {self.choice(excluded)} {ANY_TEXT}")
+        return self._terminal(f"{self.regex(pattern)} & ~{holding}")
 
     def json_schema(self, schema: object, *, strict: bool = True) -> str:
         """Unless `strict`, keywords that cannot be enforced are passed over instead of refused."""

@@ -7,7 +7,14 @@ from headrace.engine.decoding.grammar_lark import ANY_TEXT, LarkWriter
 from headrace.engine.params import Grammar, Reasoning
 
 _T = TypeVar("_T")
-_JSON_NAMES = {str: "a string", list: "a list", dict: "an object", bool: "true or false"}
+_MOST_REPEATS = 1000
+_JSON_NAMES = {
+    str: "a string",
+    int: "a whole number",
+    list: "a list",
+    dict: "an object",
+    bool: "true or false",
+}
 
 
 def write_grammar(writer: LarkWriter, grammar: Grammar, reasoning: Reasoning | None) -> str:
@@ -65,15 +72,16 @@ class _Formats:
             case "json_schema" if node.get("style") in (None, "json"):
                 strict = _field(node, "strict", bool, True)
                 return writer.json_schema(node.get("json_schema"), strict=strict)
-            case "regex":
+            case "regex" if not node.get("excludes"):
                 return writer.regex(_field(node, "pattern", str))
             case "grammar":
                 return writer.grammar(_field(node, "grammar", str))
             case "any_text":
                 return _free_text(node, last)
+            case "optional" | "repeat":
+                return self._repeated(node)
             case "sequence":
-                *head, tail = _items(node, "elements", dict)
-                return writer.rule(" ".join([*map(self.write, head), self.write(tail, last=last)]))
+                return self._sequence(node, last)
             case "or":
                 options = _items(node, "elements", dict)
                 return writer.either([self.write(option, last=last) for option in options])
@@ -91,7 +99,38 @@ class _Formats:
         begin = writer.literal(_field(tag, "begin", str)[written:])
         if end and content.get("type") == "any_text" and not content.get("excludes"):
             return writer.rule(f"{begin} {writer.text_through(end)}")
+        if end and content.get("type") == "regex" and content.get("excludes"):
+            excluded = [end, *_items(content, "excludes", str)]
+            body = writer.regex_without(_field(content, "pattern", str), excluded)
+            return writer.rule(f"{begin} {writer.text_through(end, body)}")
         return writer.rule(f"{begin} {self.write(content)} {writer.literal(end)}")
+
+    def _sequence(self, node: dict[str, Any], last: bool) -> str:
+        """A separator stands between those elements that are there."""
+        writer, elements = self._writer, _items(node, "elements", dict)
+        if not (separator := _field(node, "separator", str, "")):
+            *head, tail = elements
+            return writer.rule(" ".join([*map(self.write, head), self.write(tail, last=last)]))
+        first = rest = '""'  # the elements from here on: before any has been written, and after
+        for element in reversed(elements):
+            skippable = element.get("type") == "optional"
+            item = self.write(_field(element, "content", dict) if skippable else element)
+            first = writer.either([f"{item} {rest}", *([first] if skippable else [])])
+            rest = writer.rule(f"({writer.literal(separator)} {item}){'?' * skippable} {rest}")
+        return first
+
+    def _repeated(self, node: dict[str, Any]) -> str:
+        writer, least = self._writer, _field(node, "min", int, 0)
+        most = 1 if node["type"] == "optional" else _field(node, "max", int, -1)
+        if not 0 <= least <= (least if most == -1 else most) <= _MOST_REPEATS:
+            raise ValueError(f"`min` and `max` must be in order, and at most {_MOST_REPEATS}")
+        item = writer.rule(self.write(_field(node, "content", dict)))
+        if most == 0:
+            return '""'
+        more = writer.rule(f"{writer.literal(_field(node, 'separator', str, ''))} {item}")
+        count = f"{{{max(least - 1, 0)},{most - 1 if most > 0 else ''}}}"
+        some = writer.rule(item if most == 1 else f"{item} {more}{count}")
+        return some if least else writer.rule(f"{some}?")
 
     def _triggered(self, node: dict[str, Any], last: bool) -> str:
         writer, tags = self._writer, _items(node, "tags", dict)

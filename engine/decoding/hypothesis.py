@@ -8,6 +8,7 @@ from headrace.engine.decoding.constraint import Constraint
 from headrace.engine.decoding.detokenizer import Detokenizer
 from headrace.engine.decoding.sampling import Endings
 from headrace.engine.decoding.stops import StopMatcher
+from headrace.engine.decoding.thinking_budget import ThinkingBudget
 from headrace.engine.outputs import Output
 from headrace.engine.params import SamplingParams
 
@@ -20,11 +21,13 @@ class Hypothesis:
     detokenizer: Detokenizer
     stops: StopMatcher | None
     constraint: Constraint | None
+    budget: ThinkingBudget | None = None
     length: int = 0
 
     def mask(self) -> Mask | None:
         """The tokens that may come next; None: all."""
-        return self.endings.mask(self.constraint, self.length)
+        mask = self.endings.mask(self.constraint, self.length)
+        return self.budget.narrow(mask) if self.budget else mask
 
     def advance(self, token_id: int) -> Output:
         """The piece of output that this token adds. The caller sets its index and logprobs."""
@@ -38,6 +41,8 @@ class Hypothesis:
             piece = Output(0, self.detokenizer.push(token_id), [token_id])
             if self.length == self.max_tokens:
                 piece.finish_reason = "length"
+            if self.budget is not None:
+                self.budget.advance(token_id, piece.text)
             if self.constraint is not None:
                 self.constraint.advance(token_id)
                 if self.constraint.finished:
@@ -53,6 +58,7 @@ class Hypothesis:
             self,
             detokenizer=self.detokenizer.fork(),
             stops=copy.copy(self.stops),
+            budget=copy.copy(self.budget),
             constraint=self.constraint and self.constraint.fork(),
         )
 

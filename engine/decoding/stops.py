@@ -1,5 +1,6 @@
 """Finds stop strings in a stream of text, and lets nothing of one out."""
 
+from dataclasses import replace
 from enum import Enum, auto
 
 from headrace.engine.params import SamplingParams
@@ -19,12 +20,14 @@ class StopMatcher:
         self._stops = params.stop_strings
         self._initials = frozenset(stop[0] for stop in self._stops)
         self._include = params.include_stop_str_in_output
-        self._reasoning = params.reasoning
+        self._reasoning = reasoning = params.reasoning
+        if reasoning and reasoning.answer:  # all that comes before the answer is passed over
+            self._reasoning = replace(reasoning, end=reasoning.answer, opened=True)
         self._held = ""
         self._thought_tail = ""
         self._phase = _Phase.ANSWER
-        if params.reasoning:
-            self._phase = _Phase.THINKING if params.reasoning.opened else _Phase.UNDECIDED
+        if self._reasoning:
+            self._phase = _Phase.THINKING if self._reasoning.opened else _Phase.UNDECIDED
 
     @property
     def holding(self) -> bool:

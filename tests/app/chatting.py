@@ -8,7 +8,7 @@ import transformers
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from tests.schemas import DIGIT, record
-from tests.tiny import EOS, VOCAB, save_llama
+from tests.tiny import EOS, SPECIAL, VOCAB, save_llama
 
 CHAT = "/v1/chat/completions"
 ASK = [{"role": "user", "content": "Weather?"}]
@@ -56,15 +56,20 @@ FAMILIES = {
 }
 
 
-def save_family(folder, name):
-    template, added, special = FAMILIES[name]
-    save_llama(folder, vocab_size=VOCAB + len(added) + len(special))
+def save_template(folder, template, added, special, **config):
+    """Saves a tiny model that has this template, and these plain and special tokens."""
+    special = [token for token in special if token not in SPECIAL]
+    save_llama(folder, vocab_size=VOCAB + len(added) + len(special), **config)
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
     tokenizer.add_tokens(added)
     tokenizer.add_tokens(special, special_tokens=True)
     tokenizer.chat_template = template
     tokenizer.save_pretrained(folder)
     return str(folder)
+
+
+def save_family(folder, name):
+    return save_template(folder, *FAMILIES[name])
 
 
 class Script:

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from headrace.app.chat.tool_formats import HERMES
+from headrace.app.chat.known_formats import HERMES
 from tests.app import test_responses as responses
 from tests.app.chatting import ASK, CHAT, PARIS, WEATHER, complete, refusal, saying
 

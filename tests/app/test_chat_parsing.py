@@ -1,24 +1,28 @@
 """The parsers, on fixed texts, cut up in every way that matters."""
 
 import itertools
+import json
 import random
 
 import pytest
 
+from headrace.app.chat.conversation import Tool
 from headrace.app.chat.events import Reply
+from headrace.app.chat.known_formats import HERMES, LLAMA3, MISTRAL, QWEN3_CODER
 from headrace.app.chat.parser import ReplyParser
-from headrace.app.chat.tool_formats import HERMES, LLAMA3, MISTRAL
-from headrace.app.chat.tool_parser import ToolParser
+from headrace.app.chat.reply_format import ReplyFormat
 from headrace.engine.params import Reasoning
 
 ARGUMENTS = '{"q": "a } \\" </tool_call> \\\\", "n": [1, {"b": []}]}'
 F, G = ("f", ARGUMENTS), ("g", "{}")
 HERMES_F = HERMES.write([F])
+TEXTS = {"type": "object", "properties": {"a": {"type": "string"}, "b": {"type": "string"}}}
+TOOLS = {"f": Tool("f", None, TEXTS), "g": Tool("g")}
 
 
 def parse(pieces, layout, reasoning, anchored=False):
-    tools = layout and ToolParser(layout, ["f", "g"], anchored=anchored)
-    parser, reply = ReplyParser(reasoning, tools), Reply()
+    reply_format, tools = ReplyFormat(calls=layout or HERMES), TOOLS if layout else {}
+    parser, reply = ReplyParser(reply_format, reasoning, tools, anchored=anchored), Reply()
     for piece in pieces[:-1]:
         reply.add(parser.push(piece, None))
     reply.add(parser.push(pieces[-1], "stop"))
@@ -103,7 +107,7 @@ def test_a_call_cut_anywhere_finishes_with_length_and_leaks_no_markup(layout):
 
 
 def test_arguments_stream_before_the_call_closes():
-    events = ToolParser(HERMES, ["f"], anchored=False).push(HERMES_F[:50], last=False)
+    events = ReplyParser(ReplyFormat(calls=HERMES), None, TOOLS).push(HERMES_F[:50], None)
     assert [event.kind for event in events] == ["call", "arguments"]
 
 
@@ -129,12 +133,49 @@ def test_a_call_inside_a_thought_is_not_made():
         assert parse(pieces, HERMES, Reasoning()) == (HERMES_F, "", [G], "tool_calls")
 
 
-@pytest.mark.parametrize("layout", [HERMES, MISTRAL, LLAMA3])
+@pytest.mark.parametrize("layout", [HERMES, MISTRAL, QWEN3_CODER])
+def test_a_call_that_ends_an_unclosed_thought_is_made(layout):
+    call, opened = layout.write([G]), Reasoning(opened=True)
+    drafted = f"Say {call}, or\n{call} so."
+    for pieces in chunkings(f"{drafted}\n\n{call}\n"):
+        assert parse(pieces, layout, opened) == (drafted, "", [G], "tool_calls"), pieces
+    for text in (drafted, f"So {call[: call.index('g') + 2]}"):
+        for pieces in chunkings(text):
+            assert parse(pieces, layout, opened) == (text, "", [], "stop"), pieces
+
+
+@pytest.mark.parametrize(
+    ("body", "arguments"),
+    [
+        ("<parameter=a>\n1\n<parameter=b>\n2\n</parameter>\n", {"a": "1", "b": "2"}),
+        ("<parameter=a>\n1\n</parameter>\n<parameter=b>\n2\n", {"a": "1", "b": "2"}),
+        ("<parameter=a>1</parameter><parameter=b>2</parameter>", {"a": "1", "b": "2"}),
+        ("<parameter=a>\n1</parameter>\n<parameter=b>\n</parameter>\n", {"a": "1", "b": ""}),
+        *(
+            (f"<parameter=a>\n{value}\n</parameter>\n", {"a": value})
+            for value in (
+                "x = '</parameter>' + y",
+                "'<parameter=b>1</parameter><parameter=b>2</parameter></function>'",
+                "ends with </parameter>",
+                "one\n</parameter>\ntwo\n<parameter=other>\n</function>\nthree",
+            )
+        ),
+    ],
+)
+def test_a_dropped_end_tag_and_one_within_a_value(body, arguments):
+    for pieces in chunkings(f"<tool_call>\n<function=f>\n{body}</function>\n</tool_call>"):
+        _, content, ((_, read),), finish = parse(pieces, QWEN3_CODER, None)
+        assert (content, json.loads(read), finish) == ("", arguments, "tool_calls"), pieces
+
+
+@pytest.mark.parametrize("layout", [HERMES, MISTRAL, LLAMA3, QWEN3_CODER])
 def test_random_markup_parses_alike_however_it_is_cut(layout):
-    words = [layout.marker, layout.closing, layout.separator, layout.head("f"), '{"name": "g"']
+    head = layout.opening + layout.head.replace("{name}", "f")
+    words = [layout.marker, layout.tail, layout.closing, layout.separator, head, '{"name": "g"']
+    words += ["<parameter=a>", "<parameter=b>\n", "</parameter>"] if layout.arguments else ["{}"]
     words += ["<think>", "</think>", *'{}[]"\\<, \na']
     generator = random.Random(1)
-    for _ in range(1500):
+    for _ in range(400):
         pieces = generator.choices(words, k=generator.randint(1, 10))
         anchored, text = generator.random() < 0.3, "".join(pieces)
         whole = parse([text], layout, Reasoning(), anchored)

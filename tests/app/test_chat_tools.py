@@ -7,8 +7,8 @@ import json
 import jsonschema
 import pytest
 
+from headrace.app.chat.known_formats import CALL_FORMATS, HERMES, MISTRAL
 from headrace.app.chat.templates import ChatTemplate
-from headrace.app.chat.tool_formats import HERMES, MISTRAL, TOOL_FORMATS
 from tests.app.chatting import (
     ASK,
     CHAT,
@@ -52,12 +52,15 @@ def family(tmp_path_factory, tiny_server):
 @pytest.fixture(params=["generic", *FAMILIES])
 def server(request, family):
     server = family(request.param)
-    assert server.served.chat_template.tool_format == TOOL_FORMATS.get(request.param, HERMES)
+    assert (
+        server.served.chat_template.reply_format.calls.marker
+        == CALL_FORMATS.get(request.param, HERMES).marker
+    )
     return server
 
 
 def written(server, calls):
-    return server.served.chat_template.tool_format.write(calls)
+    return server.served.chat_template.reply_format.calls.write(calls)
 
 
 def history(**content):
@@ -224,9 +227,9 @@ def test_a_keyword_that_cannot_be_enforced_is_refused_only_when_strict(tiny_serv
 
 def test_a_flag_overrides_the_format_and_an_unknown_one_is_spelled_out(tiny_server):
     tokenizer = tiny_server.engine.tokenizer
-    assert ChatTemplate(tokenizer, HERMES_TEMPLATE, "mistral").tool_format == MISTRAL
-    xml = HERMES_TEMPLATE.replace("{{ call.function | tojson }}", "<f>{{ call.function }}</f>")
-    assert not ChatTemplate(tokenizer, xml)._traits.renders_tools
+    assert ChatTemplate(tokenizer, HERMES_TEMPLATE, "mistral").reply_format.calls == MISTRAL
+    odd = HERMES_TEMPLATE.replace("| tojson }}\n</", "| tojson | reverse }}</")
+    assert not ChatTemplate(tokenizer, odd)._traits.renders_tools
     assert ChatTemplate(tokenizer, HERMES_TEMPLATE)._traits.renders_tools
 
 

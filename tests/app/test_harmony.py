@@ -7,8 +7,10 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from headrace.app.chat.conversation import Tool
 from headrace.app.chat.events import Reply
-from headrace.app.chat.harmony import HarmonyParser
+from headrace.app.chat.known_formats import HARMONY
+from headrace.app.chat.parser import ReplyParser
 from tests.app.chatting import (
     ASK,
     CITY,
@@ -28,6 +30,9 @@ SPECIAL = [f"<|{name}|>" for name in ("start", "end", "channel", "message", "con
 TEMPLATE = """\
 {% set last = namespace(name=none) %}
 {% if tools %}<|start|>developer<|message|>{{ tools | tojson }}<|end|>{% endif %}
+{% for tool in tools or () %}{% for p in tool.function.parameters.properties.values() %}
+{% if p.enum and p.default is defined %}{{ '// default: ' + p.default }}{% endif %}
+{% endfor %}{% endfor %}
 {% for m in messages %}
 {% if m.tool_calls %}{% set f = m.tool_calls[0].function %}{% set last.name = f.name %}
 {% if m.content and m.thinking %}{{ raise_exception('content or thinking') }}{% endif %}
@@ -36,7 +41,10 @@ TEMPLATE = """\
 <|start|>assistant to=functions.{{ f.name }}<|channel|>commentary json<|message|>
 {{- f.arguments | tojson }}<|call|>
 {%- elif m.role == 'tool' %}<|start|>functions.{{ last.name }}<|message|>{{ m.content }}<|end|>
-{%- elif m.role == 'assistant' %}<|start|>assistant<|channel|>final<|message|>{{ m.content }}
+{%- elif m.role == 'assistant' %}
+{% if m.thinking %}
+<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking }}<|end|>{% endif %}
+<|start|>assistant<|channel|>final<|message|>{{ m.content }}
 {{- '<|im_end|>' if loop.last else '<|end|>' }}
 {%- else %}<|start|>{{ m.role }}<|message|>{{ m.content }}<|end|>{% endif %}
 {% endfor %}
@@ -136,13 +144,34 @@ def test_each_result_follows_its_call_and_the_thought_comes_back(server):
     assert "{}<|call|><|start|>functions.clock<|message|>Noon" in text
 
 
+def test_a_step_with_text_and_a_call_keeps_its_thought(server):
+    call = {"id": "a", "function": {"name": "clock", "arguments": "{}"}}
+    step = {"role": "assistant", "reasoning": "Hm.", "content": "Looking.", "tool_calls": [call]}
+    messages = [*ASK, step, {"role": "tool", "tool_call_id": "a", "content": "Noon"}]
+    text = prompt_text(server, messages=messages, tools=BOTH)
+    assert "analysis<|message|>Hm.\n\nLooking.<|end|><|start|>assistant to=functions.clock" in text
+
+
+def test_a_listed_number_may_have_a_default(server):
+    parameters = {"type": "object", "properties": {"n": {"enum": [1, 2], "default": 2}}}
+    text = prompt_text(server, tools=tools({"name": "f", "parameters": parameters}))
+    assert "// default: 2" in text
+    assert "<tools>" not in text
+
+
+def test_thinking_is_turned_off_by_an_empty_thought(server):
+    empty = "<|channel|>analysis<|message|><|end|><|start|>assistant"
+    assert prompt_text(server, reasoning_effort="none") == prompt_text(server) + empty
+    assert heard(server, f"{FINAL}Sunny.", reasoning_effort="none") == ("", "Sunny.", [], "stop")
+
+
 PIECES = [THINK, FINAL, CALL, ROLE_CALL, PREAMBLE, "<|end|>", "<|", "to", " ", "text"]
 
 
 @given(st.lists(st.sampled_from(PIECES), max_size=6).map("".join), st.integers(1, 9))
 def test_the_cuts_of_a_stream_do_not_matter(text, size):
     def parse(parts):
-        parser, reply = HarmonyParser({"weather"}), Reply()
+        parser, reply = ReplyParser(HARMONY, HARMONY.thought, {"weather": Tool("weather")}), Reply()
         for part in parts:
             reply.add(parser.push(part, None))
         reply.add(parser.push("", "stop"))

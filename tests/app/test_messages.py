@@ -5,7 +5,7 @@ import pydantic
 import pytest
 from anthropic.types import Message, RawMessageStreamEvent
 
-from headrace.app.chat.tool_formats import HERMES
+from headrace.app.chat.known_formats import HERMES
 from tests.app.chatting import ASK, CITY, PARIS, WEATHER, prompt_ids, refusal, saying, tools
 
 PATH = "/v1/messages"

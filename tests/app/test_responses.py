@@ -5,7 +5,7 @@ import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
-from headrace.app.chat.tool_formats import HERMES
+from headrace.app.chat.known_formats import HERMES
 from tests.app.chatting import (
     ASK,
     CITY,

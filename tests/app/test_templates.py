@@ -4,6 +4,7 @@ import cProfile
 import json
 import pstats
 import random
+import re
 
 import pytest
 
@@ -16,8 +17,10 @@ from tests.app.chatting import CITY, HERMES_TEMPLATE, LLAMA3_TEMPLATE
 from tests.tiny import CHAT_TEMPLATE
 
 NAMES = ["ALTERNATING", "LAST_SYSTEM", "FIRST_SYSTEM", "NEMO", "LAST_MESSAGE", "QWEN3_CODER"]
+NAMES += ["SHORT_IDS", "TOLD"]
 TEMPLATES = {name: getattr(habits, name) for name in NAMES} | {"LLAMA3": LLAMA3_TEMPLATE}
 TOOLS = [Tool("weather", "The forecast.", CITY)]
+MARKUP = {"im_start", "im_end", "system", "user", "assistant", "tool_response", "INST"}
 ROLES = {"s": "system", "u": "user", "a": "assistant", "t": "tool"}
 
 
@@ -68,6 +71,44 @@ def test_a_conversation_is_changed_no_more_than_it_must_be(write):
     text = write(habits.FIRST_SYSTEM)(conversation("suasu")[0])
     assert text.startswith("<|im_start|>system\nsaid-0.<|im_end|>")
     assert "user\nsaid-3.\n\nsaid-4.<|im_end|>" in text
+
+
+@pytest.mark.parametrize("name", ["FIRST_SYSTEM", "ALTERNATING", "NEMO", "SHORT_IDS"])
+def test_no_word_is_put_in_the_assistants_mouth(write, name):
+    for shape in ("uctu", "ssuctu", "suctsu", "subtubtau"):
+        text = write(TEMPLATES[name])(conversation(shape, tools=TOOLS)[0])
+        after_result = re.split(r"said-\d+\.", text)[shape.replace("c", "").index("t") + 1]
+        assert set(re.findall(r"\w+", after_result)) <= MARKUP, shape
+
+
+def test_a_second_system_message_changes_no_other_turn(write):
+    strict = "{% for m in messages[1:] %}{{ raise_exception('late') if m.role == 'system' }}"
+    render = write(strict + "{% endfor %}" + habits.QWEN3_CODER)
+    text = render(conversation("ssuctuu", tools=TOOLS)[0])
+    roles = re.findall(r"<\|im_start\|>(\w+)", text)
+    assert roles == ["system", "user", "assistant", "tool", "user", "user", "assistant"]
+
+
+def test_text_that_a_template_would_drop_stands_before_its_call(write):
+    text = write(habits.SHORT_IDS)(conversation("ubta", tools=TOOLS)[0])
+    assert "<|im_end|>said-1.[DO]weather[ID]" in text
+
+
+@pytest.mark.parametrize(
+    ("name", "shown"),
+    [
+        ("NAMED_IDS", "<think>Hm.</think><|all|><|one|>functions.weather:0<|with|>"),
+        ("BRACES", "<|aside>note\nHm.<aside|><|use>"),
+        ("THOUGHT_PARTS", "[MUSE]Hm.[/MUSE][TOOL_CALLS]"),
+        ("TOLD", "<think>\nHm.\n</think>\n<|tool_call|>["),
+    ],
+)
+def test_reasoning_goes_back_where_the_template_looks_for_it(write, name, shown):
+    step = Message("assistant", calls=[ToolCall("a", "weather", "{}")], reasoning="Hm.")
+    messages = [Message("user", ["a"]), step, Message("tool", ["Wet."], call_id="a")]
+    text = write(getattr(habits, name))(Conversation(messages=messages, tools=TOOLS))
+    assert shown in text
+    assert "<|im_start|>tool\nWet." in text
 
 
 def test_a_lost_message_is_noticed_even_if_another_says_the_same(write):

@@ -5,15 +5,12 @@ import json
 import random
 import subprocess
 import sys
-from collections import defaultdict
 
 import pytest
 from gguf import TokenType
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer as Original
 
-from headrace.app.chat.conversation import Tool
-from headrace.app.chat.response_template import ResponseTemplate
 from headrace.engine.checkpoints.gguf.container import read_header
 from headrace.engine.checkpoints.gguf.vocabulary import Vocabulary
 from headrace.engine.checkpoints.tokenizer import Tokenizer
@@ -150,19 +147,6 @@ def test_the_gateway_reads_it_without_torch(tmp_path):
 def test_an_ordinary_token_stays_one_when_it_is_called_bos(tmp_path):
     tokenizer = Tokenizer(write(tmp_path, bos_token_id=14, padding_token_id=15))
     assert tokenizer.decode([14, 15], skip_special_tokens=True) == ",-"
-
-
-def test_gemma4s_thoughts_and_calls_are_parsed(tmp_path):
-    tokenizer = sentencepiece(tmp_path, {"a": 0}, model="gemma4", merges=["a a"])
-    template = ResponseTemplate(tokenizer.pretrained.response_template)
-    parser = template.parser("", [Tool("get-time")], parallel=True)
-    reply = '<|channel>thought\nHm.\n<channel|>So.<|tool_call>call:get-time{city:<|"|>A"<|"|>,n:2}'
-    events = [event for piece in f"{reply}<tool_call|>" for event in parser.push(piece, None)]
-    texts = defaultdict(str)
-    for event in events + parser.push("", "stop"):
-        texts[event.kind] += event.text
-    assert json.loads(texts.pop("arguments")) == {"city": 'A"', "n": 2}
-    assert texts == {"reasoning": "Hm.", "text": "So.", "call": "get-time"}
 
 
 def test_turn_markers_that_are_typed_as_ordinary_are_control_tokens(tmp_path):

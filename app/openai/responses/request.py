@@ -6,10 +6,11 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from headrace.app.chat.conversation import Conversation, Message, Tool, ToolChoice, effort_kwargs
+from headrace.app.chat.conversation import Conversation, Message, Tool, ToolChoice
 from headrace.app.chat.fields import Many
 from headrace.app.http.routing import Schema
-from headrace.app.openai.chat_request import Effort, Verbosity
+from headrace.app.http.thinking_fields import ThinkingFields
+from headrace.app.openai.chat_request import Verbosity, verbosity_kwargs
 from headrace.app.openai.responses.items import Given, InputItem
 from headrace.app.openai.responses.tools import ChosenTools, OfferedTool, hosted_types, own_tools
 from headrace.app.openai.sampling import JsonSchemaFormat, ResponseFormat, SamplingRequest, Texts
@@ -26,16 +27,13 @@ class TextOptions(Schema):
     format: TextFormat = TextFormat(schema=None)
 
 
-class ReasoningOptions(Schema):
-    effort: Effort | None = None
-
-
 class ConversationReference(Schema):
     id: str
 
 
-class ResponsesRequest(SamplingRequest):
+class ResponsesRequest(ThinkingFields, SamplingRequest):
     unhonoured: ClassVar = SamplingRequest.unhonoured | {
+        **ThinkingFields.unhonoured,
         "context_management": ([],),
         "moderation": (),
         "n": (1,),
@@ -56,7 +54,6 @@ class ResponsesRequest(SamplingRequest):
     tool_choice: Literal["none", "auto", "required"] | ChosenTools = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
-    reasoning: ReasoningOptions = ReasoningOptions()
     include: Texts = Field(default_factory=list)
     top_logprobs: int = Field(0, ge=0)
     given: Given = None
@@ -96,14 +93,14 @@ class ResponsesRequest(SamplingRequest):
         named = {tool.name for tool in tools}
         tools += {tool.name: tool for tool in brought if tool.name not in named}.values()
         choice, parallel = self.tool_choice, self.parallel_tool_calls
-        hints = effort_kwargs(self.reasoning.effort, self.text.verbosity)
         return Conversation(
             messages=[*instructions, *history],
             tools=tools,
             tool_choice=ToolChoice(choice, None, parallel)
             if isinstance(choice, str)
             else choice.to_choice(tools, parallel=parallel),
-            template_kwargs=hints | self.chat_template_kwargs,
+            thinking=self.to_thinking(),
+            template_kwargs=verbosity_kwargs(self.text.verbosity) | self.chat_template_kwargs,
             omitted=hosted_types([*self.tools, *self.brought_tools()]),
             param="input",
         )

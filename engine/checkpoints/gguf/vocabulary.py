@@ -60,24 +60,6 @@ _ENDS = {
 # Files of fine-tuned Gemma 3 often have these as ordinary tokens, which no text would then become.
 _CONTROLS = {*_ENDS, "<start_of_turn>"}
 
-_QUOTE = '<|"|>'
-# A file has no place for a `response_template`, which alone tells how Gemma 4 thinks and calls.
-_GEMMA4_REPLY = {
-    "start_anchor": ["<|turn>model\n", "<tool_response|>"],
-    "fields": {
-        "thinking": {"open": "<|channel>thought\n", "close": "<channel|>", "content": "text"},
-        "tool_calls": {
-            "open_pattern": r"<\|tool_call>call:(?P<name>[^{\s]+)(?=\{)",
-            "close": "<tool_call|>",
-            "content": "json",
-            "content_args": {"string_delims": [[_QUOTE, _QUOTE]], "unquoted_keys": True},
-            "transform": {"name": "{name}", "arguments": "{content}"},
-            "repeats": True,
-        },
-        "content": {"content": "text"},
-    },
-}
-
 
 class Vocabulary:
     def __init__(self, header: Header) -> None:
@@ -135,8 +117,7 @@ class Vocabulary:
         named = {k[len(prefix) + 1 :]: v for k, v in stored.items() if k.startswith(f"{prefix}.")}
         default = stored.get(prefix)
         templates = named | {"default": default} if default and named else named or default
-        replies = {"response_template": _GEMMA4_REPLY} if self.kind == "gemma4" else {}
-        return {**roles, "chat_template": templates, **replies}
+        return {**roles, "chat_template": templates}
 
     def build(self) -> Tokenizer:
         self.check()
