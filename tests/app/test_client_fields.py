@@ -11,8 +11,7 @@ import pytest
 
 from headrace.app.gateway import context
 from headrace.app.http import streams
-from tests.app.chatting import ASK, CHAT, CITY, chunks, complete, refusal, saying
-from tests.app.test_tool_formats import save
+from tests.app.chatting import ASK, CHAT, CITY, chunks, complete, refusal, save_template, saying
 from tests.schemas import record
 from tests.tiny import CHAT_TEMPLATE
 
@@ -91,7 +90,7 @@ def test_a_stream_begins_during_a_long_prefill(serve, ledger, monkeypatch, path,
 
 def test_a_suffix_is_filled_in_where_the_tokenizer_can(serve, tiny_server, tmp_path):
     tokens = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|fim_pad|>"]
-    server = serve(save(tmp_path, CHAT_TEMPLATE, tokens, []))
+    server = serve(save_template(tmp_path, CHAT_TEMPLATE, tokens, []))
     body = {"prompt": "def f(", "suffix": "):", "return_token_ids": True}
     with saying(server, "x<|fim_pad|>y"):
         (choice,) = server.http.post(COMPLETIONS, json=body).json()["choices"]

@@ -36,6 +36,7 @@ VALUES = {
     "root_path": "/llm",
     "model_aliases": ("a", "b"),
     "hf_overrides": {"rope_theta": 5},
+    "default_chat_template_kwargs": {"rope_theta": 5},
     "override_generation_config": {"top_k": 5},
     "lora_modules": {"a": "b"},
     "lora_dir": Path("adapters"),
