@@ -1,32 +1,56 @@
-"""The content blocks of a Messages request, and the parts that they mean."""
+"""The content blocks and tools of a Messages request, and what they mean."""
 
 import json
 from typing import Any, Literal
 
 from pydantic import Field, model_validator
 
-from headrace.app.chat.conversation import ImagePart, Message, Part, ToolCall, unreadable
+from headrace.app.chat.conversation import ImagePart, Message, Part, Tool, ToolCall, unreadable
 from headrace.app.chat.fields import Many
 from headrace.app.http.routing import Schema
 from headrace.engine.errors import InvalidRequestError
 
 # What a hosted tool did earlier in the conversation. The model reads it as JSON.
 _RECORDS = {
+    "advisor_tool_result",
     "bash_code_execution_tool_result",
     "browser_state",
     "code_execution_tool_result",
     "container_upload",
+    "mcp_tool_listing",
+    "mcp_tool_result",
+    "mcp_tool_use",
     "server_tool_use",
     "text_editor_code_execution_tool_result",
     "tool_search_tool_result",
     "web_fetch_tool_result",
     "web_search_tool_result",
 }
+# Anthropic runs these tools, or only its models know their arguments. Offered, they are left out.
+_HOSTED_TYPE = r"[a-z0-9_]{1,64}_\d{8}|tool_search_tool_(bm25|regex)|mcp_toolset"
 _OPAQUE_FIELDS = {"cache_control", "encrypted_content", "encrypted_stdout"}
 
 
 class Cacheable(Schema):
     cache_control: dict[str, Any] | None = None
+
+
+class InputTool(Cacheable):
+    type: str = Field("custom", pattern=f"^(custom|{_HOSTED_TYPE})$")
+    name: str | None = None
+    description: str | None = None
+    input_schema: dict[str, Any] | None = None
+    input_examples: Many[Any] = Field(default_factory=list)
+    strict: bool = False
+
+    def to_tool(self) -> Tool:
+        if self.name is None or self.input_schema is None:
+            raise InvalidRequestError("a tool needs a name and an input_schema", "tools")
+        about = self.description
+        if self.input_examples:
+            examples = json.dumps(self.input_examples, ensure_ascii=False)
+            about = f"{about or ''}\nExamples of its arguments: {examples}".lstrip()
+        return Tool(self.name, about, self.input_schema, self.strict)
 
 
 class Source(Schema):
@@ -82,6 +106,16 @@ class PlainBlock(Cacheable):
         return [ImagePart(source.url if source.type == "url" else inline, "auto")]
 
 
+class ChangedTool(Schema):
+    """A tool that is added or removed in the middle of a conversation."""
+
+    type: Literal[
+        "tool_reference", "tool_definition", "mcp_tool_reference", "mcp_toolset_reference"
+    ]
+    name: str = ""
+    definition: InputTool | None = None
+
+
 class Block(PlainBlock):
     type: Literal[  # type: ignore[assignment]
         "text",
@@ -93,6 +127,10 @@ class Block(PlainBlock):
         "tool_result",
         "thinking",
         "redacted_thinking",
+        "compaction",
+        "fallback",
+        "tool_addition",
+        "tool_removal",
     ]
     thinking: str = ""
     id: str = ""
@@ -100,6 +138,16 @@ class Block(PlainBlock):
     input: dict[str, Any] = Field(default_factory=dict)
     tool_use_id: str = ""
     is_error: bool = False
+    tool: ChangedTool | None = None
+    tool_changes: "Many[Block]" = Field(default_factory=list)
+
+    @property
+    def summarizes(self) -> bool:
+        """Whether it stands for all that came before it. A compaction that failed has no text."""
+        return self.type == "compaction" and bool(self.content)
+
+    def to_parts(self, *, in_result: bool) -> list[Part]:
+        return to_parts(self.content) if self.summarizes else super().to_parts(in_result=in_result)
 
     def to_call(self) -> ToolCall:
         if self.name is None:

@@ -2,12 +2,12 @@
 
 import json
 import re
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from headrace.app.anthropic.blocks import Block, Cacheable, PlainBlock, to_parts
-from headrace.app.chat.conversation import Conversation, Message, Tool, ToolChoice
+from headrace.app.anthropic.blocks import Block, Cacheable, InputTool, PlainBlock, to_parts
+from headrace.app.chat.conversation import Conversation, Message, ToolChoice
 from headrace.app.chat.fields import Many
 from headrace.app.http.routing import Schema
 from headrace.app.http.thinking_fields import ThinkingOptions
@@ -17,44 +17,46 @@ from headrace.engine.params import Grammar, SamplingParams
 # Claude Code changes it from call to call, so it would spoil the cache of all that follows.
 _BILLING = "x-anthropic-billing-header"
 _BILLING_LINE = re.compile(rf"\A{_BILLING}:.*\n*")
-# Anthropic runs these tools, or only its models know their arguments. Offered, they are left out.
-_HOSTED_TYPE = r"[a-z0-9_]{1,64}_\d{8}|tool_search_tool_(bm25|regex)|mcp_toolset"
+
+
+class OutputFormat(Schema):
+    type: Literal["json_schema"]
+    schema_: dict[str, Any] = Field(alias="schema")
+
+
+class OutputConfig(Schema):
+    format: OutputFormat | None = None
+    effort: str | None = None
 
 
 class InputMessage(Schema):
     role: Literal["user", "assistant", "system"]
-    content: str | Many[Block]
+    content: str | Many[Block] = ""
+    clear_at: Literal["next_user_message", "never"] = "never"
+    output_config: OutputConfig | None = None
+
+    @model_validator(mode="after")
+    def _check_content(self) -> Self:
+        if "content" not in self.model_fields_set and self.role != "system":
+            raise InvalidRequestError(f"a {self.role} message needs content", "messages")
+        return self
+
+    @property
+    def blocks(self) -> list[Block]:
+        return [] if isinstance(self.content, str) else self.content
 
     def to_messages(self) -> list[Message]:
         """Each tool result is a message of its own, before what else the user says."""
-        blocks = [] if isinstance(self.content, str) else self.content
+        blocks = self.blocks
         results = [block.to_result() for block in blocks if block.type == "tool_result"]
         calls = [block.to_call() for block in blocks if block.type == "tool_use"]
         if (calls and self.role != "assistant") or (results and self.role != "user"):
             message = "tool_use belongs in an assistant message, and tool_result in a user message"
             raise InvalidRequestError(message, "messages")
         parts, thought = to_parts(self.content), "".join(block.thinking for block in blocks)
-        if results and not parts:
+        if (results or self.role == "system") and not any(parts):
             return results
         return [*results, Message(self.role, parts, calls, thought)]
-
-
-class InputTool(Cacheable):
-    type: str = Field("custom", pattern=f"^(custom|{_HOSTED_TYPE})$")
-    name: str | None = None
-    description: str | None = None
-    input_schema: dict[str, Any] | None = None
-    input_examples: Many[Any] = Field(default_factory=list)
-    strict: bool = False
-
-    def to_tool(self) -> Tool:
-        if self.name is None or self.input_schema is None:
-            raise InvalidRequestError("a tool needs a name and an input_schema", "tools")
-        about = self.description
-        if self.input_examples:
-            examples = json.dumps(self.input_examples, ensure_ascii=False)
-            about = f"{about or ''}\nExamples of its arguments: {examples}".lstrip()
-        return Tool(self.name, about, self.input_schema, self.strict)
 
 
 class ChosenTool(Schema):
@@ -69,18 +71,8 @@ class ChosenTool(Schema):
         return ToolChoice(mode, None, not self.disable_parallel_tool_use, json_only=True)
 
 
-class OutputFormat(Schema):
-    type: Literal["json_schema"]
-    schema_: dict[str, Any] = Field(alias="schema")
-
-
-class OutputConfig(Schema):
-    format: OutputFormat | None = None
-    effort: str | None = None
-
-
 class CountRequest(Cacheable):
-    unhonoured: ClassVar = {"container": (), "mcp_servers": ([],)}
+    unhonoured: ClassVar = {"compaction": (), "container": (), "mcp_servers": ([],), "thread": ()}
 
     model: str | None = None
     system: str | Many[PlainBlock] = ""
@@ -96,23 +88,52 @@ class CountRequest(Cacheable):
         if system and isinstance(system[0], str) and system[0].startswith(f"{_BILLING}:"):
             whole = Message("system", system)
             system, omitted = [_BILLING_LINE.sub("", whole.text), *whole.images], [_BILLING]
-        omitted += [tool.type for tool in self.tools if tool.type != "custom"]
+        tools = self._current_tools()
+        omitted += [tool.type for tool in tools if tool.type != "custom"]
         messages = [Message("system", system)] if any(system) else []
-        messages += [message for given in self.messages for message in given.to_messages()]
-        last = messages[-1]
+        messages += [message for given in self._shown() for message in given.to_messages()]
+        last = messages[-1] if messages else Message("user")
         prefilled = last.role == "assistant" and not last.calls
         if prefilled and not last.text and len(messages) > 1:
             messages, prefilled = messages[:-1], False
+        configs = [self.output_config, *(message.output_config for message in self.messages)]
+        efforts = [None, *(config.effort for config in configs if config and config.effort)]
         return Conversation(
             messages=messages,
-            tools=[tool.to_tool() for tool in self.tools if tool.type == "custom"],
+            tools=[tool.to_tool() for tool in tools if tool.type == "custom"],
             tool_choice=self.tool_choice.to_choice(),
             add_generation_prompt=not prefilled,
             continue_final_message=prefilled,
-            thinking=self.thinking.to_thinking(self.output_config.effort),
+            thinking=self.thinking.to_thinking(efforts[-1]),
             template_kwargs=self.chat_template_kwargs,
             omitted=omitted,
         )
+
+    def _shown(self) -> list[InputMessage]:
+        """Returns the messages from the latest summary on, without those that have been cleared."""
+        shown: list[InputMessage] = []
+        for message in self.messages:
+            if summaries := [at for at, block in enumerate(message.blocks) if block.summarizes]:
+                rest = message.blocks[summaries[-1] :]
+                message, shown = message.model_copy(update={"content": rest}), []
+            shown.append(message)
+        asked = max((at for at, message in enumerate(shown) if message.role == "user"), default=0)
+        return [m for at, m in enumerate(shown) if m.clear_at == "never" or at >= asked]
+
+    def _current_tools(self) -> list[InputTool]:
+        """Returns the tools on offer, after those that the messages add and remove."""
+        added: dict[str | None, InputTool] = {}
+        removed: set[str | None] = set()
+        blocks = (block for message in self.messages for block in message.blocks)
+        for change in (change for block in blocks for change in (block, *block.tool_changes)):
+            if (tool := change.tool) is None or tool.type.startswith("mcp"):
+                continue
+            name = tool.definition.name if tool.definition else tool.name
+            (removed.add if change.type == "tool_removal" else removed.discard)(name)
+            if tool.definition:
+                added[name] = tool.definition
+        kept = [tool for tool in self.tools if tool.name not in added]
+        return [tool for tool in (*kept, *added.values()) if tool.name not in removed]
 
 
 class MessagesRequest(CountRequest):

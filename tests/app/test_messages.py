@@ -5,6 +5,7 @@ import pydantic
 import pytest
 from anthropic.types import Message, RawMessageStreamEvent
 
+from headrace.app.anthropic.request import CountRequest
 from headrace.app.chat.known_formats import HERMES
 from tests.app.chatting import ASK, CITY, PARIS, WEATHER, prompt_ids, refusal, saying, tools
 
@@ -143,3 +144,24 @@ def test_a_bad_request_is_a_400_in_anthropics_shape(tiny_server, body, cause):
     error = refusal(tiny_server, PATH, **{"messages": ASK, "max_tokens": 5} | body)
     assert error["type"] == "invalid_request_error"
     assert cause in error["message"]
+
+
+def test_beta_blocks_change_what_the_model_is_shown():
+    def change(kind, **tool):
+        return {"role": "system", "content": [{"type": kind, "tool": tool}]}
+
+    clock = {"name": "clock", "input_schema": {}}
+    summary = [{"type": "text", "text": "Old."}, {"type": "compaction", "content": "So far."}]
+    use = {"type": "mcp_tool_use", "id": "a", "name": "find", "server_name": "s", "input": {}}
+    messages = [
+        {"role": "user", "content": "Older."},
+        change("tool_addition", type="tool_definition", definition=clock),
+        {"role": "assistant", "content": [*summary, use, {"type": "fallback"}]},
+        {"role": "system", "content": "Cleared.", "clear_at": "next_user_message"},
+        change("tool_removal", type="tool_reference", name="weather"),
+        {"role": "user", "content": "Now."},
+        {"role": "system", "output_config": {"effort": "low"}},
+    ]
+    given = CountRequest(messages=messages, tools=TOOLS).conversation()
+    assert [message.text for message in given.messages] == [f"So far.\n{json.dumps(use)}", "Now."]
+    assert ([tool.name for tool in given.tools], given.thinking.effort) == (["clock"], "low")

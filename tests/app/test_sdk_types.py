@@ -10,6 +10,7 @@ import typing
 import pydantic
 import pytest
 import typing_extensions
+from anthropic.types.beta.message_create_params import MessageCreateParamsStreaming as Beta
 from anthropic.types.message_create_params import MessageCreateParamsStreaming
 from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming as Chat
 from openai.types.completion_create_params import CompletionCreateParamsStreaming as Completion
@@ -31,7 +32,12 @@ from headrace.engine.errors import InvalidRequestError
 IGNORED = {
     "access_programs",
     "background_options",
+    "betas",
+    "billing_policy",
+    "context_management",
     "diagnostics",
+    "fallback_credit_token",
+    "fallbacks",
     "image",
     "inference_geo",
     "max_tool_calls",
@@ -40,7 +46,9 @@ IGNORED = {
     "prompt_cache_key",
     "prompt_cache_options",
     "prompt_cache_retention",
+    "resumption",
     "safety_identifier",
+    "server_timeout_minutes",
     "service_tier",
     "speed",
     "storage_routing",
@@ -124,6 +132,7 @@ def fault(schema, body):
         (EmbeddingCreateParams, EmbeddingRequest, 10),
         (ResponseCreateParamsStreaming, ResponsesRequest, 1000),
         (MessageCreateParamsStreaming, MessagesRequest, 400),
+        (Beta, MessagesRequest, 400),
     ],
 )
 def test_all_that_an_sdk_allows_is_served_or_refused_for_a_reason(kind, schema, fewest):
