@@ -65,9 +65,7 @@ def test_the_same_answer_under_any_load(tmp_path, name):
 
     save_uneven(tmp_path, name)
     folder, params = str(tmp_path), replace(PARAMS, max_tokens=20)
-    crowd = (
-        crowd_of(5, length=14)[::2] * 2 + crowd_of(4, 66)[1:]
-    )  # the short ones outgrow the cache
+    crowd = crowd_of(5, length=14)[::2] * 2 + crowd_of(4, 66)[1:]  # short ones outgrow the cache
     beams = SamplingParams(n=3, use_beam_search=True, max_tokens=6, ignore_eos=True, logprobs=0)
     usual = {"device": "cpu", "kv_cache_tokens": 4096}
     with Engine(folder, **usual) as plain:
