@@ -34,7 +34,7 @@ def path(monkeypatch, tmp_path):
 @pytest.fixture
 def smaller_is_faster(monkeypatch):
     def seconds(calls, device):
-        return next(arg[0] for arg in calls[0].args if isinstance(arg, tuple))
+        return next(arg[0] for arg in calls[0].args if isinstance(arg, Tile | AttentionTile))
 
     monkeypatch.setattr(f"{CUDA}.tuner.seconds", seconds)
     monkeypatch.setattr(f"{CUDA}.tuner.candidate_tiles", lambda *_: [WRONG, BROKEN, GOOD])
