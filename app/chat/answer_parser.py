@@ -39,10 +39,9 @@ class _Cues:
                 keys = [""] if leading_marker(before) else ['"name"', '"type"']
                 first += [_Cue(Markup(f"{before}{{{key}"), "object") for key in keys]
             later += [_Cue(Markup(f"{before_object}{{"), "object")] if calls.opening else []
-        frames = []
+        starts = filter(None, (reply.text_start, *reply.other_text_starts))
+        frames = [_Cue(Markup(start), "text") for start in starts]
         if reply.framed:
-            starts = (reply.text_start, *reply.other_text_starts)
-            frames += [_Cue(Markup(start), "text") for start in starts]
             frames += [_Cue(Markup(reply.thought.start), "reasoning")] if reply.thought else []
             ends = [reply.text_end, reply.thought.end if reply.thought else ""]
             frames += _glue(*(end.removeprefix(leading_marker(end)) for end in ends))
@@ -95,8 +94,8 @@ class AnswerParser:
         self._events: list[Event] = []
         self._space = TrailingSpace()
         self._held_events: list[Event] = []  # tentative ones
-        self._held_text: list[str] = []  # what they were read from, or an unfinished object
-        self._object: list[str] = []
+        self._held_text: list[str] = []  # what they were read from
+        self._object: list[str] = []  # the text of one that may turn out to be a call
         self._reader: ArgumentReader = JsonReader(self._write)
         self._tool = ""  # of the open call
         self._kind: Literal["text", "reasoning"] = "text"  # of the open message

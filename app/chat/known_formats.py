@@ -129,7 +129,7 @@ def describe(reply: ReplyFormat) -> str:
         return "thoughts and calls in harmony's channels"
     calls = reply.calls
     named = (n for n, known in CALL_FORMATS.items() if _outline(known) == _outline(calls))
-    said = f"calls as {next(named, _outline(calls))}"
+    said = f"calls as {next(named, ''.join(_outline(calls).splitlines()))}"
     if reply.thought and reply.thinks:
         return f"thoughts as {reply.thought.start}...{reply.thought.end}, {said}"
     return said
@@ -146,4 +146,4 @@ def with_habits(calls: CallFormat) -> CallFormat:
 
 
 def _outline(calls: CallFormat) -> str:
-    return calls.write([("f", '{"a": "b"}')]).replace("\n", "")
+    return calls.write([("f", '{"a": "b"}')])

@@ -8,7 +8,7 @@ from typing import NamedTuple
 # Places in a format's text, for a tool's name, a call's id and an argument's name.
 NAME, ID, KEY = "{name}", "{id}", "{key}"
 
-_MARKER = r"<[^<>\s{]+>|\[[A-Z_/]+\]"
+_MARKER = r"<[^<>\s{]+(?: \w+)?>|\[[A-Z_/]+\]"
 _LEADING = re.compile(rf"{_MARKER}|<[^<>\s{{]+")
 _ATOM = re.compile(rf"{_MARKER}|\{{name\}}|\{{id\}}|\w+|.", re.DOTALL)
 _WORD = re.compile(

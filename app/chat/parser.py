@@ -38,7 +38,7 @@ class ReplyParser:
         self._forced = forced
         self._thoughts = ThoughtSplitter(thought) if thought else None
         self._answer = self._in_thought = None
-        if tools or reply.framed:
+        if tools or reply.framed or reply.other_text_starts:
             self._answer = AnswerParser(
                 reply, tools, bound=bound, anchored=anchored, continued=continued
             )

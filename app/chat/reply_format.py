@@ -124,7 +124,7 @@ class ReplyFormat:
     thinks: bool = False  # any model may open a think block; this one was taught to
     text_start: str = ""  # where there is one, every part of a reply is a message with a header
     text_end: str = ""
-    other_text_starts: tuple[str, ...] = ()
+    other_text_starts: tuple[str, ...] = ()  # which the model may write instead
 
     @property
     def framed(self) -> bool:

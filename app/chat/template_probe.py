@@ -30,6 +30,7 @@ from headrace.app.chat.thinking import ThinkingControls, find_controls
 from headrace.engine.params import Reasoning
 
 _THOUGHT_TAG = re.compile(r"</?([\w:]*(?:think|thought)[\w:]*)>")
+_ANSWER_TAG = re.compile(r"<(response|answer)></\1>")  # a prompt may ask for the answer in these
 _CALLING = say("assistant", tool_calls=[CALL])
 _LISTED = {"type": "integer", "description": "a", "enum": [1, 2], "default": 1}
 _WITH_DEFAULT = Tool("zqfirst", PURPOSE, {"type": "object", "properties": {"zqb": _LISTED}})
@@ -60,6 +61,8 @@ def probe_template(
     reply = find_frames(sampler, reply)
     if reply.thought == HARMONY.thought:
         reply = HARMONY
+    elif not reply.framed and (tag := _ANSWER_TAG.search(sampler.render(QUESTION, prompt=True))):
+        reply = replace(reply, other_text_starts=(f"<{tag[1]}>",), text_end=f"</{tag[1]}>")
     sampler, end_of_calls = _find_calls(_knowing(sampler, reply=reply), tool_call_parser)
     traits = _find_turn_rules(sampler)
 

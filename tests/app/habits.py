@@ -92,8 +92,8 @@ TYPED_TAGS = _with_calls(
     + '<with it="{{ k }}" text="{{ (v is string) | tojson }}">'
     + _VALUE
     + "</with>\n{% endfor %}</do>\n",
-    opening="<|deeds|>\n",
-    closing="<|/deeds|>",
+    opening="<|my| deeds>\n",
+    closing="</|my| deeds>",
     before=_THOUGHT + "{{ m.content }}",
 )
 # LFM: a Python list.

@@ -22,7 +22,7 @@ from headrace.engine.checkpoints.tokenizer import Tokenizer
 from headrace.engine.decoding.grammar import GrammarCompiler
 from headrace.engine.params import Reasoning
 from tests.app import habits
-from tests.app.chatting import FAMILIES
+from tests.app.chatting import FAMILIES, PARIS, WEATHER, both_ways, save_template, saying, tools
 from tests.app.check_templates import check
 from tests.app.test_chat_parsing import chunkings
 from tests.app.test_harmony import TEMPLATE as HARMONY_TEMPLATE
@@ -212,12 +212,9 @@ def test_parsing_takes_work_linear_in_the_reply(with_tokens, name):
             assert long < 6 * short, text(5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "name",
-    [
-        name if name == "MESSAGES" else pytest.param(name, marks=pytest.mark.slow)
-        for name in habits.CALLING
-    ],
+    "name", ["TYPED_TAGS", "PYTHONIC", "BRACES", "NAMED_IDS", "THOUGHT_PARTS", "MESSAGES"]
 )
 def test_a_turn_comes_back_whole_through_every_api(name):
     assert check(TEMPLATES[name]).endswith(("2 in a turn", "shows no calls"))
@@ -268,3 +265,26 @@ def test_a_response_template_names_markers_that_the_chat_template_does_not(tmp_p
     fields = {"thinking": {"open": "<|muse|>", "close": "<|done|>"}}
     tokenizer.pretrained.response_template = {"fields": fields}
     assert ChatTemplate(tokenizer).reply_format.thought == Reasoning("<|muse|>", "<|done|>")
+
+
+def test_tags_that_the_prompt_asks_for_around_the_answer_are_left_out(with_tokens):
+    asking = "Think in <think></think>, and answer in <response></response>." + habits.DEVSTRAL
+    reply = ChatTemplate(with_tokens(), asking).reply_format
+    for text in ("<think>Hm.</think><response>Wet.</response>", "<think>Hm.</think>Wet."):
+        read = Reply().add(ReplyParser(reply, reply.thought, {}).push(text, "stop"))
+        assert (read.reasoning, read.text) == ("Hm.", "Wet.")
+
+
+def test_a_token_that_ends_each_message_does_not_end_the_turn(with_tokens):
+    tokenizer = with_tokens("<|over|>", "<|out|>")
+    assert tokenizer.end_token_ids(habits.MESSAGES) == {EOS, *tokenizer.encode("<|out|>")}
+
+
+def test_a_server_reads_markers_that_are_special_tokens(serve, tmp_path):
+    special = ["<|use>", "<use|>", "<|q|>", "<|aside>", "<aside|>"]
+    server = serve(save_template(tmp_path, habits.BRACES, [], special))
+    said = "<|aside>note\nHm.<aside|><|use>call:weather{city:<|q|>Paris<|q|>,days:2}<use|>"
+    with saying(server, said):
+        for choice in ("auto", "required"):
+            (heard,) = both_ways(server, tools=tools(WEATHER), tool_choice=choice)
+            assert (heard["reasoning"], heard["calls"]) == ("Hm.", [["weather", PARIS]])
