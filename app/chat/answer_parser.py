@@ -296,7 +296,7 @@ def _as_call(text: str) -> tuple[str, str]:
     """Returns the name and the arguments in a JSON object. The name is empty if it is no call."""
     try:
         call = json.loads(text)
-        arguments = next((call[key] for key in _ARGUMENT_KEYS if call.get(key)), {})
+        arguments: object = next((call[key] for key in _ARGUMENT_KEYS if call.get(key)), {})
         if not isinstance(arguments, str):  # some models write them inside a string
             arguments = json.dumps(arguments, ensure_ascii=False)
     except (ValueError, RecursionError):

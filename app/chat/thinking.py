@@ -102,7 +102,7 @@ def find_controls(sampler: Sampler, source: str) -> ThinkingControls:
     def prompt(**kwargs: Any) -> str:
         return sampler.render(QUESTION, prompt=True, **kwargs)
 
-    switches = []
+    switches: list[tuple[str, Any, Any]] = []
     for name, yes, no in _SWITCHES:
         if re.search(rf"\b{name}\b", source) and all(name != found[0] for found in switches):
             on, off = prompt(**{name: yes}), prompt(**{name: no})

@@ -15,7 +15,7 @@ class ReasoningOptions(Schema):
 
     effort: Effort | None = None
     enabled: bool | None = None
-    max_tokens: int | None = Field(None, ge=-1)
+    max_tokens: int | None = Field(default=None, ge=-1)
     exclude: bool | None = None
 
 
@@ -23,7 +23,7 @@ class ThinkingOptions(Schema):
     """Anthropic's, which DeepSeek's and Z.ai's chat APIs take too."""
 
     type: Literal["enabled", "adaptive", "between_tools", "disabled"] = "enabled"
-    budget_tokens: int | None = Field(None, ge=0)
+    budget_tokens: int | None = Field(default=None, ge=0)
 
     def to_thinking(self, effort: str | None = None) -> Thinking:
         enabled = self.type != "disabled" and self.budget_tokens != 0
@@ -43,11 +43,11 @@ class ThinkingFields(Schema):
     think: bool | Effort | None = None  # Ollama's
     thinking: bool | ThinkingOptions | None = None
     include_reasoning: bool = True
-    thinking_token_budget: int | None = Field(None, ge=-1)  # vLLM's
-    thinking_budget: int | None = Field(None, ge=-1)  # Qwen's
-    reasoning_budget: int | None = Field(None, ge=-1)  # llama-server's, as are the next two
-    reasoning_budget_tokens: int | None = Field(None, ge=-1)
-    thinking_budget_tokens: int | None = Field(None, ge=-1)
+    thinking_token_budget: int | None = Field(default=None, ge=-1)  # vLLM's
+    thinking_budget: int | None = Field(default=None, ge=-1)  # Qwen's
+    reasoning_budget: int | None = Field(default=None, ge=-1)  # llama-server's, as are the next two
+    reasoning_budget_tokens: int | None = Field(default=None, ge=-1)
+    thinking_budget_tokens: int | None = Field(default=None, ge=-1)
 
     def to_thinking(self) -> Thinking:
         reasoning, think, given = self.reasoning, self.think, self.thinking

@@ -39,7 +39,7 @@ async def compact_response(ctx: Admitted, service: Service, request: CompactRequ
 async def count_input_tokens(ctx: Metered, service: Service, request: ResponsesRequest) -> Response:
     """How many tokens the prompt of such a request has."""
     conversation = (await service.look_up(ctx, request)).conversation()
-    chat = await render_prompt(ctx.model, conversation, answer=request.to_grammar() is not None)
+    chat = await render_prompt(ctx.model, conversation)
     count = {"object": "response.input_tokens", "input_tokens": len(chat.prompt.token_ids)}
     return JsonReply(count, headers=omission_headers(conversation))
 
