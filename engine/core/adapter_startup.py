@@ -1,23 +1,28 @@
 """What LoRA asks of start-up: a served adapter's base, the limits, and slots in the model."""
 
+import re
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from headrace.engine.checkpoints.adapters.files import AdapterFiles, holds_adapter, locate
 from headrace.engine.checkpoints.gguf.locate import find_gguf
-from headrace.engine.checkpoints.hub import Repository
+from headrace.engine.checkpoints.hub import Repository, read_json
+from headrace.engine.checkpoints.quantization.formats import take_quantization
 from headrace.engine.errors import AdapterError, StartupError
 from headrace.engine.models.base import Model
 from headrace.engine.models.lora_targets import AdaptedLinears
 from headrace.engine.options import EngineOptions
+from headrace.engine.worker.runner import SCORING_ROWS
 
 _USUAL_SLOTS, _USUAL_RANK = 8, 16
 _USUAL_TOKENS = 8192  # the largest default of max_num_batched_tokens
 _SERVE_BASE = "serve the base, with --lora-modules NAME=FOLDER"
+_COPY_ENDING = re.compile(r"(-unsloth)?-bnb-[48]bit$")
 
 
 @dataclass(frozen=True)
@@ -72,6 +77,7 @@ def add_slots(model: Model, options: EngineOptions) -> None:
         raise StartupError("LoRA adapters cannot be used with early exit or a shared loop_kv")
     slots, rank = options.max_loras or _USUAL_SLOTS, options.max_lora_rank or _USUAL_RANK
     tokens = options.max_num_batched_tokens or max(_USUAL_TOKENS, options.max_num_seqs or 0)
+    tokens = max(tokens, SCORING_ROWS)  # the head scores a cached prompt outside that budget
     try:
         model.lora = AdaptedLinears(model.backend, model.lora_targets, slots, rank, tokens)
     except (MemoryError, RuntimeError) as error:
@@ -107,18 +113,38 @@ def _with_base(plan: AdapterPlan, files: AdapterFiles) -> AdapterPlan:
         return plan
     if not (base := files.config.base):
         raise AdapterError(f"it names no base: {_SERVE_BASE}")
-    _check_base(Repository(base, files.config.base_revision, options.download_dir))
+    config = _base_config(Repository(base, files.config.base_revision, options.download_dir))
     # A fine-tune often brings its own chat template.
     if not options.tokenizer and has("tokenizer_config.json") and has("tokenizer.json"):
         has("chat_template.jinja")
         options = replace(options, tokenizer=str(folder), tokenizer_revision=None)
+    if _is_bitsandbytes(config):
+        raise AdapterError(_how_to_serve_qlora(base, plan.options, options.tokenizer is not None))
     return replace(plan, options=replace(options, model=base, revision=files.config.base_revision))
 
 
-def _check_base(base: Repository) -> None:
+def _base_config(base: Repository) -> Any:
     """Explains a missing base, which is often a folder on the machine that trained the adapter."""
     try:
-        if not find_gguf(base.name, base.revision, base.cache):
-            base.locate_file("config.json")
+        if find_gguf(base.name, base.revision, base.cache):
+            return {}
+        return read_json(base.locate_file("config.json") / "config.json")
     except StartupError as error:
         raise AdapterError(f"its base is not at hand ({error}): {_SERVE_BASE}") from error
+
+
+def _is_bitsandbytes(config: Any) -> bool:
+    stated = take_quantization(config) if isinstance(config, dict) else None
+    return isinstance(stated, dict) and stated.get("quant_method") == "bitsandbytes"
+
+
+def _how_to_serve_qlora(base: str, options: EngineOptions, has_tokenizer: bool) -> str:
+    """A name only hints at the model that was copied, so the choice is left to the user."""
+    plain = _COPY_ENDING.sub("", base) if _COPY_ENDING.search(base) else "PLAIN_BASE"
+    command = ["headrace", "serve", plain, "--lora-modules", f"tuned={options.model}"]
+    if has_tokenizer:
+        command += ["--tokenizer", options.tokenizer or options.model]
+    return (
+        f"its base {base} is quantized with bitsandbytes, which is not read. It also runs on the "
+        f"model that this was made from: run `{shlex.join(command)}`, and ask for the model 'tuned'"
+    )

@@ -2,6 +2,8 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from weakref import WeakValueDictionary
 
@@ -13,6 +15,7 @@ from headrace.engine.core.messages import LoadAdapter
 from headrace.engine.errors import AdapterError, AdapterNotFoundError, StartupError
 from headrace.engine.info import AdapterInfo
 from headrace.engine.models.base import Model
+from headrace.engine.models.loader import read_head
 from headrace.engine.models.lora_targets import module_shapes
 
 _MOST_ADAPTERS = 4096
@@ -24,8 +27,13 @@ class AdapterRegistry:
 
     def __init__(self, plan: AdapterPlan, model: Model) -> None:
         self._options = options = plan.options
-        shapes, text_only = module_shapes(model.lora_targets), model.info.vision is None
-        self._reader = AdapterReader(shapes, options.max_lora_rank or 0, text_only)
+        self._reader = AdapterReader(
+            shapes=module_shapes(model.lora_targets),
+            unused=model.unused_modules,
+            most_rank=options.max_lora_rank or 0,
+            text_only=model.info.vision is None,
+            read_head=partial(read_head, replace(options, model=str(model.info.folder))),
+        )
         self._by_digest: WeakValueDictionary[bytes, Adapter] = WeakValueDictionary()
         self._by_name: dict[str, Adapter] = {}
         self._reading = asyncio.Lock()

@@ -100,7 +100,7 @@ class StepBuilder:
         if scores := chunk.scores:  # a token is scored from the hidden state of the one before
             slots = [context.slot(position - 1) for position in scores]
             targets = context.token_ids(scores.start, scores.stop)
-            step.scorings.append(Scoring(slots, targets, state.top_prompt_logprobs))
+            step.scorings.append(Scoring(row, slots, targets, state.top_prompt_logprobs))
         return len(draws)
 
     def _sync_row(self, sequence: Sequence, step: Step) -> int:

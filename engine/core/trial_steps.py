@@ -34,7 +34,7 @@ def run_largest_step(
     sequences = limits.max_num_seqs
     length = min(-(-limits.max_num_batched_tokens // sequences), limits.max_model_len)
     step = _prompts(sequences, length, limits, _DEMANDING, min(drafts, length - 1))
-    step.scorings.append(Scoring([0] * SCORING_ROWS, [0] * SCORING_ROWS, 20))
+    step.scorings.append(Scoring(0, [0] * SCORING_ROWS, [0] * SCORING_ROWS, 20))
     if vision := model.info.vision:
         tile = ImageTile(0, vision.tokens_per_tile, b"", np.zeros(vision.tile_shape, np.float32))
         step.tasks.append((0, EncodeSlice(tile, last=True)))

@@ -1,7 +1,7 @@
 """What the runner asks of a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Sequence
+from collections.abc import Collection, Generator, Sequence
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -24,6 +24,7 @@ class Model(ABC):
     backend: Backend
     cache_specs: Sequence[CacheSpec] = ()  # none for an encoder
     lora_targets: Sequence[Target] = ()  # the linears that can take adapters
+    unused_modules: Collection[str] = ()  # never run, so an adapter's weights for them do nothing
     lora: AdaptedLinears | None = None  # once they have been given slots
     usual_sequences: int | None = None  # the default of `max_num_seqs`, if not the device's
 

@@ -46,8 +46,11 @@ class Decoder(Model):
         body, head = find_layout(plan, checkpoint)
         _check_depth(plan, checkpoint, body)
         weights = Weights(checkpoint, backend, body, options.enable_lora)
-        self.lora_targets = weights.lora_targets
         self._load(weights, head)
+        self.lora_targets = [*weights.lora_targets, plan.head.lora_target(backend)]
+        self.unused_modules = {
+            dotted(name, module) for name, block in plan.named_blocks() for module in block.unused
+        }
 
     def bind(self, caches: Sequence[LayerCache]) -> None:
         self._stack = self._compile(caches)

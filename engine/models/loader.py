@@ -9,6 +9,7 @@ import torch
 
 from headrace.engine.backends.base import Backend
 from headrace.engine.backends.memory import available_memory
+from headrace.engine.backends.quantized import Weight
 from headrace.engine.checkpoints.checkpoint import Checkpoint
 from headrace.engine.checkpoints.gguf.locate import find_gguf
 from headrace.engine.checkpoints.hub import Repository, one_line
@@ -17,6 +18,7 @@ from headrace.engine.models.base import Model
 from headrace.engine.models.config import UnsupportedError
 from headrace.engine.models.decoder import find_layout
 from headrace.engine.models.fallback.pooling import Pooling
+from headrace.engine.models.parameters import dotted
 from headrace.engine.models.registry import TunedModel, check_rank_count, gguf_catalog, plan_model
 from headrace.engine.options import EngineOptions
 
@@ -80,6 +82,17 @@ def open_checkpoint(options: EngineOptions, vocab_size: int | None = None) -> Ch
 
         return GgufCheckpoint(source, options, gguf_catalog(), vocab_size)
     return Checkpoint(options, vocab_size)
+
+
+def read_head(options: EngineOptions) -> Weight:
+    """The head's weight as the files of a tuned model have it."""
+    with _explaining(options):
+        checkpoint = open_checkpoint(options)
+        plan = plan_model(checkpoint.config).plan
+        body, head = find_layout(plan, checkpoint)
+        if f"{head}.weight" not in checkpoint:
+            head = dotted(body, plan.embedding.table_name)
+        return checkpoint.matrix(f"{head}.weight", plan.config.vocab_size, plan.config.hidden_size)
 
 
 def check_exists(model: str, options: EngineOptions) -> None:

@@ -2,14 +2,14 @@
 
 from collections import deque
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from headrace.engine.backends.batch import Batch, Floats
+from headrace.engine.backends.batch import Batch, Floats, Ints
 from headrace.engine.backends.sampling import SamplerOutput, SampleRow, SamplingBatch
 from headrace.engine.cache.layout import CacheLayout
 from headrace.engine.info import Limits
@@ -146,7 +146,8 @@ class Runner:
             for span, tokens in placed:
                 self._images.place(span, inputs[tokens])
         adapters = self._adapters
-        with adapters.applied(step.decodes, spans, batch) if adapters else nullcontext():
+        slots = adapters.of_tokens(step.decodes, spans, batch) if adapters else None
+        with self._adapted(slots):
             hidden = model.forward(inputs, staged)
         if model.info.generates:
             backend.store_rows(self._hidden, batch.slots[0], hidden)
@@ -157,8 +158,24 @@ class Runner:
             return [], embeddings
         if len(needed) < len(batch.token_ids):
             hidden = hidden.index_select(0, backend.upload(np.array(needed, np.int32)))
-        self._last_drawn = self._draw(hidden, rows, previous)
+        slots = adapters.for_head(slots[needed]) if adapters and slots is not None else None
+        if slots is None:
+            self._last_drawn = self._draw(hidden, rows, previous)
+        else:  # the compiled draw has the plain head
+            with self._adapted(slots):
+                self._last_drawn = backend.sample(model.logits(hidden), rows, previous)
         return [self._last_drawn], embeddings
+
+    def _adapted(self, slots: Ints | None) -> AbstractContextManager[None]:
+        """Within it, each token goes through the adapter in its slot."""
+        if self._adapters is None or slots is None:
+            return nullcontext()
+        return self._adapters.applied(slots)
+
+    def _head_adapted(self, row: int, tokens: int) -> AbstractContextManager[None]:
+        """Within it, the head takes so many tokens through this row's adapter."""
+        adapters = self._adapters
+        return self._adapted(adapters.for_head(adapters.of_row(row, tokens)) if adapters else None)
 
     def _plan_draws(
         self, decodes: Decodes, spans: list[tuple[Span, slice]]
@@ -187,7 +204,8 @@ class Runner:
                 SampleRow(source, top_logprobs=scoring.top_logprobs, target=target)
                 for source, target in enumerate(scoring.targets[part])
             ]
-            logits = self.model.logits(self._hidden.index_select(0, slots))
+            with self._head_adapted(scoring.row, len(rows)):
+                logits = self.model.logits(self._hidden.index_select(0, slots))
             tables.append(self.backend.sample(logits, SamplingBatch.of(rows)))
         return torch.cat(tables)
 

@@ -89,6 +89,7 @@ class Span:
 class Scoring:
     """Prompt tokens to score from the hidden states kept in these slots."""
 
+    row: int
     slots: list[int]
     targets: list[int]
     top_logprobs: int

@@ -34,7 +34,8 @@ def save_adapter(base, folder, seed=0, strength=0.5, **config):
             if ".lora_" in name:
                 noise = torch.randn(weight.shape, generator=generator)
                 weight.data = noise * strength / weight.shape[-1] ** 0.5
-        model.save_pretrained(folder, save_embedding_layers=False)
+        # As PEFT does by default, which would ask the hub about the base to find that out.
+        model.save_pretrained(folder, save_embedding_layers="lm_head" in config["target_modules"])
     return str(folder)
 
 

@@ -8,7 +8,7 @@ CONFIGS = {
     "all": {},
     "attention": {"r": 16, "target_modules": ["q_proj", "v_proj"], "use_rslora": True},
     "patterns": {
-        "target_modules": r".*\.(k_proj|up_proj|down_proj)",
+        "target_modules": r".*\.(k_proj|up_proj|down_proj)|lm_head",
         "rank_pattern": {r"layers\.1\.mlp\.up_proj": 19, "up_proj": 1},
         "alpha_pattern": {"down_proj": 2.5},
     },

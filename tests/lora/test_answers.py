@@ -1,12 +1,21 @@
 """Adapters give PEFT's logprobs, and the same bits whatever else is in the batch."""
 
+import re
 from dataclasses import replace
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
-from tests.architectures import DELTA
-from tests.lora.adapters import edit_adapter, load_base, peft_oracle, save_adapter
+from headrace.engine.checkpoints.adapters.files import WEIGHTS
+from tests.architectures import DELTA, save_case
+from tests.lora.adapters import (
+    adaptable_linears,
+    edit_adapter,
+    load_base,
+    peft_oracle,
+    save_adapter,
+)
 from tests.models.checks import (
     BACKENDS,
     GREEDY,
@@ -73,8 +82,40 @@ def test_the_bits_are_the_same_alone_and_in_a_mixed_batch(tiny_llama, adapters, 
 
 def test_a_draft_model_changes_no_answer(tiny_llama, adapters, oracles):
     with start(tiny_llama, lora_modules=adapters, draft_model=tiny_llama) as engine:
-        for result in generate(engine, [(prompt, "all") for prompt in prompts()]):
-            assert_agrees(result, oracles["all"])
+        for name in ("all", "patterns"):
+            for result in generate(engine, [(prompt, name) for prompt in prompts()]):
+                assert_agrees(result, oracles[name])
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_an_adapter_on_a_tied_head_leaves_the_embedding_alone(tmp_path, backend):
+    save_model(base := tmp_path / "base", "llama", tie_word_embeddings=True)
+    adapter = save_adapter(base, tmp_path / "adapter", target_modules=["lm_head"])
+    assert "base_model.model.lm_head.base_layer.weight" in load_file(f"{adapter}/{WEIGHTS}")
+    assert_like_peft(base, adapter, backend=backend)
+
+
+def test_a_cached_prompt_is_scored_by_an_adapter_that_has_lost_its_slot(
+    tiny_llama, adapters, oracles
+):
+    with start(tiny_llama, lora_modules=adapters, max_loras=1) as engine:
+        for name in ("patterns", "all", "patterns"):
+            (result,) = generate(engine, [(random_ids(130), name)])
+            assert_agrees(result, oracles[name])
+    assert result.prompt.cached_tokens == 128
+
+
+def test_weights_for_keys_that_gemma_4_shares_are_passed_over(tmp_path):
+    save_case(base := tmp_path / "base", "gemma4-small")
+    targets = ["q_proj", "k_proj", "v_proj", "lm_head"]
+    adapter = save_adapter(base, tmp_path / "adapter", target_modules=targets)
+    weights = {key: value.clone() for key, value in load_file(f"{adapter}/{WEIGHTS}").items()}
+    # Earlier versions of transformers made these modules in every layer.
+    idle = {k: v for k, v in weights.items() if re.search(r"\.1\.self_attn\.[kv]_proj", k)}
+    idle = {key.replace(".1.", ".3."): value.clone() for key, value in idle.items()}
+    assert len(idle.keys() - weights.keys()) == 4
+    save_file(weights | idle, f"{adapter}/{WEIGHTS}")
+    assert_like_peft(base, adapter)
 
 
 def test_cached_prefixes_go_by_contents_and_not_by_name(tiny_llama, adapters, adapter, oracles):
@@ -97,7 +138,7 @@ def test_cached_prefixes_go_by_contents_and_not_by_name(tiny_llama, adapters, ad
     "changes",
     [
         {"target_modules": ["o_proj", "layers.0.mlp.up_proj"], "fan_in_fan_out": True},
-        {"exclude_modules": ["up_proj"], "lora_alpha": -3},
+        {"exclude_modules": ["up_proj"], "lora_alpha": -3, "task_type": "SEQ_2_SEQ_LM"},
         {"exclude_modules": r".*\.0\..*", "use_rslora": True},
         {"target_modules": ["q_proj", "down_proj"], "layers_to_transform": 1},
         {"target_modules": ["v_proj"], "layers_to_transform": [0], "layers_pattern": "layers"},
@@ -121,8 +162,8 @@ def assert_like_peft(base, adapter, **options):
 @pytest.mark.slow
 @pytest.mark.parametrize(("model_type", "settings"), [("phi3", {}), ("qwen3_5_text", DELTA)])
 def test_ranks_each_take_their_share(tmp_path, model_type, settings):
-    save_model(tmp_path / "base", model_type, **settings)
-    adapter = save_adapter(tmp_path / "base", tmp_path / "adapter")
+    targets = [*adaptable_linears(save_model(tmp_path / "base", model_type, **settings)), "lm_head"]
+    adapter = save_adapter(tmp_path / "base", tmp_path / "adapter", target_modules=targets)
     assert_like_peft(tmp_path / "base", adapter, tensor_parallel_size=2)
 
 

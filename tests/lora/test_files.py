@@ -15,7 +15,15 @@ from headrace.engine.checkpoints.adapters.files import holds_adapter
 from headrace.engine.checkpoints.hub import Repository
 from headrace.engine.errors import AdapterError
 from tests.lora.adapters import edit_adapter, peft_oracle
-from tests.models.checks import GREEDY, assert_agrees, random_ids, refusal, save_model, start
+from tests.models.checks import (
+    GREEDY,
+    assert_agrees,
+    edit_config,
+    random_ids,
+    refusal,
+    save_model,
+    start,
+)
 from tests.models.mock_hub import mock_hub
 from tests.tiny import save_tokenizer
 
@@ -92,7 +100,8 @@ def test_a_config_that_does_not_fit(engine, adapter, changes, cause):
         ({f"{QUERY}.lora_A.weight": torch.full((4, 64), torch.inf)}, "finite floats"),
         ({f"{QUERY}.lora_A.weight": torch.zeros(4, 64, dtype=torch.int8)}, "finite floats"),
         ({f"{QUERY}.lora_magnitude_vector": torch.zeros(64)}, "lora_magnitude_vector"),
-        ({"base_model.model.lm_head.lora_A.weight": torch.zeros(4, 64)}, "adapts 'lm_head'"),
+        ({"base_model.model.lm_head.base_layer.weight": torch.ones(259, 64)}, "not this model's"),
+        ({"base_model.model.lm_head.base_layer.weight": torch.ones(260, 64)}, "not this model's"),
         ({f"{QUERY}.lora_A.weight".replace(".0.", ".2."): torch.zeros(4, 64)}, "layers.2"),
     ],
 )
@@ -154,6 +163,19 @@ def test_a_served_adapter_finds_its_base_and_brings_its_own_template(tiny_llama,
     save_tokenizer(adapter, chat_template="tuned")
     assert_serves(engine := start(adapter), peft_oracle(tiny_llama, adapter))
     assert engine.tokenizer.pretrained.chat_template == "tuned"
+
+
+def test_an_adapter_on_a_bitsandbytes_base_is_told_a_way_that_works(tiny_llama, adapter, tmp_path):
+    oracle, plain = peft_oracle(tiny_llama, adapter), shutil.copytree(tiny_llama, tmp_path / "m")
+    copy = shutil.copytree(tiny_llama, tmp_path / "m-unsloth-bnb-4bit")
+    edit_config(copy, quantization_config={"quant_method": "bitsandbytes", "load_in_4bit": True})
+    edit_adapter(adapter, base_model_name_or_path=str(copy))
+    save_tokenizer(adapter, chat_template="tuned")
+    command = f"`headrace serve {plain} --lora-modules tuned={adapter} --tokenizer {adapter}`"
+    assert command in refusal(adapter)
+    with start(plain, lora_modules={"tuned": adapter}, tokenizer=str(adapter)) as engine:
+        params = dataclasses.replace(GREEDY, adapter="tuned")
+        assert_agrees(engine.generate([random_ids(20)], params)[0], oracle)
 
 
 def test_an_adapter_beside_full_weights_needs_a_choice(tiny_llama, adapter):

@@ -12,7 +12,7 @@ from headrace.engine.backends.cuda.kernels.lora import gate_pairs
 from headrace.engine.backends.cuda.kernels.matmul import TiledLinear, fixed_order_linear
 from headrace.engine.backends.cuda.kernels.packed import PackedLinear
 from headrace.engine.backends.cuda.kernels.rows import aligned_rows
-from headrace.engine.backends.cuda.lora import slots_in_use
+from headrace.engine.backends.cuda.lora import adapted, slots_in_use
 from headrace.engine.backends.cuda.paths import Paths
 from headrace.engine.backends.cuda.tile_choice import type_name
 from headrace.engine.backends.cuda.tiles import ROWS, Ladder, plain_tile, rung, shipped_ladder
@@ -54,10 +54,7 @@ class InvariantBackend(CudaBackend):
         return replace(packed, logits=TiledLinear(**vars(packed.logits)))
 
     def linear(self, x: Tensor, weight: Linear) -> Tensor:
-        y = self._multiply(x, weight, self.dtype)
-        if lora := slots_in_use(weight):
-            lora.add_to(y, x)
-        return y
+        return adapted(self._multiply(x, weight, self.dtype), x, weight)
 
     def gated_linear(self, x: Tensor, weight: Linear) -> Tensor:
         if not (lora := slots_in_use(weight)):
@@ -70,7 +67,7 @@ class InvariantBackend(CudaBackend):
         return gate_pairs(pairs, weight.activation, self.dtype)
 
     def logits(self, hidden: Tensor, head: Linear) -> Tensor:
-        return self._multiply(hidden, head, torch.float32)
+        return adapted(self._multiply(hidden, head, torch.float32), hidden, head)
 
     def _multiply(self, x: Tensor, linear: Linear, dtype: torch.dtype) -> Tensor:
         if isinstance(linear, PackedLinear):

@@ -95,3 +95,10 @@ class DeviceSlots(LoraSlots):
 def slots_in_use(linear: Linear) -> DeviceSlots | None:
     slots = linear.lora
     return slots if isinstance(slots, DeviceSlots) and slots.bank.in_use else None
+
+
+def adapted(y: Tensor, x: Tensor, linear: Linear) -> Tensor:
+    """Adds to `y`, which the linear made of `x`, what the selected adapters make of it."""
+    if slots := slots_in_use(linear):
+        slots.add_to(y, x)
+    return y

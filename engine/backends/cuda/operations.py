@@ -21,7 +21,7 @@ from headrace.engine.backends.cuda.kernels.packed import PackedLinear, packed_li
 from headrace.engine.backends.cuda.kernels.routing import Listing, list_pairs, route
 from headrace.engine.backends.cuda.kernels.rows import aligned_rows
 from headrace.engine.backends.cuda.kernels.scan import selective_scan
-from headrace.engine.backends.cuda.lora import slots_in_use
+from headrace.engine.backends.cuda.lora import adapted
 from headrace.engine.backends.cuda.paths import Paths
 from headrace.engine.backends.cuda.shape_check import checked
 from headrace.engine.backends.cuda.staging import DeviceBatch, StateTables
@@ -102,9 +102,7 @@ class CudaOperations(Backend):
         else:
             assert isinstance(weight, DenseLinear)
             y = F.linear(x.to(self.dtype), weight.weight, weight.bias)
-        if lora := slots_in_use(weight):
-            lora.add_to(y, x)
-        return y
+        return adapted(y, x, weight)
 
     def gated_linear(self, x: Tensor, weight: Linear) -> Tensor:
         assert isinstance(weight, DenseLinear | PackedLinear) and weight.activation is not None
@@ -118,14 +116,14 @@ class CudaOperations(Backend):
 
     def logits(self, hidden: Tensor, head: Linear) -> Tensor:
         if isinstance(head, PackedLinear):
-            return self._multiply_packed(hidden, head, torch.float32)
+            return adapted(self._multiply_packed(hidden, head, torch.float32), hidden, head)
         assert isinstance(head, DenseLinear)
         hidden = hidden.to(self.dtype)
         if hidden.is_cuda and self.dtype != torch.float32:
             logits = torch.mm(hidden, head.weight.T, out_dtype=torch.float32)
         else:  # only CUDA has a matmul that widens its result
             logits = torch.mm(hidden.float(), head.weight.T.float())
-        return logits if head.bias is None else logits.add_(head.bias)
+        return adapted(logits if head.bias is None else logits.add_(head.bias), hidden, head)
 
     def route(self, x: Tensor, router: PackedRouter) -> Tensor:
         return self._route(x, router)

@@ -60,7 +60,8 @@ _NO_SAY = {
 }
 _ONLY: dict[str, tuple[Any, ...]] = {
     "peft_type": ("LORA",),
-    "task_type": ("CAUSAL_LM", "FEATURE_EXTRACTION"),
+    # These change no weight. Training scripts often leave the last on a decoder.
+    "task_type": ("CAUSAL_LM", "FEATURE_EXTRACTION", "SEQ_2_SEQ_LM"),
     "bias": ("none",),
     # The others change the base's weights, and the adapter is right only on top of those.
     "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal", "mica", "nora"),

@@ -45,6 +45,7 @@ class Gemma4Attention(SelfAttention):
         self._owner = owner
         if owner:
             self.inputs, self.cache_spec = ["q_proj"], None
+            self.unused = ("k_proj", "v_proj")
             del self.parameters["k_proj"], self.parameters["k_norm.weight"]
         elif config.get("attention_k_eq_v") and not window:
             self.inputs = ["q_proj", "k_proj"]

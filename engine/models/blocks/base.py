@@ -23,6 +23,7 @@ class Block(ABC):
     name: str = ""  # what its weights' names start with, within those of the block around it
     parameters: Mapping[str, Parameter] = {}
     children: Sequence["Block"] = ()  # are loaded after it, each by itself
+    unused: Sequence[str] = ()  # modules that checkpoints and adapters may have for nothing
     cache_spec: CacheSpec | None = None
     attention_width: int = 0  # half the multiplies for one query and one cached token
 

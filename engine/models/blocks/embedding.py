@@ -4,10 +4,13 @@ import torch
 from torch import Tensor
 
 from headrace.engine.backends.base import Backend
+from headrace.engine.backends.parallel.backend import ShardedTable
 from headrace.engine.backends.quantized import Weight, dequantize
+from headrace.engine.checkpoints.adapters.adapter import HEAD
 from headrace.engine.checkpoints.gguf.translation import ExpectedTensor
 from headrace.engine.models.blocks.base import Block, ForwardContext
 from headrace.engine.models.config import ModelConfig
+from headrace.engine.models.lora_targets import Part, Target, every_row
 from headrace.engine.models.parameters import Matrix
 from headrace.engine.models.weights import Weights
 
@@ -54,6 +57,12 @@ class Head:
         own = checkpoint.matrix(name, *self._shape)
         if not (self.may_tie and _are_equal(own, weights.matrix(embedding.table_name))):
             self.linear = weights.backend.pack_table(own)
+
+    def lora_target(self, backend: Backend) -> Target:
+        """This rank's tokens. A lookup ignores adapters, so a tied embedding stays as it is."""
+        own = self.linear.local if isinstance(self.linear, ShardedTable) else self.linear
+        rows = every_row(self._shape[0])[backend.shard.tokens(self._shape[0])]
+        return Target(own, [Part(HEAD, self._shape, rows, slice(None))])
 
     def logits(self, backend: Backend, hidden: Tensor) -> Tensor:
         logits = backend.logits(hidden, self.linear)
