@@ -32,7 +32,7 @@ ENDLESS = SamplingParams(max_tokens=400, ignore_eos=True)
 ASK = [{"role": "user", "content": "Hello"}]
 
 
-class Answer(BaseModel):
+class Answer(BaseModel, extra="forbid"):  # so that every reply ends, whatever the seed
     colour: Literal["red", "blue"]
 
 
@@ -147,7 +147,7 @@ def test_a_schema_is_a_dict_or_a_model(engine, schema):
 
 
 def test_chat_and_embed_answer_as_http_does(engine, tiny_llama):
-    schema = Answer.model_json_schema() | {"additionalProperties": False}
+    schema = Answer.model_json_schema()
     tools = [{"type": "function", "function": {"name": "paint", "parameters": schema}}]
     forced = {"tools": tools, "tool_choice": tools[0]}
     with LiveServer(tiny_llama) as server:
