@@ -23,7 +23,8 @@ from headrace.engine.models.registry import TunedModel, check_rank_count, gguf_c
 from headrace.engine.options import EngineOptions
 
 _WITH_A_HEAD = ("ForCausalLM", "ForConditionalGeneration", "Model")
-_WIDENED = re.compile(r"^model\.(vision_model|connector)\.")  # if they are quantized
+# Held as floats even if they come quantized: a vision tower, and latent attention's keys.
+_WIDENED = re.compile(r"^model\.(vision_model|connector)\.|\.kv_b_proj\.")
 
 
 def load_model(options: EngineOptions, backend: Backend, vocab_size: int | None = None) -> Model:

@@ -176,16 +176,16 @@ def test_gemma_4s_experts_in_fp8_stay_as_small_as_the_memory_check_counts(tmp_pa
     edit_config(tmp_path, quantization_config=writer.config)
     with patch.object(ReferenceBackend, "pack_experts", autospec=True) as pack_experts:
         load(tmp_path)
-    experts = pack_experts.call_args.args[2]
+    experts = pack_experts.call_args.args[1]
     assert {type(w) for e in experts for w in (e.gate, e.up, e.down)} == {Fp8Weight}
     assert_serves(tmp_path, model)
 
 
 def test_the_memory_check_counts_a_widened_weight_as_floats(tmp_path, monkeypatch):
-    model, writer = save_case(tmp_path, "gemma4-small"), block_fp8()
+    model, writer = save_case(tmp_path, "deepseek-v3"), block_fp8()
 
     def quantize(tensors):
-        for name in [name for name in tensors if "per_layer_input_gate" in name]:
+        for name in [name for name in tensors if "kv_b_proj" in name]:
             parts, _ = writer.write(*tensors.pop(name).shape, torch.Generator().manual_seed(0))
             tensors |= {name.replace("weight", part): tensor for part, tensor in parts.items()}
 
