@@ -12,38 +12,17 @@ import tempfile
 import time
 from pathlib import Path
 
-import torch
-
-from benchmarks.made_up import save_checkpoint
+from benchmarks.made_up import save_random
 from headrace.engine.backends.cpu.backend import CpuBackend
 from headrace.engine.frontend.engine import Engine
 from headrace.engine.params import SamplingParams
 
 HIDDEN, MLP, VOCABULARY, END_OF_TURN = 1024, 3584, 8192, 0
-HEADS, KV_HEADS, HEAD_SIZE, DELTA_HEADS, DELTA_SIZE = 8, 2, 256, 16, 128
+HEADS, KV_HEADS, DELTA_HEADS = 8, 2, 16
 MESSAGE_TOKENS = REPLY_TOKENS = 50
 
 
 def make_up_checkpoint(folder: Path, layers: int) -> None:
-    queries, keys, values = HEADS * HEAD_SIZE, KV_HEADS * HEAD_SIZE, DELTA_HEADS * DELTA_SIZE
-    inputs = {"qkv": 3 * values, "z": values, "b": DELTA_HEADS, "a": DELTA_HEADS}
-    delta: dict[str, tuple[int, ...]] = {f"in_proj_{p}": (n, HIDDEN) for p, n in inputs.items()}
-    delta |= {"conv1d": (3 * values, 1, 4), "norm": (DELTA_SIZE,), "out_proj": (HIDDEN, values)}
-    attention: dict[str, tuple[int, ...]] = dict.fromkeys(("q_norm", "k_norm"), (HEAD_SIZE,))
-    attention |= dict.fromkeys(("k_proj", "v_proj"), (keys, HIDDEN))
-    attention |= {"q_proj": (2 * queries, HIDDEN), "o_proj": (HIDDEN, queries)}
-    mlp = {"gate_proj": (MLP, HIDDEN), "up_proj": (MLP, HIDDEN), "down_proj": (HIDDEN, MLP)}
-    shapes = {"embed_tokens.weight": (VOCABULARY, HIDDEN), "norm.weight": (HIDDEN,)}
-    for index in range(layers):
-        at, recurrent = f"layers.{index}", (index + 1) % 4
-        kind, mixer = ("linear_attn", delta) if recurrent else ("self_attn", attention)
-        shapes |= {f"{at}.{kind}.{name}.weight": shape for name, shape in mixer.items()}
-        shapes |= {f"{at}.mlp.{name}.weight": shape for name, shape in mlp.items()}
-        shapes |= {f"{at}.{n}_layernorm.weight": (HIDDEN,) for n in ("input", "post_attention")}
-        if recurrent:
-            shapes |= {f"{at}.{kind}.{name}": (DELTA_HEADS,) for name in ("A_log", "dt_bias")}
-    torch.manual_seed(0)
-    weights = {f"model.{n}": (torch.randn(s) / s[-1] ** 0.5).bfloat16() for n, s in shapes.items()}
     config = {
         "model_type": "qwen3_5_text",
         "vocab_size": VOCABULARY,
@@ -56,7 +35,7 @@ def make_up_checkpoint(folder: Path, layers: int) -> None:
         "tie_word_embeddings": True,
         "eos_token_id": END_OF_TURN,
     }
-    save_checkpoint(folder, config, weights)
+    save_random(folder, config)
 
 
 async def ask(engine: Engine, name: str, prompt: list[int], tokens: int) -> tuple[float, list[int]]:

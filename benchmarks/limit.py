@@ -47,13 +47,19 @@ def limit(load: Workload, bandwidth: float, flops: float) -> float:
     return load.requests * load.output / seconds
 
 
+def build_probe(folder: Path) -> Path:
+    """A program that prints this machine's bytes and float32 operations a second."""
+    probe, source = folder / "ceilings", Path(__file__).with_name("ceilings.cpp")
+    subprocess.run(["g++", "-O3", "-march=native", "-fopenmp", source, "-o", probe], check=True)
+    return probe
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     rounds = range(parser.parse_args().rounds)
     with tempfile.TemporaryDirectory() as folder, own_server([MODEL]) as url:
-        probe, source = Path(folder, "ceilings"), Path(__file__).with_name("ceilings.cpp")
-        subprocess.run(["g++", "-O3", "-march=native", "-fopenmp", source, "-o", probe], check=True)
+        probe = build_probe(Path(folder))
         uvloop.run(closed_loop(url, Workload(2, 2, 16, 4)))
         print("| workload | GB/s | GFLOP/s | share |\n| --- | ---: | ---: | ---: |")
         for name, load in WORKLOADS.items():

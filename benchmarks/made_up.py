@@ -1,6 +1,8 @@
 """Checkpoints of made-up weights, whose tokens are their own numbers."""
 
 import json
+import math
+import random
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +22,7 @@ class RandomCheckpoint(Checkpoint):
         self, folder: Path, config: dict[str, Any], device: torch.device, dtype: torch.dtype
     ) -> None:
         self.folder, self.config, self._absent = folder, config, False
-        self._device, self._dtype = device, dtype
+        self._noise, self._starts = torch.empty(0, dtype=dtype, device=device), random.Random(0)
         self._stored = {}
         for name, shape, optional in plan_model(config).plan.tensors():
             count, own = (shape[0], shape[1:]) if "{}" in name else (1, shape)
@@ -28,9 +30,21 @@ class RandomCheckpoint(Checkpoint):
                 self._stored[name.format(number)] = Stored(folder, own, "BF16")
 
     def __getitem__(self, name: str) -> Tensor:
-        weight = torch.empty(self._stored[name].shape, dtype=self._dtype, device=self._device)
-        is_gain = weight.dim() == 1 and name.endswith(".weight")
-        return weight.normal_(mean=float(is_gain), std=0.02)
+        """A matrix is cut from one run of noise, since drawing billions of numbers is slow."""
+        shape = self._stored[name].shape
+        count = math.prod(shape)
+        if len(self._noise) < 2 * count:
+            self._noise = self._noise.new_empty(2 * count).normal_(std=0.02)
+        start = self._starts.randrange(len(self._noise) - count)
+        weight = self._noise[start : start + count].view(shape)
+        return weight + float(len(shape) == 1 and name.endswith(".weight"))  # a norm's gain
+
+
+def save_random(folder: Path, config: dict[str, Any]) -> None:
+    """Writes bfloat16 weights for any configuration that has a tuned path."""
+    folder.mkdir(parents=True, exist_ok=True)
+    made_up = RandomCheckpoint(folder, config, torch.device("cpu"), torch.bfloat16)
+    save_checkpoint(folder, config, {name: made_up[name] for name in made_up})
 
 
 def save_checkpoint(folder: Path, config: dict[str, Any], weights: dict[str, Tensor]) -> None:

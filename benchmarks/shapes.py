@@ -1,0 +1,75 @@
+"""Times made-up checkpoints in the layer shapes of large models, with few layers. Needs g++.
+
+    python -m benchmarks.shapes [NAME ...] [--keep FOLDER]
+
+`single` is given as a share of the memory's limit: a prompt reads every weight once, or runs at
+the peak rate of float32 multiply-adds if that is slower, and each further token reads its own.
+"""
+
+import argparse
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import uvloop
+
+from benchmarks.host import Workload, closed_loop
+from benchmarks.limit import build_probe
+from benchmarks.made_up import save_random
+from benchmarks.serving import own_server
+from headrace.engine.models.footprint import Footprint
+from headrace.engine.models.registry import plan_model
+
+# The vocabulary is cut too, or the head would be most of a model with so few layers.
+_COMMON = {"vocab_size": 40960, "max_position_embeddings": 4096, "eos_token_id": 0}
+SHAPES: dict[str, dict[str, Any]] = {
+    "glm-4.7-flash": {"model_type": "glm4_moe_lite", "num_hidden_layers": 4},
+    "nemotron-3-nano": {
+        "model_type": "nemotron_h",
+        "hybrid_override_pattern": "MEM*E",
+        "hidden_size": 2688,
+        "num_key_value_heads": 2,
+        "mamba_num_heads": 64,
+        "n_routed_experts": 128,
+        "num_experts_per_tok": 6,
+        "moe_intermediate_size": 1856,
+        "moe_shared_expert_intermediate_size": 3712,
+        "routed_scaling_factor": 2.5,
+    },
+}
+SINGLE, BATCH = Workload(1, 3, 128, 128), Workload(16, 16, 128, 128)
+
+
+def single_limit(config: dict[str, Any], bandwidth: float, flops: float) -> float:
+    """Output tokens a second, in bfloat16."""
+    size, table = Footprint.of(plan := plan_model(config).plan, 2), config["vocab_size"]
+    table *= plan.config.hidden_size
+    arithmetic = 2 * SINGLE.prompt * plan.multiplies / flops
+    prompt = max(arithmetic, 2 * (size.parameters - table) / bandwidth)
+    cached = size.token_bytes * (SINGLE.prompt + SINGLE.output / 2)
+    token = (2 * size.active_parameters + cached) / bandwidth
+    return SINGLE.output / (prompt + (SINGLE.output - 1) * token)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(SHAPES))
+    parser.add_argument("--keep", type=Path, help="a folder for the checkpoints, to use again")
+    args = parser.parse_args()
+    print("| shape | GB/s | single | share | batch |\n| --- | ---: | ---: | ---: | ---: |")
+    for name in args.names or SHAPES:
+        with tempfile.TemporaryDirectory() as scratch:
+            probe, config = build_probe(Path(scratch)), _COMMON | SHAPES[name]
+            if not (folder := Path(args.keep or scratch, name)).exists():
+                save_random(folder, config)
+            with own_server([str(folder), "--max-wait", "600"]) as url:
+                uvloop.run(closed_loop(url, Workload(2, 2, 16, 4)))
+                bandwidth, flops = map(float, subprocess.check_output(probe).split())
+                single, batch = (uvloop.run(closed_loop(url, load))[0] for load in (SINGLE, BATCH))
+        share = single / single_limit(config, bandwidth, flops)
+        print(f"| {name} | {bandwidth / 1e9:.0f} | {single:.1f} | {share:.2f} | {batch:.1f} |")
+
+
+if __name__ == "__main__":
+    main()
