@@ -148,4 +148,4 @@ def _history_of(stored: list[Json]) -> History:
     """Reads a conversation's items, in which no reference is left."""
     items = list(map(InputItem.model_validate, stored))
     tools = own_tools([tool for item in items for tool in item.tools])
-    return History(None, messages_of(items, {}.__getitem__), tools)
+    return History(None, messages_of(items, dict[str, Message]().__getitem__), tools)
