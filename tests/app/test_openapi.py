@@ -62,7 +62,8 @@ def test_generated_requests_get_no_5xx(server, examples):
         check(case.call(base_url=server.url, timeout=120))
         for name, value in case.body.items() if isinstance(case.body, dict) else ():
             if name in declared(case.operation):
-                case.body = WORKING | {name: value}
+                known = declared(case.operation)  # a Response would refuse `prompt`
+                case.body = {n: v for n, v in WORKING.items() if n in known} | {name: value}
                 check(case.call(base_url=server.url, timeout=120))
 
     def declared(operation):
