@@ -3,7 +3,7 @@
 import time
 from dataclasses import replace
 
-from headrace.app.chat.conversation import Message, ToolChoice
+from headrace.app.chat.conversation import Message, Thinking, ToolChoice
 from headrace.app.chat.events import Reply
 from headrace.app.errors import ApiError
 from headrace.app.gateway.context import RequestContext
@@ -26,8 +26,11 @@ _ASK = Message(
 
 
 async def compact(ctx: RequestContext, exchange: Exchange) -> Json:
+    """Has the model summarize a request's whole history, and returns OpenAI's compacted form."""
     request, asked = exchange.request, exchange.conversation()
     conversation = replace(asked, messages=[*asked.messages, _ASK], tool_choice=ToolChoice("none"))
+    if asked.thinking == Thinking():  # a thought could use up the summary's tokens
+        conversation = replace(conversation, thinking=Thinking(enabled=False))
     context = ctx.model.engine.limits.max_model_len
     most = request.max_output_tokens or min(_LONGEST_SUMMARY, context // 4)
     params = replace(request.to_params(), max_tokens=most)

@@ -123,12 +123,3 @@ class ResponsesRequest(ThinkingFields, SamplingRequest):
             "logprobs": self.top_logprobs if scored else None,
         }
         return super().to_params(**values | overrides)
-
-
-class CompactRequest(ResponsesRequest):
-    @model_validator(mode="before")
-    @classmethod
-    def _think_only_if_asked(cls, data: Any) -> Any:
-        """A thought could use up the tokens that the summary needs."""
-        unasked = isinstance(data, dict) and not data.get("reasoning")
-        return data | {"reasoning": {"effort": "none"}} if unasked else data

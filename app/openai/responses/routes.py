@@ -9,7 +9,7 @@ from headrace.app.http.replies import JsonReply
 from headrace.app.http.routing import Admitted, Authenticated, JsonRoute, Metered
 from headrace.app.openai.responses.compaction import compact
 from headrace.app.openai.responses.listing import PagingQuery, page_of
-from headrace.app.openai.responses.request import CompactRequest, ResponsesRequest
+from headrace.app.openai.responses.request import ResponsesRequest
 from headrace.app.openai.responses.service import ResponseService
 
 router = APIRouter(route_class=JsonRoute)
@@ -30,7 +30,7 @@ async def create_response(ctx: Admitted, service: Service, request: ResponsesReq
 
 
 @router.post("/v1/responses/compact")
-async def compact_response(ctx: Admitted, service: Service, request: CompactRequest) -> Response:
+async def compact_response(ctx: Admitted, service: Service, request: ResponsesRequest) -> Response:
     """Shorten a conversation to input items that the next request can begin with."""
     return JsonReply(await compact(ctx, await service.look_up(ctx, request)))
 
