@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from gguf import LlamaFileType
 from torch import Tensor
@@ -19,7 +20,7 @@ from headrace.engine.checkpoints.gguf.config import (
 )
 from headrace.engine.checkpoints.gguf.container import Header, read_model
 from headrace.engine.checkpoints.gguf.locate import GgufSource
-from headrace.engine.checkpoints.gguf.metadata import Metadata
+from headrace.engine.checkpoints.gguf.metadata import IGNORED_SETTINGS, Metadata
 from headrace.engine.checkpoints.gguf.pieces import Piece
 from headrace.engine.checkpoints.gguf.remote import read_remote_model
 from headrace.engine.checkpoints.gguf.tensors import TensorMap
@@ -49,8 +50,10 @@ class GgufCheckpoint(Checkpoint):
         _check_types(header)
         if not options.tokenizer:
             Vocabulary(header).check()
+        overrides = options.hf_overrides or {}
+        metadata.ignore(*overrides.get(IGNORED_SETTINGS, ()))
         stated = read_config(model_type, translation, metadata)
-        self.config = config = settle_config(stated, options.hf_overrides or {})
+        self.config = config = settle_config(stated, overrides)
         if (tokens := len(Vocabulary(header).tokens)) > config["vocab_size"]:
             raise header.error(f"has {tokens} tokens, but embeddings for {config['vocab_size']}")
         skipped = range(config["num_hidden_layers"], metadata.size("block_count"))
@@ -64,10 +67,7 @@ class GgufCheckpoint(Checkpoint):
         }
         self.precision = self._precision()
         self.warnings = self._widening()
-        if metadata.unread:
-            names = sorted(f"{metadata.architecture}.{key}" for key in metadata.unread)
-            unread = "".join(filter(str.isprintable, ", ".join(names)))
-            self.warnings += (f"These settings of the GGUF file are ignored: {unread}.",)
+        self._sampling_defaults = sampling_defaults(header)
 
     @cached_property
     def tensors(self) -> dict[str, Stored]:
@@ -91,8 +91,8 @@ class GgufCheckpoint(Checkpoint):
     def eos_token_ids(self) -> frozenset[int]:
         return super().eos_token_ids() or frozenset(Vocabulary(self._header).end_token_ids())
 
-    def sampling_defaults(self) -> dict[str, float]:
-        return sampling_defaults(self._header)
+    def sampling_defaults(self) -> dict[str, Any]:
+        return self._sampling_defaults
 
     def _download(self) -> None:
         if self._absent and (repository := self._source.repository):

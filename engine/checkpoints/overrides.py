@@ -65,7 +65,7 @@ def chosen_generation_config(options: EngineOptions) -> dict[str, Any]:
     for key, value in values.items():
         if key not in keys:
             raise StartupError(f"override_generation_config takes {', '.join(keys)}, not {key}")
-        if not _has_right_type(key, value):
+        if not has_right_type(key, value):
             raise StartupError(f"{key} in the generation config cannot be {value!r}")
     if values.get("max_new_tokens", 1) < 1:
         raise StartupError("max_new_tokens in the generation config must be above 0")
@@ -76,7 +76,8 @@ def chosen_generation_config(options: EngineOptions) -> dict[str, Any]:
     return values
 
 
-def _has_right_type(key: str, value: Any) -> bool:
+def has_right_type(key: str, value: Any) -> bool:
+    """Tells whether a key of a generation config can have this value."""
     if key == "suppress_tokens":
         return isinstance(value, list) and all(type(token_id) is int for token_id in value)
     return type(value) in ((int,) if key in ("top_k", "max_new_tokens") else (int, float))

@@ -77,6 +77,16 @@ class ModelConfig:
         """As `layer_types` has it. Older configurations have no such list."""
         return str(types[layer]) if (types := self.get("layer_types")) else unlisted
 
+    def require_layer_types(self, *built: str) -> None:
+        """Raises if `layer_types` has any other, which would be taken for one of these."""
+        if other := next((t for t in self.get("layer_types", ()) if t not in built), None):
+            raise UnsupportedError(f"it has a layer of the type {other}")
+
+    def require(self, key: str, built: object) -> None:
+        """Refuses any other value of a setting that transformers' modules would ignore too."""
+        if (value := self.get(key, built)) != built:
+            raise ValueError(f"{key} must be {built!r}, not {value!r}")
+
     def window(self, layer: int, *, slides: bool) -> int:
         """The layer's sliding window, or 0. `slides` holds if the layers' types are not listed."""
         kind = self.layer_type(layer, "sliding_attention" if slides else "full_attention")

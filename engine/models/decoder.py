@@ -111,8 +111,9 @@ def _describe(plan: DecoderPlan, checkpoint: Checkpoint) -> ModelInfo:
 
 def _check_depth(plan: DecoderPlan, checkpoint: Checkpoint, body: str) -> None:
     """A config.json with too few layers would otherwise load, and write nonsense."""
-    past = dotted(body, f"layers.{len(plan.layers) + plan.extra_layers}.")
-    if any(name.startswith(past) for name in checkpoint):
+    past = dotted(body, f"layers.{len(plan.layers)}.")
+    drafts = f"{past}eh_proj.weight" in checkpoint  # as the layer after DeepSeek's last does
+    if not drafts and any(name.startswith(past) for name in checkpoint):
         raise StartupError(
             f"the weights have more layers than the {len(plan.layers)} in config.json"
         )

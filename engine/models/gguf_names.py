@@ -2,6 +2,8 @@
 
 from headrace.engine.checkpoints.gguf.translation import TensorNames
 
+SIGMOID_GATING = 2  # as a file's expert_gating_func
+
 USUAL_NAMES: TensorNames = {
     "embed_tokens": "token_embd",
     "norm": "output_norm",

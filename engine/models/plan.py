@@ -23,15 +23,12 @@ class DecoderPlan:
         embedding: Embedding | None = None,
         final_norm: Block | None = None,
         head: Head | None = None,
-        extra_layers: int = 0,
     ) -> None:
-        """The checkpoint may have `extra_layers` after the last, which draft further tokens."""
         self.config = config
         self.embedding = embedding or Embedding(config)
         self.layers = layers
         self.final_norm = final_norm or RMSNorm(config, "norm")
         self.head = head or Head(config)
-        self.extra_layers = extra_layers
 
     def stack(self) -> list[Block]:
         """The outermost blocks, in the order in which they run."""

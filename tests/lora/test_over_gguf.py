@@ -14,7 +14,7 @@ from tests.models.test_gguf_hybrid import DELTA, convert_qwen3_5
     ("model_type", "settings", "to_gguf"),
     [
         ("llama", WIDE, lambda model: convert(model, "llama", q4_k_m)),
-        ("qwen3_5_text", DELTA, lambda model: convert_qwen3_5(model, "qwen35")),
+        ("qwen3_5_text", DELTA, convert_qwen3_5),
     ],
     ids=["rows-reordered", "columns-reordered"],
 )

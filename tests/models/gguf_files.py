@@ -10,9 +10,13 @@ from gguf import GGMLQuantizationType as Type
 from gguf import TokenType
 from tokenizers import pre_tokenizers
 
+from tests.models.gguf_settings import architecture_of, settings_of
 from tests.tiny import CHAT_TEMPLATE, EOS, SPECIAL
 
-PERMUTED = ("llama", "granite", "granitemoe", "smollm3")
+MAMBA = ("granitehybrid", "nemotron_h", "nemotron_h_moe")
+PERMUTED = ("llama", "mistral3", "granite", "granitemoe", "smollm3", *MAMBA)
+NORMS_PLUS_ONE = ("gemma3", "qwen35", "qwen35moe", "qwen3next")
+ALWAYS_FLOATS = r"gate_inp|conv1d|\.conv\.|norm"
 # Where a block has its float16 scales, and a size for them that makes its values about 1.
 SCALES = {
     Type.Q2_K: {80: 0.08, 82: 0.12},
@@ -63,7 +67,7 @@ class File:
 def blocks_like(values, kind):
     """The package cannot write K-quants, so those are random blocks of about this size."""
     if kind not in SCALES:
-        return gguf.quants.quantize(values, kind)
+        return gguf.quants.quantize(np.ascontiguousarray(values), kind)
     (count, size), units = gguf.GGML_QUANT_SIZES[kind], SCALES[kind]
     generator = np.random.default_rng(values.flat[0].view(np.uint32))
     blocks = generator.integers(256, size=(values.size // count, size), dtype=np.uint8)
@@ -73,80 +77,123 @@ def blocks_like(values, kind):
     return blocks.reshape(*values.shape[:-1], -1)
 
 
-def convert(model, architecture, type_of=lambda name: None, metadata=()):
+def convert(model, architecture=None, type_of=lambda name: None, metadata=()):
     """A matrix is quantized to `type_of` its name, and `model` is left with what that keeps."""
-    config, file = model.config, File(architecture, BYTE_VOCABULARY | _sizes(model.config))
+    config, architecture = model.config, architecture or architecture_of(model.config)
+    file = File(architecture, BYTE_VOCABULARY | settings_of(model, architecture))
     (arch,) = (key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
-    names = gguf.get_tensor_name_map(arch, config.num_hidden_layers)
+    names = gguf.get_tensor_name_map(arch, file.metadata[".block_count"])
     for ours, weight in model.state_dict().items():
         if ours == "lm_head.weight" and config.tie_word_embeddings:
             continue
-        for name, values in _renamed(ours, weight.numpy(), names, architecture):
-            is_matrix = values.ndim > 1 and name.endswith("weight") and "gate_inp" not in name
-            if kind := is_matrix and type_of(name):
-                blocks = blocks_like(np.ascontiguousarray(values), kind)
-                values[:], values = gguf.quants.dequantize(blocks, kind), blocks
-            if architecture in PERMUTED and re.search(r"attn_[qk]\.", name):
-                halves = values.reshape(
-                    -1, 2, file.metadata[".attention.key_length"] // 2, *values.shape[1:]
-                )
-                values = halves.swapaxes(1, 2).reshape(values.shape)
-            if architecture == "gemma3" and name.endswith("norm.weight"):
-                values = values + 1
+        flat = weight.view(-1).numpy()
+        whole = np.arange(flat.size).reshape(weight.shape)
+        for name, part in _renamed(ours, whole, names, file):
+            places = _arranged(name, part, file)  # of each of the file's values in `flat`
+            values = _adjusted(name, flat[places], architecture)
+            if kind := _is_matrix(name, values) and type_of(name):
+                values = blocks_like(values, kind)
+                flat[places] = gguf.quants.dequantize(values, kind)
             file.tensors[name] = (values, kind) if kind else values
-    return file.changed(metadata)
+    return file.changed(metadata, _rope_divisors(model))
 
 
-def _renamed(name, values, names, architecture):
-    """Each with a view of the model's own values."""
-    at = "blk." + "".join(re.findall(r"layers\.(\d+)", name))
+def _is_matrix(name, values):
+    return values.ndim > 1 and name.endswith("weight") and not re.search(ALWAYS_FLOATS, name)
+
+
+def _renamed(name, values, names, file):
+    """The tensors that one of transformers' weights becomes."""
+    at, sizes = "blk." + "".join(re.findall(r"layers\.(\d+)", name)), file.metadata
     suffix = "bias" if name.endswith("bias") else "weight"
-    if architecture == "gpt-oss" and values.ndim == 3:
+    shared = "_shexp" if sizes.get(".expert_count") else ""
+    if file.architecture == "gpt-oss" and values.ndim == 3:
         values = values.swapaxes(1, 2)
+    if "experts.gate_up_proj" in name and file.architecture == "gemma4":
+        return [(f"{at}.ffn_gate_up_exps.weight", values)]
     if "experts.gate_up_proj" in name:
         interleaved = values[:, ::2], values[:, 1::2]
-        gate, up = interleaved if architecture == "gpt-oss" else np.split(values, 2, axis=1)
+        gate, up = interleaved if file.architecture == "gpt-oss" else np.split(values, 2, axis=1)
         return [(f"{at}.ffn_gate_exps.{suffix}", gate), (f"{at}.ffn_up_exps.{suffix}", up)]
+    if "shared_mlp.input_linear" in name:
+        gate, up = np.split(values, 2)
+        return [(f"{at}.ffn_gate{shared}.weight", gate), (f"{at}.ffn_up{shared}.weight", up)]
+    if "kv_b_proj" in name:
+        heads = values.reshape(sizes[".attention.head_count"], -1, values.shape[1])
+        keys, own = np.split(heads, [-sizes[".attention.value_length_mla"]], axis=1)
+        return [(f"{at}.attn_k_b.weight", keys.swapaxes(1, 2)), (f"{at}.attn_v_b.weight", own)]
+    if "in_proj_qkvz" in name:
+        heads, size = (
+            values.reshape(sizes[".ssm.group_count"], -1, values.shape[1]),
+            sizes[".ssm.state_size"],
+        )
+        cuts = np.cumsum([size, size, sizes[".ssm.inner_size"] // len(heads)])
+        *qkv, z = (part.reshape(-1, values.shape[1]) for part in np.split(heads, cuts, axis=1))
+        return [(f"{at}.attn_qkv.weight", np.concatenate(qkv)), (f"{at}.attn_gate.weight", z)]
     special = {
-        "experts.down_proj": f"ffn_down_exps.{suffix}",
+        ".experts.up_proj": "ffn_up_exps.weight",
+        ".experts.down_proj": f"ffn_down_exps.{suffix}",
+        "shared_mlp.output_linear": f"ffn_down{shared}.weight",
         "router.scale": "ffn_gate_inp.scale",
         "router.per_expert_scale": "ffn_down_exps.scale",
-        "dt_bias": "ssm_dt.bias",
-        "in_proj_qkvz": "ssm_in.weight",
         "router.": f"ffn_gate_inp.{suffix}",
+        "e_score_correction_bias": "exp_probs_b.bias",
+        "expert_bias": "exp_probs_b.bias",
+        "dt_bias": "ssm_dt.bias",
+        "A_log": "ssm_a",
+        ".D": "ssm_d",
     }
     if found := next((theirs for ours, theirs in special.items() if ours in name), None):
         return [(f"{at}.{found}", values)]
+    if file.architecture.startswith("nemotron_h"):
+        name = name.replace("model.", "backbone.")
     return [(f"{names.get_name(name.removesuffix('.' + suffix))}.{suffix}", values)]
 
 
-def _sizes(config):
-    stated = config.to_dict()
-    rope = stated["rope_parameters"].get("full_attention", stated["rope_parameters"])
-    head_dim = stated.get("head_dim") or config.hidden_size // config.num_attention_heads
-    sizes = {
-        ".block_count": config.num_hidden_layers,
-        ".context_length": config.max_position_embeddings,
-        ".embedding_length": config.hidden_size,
-        ".feed_forward_length": stated.get("intermediate_size"),
-        ".attention.head_count": config.num_attention_heads,
-        ".attention.head_count_kv": stated["num_key_value_heads"],
-        ".attention.key_length": head_dim,
-        ".attention.layer_norm_rms_epsilon": config.rms_norm_eps,
-        ".rope.freq_base": float(rope["rope_theta"]),
-        ".expert_count": stated.get("num_local_experts") or stated.get("num_experts"),
-        ".expert_used_count": stated.get("num_experts_per_tok") or stated.get("top_k_experts"),
-        ".expert_feed_forward_length": stated.get("moe_intermediate_size"),
-    }
-    if rope["rope_type"] in ("linear", "yarn"):
-        sizes[".rope.scaling.type"] = rope["rope_type"]
-        sizes[".rope.scaling.factor"] = rope["factor"]
-    sizes[".rope.scaling.original_context_length"] = rope.get("original_max_position_embeddings")
-    return {key: value for key, value in sizes.items() if value is not None}
+def _arranged(name, values, file):
+    """In the order and the shape that llama.cpp's kernels take."""
+    sizes, module = file.metadata, name.removesuffix(".weight").removesuffix(".bias").split(".")[-1]
+    if file.architecture in PERMUTED and module in ("attn_q", "attn_k"):
+        size = sizes.get(".attention.key_length") or sizes[".rope.dimension_count"]
+        halves = values.reshape(-1, 2, size // 2, *values.shape[1:])
+        return halves.swapaxes(1, 2).reshape(values.shape)
+    values = values[:, 0] if values.ndim == 3 and "conv" in module else values
+    if file.architecture in MAMBA and module in ("ssm_a", "ssm_d", "ssm_norm"):
+        return values.reshape(sizes[".ssm.group_count"] if "norm" in name else len(values), -1)
+    if file.architecture in ("qwen35", "qwen35moe") and name.startswith("blk."):
+        return _tiled(module, values, sizes)
+    return values
 
 
-def llama3_divisors(model):
-    """What transformers' own frequencies have been divided by."""
-    scaled = model.model.rotary_emb.inv_freq
-    base = model.config.rope_parameters["rope_theta"]
-    return (base ** -(torch.arange(len(scaled)) / len(scaled)) / scaled).numpy()
+def _tiled(module, values, sizes):
+    """From key head by key head to each one's first value head, then each one's second, and on."""
+    if module == "ssm_out":
+        return _tiled("attn_gate", values.T, sizes).T
+    groups = sizes[".ssm.group_count"]
+    firsts = dict.fromkeys(["attn_gate", "ssm_beta", "ssm_alpha", "ssm_dt", "ssm_a"], 0)
+    firsts |= dict.fromkeys(["attn_qkv", "ssm_conv1d"], 2 * groups * sizes[".ssm.state_size"])
+    if (first := firsts.get(module)) is None:
+        return values
+    heads = values[first:].reshape(groups, sizes[".ssm.time_step_rank"] // groups, -1)
+    return np.concatenate([values[:first], heads.swapaxes(0, 1).reshape(values[first:].shape)])
+
+
+def _adjusted(name, values, architecture):
+    if architecture in NORMS_PLUS_ONE and name.endswith("norm.weight") and "ssm" not in name:
+        return values + 1
+    return -np.exp(values) if name.endswith("ssm_a") else values
+
+
+def _rope_divisors(model):
+    """What the frequencies are divided by, where the settings cannot say it."""
+    rope = getattr(model.config, "rope_parameters", None) or {}
+    rope = rope.get("full_attention", rope)
+    if rope.get("rope_type") == "llama3":
+        scaled = model.model.rotary_emb.inv_freq
+        plain = rope["rope_theta"] ** -(torch.arange(len(scaled)) / len(scaled))
+        return {"rope_freqs.weight": (plain / scaled).numpy()}
+    if rope.get("rope_type") == "proportional":
+        turns = model.model.rotary_emb.full_attention_inv_freq.numpy() > 0
+        return {"rope_freqs.weight": np.float32(np.where(turns, 1, 1e30))}
+    kinds = ("short", "long") if "long_factor" in rope else ()
+    return {f"rope_factors_{kind}.weight": np.float32(rope[f"{kind}_factor"]) for kind in kinds}

@@ -9,11 +9,15 @@ from gguf import GGMLQuantizationType as Type
 from headrace.engine.backends import mxfp4
 from headrace.engine.backends.quantized import IntegerWeight, dequantize, parts_of
 from headrace.engine.checkpoints.gguf import blocks
+from headrace.engine.checkpoints.gguf.container import read_header
+from headrace.engine.checkpoints.gguf.metadata import Metadata
+from headrace.engine.models.architectures.deepseek import read_gguf_experts
 from headrace.engine.models.blocks.experts import Experts
-from tests.architectures import CASES, GRANITE, LINEAR, LONGROPE, MIXTURE, QWEN_MIXTURE, save_case
+from headrace.engine.models.loader import open_checkpoint
+from headrace.engine.options import EngineOptions
+from tests.architectures import CASES, MIXTURE, save_case
 from tests.engine.ledger import FixedCost
 from tests.models.checks import (
-    GEMMA,
     GREEDY,
     assert_agrees,
     assert_matches,
@@ -24,49 +28,42 @@ from tests.models.checks import (
     save_model,
     start,
 )
-from tests.models.gguf_files import blocks_like, convert, llama3_divisors
+from tests.models.gguf_files import File, blocks_like, convert
 from tests.tiny import VOCAB
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256}
 EVEN = {"intermediate_size": 96}  # in whole blocks of 32
-GRANITE_SCALES = {
-    ".embedding_scale": 3.0,
-    ".attention.scale": 0.2,
-    ".residual_scale": 0.4,
-    ".logit_scale": 0.8,
+BLOCKS = {  # the sizes that a case has, in whole blocks too
+    **dict.fromkeys(["moe_intermediate_size", "moe_latent_size", "linear_value_head_dim"], 32),
+    **dict.fromkeys(["kv_lora_rank", "q_lora_rank", "qk_nope_head_dim", "v_head_dim"], 32),
+    "hidden_size_per_layer_input": 32,
+    "shared_intermediate_size": 64,
+    "shared_expert_intermediate_size": 64,
+    "moe_shared_expert_intermediate_size": 64,
+    "mamba_head_dim": 8,
 }
-GEMMA4 = {
-    ".attention.key_length": 32,
-    ".attention.key_length_swa": 16,
-    ".attention.sliding_window": 11,
-    ".attention.sliding_window_pattern": [True, False] * 2,
-    ".final_logit_softcapping": 4.0,
+NO_WINDOW = {"sliding_window": None}
+NO_QWEN_WINDOW = {"use_sliding_window": False}
+# What some cases must give up, because the converter cannot write it.
+WRITABLE = {
+    "mistral-window": NO_WINDOW,
+    "mixtral-window": NO_WINDOW,
+    "qwen2-late-window": NO_QWEN_WINDOW,
+    "qwen2-moe-window": NO_QWEN_WINDOW,
+    "smollm3": NO_QWEN_WINDOW | NO_WINDOW,
+    "gemma3": {"query_pre_attn_scalar": 32, "num_hidden_layers": 6, "sliding_window_pattern": 6},
+    "qwen3-moe-one-dense-layer": {"mlp_only_layers": [], "norm_topk_prob": True},
+    "qwen3-next-one-dense-layer": {"mlp_only_layers": []},
+    "glm4-flash-whole-queries": {"first_k_dense_replace": 1},
+    "nemotron-h": {"hybrid_override_pattern": "M*-"},
+    "granite4-dense-rope": {"position_embedding_type": "nope"},
+    "lfm2": {"conv_bias": False, "block_multiple_of": 32},
 }
-# The architecture, transformers' model, and the metadata that is the family's own.
-FAMILIES = {
-    "llama-biases-odd-sizes": ("llama", *CASES["llama-biases-odd-sizes"], {}),
-    "llama3": ("llama", *CASES["llama3-rope-tied"], {}),
-    "mistral": ("llama", *CASES["mistral-window"], {".attention.sliding_window": 19}),
-    "mixtral": ("llama", "mixtral", MIXTURE | EVEN, {}),
-    "qwen2": ("qwen2", "qwen2", {}, {}),
-    "qwen3-yarn": ("qwen3", *CASES["qwen3-yarn"], {}),
-    "qwen3-moe": ("qwen3moe", "qwen3_moe", QWEN_MIXTURE | {"norm_topk_prob": True}, {}),
-    "gemma3": (
-        "gemma3",
-        "gemma3_text",
-        GEMMA | {"query_pre_attn_scalar": 32, "num_hidden_layers": 6, "rope_scaling": LINEAR},
-        {".attention.sliding_window": 11},
-    ),
-    "phi3": ("phi3", *CASES["phi3-longrope"], {".rope.dimension_count": 12}),
-    "granite": ("granite", *CASES["granite"], GRANITE_SCALES),
-    "granite-moe": ("granitemoe", "granitemoe", GRANITE | MIXTURE | EVEN, GRANITE_SCALES),
-    "smollm3": ("smollm3", "smollm3", {"num_hidden_layers": 4}, {}),
-    "gpt-oss": (
-        "gpt-oss",
-        *CASES["gpt-oss"],
-        {".attention.sliding_window": 9, ".expert_feed_forward_length": 96},
-    ),
-}
+
+
+def save_writable(folder, name, **changes):
+    sizes = {key: size for key, size in BLOCKS.items() if CASES[name][1].get(key)}
+    return save_case(folder, name, **EVEN | sizes | WRITABLE.get(name, {}) | changes)
 
 
 def q4_k_m(name):
@@ -75,12 +72,9 @@ def q4_k_m(name):
 
 def small_blocks(model):
     """Q8_0, with MXFP4 for experts, wherever the rows are whole blocks."""
-    config = model.config
-    inner = getattr(config, "moe_intermediate_size", None) or config.intermediate_size
-    if config.hidden_size % 32:
-        return lambda name: None
+    tensors = convert(model).tensors
     return lambda name: (
-        None if "down" in name and inner % 32 else Type.MXFP4 if "exps" in name else Type.Q8_0
+        None if tensors[name].shape[-1] % 32 else Type.MXFP4 if "exps" in name else Type.Q8_0
     )
 
 
@@ -90,38 +84,96 @@ def assert_right(path, model):
         assert_agrees(engine.generate(prompts()[:1], GREEDY)[0], logprobs_of(model))
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-def test_family(tmp_path, name):
-    architecture, model_type, settings, metadata = FAMILIES[name]
-    model = save_model(tmp_path, model_type, **settings)
-    file = convert(model, architecture, small_blocks(model), metadata)
-    if name == "llama3":
-        file.tensors["rope_freqs.weight"] = llama3_divisors(model)
-    if name == "phi3":
-        for kind in ("short", "long"):
-            file.tensors[f"rope_factors_{kind}.weight"] = np.float32(LONGROPE[f"{kind}_factor"])
-        file.metadata[".rope.scaling.attn_factor"] = model.model.rotary_emb.attention_scaling
-    assert_right(file.write(tmp_path / "model.gguf"), model)
+@pytest.mark.parametrize("name", CASES)
+def test_every_architecture(tmp_path, name):
+    model = save_writable(tmp_path, name)
+    assert_right(convert(model, type_of=small_blocks(model)).write(tmp_path / "m.gguf"), model)
 
 
-@pytest.mark.parametrize("variant", ["small", "experts"])
-def test_gemma4(tmp_path, variant):
-    own = {
-        ".attention.shared_kv_layers": 2,
-        ".embedding_length_per_layer_input": 32,
-        ".feed_forward_length": [96, 96, 192, 192],
+def test_a_llama_file_that_states_a_window(tmp_path):
+    model = save_case(tmp_path, "mistral-window")
+    file = convert(model, metadata={".attention.sliding_window": 19})
+    assert_right(file.write(tmp_path / "m.gguf"), model)
+
+
+def test_mistral_small_3_has_no_temperature(tmp_path):
+    model = save_model(tmp_path, "mistral", head_dim=32, **NO_WINDOW)
+    assert_right(convert(model, "mistral3").write(tmp_path / "m.gguf"), model)
+
+
+def test_a_granite_4_with_only_attention_is_written_as_granite(tmp_path):
+    changes = {"layer_types": ["full_attention"] * 2, "position_embedding_type": "rope"}
+    model = save_writable(tmp_path, "granite4-dense-rope", **changes)
+    assert_right(convert(model, "granite").write(tmp_path / "m.gguf"), model)
+
+
+def test_nemotrons_queries_and_keys_are_put_back_in_order(tmp_path):
+    """Without RoPE their order changes no logit, until an adapter is added to them."""
+    model = save_writable(tmp_path, "nemotron-h")
+    path = convert(model).write(tmp_path / "m.gguf")
+    checkpoint = open_checkpoint(EngineOptions(model=str(path)))
+    for name in (f"model.layers.1.mixer.{part}_proj.weight" for part in "qk"):
+        assert torch.equal(checkpoint[name], model.get_parameter(name))
+
+
+@pytest.mark.parametrize("in_both_forms", [False, True])
+def test_deepseeks_earlier_files_keep_kv_b_whole(tmp_path, in_both_forms):
+    model = save_writable(tmp_path, "deepseek-v3")
+    sizes = {".attention.key_length": 38, ".attention.value_length": 32}
+    sizes |= {".attention.key_length_mla": ..., ".attention.value_length_mla": ...}
+    file = convert(model, metadata=sizes | {".attention.head_count_kv": 4})
+    for index, layer in enumerate(model.model.layers):
+        weight = layer.self_attn.kv_b_proj.weight.detach().numpy()
+        stored = blocks_like(weight, Type.Q8_0)
+        weight[:] = gguf.quants.dequantize(stored, Type.Q8_0)
+        file.tensors[f"blk.{index}.attn_kv_b.weight"] = stored, Type.Q8_0
+        if not in_both_forms:
+            file = file.changed(tensors={f"blk.{index}.attn_{p}_b.weight": ... for p in "kv"})
+    assert_right(file.write(tmp_path / "m.gguf"), model)
+
+
+@pytest.mark.parametrize(("experts", "groups"), [(256, (8, 4)), (384, (1, 1))])
+def test_deepseek_v3s_groups_where_a_file_lacks_them(tmp_path, experts, groups):
+    stated = {".expert_count": experts, ".expert_feed_forward_length": 8, ".expert_gating_func": 2}
+    header = read_header(File("deepseek2", stated).write(tmp_path / "m.gguf"))
+    config = {"num_hidden_layers": 61}
+    read_gguf_experts(Metadata(header, "deepseek2"), config)
+    assert (config["n_group"], config["topk_group"]) == groups
+
+
+@pytest.mark.parametrize(
+    "name", ["glm4-flash-whole-queries", "glm4-moe", "nemotron-h-latent-experts"]
+)
+def test_a_draft_block_after_the_last_layer(tmp_path, name):
+    file = convert(model := save_writable(tmp_path, name))
+    count = file.metadata[".block_count"]
+    last = {n: t for n, t in file.tensors.items() if n.startswith(f"blk.{count - 1}.")}
+    block = {n.replace(str(count - 1), str(count), 1): tensor for n, tensor in last.items()}
+    block[f"blk.{count}.nextn.eh_proj.weight"] = np.ones((64, 128), np.float32)
+    by_layer = {
+        k: [*v, max(v)] for k, v in file.metadata.items() if k[0] == "." and type(v) is list
     }
-    sizes = {"hidden_size_per_layer_input": 32}
-    if variant == "experts":
-        own, sizes = {".attention.head_count_kv": [2, 1]}, {"moe_intermediate_size": 32}
-    model = save_case(tmp_path, f"gemma4-{variant}", **EVEN | sizes)
-    file = convert(model, "gemma4", lambda name: Type.Q5_1, GEMMA4 | own)
-    file.tensors["rope_freqs.weight"] = np.float32([1] * 4 + [1e30] * 12)
-    path = file.write(tmp_path / "model.gguf")
-    assert_right(path, model)
-    if variant == "experts":
-        experts = block_named(load(path), "layers.0", Experts).experts
-        assert isinstance(experts.down[0].weight, IntegerWeight)
+    stated = by_layer | {".block_count": count + 1, ".nextn_predict_layers": 1}
+    assert_right(file.changed(stated, block).write(tmp_path / "m.gguf"), model)
+
+
+def test_experts_and_heads_stay_packed(tmp_path, backend):
+    model = save_writable(tmp_path, "deepseek-v3")
+    path = convert(model, type_of=lambda name: Type.Q5_1).write(tmp_path / "m.gguf")
+    assert_matches(start(path, backend), logprobs_of(model))
+    loaded = load(path)
+    attention = block_named(loaded, "layers.1.self_attn")
+    heads = (each._grouped for each in (attention._fold_keys, attention._unfold_values))
+    linears = [block_named(loaded, "layers.1.mlp").experts.down[0], *(h.each[0] for h in heads)]
+    assert {type(linear.weight) for linear in linears} == {IntegerWeight}
+
+
+def test_gemma_4s_experts_stay_packed(tmp_path):
+    model = save_writable(tmp_path, "gemma4-experts")
+    path = convert(model, type_of=lambda name: Type.Q5_1).write(tmp_path / "m.gguf")
+    assert isinstance(
+        block_named(load(path), "layers.0", Experts).experts.down[0].weight, IntegerWeight
+    )
 
 
 @pytest.mark.parametrize("kind", blocks.PACKED, ids=lambda kind: kind.name)

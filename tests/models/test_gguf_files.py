@@ -143,6 +143,8 @@ def test_what_is_not_a_gguf_file(file, tmp_path, refused):
         ),
         ({"metadata": {".attention.causal": False}}, "llama.attention.causal = False"),
         ({"metadata": {".attention.temperature_scale": 0.5}}, "temperature_scale = 0.5"),
+        ({"metadata": {".novelty": False}}, """'{"ignored_gguf_settings": ["novelty"]}'"""),
+        ({"metadata": {"tokenizer.ggml.suppress_tokens": ["a"]}}, "['a'], which is of the wrong"),
         ({"metadata": {".rope.scaling.type": "new"}}, "rope.scaling.type = 'new'"),
         ({"metadata": {"tokenizer.ggml.pre": "new"}}, "unknown pre-tokenizer 'new': name the"),
         ({"metadata": {"tokenizer.ggml.pre": ...}}, "unknown pre-tokenizer 'default'"),
@@ -169,12 +171,13 @@ def test_a_type_or_an_offset_that_cannot_be(file, tmp_path, refused):
 
 def test_options_reach_the_files_settings(file, tmp_path, tiny_llama):
     stated = {"general.sampling.temp": 0.7, "tokenizer.ggml.pre": "new", ".novelty": 1}
+    stated |= {"tokenizer.ggml.suppress_tokens": [*range(4, 259)], ".not_set": 0}
     path = file.changed(stated).write(tmp_path / "m.gguf")
-    overrides = {"max_position_embeddings": 99}
+    overrides = {"max_position_embeddings": 99, "ignored_gguf_settings": ["novelty"]}
     with start(path, tokenizer=str(tiny_llama), hf_overrides=overrides) as engine:
-        assert engine.info.sampling_defaults == {"temperature": 0.7}
+        assert engine.info.sampling_defaults["temperature"] == 0.7
         assert engine.info.context_length == 99
-        assert engine.warnings == ("These settings of the GGUF file are ignored: llama.novelty.",)
+        assert max(engine.generate(prompts()[:1], GREEDY)[0].outputs[0].token_ids) < 4
         with pytest.raises(InvalidRequestError, match="neither a reranker nor an embedding"):
             engine.rerank("a", ["b"])
 

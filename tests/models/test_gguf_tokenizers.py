@@ -61,6 +61,10 @@ def test_a_real_vocabulary_gives_the_originals_tokens(tmp_path):
         ("qwen2", "He|'LL| pay| $|1|2|3|4|5| in| aCafe|\u0301/\n\n"),
         ("qwen35", "He|'LL| pay| $|1|2|3|4|5| in| aCafe\u0301|/\n\n"),
         ("tekken", "He|'LL| pay| $|1|2|3|4|5| in| a|Cafe\u0301|/\n\n"),
+        ("glm4", "He|'LL| pay| $|123|45| in| aCafe|\u0301/\n\n"),
+        ("lfm2", "He|'LL| pay| $|123|45| in| aCafe|\u0301/\n\n"),
+        ("deepseek-v3", "He|'LL| pay| $|123|45| aCafe\u0301|.com| |我の|x|/\n\n"),
+        ("kimi-k2", "He'LL| pay| $|123|45| a|Cafe\u0301| |我想|のx|!\n|/"),
         ("gpt-4o", "He'LL| pay| $|123|45| in| a|Cafe\u0301|/\n\n"),
     ],
 )
@@ -121,12 +125,21 @@ def test_sentencepiece_around_markers_and_unknown_characters(tmp_path):
     [
         (["</s>", "<|eot_id|>", "<|eom_id|>", "<|python_tag|>"], [0, 1, 2]),
         (["<|endoftext|>", "<|end|>", "<|user|>"], [0, 1]),
+        (["[EOS]", "<|im_end|>", "<|im_user|>", "[EOT]"], [0, 1, 3]),
+        (["</s>", "<\uff5cUser\uff5c>", "<\uff5cend▁of▁sentence\uff5c>"], [0, 2]),
         (["<|return|>", "<|end|>", "<|call|>"], [0, 2]),
     ],
 )
 def test_end_tokens(tmp_path, tokens, ends):
     path = write(tmp_path, tokens=tokens, token_type=[CONTROL] * len(tokens), eos_token_id=0)
     assert Vocabulary(read_header(path)).end_token_ids() == ends
+
+
+def test_glm_ends_at_the_tokens_that_its_file_names(tmp_path):
+    tokens = ["<|endoftext|>", "<|assistant|>", "<|user|>", "<|observation|>"]
+    ids = {"eos_token_id": 0, "eot_token_id": 2, "eom_token_id": 3}
+    path = write(tmp_path, pre="glm4", tokens=tokens, token_type=[CONTROL] * 4, **ids)
+    assert Vocabulary(read_header(path)).end_token_ids() == [0, 2, 3]
 
 
 def test_named_templates(tmp_path):

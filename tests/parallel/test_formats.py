@@ -10,7 +10,7 @@ from tests.models.gguf_files import convert
 from tests.models.quantization.test_models import MIXTRAL, QWEN
 from tests.models.quantization.writers import WRITERS, save_quantized
 from tests.models.test_gguf import WIDE, q4_k_m
-from tests.models.test_gguf_hybrid import DELTA, EXPERTS, SHARED, convert_qwen3_5
+from tests.models.test_gguf_hybrid import DELTA, EXPERTS, convert_qwen3_5
 from tests.parallel.test_models import assert_ranks_match, weight_bytes
 
 pytestmark = pytest.mark.slow
@@ -44,7 +44,7 @@ def test_gguf_is_cut_within_its_blocks_and_stays_packed(followers, tmp_path):
 def test_a_hybrid_from_gguf(followers, tmp_path):
     sizes = DELTA | EXPERTS | {"moe_intermediate_size": 64}
     model = save_model(tmp_path, "qwen3_5_moe_text", **sizes, intermediate_size=...)
-    path = convert_qwen3_5(model, "qwen35moe", SHARED).write(tmp_path / "model.gguf")
+    path = convert_qwen3_5(model).write(tmp_path / "model.gguf")
     assert_ranks_match(path, logprobs_of(model), 2)
 
 

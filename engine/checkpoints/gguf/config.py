@@ -7,23 +7,15 @@ from gguf import PoolingType
 from headrace.engine.checkpoints.gguf.container import Header
 from headrace.engine.checkpoints.gguf.metadata import REQUIRED, Metadata, shortest
 from headrace.engine.checkpoints.gguf.translation import GgufCatalog, GgufConfig, GgufTranslation
+from headrace.engine.checkpoints.overrides import has_right_type
 
 _SAMPLING = {
-    "temp": "temperature",
-    "top_p": "top_p",
-    "top_k": "top_k",
-    "min_p": "min_p",
-    "penalty_repeat": "repetition_penalty",
-}
-# Settings that an architecture must read unless they have these values, which switch them off.
-_LACKED = {
-    "attention.causal": True,
-    "attention.temperature_scale": 0,
-    "attn_logit_softcapping": 0,
-    "final_logit_softcapping": 0,
-    "expert_gating_func": 1,
-    "num_loops": 1,
-    "rope.scaling.yarn_log_multiplier": 0,
+    "general.sampling.temp": "temperature",
+    "general.sampling.top_p": "top_p",
+    "general.sampling.top_k": "top_k",
+    "general.sampling.min_p": "min_p",
+    "general.sampling.penalty_repeat": "repetition_penalty",
+    "tokenizer.ggml.suppress_tokens": "suppress_tokens",
 }
 
 
@@ -57,6 +49,7 @@ def read_config(model_type: str, translation: GgufTranslation, meta: Metadata) -
             return meta.size(key, default)
         return next(filter(None, meta.by_layer(key, layers, default)), 0)
 
+    plain_eps = meta.get("attention.layer_norm_epsilon", None)  # all that Nemotron-H may state
     heads = of_a_layer("attention.head_count")
     expert_size = meta.size("expert_feed_forward_length", 0, least=0)
     config: GgufConfig = {
@@ -69,17 +62,18 @@ def read_config(model_type: str, translation: GgufTranslation, meta: Metadata) -
         "num_key_value_heads": of_a_layer("attention.head_count_kv", heads),
         "head_dim": meta.size("attention.key_length", hidden // heads),
         "max_position_embeddings": meta.size("context_length"),
-        "rms_norm_eps": meta.get("attention.layer_norm_rms_epsilon"),
+        "rms_norm_eps": meta.get("attention.layer_norm_rms_epsilon", plain_eps or REQUIRED),
         "tie_word_embeddings": "output.weight" not in tensors,
     }
     if experts := meta.size("expert_count", 0, least=0):
         config["num_local_experts"] = experts
         config["num_experts_per_tok"] = meta.size("expert_used_count")
-    config["rope_parameters"] = _rope(translation, meta, config)
+    if translation.rotates:
+        config["rope_parameters"] = _rope(translation, meta, config)
+    else:
+        meta.ignore("rope.*")
     translation.read_config(meta, config)
-    for key, off in _LACKED.items():
-        if key in meta.unread and meta.get(key) != off:
-            raise meta.unusable(key)
+    meta.refuse_unread()
     return config
 
 
@@ -121,6 +115,10 @@ def _rope(translation: GgufTranslation, meta: Metadata, config: GgufConfig) -> G
     return rope | {"rope_type": "linear", "factor": factor} if is_scaled else rope
 
 
-def sampling_defaults(header: Header) -> dict[str, float]:
-    stated = {name: header.metadata.get(f"general.sampling.{k}") for k, name in _SAMPLING.items()}
+def sampling_defaults(header: Header) -> dict[str, Any]:
+    """What generation_config.json would hold."""
+    stated = {name: header.metadata.get(key) for key, name in _SAMPLING.items()}
+    for key, name in _SAMPLING.items():
+        if stated[name] is not None and not has_right_type(name, stated[name]):
+            raise header.error(f"has {key} = {stated[name]!r:.80}, which is of the wrong type")
     return {name: shortest(value) for name, value in stated.items() if value is not None}

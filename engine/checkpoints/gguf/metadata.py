@@ -1,5 +1,7 @@
 """The settings that a GGUF file has under its architecture's name."""
 
+import fnmatch
+import json
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -8,28 +10,40 @@ if TYPE_CHECKING:
     from headrace.engine.checkpoints.gguf.container import Header
 
 REQUIRED: Any = object()
+IGNORED_SETTINGS = "ignored_gguf_settings"  # a key of `hf_overrides`
 # Settings that change nothing for text, or that repeat what the tensors' shapes say.
 _WITHOUT_EFFECT = {
     *("vocab_size", "attention.value_length", "attention.value_length_swa"),
     *("rope.dimension_sections", "rope.section_order", "n_deepstack_layers", "deepstack_mapping"),
     *("rope.dimension_count_swa", "rope.scaling.finetuned", "expert_feed_forward_length"),
     *("expert_count", "expert_used_count", "rope.freq_base_swa", "rope.scaling.factor"),
-    "rope.scaling.original_context_length",
+    *("rope.scaling.original_context_length", "rope.scale_linear", "tensor_data_layout"),
+}
+# Settings that change nothing while they have these values.
+_NEUTRAL = {
+    "attention.causal": True,
+    "expert_gating_func": 1,
+    "expert_group_count": 1,
+    "expert_group_used_count": 1,
+    "expert_weights_scale": 1,
+    "num_loops": 1,
+    "rope.scaling.attn_factor": 1,
+    "rope.scaling.yarn_ext_factor": 1,
 }
 
 
 class Metadata:
-    """It notes which keys have been read, so that the others can be reported."""
+    """It notes which keys have been read, so that the others can be refused."""
 
     def __init__(self, header: "Header", architecture: str) -> None:
         self.header, self.architecture = header, architecture
         prefix = f"{architecture}."
         own = (key for key in header.metadata if key.startswith(prefix))
         self._values = {key.removeprefix(prefix): header.metadata[key] for key in own}
-        self.unread = self._values.keys() - _WITHOUT_EFFECT
+        self._unread = self._values.keys() - _WITHOUT_EFFECT
 
     def get(self, key: str, default: Any = REQUIRED) -> Any:
-        self.unread.discard(key)
+        self._unread.discard(key)
         if (value := self._values.get(key, default)) is REQUIRED:
             raise self.header.error(f"has no {self.architecture}.{key}")
         return shortest(value)
@@ -72,9 +86,22 @@ class Metadata:
         kinds = ["sliding_attention" if window and each else "full_attention" for each in slides]
         return {"sliding_window": window or None, "layer_types": kinds}
 
-    def unusable(self, key: str) -> Exception:
+    def ignore(self, *patterns: str) -> None:
+        """Passes over settings that are known to change nothing here, such as `rope.*`."""
+        self._unread -= {key for each in patterns for key in fnmatch.filter(self._unread, each)}
+
+    def refuse_unread(self) -> None:
+        """Any might change the results. In llama.cpp, a number that is 0 has not been set."""
+        for key in sorted(self._unread):
+            value = self._values[key]
+            if value != _NEUTRAL.get(key) and not (value == 0 and value is not False):
+                allow = json.dumps({IGNORED_SETTINGS: [key]})
+                raise self.unusable(key, f". If it changes nothing, add --hf-overrides '{allow}'")
+
+    def unusable(self, key: str, advice: str = "") -> Exception:
+        name = "".join(filter(str.isprintable, f"{self.architecture}.{key}"))
         shown = repr(self._values.get(key))[:80]
-        return self.header.error(f"has {self.architecture}.{key} = {shown}, which is not supported")
+        return self.header.error(f"has {name} = {shown}, which is not supported{advice}")
 
 
 def shortest(value: Any) -> Any:

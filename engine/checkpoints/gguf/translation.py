@@ -52,6 +52,7 @@ class GgufTranslation:
     # Completes the configuration, which has the settings that all architectures share.
     read_config: Callable[[Metadata, GgufConfig], object] = lambda meta, config: None
     pairs_neighbours: bool = False  # RoPE turns rows 2i and 2i + 1 of a head, not i and i + D/2
+    rotates: bool = True  # if not, what the file says of RoPE is there for nothing
     rope_theta: float = 1e4  # if the file has none
     varies_by_layer: bool = False  # so may the KV heads and the MLP's width; the first is taken
     unused: Sequence[str] = ()  # modules that a block of the file may have for nothing

@@ -18,6 +18,12 @@ _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _BLANKS = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_DEEPSEEK = (
+    r"\p{N}{1,3}",
+    r"[\u4e00-\u9fa5\u3040-\u30ff]+",  # Chinese characters and kana
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|"
+    + _BLANKS,
+)
 
 
 def _words(digits: str, letters: str = r"\p{L}") -> str:
@@ -25,9 +31,12 @@ def _words(digits: str, letters: str = r"\p{L}") -> str:
     return rf"{_CONTRACTION}|{_LEAD}[{letters}]+|\p{{N}}{digits}|{others}|{_BLANKS}"
 
 
-def _cased_words(digits: str, ending: str = "") -> str:
-    words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
-    return rf"{words}|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_BLANKS}"
+def _cased_words(digits: str, ending: str = "", *, apart: str = "", trail: str = r"\r\n/") -> str:
+    """Letters of the class `apart` make runs of their own. `trail` sticks to punctuation."""
+    upper, lower = (f"[{own}&&[^{apart}]]" if apart else own for own in (_UPPER, _LOWER))
+    words = f"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
+    words = f"{apart}+|{words}" if apart else words
+    return rf"{words}|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+[{trail}]*|{_BLANKS}"
 
 
 class _Splitting(NamedTuple):
@@ -41,12 +50,20 @@ _SPLITTINGS = {
     for names, splitting in {
         "gpt-2 phi-2 mpt olmo granite-docling mellum trillion": _Splitting((_GPT2,)),
         "smollm refact starcoder command-r minerva-7b": _Splitting((r"\p{N}", _GPT2)),
-        "llama3 llama-v3 llama-bpe falcon3 midm-2.0": _Splitting((_words("{1,3}"),), True, True),
-        "dbrx smaug-bpe": _Splitting((_words("{1,3}"),)),
+        "llama3 llama-v3 llama-bpe falcon3 midm-2.0 lfm2": _Splitting(
+            (_words("{1,3}"),), whole_words=True, adds_bos=True
+        ),
+        "dbrx smaug-bpe chatglm-bpe": _Splitting((_words("{1,3}"),)),
+        "glm4 glm5": _Splitting((_words("{1,3}"),), whole_words=True),
+        "deepseek-v3 joyai-llm": _Splitting(_DEEPSEEK),
+        "kimi-k2": _Splitting(
+            (_cased_words("{1,3}", f"{_CONTRACTION}?", apart=r"\p{Han}", trail=r"\r\n"),),
+            whole_words=True,
+        ),
         "qwen2 deepseek-r1-qwen megrez stablelm2": _Splitting((_words(""),)),
         "qwen35": _Splitting((_words("", r"\p{L}\p{M}"),)),
-        "tekken pixtral": _Splitting((_cased_words(""),), True, True),
-        "gpt-4o llama4": _Splitting((_cased_words("{1,3}", f"{_CONTRACTION}?"),)),
+        "tekken pixtral": _Splitting((_cased_words(""),), whole_words=True, adds_bos=True),
+        "gpt-4o llama4 kanana2": _Splitting((_cased_words("{1,3}", f"{_CONTRACTION}?"),)),
     }.items()
     for name in names.split()
 }
@@ -56,6 +73,7 @@ _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 _ENDS = {
     *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"),
     *("<|return|>", "<|call|>", "<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"),
+    *("<\uff5cend▁of▁sentence\uff5c>", "[EOS]", "[EOT]"),  # DeepSeek's, and Kimi's two
 }
 # Files of fine-tuned Gemma 3 often have these as ordinary tokens, which no text would then become.
 _CONTROLS = {*_ENDS, "<start_of_turn>"}

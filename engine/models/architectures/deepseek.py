@@ -8,14 +8,15 @@ from headrace.engine.models.blocks.latent_attention import LatentAttention
 from headrace.engine.models.blocks.mlp import MLP
 from headrace.engine.models.blocks.residual import pre_norm_layer
 from headrace.engine.models.config import ModelConfig
-from headrace.engine.models.gguf_names import USUAL_NAMES
+from headrace.engine.models.gguf_names import SIGMOID_GATING, USUAL_NAMES
 from headrace.engine.models.plan import DecoderPlan
 
-_SIGMOID = 2  # as a GGUF file's expert_gating_func
+_V3_SIZES = (61, 256)  # its layers and experts
 
 
 def feed_forward(config: ModelConfig, layer: int) -> Block:
     """The first layers are dense."""
+    config.require("moe_layer_freq", 1)
     types = config.get("mlp_layer_types")
     if types[layer] == "dense" if types else layer < config.get("first_k_dense_replace", 0):
         return MLP(config)
@@ -29,18 +30,20 @@ def _build(config: ModelConfig) -> DecoderPlan:
         attention = LatentAttention(config, by_head=config.get("kv_b_by_head", False))
         return pre_norm_layer(config, attention, feed_forward(config, index))
 
-    layers = [layer(index) for index in range(config.layers)]
-    return DecoderPlan(config, layers, extra_layers=config.get("num_nextn_predict_layers", 1))
+    return DecoderPlan(config, [layer(index) for index in range(config.layers)])
 
 
 def read_gguf_experts(meta: Metadata, config: GgufConfig) -> None:
-    """Early files do not name the sigmoid, and are known by the bias that goes with it."""
+    """Early files name neither the sigmoid, which its bias gives away, nor DeepSeek-V3's groups."""
     has_bias = any(
         meta.has_tensor(f"blk.{i}.exp_probs_b.bias") for i in range(config["num_hidden_layers"])
     )
-    if meta.get("expert_gating_func", _SIGMOID if has_bias else None) != _SIGMOID:
+    if meta.get("expert_gating_func", SIGMOID_GATING if has_bias else None) != SIGMOID_GATING:
         raise meta.unusable("expert_gating_func")
-    groups = meta.size("expert_group_count", 1, least=0) or 1
+    is_v3 = (config["num_hidden_layers"], meta.size("expert_count")) == _V3_SIZES
+    groups, chosen = (_DEEPSEEK["n_group"], _DEEPSEEK["topk_group"]) if is_v3 else (1, 1)
+    if stated := meta.size("expert_group_count", 0, least=0):
+        groups = chosen = stated
     config |= {
         "n_routed_experts": meta.size("expert_count"),
         "n_shared_experts": meta.size("expert_shared_count", 0, least=0),
@@ -49,14 +52,15 @@ def read_gguf_experts(meta: Metadata, config: GgufConfig) -> None:
         "routed_scaling_factor": meta.get("expert_weights_scale", 0) or 1.0,
         "norm_topk_prob": meta.get("expert_weights_norm", False),
         "n_group": groups,
-        "topk_group": meta.size("expert_group_used_count", 0, least=0) or groups,
+        "topk_group": meta.size("expert_group_used_count", 0, least=0) or chosen,
     }
 
 
 def _read_gguf(meta: Metadata, config: GgufConfig) -> None:
     """Earlier files keep `kv_b_proj` whole, and state the sizes of the expanded heads."""
     read_gguf_experts(meta, config)
-    rope, by_head = meta.size("rope.dimension_count"), meta.has_tensor("blk.0.attn_k_b.weight")
+    rope = meta.size("rope.dimension_count")
+    by_head = meta.size("attention.key_length_mla", 0, least=0) > 0
     suffix = "_mla" if by_head else ""
     config |= {
         "kv_b_by_head": by_head,
@@ -81,6 +85,10 @@ _GGUF_NAMES = {
     **{f"layers.self_attn.{part}_layernorm": f"attn_{part}_norm" for part in ("q_a", "kv_a")},
     "layers.self_attn.kv_a_proj_with_mqa": "attn_kv_a_mqa",
 }
+# Some converters write `kv_b_proj` in both forms.
+_GGUF = GgufTranslation(
+    "deepseek2", _GGUF_NAMES, _read_gguf, unused=("attn_kv_b", "attn_k_b", "attn_v_b")
+)
 _DEEPSEEK = {
     "vocab_size": 129280,
     "hidden_size": 7168,
@@ -130,7 +138,7 @@ ARCHITECTURES = [
         "DeepseekV3ForCausalLM",
         _build,
         _DEEPSEEK,
-        [GgufTranslation("deepseek2", _GGUF_NAMES, _read_gguf)],
+        [_GGUF],
     ),
     Architecture("glm4_moe_lite", "Glm4MoeLiteForCausalLM", _build, _GLM_FLASH),
 ]

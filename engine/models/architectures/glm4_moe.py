@@ -18,8 +18,7 @@ def _build(config: ModelConfig) -> DecoderPlan:
         attention = SelfAttention(config, head_norms=head_norms)
         return pre_norm_layer(config, attention, deepseek.feed_forward(config, index))
 
-    layers = [layer(index) for index in range(config.layers)]
-    return DecoderPlan(config, layers, extra_layers=config.get("num_nextn_predict_layers", 1))
+    return DecoderPlan(config, [layer(index) for index in range(config.layers)])
 
 
 def _read_gguf(meta: Metadata, config: GgufConfig) -> None:

@@ -53,6 +53,12 @@ def _read_gguf(meta: Metadata, config: GgufConfig) -> None:
     if not meta.get("rope.scaling.finetuned", True):  # which here switches RoPE off
         raise meta.unusable("rope.scaling.finetuned")
     read_gguf_multipliers(meta, config)
+    meta.ignore("ssm.*")  # a Granite 4 that has only attention is written as this
+    if "num_local_experts" not in config:
+        usual = config["intermediate_size"]
+        config["intermediate_size"] = (
+            meta.size("expert_shared_feed_forward_length", 0, least=0) or usual
+        )
 
 
 ARCHITECTURES = [

@@ -44,6 +44,7 @@ def _feed_forward(config: ModelConfig) -> Block:
 
 
 def _build(config: ModelConfig) -> DecoderPlan:
+    config.require_layer_types("mamba", "linear_attention", "attention", "full_attention")
     layers = ((_mixer(config, index), _feed_forward(config)) for index in range(config.layers))
     return granite.scaled_plan(config, layers)
 
@@ -100,5 +101,6 @@ ARCHITECTURES = [
                 varies_by_layer=True,
             )
         ],
+        synonyms={"layers_block_type": "layer_types"},
     )
 ]

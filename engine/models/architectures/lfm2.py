@@ -18,7 +18,7 @@ from headrace.engine.models.blocks.norm import RMSNorm
 from headrace.engine.models.blocks.residual import Residual
 from headrace.engine.models.blocks.short_convolution import ShortConvolution
 from headrace.engine.models.config import ModelConfig
-from headrace.engine.models.gguf_names import USUAL_NAMES
+from headrace.engine.models.gguf_names import SIGMOID_GATING, USUAL_NAMES
 from headrace.engine.models.plan import DecoderPlan
 
 
@@ -53,6 +53,8 @@ def _sparse(config: ModelConfig, layer: int) -> Block:
 
 
 def _build(config: ModelConfig, feed_forward: Callable[[ModelConfig, int], Block]) -> DecoderPlan:
+    config.require_layer_types("conv", "full_attention")
+
     def layer(index: int) -> list[Block]:
         attends = index in config.get("full_attn_idxs", [index])
         mixer: Block
@@ -81,7 +83,8 @@ def _read_gguf(meta: Metadata, config: GgufConfig) -> None:
 
 def _read_gguf_experts(meta: Metadata, config: GgufConfig) -> None:
     _read_gguf(meta, config)
-    meta.get("expert_gating_func", None)  # always the sigmoid
+    if meta.get("expert_gating_func", SIGMOID_GATING) != SIGMOID_GATING:
+        raise meta.unusable("expert_gating_func")
     dense = meta.size("leading_dense_block_count", 0, least=0)
     config |= {
         "num_experts": meta.size("expert_count"),

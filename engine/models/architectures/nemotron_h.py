@@ -103,7 +103,6 @@ def _read_gguf(meta: Metadata, config: GgufConfig) -> None:
     )
     config["hybrid_override_pattern"] = "".join(kinds)
     config |= zip(_MAMBA_KEYS, astuple(Mamba2Sizes.from_gguf(meta)), strict=True)
-    meta.get("attention.layer_norm_epsilon", None)  # the same as the RMS norm's
     if sparse:
         deepseek.read_gguf_experts(meta, config)
         shared = meta.size("expert_shared_feed_forward_length")
@@ -148,11 +147,19 @@ ARCHITECTURES = [
             "norm_topk_prob": True,
         },
         [
-            GgufTranslation(name, _GGUF_NAMES, _read_gguf, varies_by_layer=True)
+            GgufTranslation(
+                name,
+                _GGUF_NAMES,
+                _read_gguf,
+                pairs_neighbours=True,  # the converter reorders them though nothing turns
+                rotates=False,
+                varies_by_layer=True,
+            )
             for name in ("nemotron_h", "nemotron_h_moe")
         ],
         synonyms={
             "layer_norm_epsilon": "rms_norm_eps",
+            "layer_types": "layers_block_type",
             "mamba_n_groups": "n_groups",
             "mamba_d_conv": "conv_kernel",
             "mamba_dt_limit": "time_step_limit",

@@ -48,6 +48,8 @@ class Routing:
     @classmethod
     def grouped_sigmoid(cls, config: ModelConfig) -> "Routing":
         """DeepSeek-V3's, which GLM and Nemotron have taken over."""
+        config.require("scoring_func", "sigmoid")
+        config.require("topk_method", "noaux_tc")
         return cls(
             config.size("n_routed_experts"),
             config.size("num_experts_per_tok"),
