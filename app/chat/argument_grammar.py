@@ -56,7 +56,7 @@ class ArgumentGrammar:
     def write(self) -> Node:
         try:
             return self._members(_rules(self._root), 0)
-        except _JsonOnlyError:
+        except (_JsonOnlyError, RecursionError):
             return self._as_json(self._root)
 
     def _members(self, schema: Schema, depth: int) -> Node:

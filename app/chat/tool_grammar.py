@@ -101,9 +101,11 @@ def _calls(conversation: Conversation, layout: CallFormat, *, beside_json: bool 
     if layout.marker and not layout.other_heads:
         return sequence(lead, text(layout.marker), _after_marker(conversation, layout))
     call = _call(conversation, layout, layout.heads, beside_json=beside_json)
-    several = layout.parallel and conversation.tool_choice.parallel
-    calls = repeat(call, layout.separator, 1) if several else call
-    return sequence(lead, text(layout.opening), calls, text(layout.closing))
+    if layout.parallel and conversation.tool_choice.parallel:
+        return sequence(
+            lead, text(layout.opening), _several(call, layout.separator, layout.closing)
+        )
+    return sequence(lead, text(layout.opening), call, text(layout.closing))
 
 
 def _after_marker(conversation: Conversation, layout: CallFormat) -> Node:
@@ -121,7 +123,15 @@ def _after_marker(conversation: Conversation, layout: CallFormat) -> Node:
         call = sequence(call, either(*map(text, dict.fromkeys(["", "\n", "\n\n", separator]))))
         separator = ""
     separator += "" if layout.opening else layout.marker
-    return sequence(opening, repeat(call, separator, 1), text(layout.closing))
+    return sequence(opening, _several(call, separator, layout.closing))
+
+
+def _several(call: Node, separator: str, closing: str) -> Node:
+    """The lexer never backs up, so a separator must not be the mere beginning of the closing."""
+    if separator and closing.startswith(separator):
+        call = sequence(call, text(separator))
+        separator, closing = "", closing.removeprefix(separator)
+    return sequence(repeat(call, separator, 1), text(closing))
 
 
 def _call(

@@ -60,7 +60,7 @@ QUESTION = [
     {"role": "user", "content": "What is in it?"},
 ]
 ASKED = {"messages": QUESTION, "tools": tools(*FUNCTIONS), "enable_thinking": True}
-MARKER = re.compile(r"<[^<>\s=]{2,}>|\uff5c\w+\uff5c|\[[A-Z_/]+\]")
+MARKER = re.compile(r"<[^<>\s=]{2,}>|\[[A-Z_/]+\]")
 
 
 class Oracle:

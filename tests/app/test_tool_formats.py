@@ -116,7 +116,11 @@ def test_what_is_no_call_stays_text_and_half_a_call_is_cut_short(reply):
 
 @pytest.mark.parametrize(
     ("special", "walks"),
-    [(True, 2), *(pytest.param(special, 12, marks=pytest.mark.slow) for special in (False, True))],
+    [
+        (True, 1),
+        (False, 1),
+        *(pytest.param(special, 12, marks=pytest.mark.slow) for special in (False, True)),
+    ],
 )
 def test_any_call_that_the_grammar_allows_parses_back(reply, with_tokens, special, walks):
     """`special` says whether the format's markers are special tokens, or are spelled out."""
@@ -128,7 +132,7 @@ def test_any_call_that_the_grammar_allows_parses_back(reply, with_tokens, specia
     )
     compiler = GrammarCompiler(tokenizer, size, frozenset({EOS}))
     grammar = reply_grammar(asked, reply, None)
-    sample = write(reply, [F])
+    sample = write(reply, [F, G, F] if layout.parallel else [F])
     # Pieces of markup end strings, and are also what a parser could stumble on inside one.
     pieces = [*layout.markup.split(" "), layout.tail, *"\"'\\\n,", "\\n", "null"]
     pieces += [layout.arguments.end or layout.arguments.quote] * 6 if layout.arguments else []
