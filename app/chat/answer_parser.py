@@ -50,6 +50,7 @@ class _Cues:
         glue = _glue(calls.tail, calls.separator, calls.closing, *markers(around), *signs)
         self.in_text = [cue for cue in first if cue.markup.marker] if calling else []
         self.markers = Markers(cue.markup.marker for cue in self.in_text)
+        self.initials = {cue.markup.marker[0] for cue in self.in_text}
         self.at_start = (first if calling else []) + frames
         self.after_call = first + later + frames + glue
 
@@ -105,6 +106,13 @@ class AnswerParser:
         self.cut_short = False
         if continued and reply.framed:
             self._state = self._read_message
+
+    def pass_through(self, text: str) -> str | None:
+        """A shortcut for a piece that only adds text, which is returned. None: `push` it."""
+        idle = self._state == self._read_text and self._at == len(self._text)
+        if idle and not self._after_call and self._cues.initials.isdisjoint(text):
+            return self._space.push(text)
+        return None
 
     def push(self, text: str, *, last: bool) -> list[Event]:
         self._text, self._at, self._last = self._text[self._at :] + text, 0, last

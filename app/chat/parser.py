@@ -56,26 +56,35 @@ class ReplyParser:
                 events = self._read_thought(self._in_thought, thought, self._thoughts.closed)
             elif thought:
                 events.append(Event("reasoning", thought))
+            if not (text or finish_reason or self._thoughts.closed):
+                return _joined(events)
             if self._thoughts.done:
                 self._thoughts = self._in_thought = None
         if (answer := self._answer) is None:
             if text:
                 events.append(Event("text", text))
             return events
+        ordinary = not (events or finish_reason or self._forced)
+        if ordinary and (plain := answer.pass_through(text)) is not None:
+            return [Event("text", plain)] if plain else []
         events += answer.push(text, last=finish_reason is not None)
         if self._forced:  # what reads as text is a call that was cut off at its start
             events = [event for event in events if event.kind != "text"]
         if finish_reason:
-            called = self._called or answer.called
-            if answer.cut_short or (self._forced and not called):
-                self.finish_reason = "length"
-            elif finish_reason == "stop" and called:
-                self.finish_reason = "tool_calls"
+            self.finish_reason = self._ending(answer, finish_reason)
         return _joined(events)
+
+    def _ending(self, answer: AnswerParser, reason: FinishReason) -> Finish:
+        called = self._called or answer.called
+        if answer.cut_short or (self._forced and not called):
+            return "length"
+        return "tool_calls" if reason == "stop" and called else reason
 
     def _read_thought(self, parser: AnswerParser, text: str, closed: bool) -> list[Event]:
         """A call within a thought is a draft, unless the model ends its reply with it."""
         over = closed or self.finish_reason is not None
+        if not over and (plain := parser.pass_through(text)) is not None:
+            return [Event("reasoning", plain)]
         events = parser.push(text, last=over)
         if over:
             # Where calls are messages, a call's own end closes the thought.

@@ -25,8 +25,10 @@ class ThoughtSplitter:
 
     def push(self, text: str, *, last: bool) -> tuple[str, str]:
         """What can now be given out of the thought, and of the answer."""
-        text, self._held = self._held + text, ""
         start, end = self._markers.start, self._markers.end
+        if self.opened and not (self.closed or self._trimming or self._held or end[0] in text):
+            return self._space.push(text), ""
+        text, self._held = self._held + text, ""
         if self._undecided:
             opening = text.lstrip()
             if start.startswith(opening) and opening != start and not last:
