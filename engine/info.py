@@ -20,6 +20,7 @@ class ClassifierInfo:
     labels: tuple[str, ...]  # a reranker has one
     exclusive: bool  # a softmax over the labels, and not a sigmoid of each
     separator_id: int | None  # what follows the first of these is a pair's second segment
+    templated: bool = False  # its own chat template frames a pair, even one that is meant for chat
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +51,8 @@ class ModelInfo:
     own_cache: OwnCacheInfo | None = None
     vision: VisionInfo | None = None
     classifier: ClassifierInfo | None = None  # then a prompt's embedding is its labels' logits
+    is_embedder: bool = False  # its files say how to pool, so its vectors can score a pair
+    default_prompt: str = ""  # goes before each text that is embedded or scored
     path: str = "tuned"  # how it runs and what it lacks there, for the ready message
     precision: str | None = None  # the checkpoint's own name for it, if the weights stay quantized
     warnings: tuple[str, ...] = ()  # about the checkpoint

@@ -100,7 +100,11 @@ def _tokenize(engine: AsyncEngine, request: EmbeddingRequest) -> list[list[int]]
         most = context if most in (None, -1) else min(most or context, context)
     encode, prompts = partial(tokenizer.encode, add_special_tokens=request.add_special_tokens), []
     for index, item in enumerate(request.inputs()):
-        ids = encode(item, param="input") if isinstance(item, str) else item
+        ids = (
+            encode(engine.info.default_prompt + item, param="input")
+            if isinstance(item, str)
+            else item
+        )
         ids = keep_start(engine, ids, most)
         if len(ids) > context:
             remedy = 'Shorten it, send "truncate": true, or start with --truncate-embeddings'

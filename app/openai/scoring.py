@@ -138,7 +138,8 @@ async def _score(
     _check(ctx.model, request, "documents", len(documents), queries + documents)
     pairs = scoring.make_pairs(queries, documents)
     cuts = request.truncate_prompt_tokens, request.max_tokens_per_doc
-    prompts = await asyncio.to_thread(scoring.pair_prompts, engine, pairs, *cuts)
+    template = ctx.model.chat_template.source if ctx.model.settings.chat_template else None
+    prompts = await asyncio.to_thread(scoring.pair_prompts, engine, pairs, *cuts, template)
     generation = await _run(ctx, request, "documents", prompts)
     scores = await asyncio.to_thread(
         scoring.pair_scores, engine.info, pairs, generation, use_activation=request.use_activation

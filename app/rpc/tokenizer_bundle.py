@@ -10,7 +10,7 @@ from pathlib import Path
 
 from smg_grpc_proto.generated import common_pb2
 
-from headrace.engine.checkpoints.tokenizer import Tokenizer
+from headrace.engine.checkpoints.tokenizer import Tokenizer, is_tekken
 
 _PIECE_BYTES = 64 * 1024
 # By name, because a model's folder may hold things that callers must not get.
@@ -35,8 +35,8 @@ _FILES = (
 def bundle_tokenizer(
     tokenizer: Tokenizer, eos_token_ids: Collection[int]
 ) -> list[common_pb2.GetTokenizerChunk]:
-    """A GGUF model has no such files, so they are written for the purpose."""
-    if tokenizer.folder.is_dir():
+    """A model in GGUF or with tekken.json has no such files, so they are written for this."""
+    if tokenizer.folder.is_dir() and not is_tekken(tokenizer.folder):
         return _bundle(tokenizer.folder)
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.pretrained.save_pretrained(folder)

@@ -49,6 +49,7 @@ class Checkpoint:
     quantized: Mapping[str, Entry] = {}
     precision: str | None = None  # both as in `ModelInfo`
     warnings: tuple[str, ...] = ()
+    pooling_mode: str | None = None  # if it is stated outside sentence-transformers' files
     has_raw_mxfp4 = False  # experts are stored as `_blocks` and `_scales`, and read as those
 
     def __init__(self, options: EngineOptions, vocab_size: int | None = None) -> None:

@@ -7,18 +7,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from gguf import LlamaFileType
+from gguf import LlamaFileType, PoolingType
 from torch import Tensor
 
 from headrace.engine.backends.quantized import Weight
 from headrace.engine.checkpoints.checkpoint import Checkpoint, Stored
-from headrace.engine.checkpoints.gguf import blocks
+from headrace.engine.checkpoints.gguf import bert, blocks
 from headrace.engine.checkpoints.gguf.config import (
     find_architecture,
     read_config,
     sampling_defaults,
 )
 from headrace.engine.checkpoints.gguf.container import Header, read_model
+from headrace.engine.checkpoints.gguf.encoder_vocabulary import read_vocabulary
 from headrace.engine.checkpoints.gguf.locate import GgufSource
 from headrace.engine.checkpoints.gguf.metadata import IGNORED_SETTINGS, Metadata
 from headrace.engine.checkpoints.gguf.pieces import Piece
@@ -30,6 +31,12 @@ from headrace.engine.checkpoints.overrides import settle_config
 from headrace.engine.options import EngineOptions
 
 _TOKEN_TABLES = ("token_embd.weight", "output.weight", "per_layer_token_embd.weight")
+_POOLING_MODES = {
+    PoolingType.NONE: None,
+    PoolingType.MEAN: "mean",
+    PoolingType.CLS: "cls",
+    PoolingType.LAST: "lasttoken",
+}
 
 
 class GgufCheckpoint(Checkpoint):
@@ -45,28 +52,40 @@ class GgufCheckpoint(Checkpoint):
         self._source, (first, repository) = source, source
         header = read_remote_model(repository, first) if repository else read_model(Path(first))
         self._header, self.folder, self._absent = header, header.path, repository is not None
+        catalog = catalog._replace(
+            translations={**catalog.translations, "bert": ("bert", bert.TRANSLATION)}
+        )
         metadata = Metadata(header, find_architecture(header, catalog))
         model_type, translation = catalog.translations[metadata.architecture]
         _check_types(header)
         if not options.tokenizer:
-            Vocabulary(header).check()
+            read_vocabulary(header).check()
         overrides = options.hf_overrides or {}
         metadata.ignore(*overrides.get(IGNORED_SETTINGS, ()))
-        stated = read_config(model_type, translation, metadata)
+        self.pooling_mode = _pooling_mode(metadata)
+        self._is_bert = is_bert = model_type == "bert"  # then transformers' modules take floats
+        stated = (
+            bert.read_config(metadata)
+            if is_bert
+            else read_config(model_type, translation, metadata)
+        )
         self.config = config = settle_config(stated, overrides)
         if (tokens := len(Vocabulary(header).tokens)) > config["vocab_size"]:
             raise header.error(f"has {tokens} tokens, but embeddings for {config['vocab_size']}")
-        skipped = range(config["num_hidden_layers"], metadata.size("block_count"))
-        expected = catalog.expected_tensors(config)
-        self._pieces = TensorMap(header, translation, config, expected).build(skipped)
+        if is_bert:
+            self._pieces = bert.find_pieces(header, config)
+        else:
+            skipped = range(config["num_hidden_layers"], metadata.size("block_count"))
+            expected = catalog.expected_tensors(config)
+            self._pieces = TensorMap(header, translation, config, expected).build(skipped)
         if vocab_size:
             self._resize_vocabulary(vocab_size)
         self._stored = {
             name: Stored(piece.tensor.path, piece.shape, piece.tensor.type.name)
             for name, piece in self._pieces.items()
         }
-        self.precision = self._precision()
-        self.warnings = self._widening()
+        if not is_bert:
+            self.precision, self.warnings = self._precision(), self._widening()
         self._sampling_defaults = sampling_defaults(header)
 
     @cached_property
@@ -84,7 +103,9 @@ class GgufCheckpoint(Checkpoint):
 
     def loaded_bytes(self, itemsize: int, is_widened: Callable[[str], object]) -> int:
         return sum(
-            piece.size * itemsize if is_widened(name) else piece.loaded_bytes(itemsize)
+            piece.size * itemsize
+            if self._is_bert or is_widened(name)
+            else piece.loaded_bytes(itemsize)
             for name, piece in self._pieces.items()
         )
 
@@ -133,6 +154,12 @@ class GgufCheckpoint(Checkpoint):
             f"The GGUF file's {kinds} weights, {share:.0%} of all, are widened to floats, which "
             "take more memory and time. Q4_0, Q4_K_M, Q5_K_M, Q6_K and Q8_0 files stay packed.",
         )
+
+
+def _pooling_mode(metadata: Metadata) -> str | None:
+    if (stated := metadata.size("pooling_type", 0, least=0)) not in _POOLING_MODES:
+        raise metadata.unusable("pooling_type")
+    return _POOLING_MODES[PoolingType(stated)]
 
 
 def _check_types(header: Header) -> None:

@@ -27,6 +27,7 @@ from headrace.engine.errors import StartupError
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+TEKKEN = "tekken.json"  # Mistral's own kind of tokenizer
 QUANTIZER_FILES = {"gptq": "quantize_config.json", "awq": "quant_config.json"}
 
 _SETTINGS = (
@@ -40,7 +41,8 @@ _SETTINGS = (
     "processor_config.json",
     *QUANTIZER_FILES.values(),
 )
-_OLD_VOCABULARIES = ("vocab.json", "merges.txt", "vocab.txt", "tokenizer.model")
+_OTHER_VOCABULARIES = (TEKKEN, "vocab.json", "merges.txt", "vocab.txt", "tokenizer.model")
+_PROMPTS = "config_sentence_transformers.json"
 _MODULE_FILES = ("config.json", WEIGHTS)
 _GENERATING = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _LARGEST_HEADER = 100_000_000  # bytes, by safetensors' own rule
@@ -82,9 +84,9 @@ class Repository:
         if self.is_local:
             return Path(self.name)
         with self._explaining("tokenizer_config.json"):
-            folder = self._cached("tokenizer_config.json")
+            folder = self._cached("tokenizer_config.json") or self._cached(TEKKEN)
             if not (folder and _has_tokenizer(folder)):
-                self._fetch_tokenizer(folder := self._first("tokenizer_config.json"))
+                self._fetch_tokenizer(folder := self._first_of("tokenizer_config.json", TEKKEN))
             return folder
 
     def known_to_have(self, name: str) -> bool | None:
@@ -154,6 +156,14 @@ class Repository:
         path = hf_hub_download(self.name, name, revision=self.revision, cache_dir=self.cache)
         return Path(path).parent
 
+    def _first_of(self, name: str, otherwise: str) -> Path:
+        try:
+            return self._first(name)
+        except EntryNotFoundError:
+            with suppress(EntryNotFoundError):
+                return self._first(otherwise)
+            raise
+
     def _fetch(self, folder: Path, name: str) -> bool:
         """Whether the model has such a file."""
         try:
@@ -169,13 +179,14 @@ class Repository:
         for name in _SETTINGS:
             self._fetch(folder, name)
         if not self._fetch(folder, "tokenizer.json"):
-            for name in _OLD_VOCABULARIES:
+            for name in _OTHER_VOCABULARIES:
                 self._fetch(folder, name)
 
     def _fetch_pooling(self, folder: Path) -> None:
         if not self._fetch(folder, "modules.json"):
             return
         self._fetch(folder, "sentence_bert_config.json")
+        self._fetch(folder, _PROMPTS)
         for _, path in embedding_modules(folder):
             for name in _MODULE_FILES if path else ():
                 self._fetch(folder, f"{path}/{name}")
@@ -183,10 +194,12 @@ class Repository:
     def _top_up(self, folder: Path) -> None:
         """transformers caches an encoder without its pooling, which would change every vector."""
         architectures = read_json(folder / "config.json").get("architectures") or ()
-        if any(name.endswith(_GENERATING) for name in architectures):
+        modules = embedding_modules(folder)
+        if not modules and any(name.endswith(_GENERATING) for name in architectures):
             return
-        known = try_to_load_from_cache(self.name, "modules.json", self.cache, folder.name)
-        paths = [path for kind, path in embedding_modules(folder) if kind in ("Pooling", "Dense")]
+        wanted = _PROMPTS if modules else "modules.json"
+        known = try_to_load_from_cache(self.name, wanted, self.cache, folder.name)
+        paths = [path for kind, path in modules if kind in ("Pooling", "Dense", "LogitScore")]
         if known is None or not all((folder / path / "config.json").exists() for path in paths):
             with suppress(OSError):
                 self._fetch_pooling(folder)
@@ -252,6 +265,16 @@ def embedding_modules(folder: Path) -> list[tuple[str, str]]:
     return [(module["type"].rpartition(".")[2], _inside(module["path"])) for module in modules]
 
 
+def default_prompt(folder: Path) -> str:
+    """What sentence-transformers puts before every text, unless it is told otherwise."""
+    config = read_json(folder / _PROMPTS)
+    if (name := config.get("default_prompt_name")) is None:
+        return ""
+    if name not in (prompts := config.get("prompts") or {}):
+        raise StartupError(f"{_PROMPTS} has the default prompt {name!r}, but not among its prompts")
+    return str(prompts[name] or "")
+
+
 def one_line(error: BaseException) -> str:
     return " ".join(str(error).split())[:300] or type(error).__name__
 
@@ -263,7 +286,7 @@ def _inside(name: str) -> str:
 
 
 def _has_tokenizer(folder: Path) -> bool:
-    return any((folder / name).exists() for name in ("tokenizer.json", *_OLD_VOCABULARIES))
+    return any((folder / name).exists() for name in ("tokenizer.json", *_OTHER_VOCABULARIES))
 
 
 def _is_complete(folder: Path, with_tokenizer: bool) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import tokenizers
 import transformers
 from transformers import PreTrainedTokenizerFast
 
-from headrace.engine.checkpoints.hub import Repository, one_line, read_json
+from headrace.engine.checkpoints.hub import TEKKEN, Repository, one_line, read_json
 from headrace.engine.errors import InvalidRequestError, StartupError
 from headrace.engine.options import EngineOptions
 
@@ -97,6 +98,18 @@ def locate_tokenizer(options: EngineOptions) -> Path | None:
     return Repository(name, revision, options.download_dir).locate_tokenizer()
 
 
+def is_tekken(folder: Path) -> bool:
+    """Whether the tokenizer is in Mistral's own format, and no other."""
+    return (folder / TEKKEN).exists() and not (folder / "tokenizer.json").exists()
+
+
+def tokenizer_warnings(folder: Path) -> tuple[str, ...]:
+    """What the tokenizer in this folder lacks here, for the ready message."""
+    if is_tekken(folder) and not (find_spec("mistral_common") or any(folder.glob("chat_templ*"))):
+        return (f"{TEKKEN} has no chat template. For Mistral's own: pip install mistral-common",)
+    return ()
+
+
 def _load(folder: Path) -> Any:
     """tokenizer.json as it stands, which is what the model was trained with.
 
@@ -104,6 +117,8 @@ def _load(folder: Path) -> Any:
     """
     if folder.is_file():
         return _load_gguf(folder)
+    if is_tekken(folder):
+        return _load_tekken(folder)
     if not (folder / "tokenizer.json").exists():
         if not any(folder.glob("vocab.*")) and not any(folder.glob("*.model")):
             raise FileNotFoundError("there is no tokenizer.json")
@@ -119,9 +134,19 @@ def _load(folder: Path) -> Any:
     return pretrained
 
 
+def _load_tekken(folder: Path) -> Any:
+    """Its chat template is one in the folder, or else mistral-common's, if that is installed."""
+    from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
+
+    template = read_json(folder / "tokenizer_config.json").get("chat_template")
+    pretrained = convert_tekken_tokenizer(str(folder / TEKKEN), template)
+    pretrained.add_bos_token = True  # as mistral-common does, and the converter does not
+    return pretrained
+
+
 def _load_gguf(path: Path) -> Any:
     from headrace.engine.checkpoints.gguf.container import read_header  # and the gguf package
-    from headrace.engine.checkpoints.gguf.vocabulary import Vocabulary
+    from headrace.engine.checkpoints.gguf.encoder_vocabulary import read_vocabulary
 
-    vocabulary = Vocabulary(read_header(path))
+    vocabulary = read_vocabulary(read_header(path))
     return PreTrainedTokenizerFast(tokenizer_object=vocabulary.build(), **vocabulary.settings())

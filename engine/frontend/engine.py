@@ -101,7 +101,8 @@ class Engine(AsyncEngine):
         items = []
         for index, text in enumerate(read_prompts(texts, "texts")):
             with blaming("texts", index):
-                token_ids = self._encode(text).token_ids
+                prompted = self.info.default_prompt + text if isinstance(text, str) else text
+                token_ids = self._encode(prompted).token_ids
                 kept = keep_start(self, token_ids, most)
                 items.append(partial(run, self._fit(Prompt(kept), None, 0)))
         return self._run_items("texts", items, progress)
@@ -112,6 +113,7 @@ class Engine(AsyncEngine):
         documents: Iterable[str],
         *,
         truncate_prompt_tokens: int | None = -1,
+        chat_template: str | None = None,
         adapter: str | None = None,
         progress: bool | None = None,
     ) -> list[RankedDocument]:
@@ -128,7 +130,8 @@ class Engine(AsyncEngine):
         for index, document in enumerate(listed):
             with blaming("documents", index):
                 pair = query, check_text(document, "documents")
-                items.append(partial(run, pair, pair_prompts(self, [pair], most)))
+                prompts = pair_prompts(self, [pair], most, chat_template=chat_template)
+                items.append(partial(run, pair, prompts))
         scores = self._run_items("documents", items, progress)
         ranked = map(RankedDocument, range(len(listed)), listed, scores)
         return sorted(ranked, key=lambda document: -document.score)

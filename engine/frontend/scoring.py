@@ -10,11 +10,11 @@ from functools import cache, partial
 import numpy as np
 
 from headrace.engine.backends.batch import Floats
-from headrace.engine.checkpoints.hub import embedding_modules
 from headrace.engine.checkpoints.tokenizer import Tokenizer
 from headrace.engine.errors import ContextLengthError, GenerationError, InvalidRequestError
 from headrace.engine.frontend.async_engine import AsyncEngine
 from headrace.engine.frontend.generation import Generation
+from headrace.engine.frontend.pair_template import PairTemplate
 from headrace.engine.info import ClassifierInfo, ModelInfo
 
 Pair = tuple[str, str]  # a query and a document
@@ -37,6 +37,7 @@ def pair_prompts(
     pairs: Sequence[Pair],
     truncate_prompt_tokens: int | None = None,
     max_tokens_per_doc: int | None = None,
+    chat_template: str | None = None,
 ) -> list[list[int]]:
     """A reranker reads each pair as one prompt, and an embedding model each distinct text.
 
@@ -44,12 +45,18 @@ def pair_prompts(
     """
     _check_scores(engine.info)
     tokenizer, classifier = engine.tokenizer, engine.info.classifier
+    if classifier and (template := PairTemplate.find(engine, chat_template)):
+        templated = _TemplateFrame(engine, template, truncate_prompt_tokens, max_tokens_per_doc)
+        return [templated.fill(*pair) for pair in pairs]
     encode = cache(partial(tokenizer.encode, add_special_tokens=False))
 
     def tokens(text: str, is_document: bool) -> list[int]:
-        if is_document:
-            return encode(text, param="documents")[:max_tokens_per_doc]
-        return encode(text, param="query")
+        """A reranker's default prompt goes before the query alone."""
+        if not is_document:
+            return encode(engine.info.default_prompt + text, param="query")
+        prompt = "" if classifier else engine.info.default_prompt
+        most = max_tokens_per_doc and max_tokens_per_doc + len(encode(prompt))
+        return encode(prompt + text, param="documents")[:most]
 
     if classifier is None:
         frame = _Frame(engine, 1, truncate_prompt_tokens, "documents")
@@ -85,7 +92,8 @@ def text_prompts(
     classifier_of(engine.info)
     frame = _Frame(engine, 1, truncate_prompt_tokens, "input")
     encode = partial(engine.tokenizer.encode, add_special_tokens=False, param="input")
-    return [frame.fill(encode(item)) if isinstance(item, str) else item for item in inputs]
+    prompt = engine.info.default_prompt
+    return [frame.fill(encode(prompt + item)) if isinstance(item, str) else item for item in inputs]
 
 
 def classifier_of(info: ModelInfo) -> ClassifierInfo:
@@ -116,9 +124,7 @@ class _Frame:
         self._context = context = engine.limits.max_model_len
         self._most = context if truncate == -1 else truncate
         self._size = sum(map(len, self._parts))
-        if self._most is not None and self._most < self._size + texts:
-            message = f"truncate_prompt_tokens must be -1, or at least {self._size + texts}"
-            raise InvalidRequestError(message, "truncate_prompt_tokens")
+        _check_room(self._most, self._size + texts)
 
     def fill(self, *texts: list[int]) -> list[int]:
         lengths = [len(text) for text in texts]
@@ -130,6 +136,60 @@ class _Frame:
         for text, length, after in zip(texts, lengths, self._parts[1:], strict=True):
             prompt += text[:length] + after
         return prompt
+
+
+class _TemplateFrame:
+    """A pair is rendered and then tokenized whole. Truncation cuts its texts, not the template."""
+
+    def __init__(
+        self,
+        engine: AsyncEngine,
+        template: PairTemplate,
+        truncate: int | None,
+        max_tokens_per_doc: int | None,
+    ) -> None:
+        self._template, self._most_per_document = template, max_tokens_per_doc
+        self._token_ends = cache(partial(_token_ends, engine.tokenizer))
+        self._context = engine.limits.max_model_len
+        self._most = self._context if truncate == -1 else truncate
+        _check_room(self._most, len(template.encode("", "")) + 2)
+
+    def fill(self, query: str, document: str) -> list[int]:
+        ends = self._token_ends(query, "query"), self._token_ends(document, "documents")
+        lengths = [len(ends[0]), len(ends[1][: self._most_per_document])]
+
+        def encode(lengths: list[int]) -> list[int]:
+            return self._template.encode(*map(_first_tokens, (query, document), ends, lengths))
+
+        if self._most is None:
+            prompt = encode(lengths)
+        else:
+            # Texts may merge with the template's, so only the whole prompt tells what fits.
+            lengths = _shorten(lengths, self._most)
+            while (excess := len(prompt := encode(lengths)) - self._most) > 0 and any(lengths):
+                lengths = _shorten(lengths, max(sum(lengths) - excess, 0))
+        if len(prompt) > self._context:
+            raise ContextLengthError(
+                self._context, f"but an input needs {len(prompt)}", "documents"
+            )
+        return prompt
+
+
+def _token_ends(tokenizer: Tokenizer, text: str, param: str) -> list[int]:
+    """Where in the text each of its tokens ends."""
+    tokenizer.encode(text, param=param)  # which refuses a text that is not Unicode
+    (encoding,) = tokenizer.backend.encode_batch([text], add_special_tokens=False)
+    return [end for _, end in encoding.offsets]
+
+
+def _first_tokens(text: str, ends: list[int], count: int) -> str:
+    return text if count == len(ends) else text[: ends[count - 1] if count else 0]
+
+
+def _check_room(most: int | None, least: int) -> None:
+    if most is not None and most < least:
+        message = f"truncate_prompt_tokens must be -1, or at least {least}"
+        raise InvalidRequestError(message, "truncate_prompt_tokens")
 
 
 def _special_parts(tokenizer: Tokenizer, texts: int) -> list[list[int]]:
@@ -161,7 +221,7 @@ def _check_scores(info: ModelInfo) -> None:
     if info.classifier and (count := len(info.classifier.labels)) > 1:
         message = f"{info.architecture} has {count} labels, and a reranker has only one"
         raise InvalidRequestError(message, "model")
-    if info.generates and all(kind != "Pooling" for kind, _ in embedding_modules(info.folder)):
+    if info.generates and not (info.classifier or info.is_embedder):
         message = f"{info.architecture} is neither a reranker nor an embedding model"
         raise InvalidRequestError(message, "model")
 

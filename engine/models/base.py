@@ -1,7 +1,7 @@
 """What the runner asks of a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Generator, Sequence
+from collections.abc import Callable, Collection, Generator, Sequence
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -26,6 +26,7 @@ class Model(ABC):
     lora_targets: Sequence[Target] = ()  # the linears that can take adapters
     unused_modules: Collection[str] = ()  # never run, so an adapter's weights for them do nothing
     lora: AdaptedLinears | None = None  # once they have been given slots
+    read_out: Callable[[Tensor], Tensor] | None = None  # does the work of `pool`, if it is set
     usual_sequences: int | None = None  # the default of `max_num_seqs`, if not the device's
 
     def allocate_cache(self, layout: CacheLayout, blocks: int, block_size: int) -> KVCache:
@@ -50,7 +51,7 @@ class Model(ABC):
 
     def pool(self, hidden: Tensor) -> Tensor:
         """A prompt's last chunk [T, H], all of it for an encoder, to its float32 embedding."""
-        return F.normalize(hidden[-1].float(), dim=0)
+        return self.read_out(hidden) if self.read_out else F.normalize(hidden[-1].float(), dim=0)
 
     def encode_tile(self, pixels: Floats) -> Generator[None, None, Tensor]:
         """Float32 [tokens_per_tile, width], pausing between `slices_per_tile` slices of work."""

@@ -12,12 +12,14 @@ from headrace.engine.backends.memory import available_memory
 from headrace.engine.backends.quantized import Weight
 from headrace.engine.checkpoints.checkpoint import Checkpoint
 from headrace.engine.checkpoints.gguf.locate import find_gguf
-from headrace.engine.checkpoints.hub import Repository, one_line
+from headrace.engine.checkpoints.hub import Repository, default_prompt, one_line
+from headrace.engine.checkpoints.tokenizer import tokenizer_warnings
 from headrace.engine.errors import StartupError
 from headrace.engine.models.base import Model
 from headrace.engine.models.config import UnsupportedError
 from headrace.engine.models.decoder import find_layout
 from headrace.engine.models.fallback.pooling import Pooling
+from headrace.engine.models.label_tokens import LabelTokens, restore_architecture
 from headrace.engine.models.parameters import dotted
 from headrace.engine.models.registry import TunedModel, check_rank_count, gguf_catalog, plan_model
 from headrace.engine.options import EngineOptions
@@ -31,16 +33,23 @@ def load_model(options: EngineOptions, backend: Backend, vocab_size: int | None 
     """`vocab_size` pads or trims the token tables."""
     checkpoint, tuned = vet_model(options, backend, vocab_size)
     with _explaining(options), torch.no_grad():
+        pooling = Pooling.read(checkpoint, backend.device)
+        label_tokens = LabelTokens.read(checkpoint, options)
         if tuned:
             model: Model = tuned.load(tuned.plan, checkpoint, backend, options)
         else:  # transformers' modelling code takes seconds to import
             from headrace.engine.models.fallback.select import load_from_modules
 
-            pooling = Pooling.read(checkpoint.folder, backend.device)
             model = load_from_modules(checkpoint, backend, pooling, options.max_model_len)
         model.info = replace(
-            model.info, precision=checkpoint.precision, warnings=checkpoint.warnings
+            model.info,
+            precision=checkpoint.precision,
+            warnings=checkpoint.warnings + tokenizer_warnings(checkpoint.folder),
+            is_embedder=pooling is not None,
+            default_prompt=default_prompt(checkpoint.folder),
         )
+        if label_tokens:
+            label_tokens.apply_to(model)
         return model
 
 
@@ -50,6 +59,7 @@ def vet_model(
     """Makes the refusals that need no weights, and plans the model if it has a tuned path."""
     with _explaining(options):
         checkpoint = open_checkpoint(options, vocab_size)
+        restore_architecture(checkpoint)
         _check_options(checkpoint, options)
         try:
             tuned = _plan(checkpoint, options, backend)
@@ -104,7 +114,7 @@ def check_exists(model: str, options: EngineOptions) -> None:
 
 def _plan(checkpoint: Checkpoint, options: EngineOptions, backend: Backend) -> TunedModel:
     names = checkpoint.config.get("architectures") or ()
-    pooling = Pooling.read(checkpoint.folder, torch.device("cpu"))
+    pooling = Pooling.read(checkpoint, torch.device("cpu"))
     if not all(name.endswith(_WITH_A_HEAD) for name in names):
         raise UnsupportedError("it is not a text decoder")
     if pooling is not None and not pooling.is_a_decoders:

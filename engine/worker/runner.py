@@ -152,7 +152,9 @@ class Runner:
         if model.info.generates:
             backend.store_rows(self._hidden, batch.slots[0], hidden)
 
-        embeddings = [model.pool(hidden[tokens]) for span, tokens in placed if span.pooled]
+        embeddings = [
+            self._pool(span.row, hidden[tokens]) for span, tokens in placed if span.pooled
+        ]
         rows, needed = self._plan_draws(step.decodes, placed)
         if not needed:
             return [], embeddings
@@ -165,6 +167,10 @@ class Runner:
             with self._adapted(slots):
                 self._last_drawn = backend.sample(model.logits(hidden), rows, previous)
         return [self._last_drawn], embeddings
+
+    def _pool(self, row: int, hidden: Tensor) -> Tensor:
+        with self._head_adapted(row, 1):  # a reranker may read the last token's logits
+            return self.model.pool(hidden)
 
     def _adapted(self, slots: Ints | None) -> AbstractContextManager[None]:
         """Within it, each token goes through the adapter in its slot."""

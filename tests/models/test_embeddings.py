@@ -32,6 +32,11 @@ def save_modules(folder, **modules):
     (folder / "modules.json").write_text(json.dumps(listed))
 
 
+def save_prompt(folder, prompt):
+    config = {"prompts": {"other": "Not this. ", "query": prompt}, "default_prompt_name": "query"}
+    (folder / "config_sentence_transformers.json").write_text(json.dumps(config))
+
+
 async def embed(engine, inputs):
     results = await (await engine.submit_embedding(inputs)).results()
     return np.stack([result.prompt.embedding for result in results])
