@@ -36,6 +36,7 @@ def bert(tmp_path_factory):
         ".attention.head_count": 4,
         ".attention.layer_norm_epsilon": 1e-12,
         ".attention.causal": False,
+        ".classifier.output_labels": ["LABEL_0"],
         "tokenizer.ggml.model": "bert",
         "tokenizer.ggml.tokens": MARKERS + marked,
         "tokenizer.ggml.token_type": kinds,
@@ -78,6 +79,7 @@ def test_a_bert_file_embeds_and_scores(bert, tmp_path, pooling, lowercase):
     [
         ({".pooling_type": int(PoolingType.RANK)}, {}, "bert.pooling_type = 4"),
         ({"tokenizer.ggml.unknown_token_id": ...}, {}, "incomplete tokenizer"),
+        ({".attention.novelty": 3}, {}, "bert.attention.novelty = 3"),
         ({}, {"position_embd.weight": ...}, "no tensor named position_embd.weight"),
         ({}, {"blk.1.ffn_up.bias": ...}, "no tensor named blk.1.ffn_up.bias"),
     ],

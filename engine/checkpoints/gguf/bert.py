@@ -43,8 +43,9 @@ def read_config(meta: Metadata) -> GgufConfig:
         raise meta.header.error(f"has {len(tensors)} tensors for {layers} layers")
     if meta.get("attention.causal", False):
         raise meta.unusable("attention.causal")
-    meta.get("context_length", 0)  # the table of positions has the last word
-    return {
+    # The tensors' shapes have the last word on these. Some embedders name a label for nothing.
+    meta.ignore("context_length", "attention.key_length", "classifier.output_labels")
+    config = {
         "model_type": "bert",
         "architectures": ["BertModel"],
         **{rows: tensors[f"{table}.weight"].rows for table, (rows, _) in _TABLES.values()},
@@ -54,6 +55,8 @@ def read_config(meta: Metadata) -> GgufConfig:
         "num_attention_heads": meta.size("attention.head_count"),
         "layer_norm_eps": meta.get("attention.layer_norm_epsilon"),
     }
+    meta.refuse_unread()
+    return config
 
 
 def find_pieces(header: Header, config: GgufConfig) -> dict[str, Piece]:
