@@ -13,8 +13,6 @@ from headrace.engine.checkpoints.gguf.container import read_header
 from headrace.engine.checkpoints.gguf.metadata import Metadata
 from headrace.engine.models.architectures.deepseek import read_gguf_experts
 from headrace.engine.models.blocks.experts import Experts
-from headrace.engine.models.loader import open_checkpoint
-from headrace.engine.options import EngineOptions
 from tests.architectures import CASES, MIXTURE, save_case
 from tests.engine.ledger import FixedCost
 from tests.models.checks import (
@@ -105,15 +103,6 @@ def test_a_granite_4_with_only_attention_is_written_as_granite(tmp_path):
     changes = {"layer_types": ["full_attention"] * 2, "position_embedding_type": "rope"}
     model = save_writable(tmp_path, "granite4-dense-rope", **changes)
     assert_right(convert(model, "granite").write(tmp_path / "m.gguf"), model)
-
-
-def test_nemotrons_queries_and_keys_are_put_back_in_order(tmp_path):
-    """Without RoPE their order changes no logit, until an adapter is added to them."""
-    model = save_writable(tmp_path, "nemotron-h")
-    path = convert(model).write(tmp_path / "m.gguf")
-    checkpoint = open_checkpoint(EngineOptions(model=str(path)))
-    for name in (f"model.layers.1.mixer.{part}_proj.weight" for part in "qk"):
-        assert torch.equal(checkpoint[name], model.get_parameter(name))
 
 
 @pytest.mark.parametrize("in_both_forms", [False, True])

@@ -1,5 +1,7 @@
 """Granite 4: Mamba-2 in most layers, and an MLP that every token takes, perhaps beside experts."""
 
+from dataclasses import replace
+
 from headrace.engine.checkpoints.gguf.translation import (
     GgufConfig,
     GgufTranslation,
@@ -17,7 +19,30 @@ from headrace.engine.models.blocks.mlp import MLP
 from headrace.engine.models.blocks.residual import Sum
 from headrace.engine.models.config import ModelConfig, UnsupportedError
 from headrace.engine.models.gguf_names import USUAL_NAMES
+from headrace.engine.models.parameters import dotted
 from headrace.engine.models.plan import DecoderPlan
+from headrace.engine.models.weights import Weights
+
+
+class SplitMLP(MLP):
+    """A GGUF file has the two halves of `input_linear` apart, while adapters know it whole."""
+
+    def __init__(self, config: ModelConfig, width: int) -> None:
+        super().__init__(config, "shared_mlp", width, output="output_linear")
+        self._whole_shape = 2 * width, config.hidden_size
+
+    def load(self, weights: Weights) -> None:
+        own = replace(weights, lora_targets=[])
+        super().load(own)
+        gate_up, down = own.lora_targets
+        module = dotted(weights.block, "input_linear")
+        halves = [
+            half._replace(
+                module=module, shape=self._whole_shape, rows=half.rows + i * half.shape[0]
+            )
+            for i, half in enumerate(gate_up.parts)
+        ]
+        weights.lora_targets.extend([gate_up._replace(parts=halves), down])
 
 
 def _mixer(config: ModelConfig, layer: int) -> Block:
@@ -35,9 +60,12 @@ def _mixer(config: ModelConfig, layer: int) -> Block:
 
 
 def _feed_forward(config: ModelConfig) -> Block:
-    inputs = ["gate_proj", "up_proj"] if config.get("gate_and_up_apart") else ["input_linear"]
     width = config.size("shared_intermediate_size")
-    shared = MLP(config, "shared_mlp", width, inputs=inputs, output="output_linear")
+    shared: MLP
+    if config.get("gate_and_up_apart"):
+        shared = SplitMLP(config, width)
+    else:
+        shared = MLP(config, "shared_mlp", width, inputs=["input_linear"], output="output_linear")
     if not config.get("num_local_experts"):
         return shared
     return Sum(shared, Experts(config, Routing.softmax(config), config.size("intermediate_size")))
