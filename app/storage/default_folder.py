@@ -9,6 +9,7 @@ import hashlib
 import os
 from collections.abc import Collection
 from contextlib import suppress
+from itertools import chain, count
 from pathlib import Path
 
 
@@ -23,23 +24,24 @@ def default_folder(key_digests: Collection[str], port: int) -> Path:
         return root / "data"
     keys = sorted(hashlib.sha256(digest.encode()).hexdigest()[:32] for digest in key_digests)
     marks = [*(f"key-{key}" for key in keys), f"port-{port}"]
-    folder = root / f"keys-{keys[0][:8]}"
+    name = f"keys-{keys[0][:8]}"
+    folder = root / name
     with suppress(OSError):  # the stores report a folder that cannot be used
-        known = {(mark.name, mark.parents[1]) for mark in root.glob("keys-*/owners/*")}
-        if matches := sorted(pair for pair in known if pair[0] in marks):  # keys sort first
-            folder = _best(matches, marks[-1])
+        known = sorted((mark.name, mark.parents[1]) for mark in root.glob("keys-*/owners/*"))
+        by_key = [owner for mark, owner in known if mark in marks[:-1]]
+        by_port = [owner for mark, owner in known if mark == marks[-1]]
+        taken = {owner for _, owner in known}
+        names = chain([name], (f"{name}-{number}" for number in count(2)))
+        unused = next(root / each for each in names if root / each not in taken)
+        folder = next(chain((f for f in by_port if f in by_key), by_key, by_port), unused)
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         (folder / "owners").mkdir(exist_ok=True)
-        for name, owner in known:
-            if name.startswith("port-") and (owner == folder) != (name == marks[-1]):
-                (owner / "owners" / name).unlink(missing_ok=True)
         for mark in marks:
             (folder / "owners" / mark).touch()
+        for mark, owner in known:
+            moved = mark.startswith("port-") and (owner == folder) != (mark == marks[-1])
+            # Or the replaced keys and the new would share it, from any two ports.
+            replaced = mark.startswith("key-") and owner == folder and not by_key
+            if moved or replaced:
+                (owner / "owners" / mark).unlink(missing_ok=True)
     return folder
-
-
-def _best(matches: list[tuple[str, Path]], port_mark: str) -> Path:
-    """Picks a folder with a key in common, and among several the one last served on this port."""
-    by_key = [folder for name, folder in matches if name != port_mark]
-    by_port = [folder for name, folder in matches if name == port_mark]
-    return next((folder for folder in by_port if folder in by_key), (by_key or by_port)[0])

@@ -63,6 +63,14 @@ def test_a_default_folder_follows_its_keys_or_else_its_port():
     assert default_folder(["bob"], 9000) == bob
 
 
+def test_two_keys_that_once_used_one_port_never_share_a_folder():
+    first = default_folder(["ada"], 8000)
+    assert default_folder(["bob"], 8000) == first  # as far as can be told, a replaced key
+    second = default_folder(["ada"], 8001)
+    assert second != first
+    assert (default_folder(["bob"], 8002), default_folder(["ada"], 8003)) == (first, second)
+
+
 def test_a_server_without_storage_refuses_to_keep_and_names_the_overlay(start, data_home):
     server = start(data_dir=None, storage=False)
     with pytest.raises(openai.BadRequestError, match="overlays/batches"):
