@@ -31,20 +31,22 @@ class Key:
     weight: float = 1.0
     quota: Quota = field(default_factory=Quota)
     admin: bool = False  # may change what every key is served
+    sees_all_use: bool = False  # /metrics shows it every key's name and tokens
 
 
 class Keyring:
     def __init__(self, api_key: str | None = None, file: Path | None = None) -> None:
-        # Everyone on an open server; else only a trusted router.
-        self.anonymous = Key(_ANONYMOUS, admin=api_key is None and file is None)
+        # Everyone on an open server; else only a trusted router, and public routes.
+        self.anonymous = Key(_ANONYMOUS, admin=api_key is None and file is None, sees_all_use=True)
         self._by_digest: dict[str, Key] = {}
         if api_key is not None:
             if not _SENDABLE.fullmatch(api_key):
                 raise StartupError(f"api_key {_SENDABLE_RULE}")
-            self._add(_digest(api_key), Key(_FLAG_KEY, admin=file is None))
+            self._add(_digest(api_key), Key(_FLAG_KEY, admin=file is None, sees_all_use=True))
         for entry in _read(file) if file else ():
             quota = Quota(entry.requests_per_minute, entry.tokens_per_minute, entry.max_concurrent)
-            self._add(entry.digest, Key(entry.name, entry.weight, quota, entry.admin))
+            key = Key(entry.name, entry.weight, quota, admin=entry.admin, sees_all_use=entry.admin)
+            self._add(entry.digest, key)
 
     @property
     def required(self) -> bool:

@@ -5,6 +5,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from headrace.app.http.replies import JsonReply
 from headrace.app.http.routing import Authenticated, Metered
+from headrace.app.telemetry.metrics import OneKeysView
 from headrace.app.version import version
 
 router = APIRouter()
@@ -57,6 +58,7 @@ async def reset_prefix_cache(ctx: Metered) -> JsonReply:
 
 @router.get("/metrics", response_class=Response)
 async def metrics(ctx: Authenticated) -> Response:
-    """In Prometheus' text format."""
-    text = generate_latest(ctx.gateway.metrics.registry)
+    """In Prometheus' text format. A key of the keys file sees no other's use, unless an admin."""
+    registry = ctx.gateway.metrics.registry
+    text = generate_latest(registry if ctx.key.sees_all_use else OneKeysView(registry, ctx.tenant))
     return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)

@@ -1,6 +1,7 @@
 """Prometheus metrics. Labels hold only names that the operator or this code chose."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from copy import copy
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Info
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -97,6 +98,21 @@ class Metrics(Observer):
         self._requests.labels(request.protocol, request.route, request.status).inc()
         if request.error and request.error.is_refusal:
             self._refusals.labels(request.error.code).inc()
+
+
+class OneKeysView(Collector):
+    """Shows the series of the whole server and of one key, and leaves out those of other keys."""
+
+    def __init__(self, registry: CollectorRegistry, key_name: str) -> None:
+        self._registry = registry
+        self._key_name = key_name
+
+    def collect(self) -> Iterator[Metric]:
+        name = self._key_name
+        for family in self._registry.collect():
+            shown = copy(family)
+            shown.samples = [s for s in family.samples if s.labels.get("key", name) == name]
+            yield shown
 
 
 class _EngineCollector(Collector):

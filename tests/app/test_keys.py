@@ -1,4 +1,5 @@
 import hashlib
+import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -189,6 +190,18 @@ def test_only_an_admin_changes_the_adapters(serve, keys_file, tmp_path, given, a
             body = {"lora_name": "a", "lora_path": "absent"}
             reply = server.http.post(path, json=body, headers=bearer(secret))
             assert reply.status_code == (passed if secret in allowed else 403), reply.text
+
+
+def test_metrics_show_other_keys_only_to_the_operator(serve, keys_file):
+    server = serve(api_key="sk-flag", keys=keys_file("admin = true"))
+    for secret, names in [
+        ("sk-other", "b"),
+        ("sk-secret", "a b default"),
+        ("sk-flag", "a b default"),
+    ]:
+        text = server.http.get("/metrics", headers=bearer(secret)).text
+        assert set(re.findall(r'\bkey="(.*?)"', text)) == set(names.split())
+        assert "\nheadrace_generated_tokens_total " in text
 
 
 @pytest.mark.parametrize(("body", "most"), [({}, 8), ({"window_tokens": 400}, 3)])
