@@ -115,6 +115,16 @@ def test_they_belong_to_their_key_count_against_its_storage_and_last(serve, tmp_
     assert upload(a, b"x" * 15_500)
 
 
+def test_references_cannot_make_more_than_a_body_may_hold(serve):
+    client = serve(max_body_bytes=20_000, served_model_name="tiny").client
+    long = SHORT | {"max_output_tokens": 40, "extra_body": {"ignore_eos": True}}
+    reference = {"id": client.responses.create(input="a", **long).output[0].id}
+    name = client.conversations.create(items=[reference] * 2).id
+    with pytest.raises(openai.BadRequestError, match="items referred to"):
+        client.conversations.items.create(name, items=[reference] * 300)
+    assert len(client.conversations.items.list(name).data) == 2
+
+
 def test_input_items_are_listed_in_pages(tiny_server):
     responses = tiny_server.client.responses
     earlier = responses.create(input="a", **SHORT)

@@ -22,7 +22,7 @@ from headrace.app.openai.responses.items import InputItem, join_replies, message
 from headrace.app.openai.responses.jobs import Jobs
 from headrace.app.openai.responses.listing import Json, items_of, listed
 from headrace.app.openai.responses.request import ResponsesRequest
-from headrace.app.openai.responses.schema import FORMAT
+from headrace.app.openai.responses.schema import FORMAT, MESSAGES
 from headrace.app.openai.responses.store import ResponseStore
 from headrace.app.openai.responses.tools import own_tools
 from headrace.app.openai.responses.writer import ResponseWriter, blank_response
@@ -39,6 +39,7 @@ class ResponseService:
         self.store = ResponseStore(self.database, gateway.settings.responses_store_bytes)
         self.conversations = Conversations(self.database)
         self.background = BackgroundResponses(gateway, Jobs(self.database), quota)
+        self._most_bytes = gateway.settings.max_body_bytes
         quota.meters.append(self._used)
 
     async def keep_house(self) -> None:
@@ -92,8 +93,7 @@ class ResponseService:
                 raise InvalidRequestError(message, "previous_response_id")
             before = stored.history
         elif (name := request.conversation_id) is not None:
-            most = ctx.gateway.settings.max_body_bytes
-            earlier = await self.conversations.read(ctx.tenant, name, most)
+            earlier = await self.conversations.read(ctx.tenant, name, self._most_bytes)
             before = await asyncio.to_thread(_history_of, earlier)
         return Exchange(request, History(before, said, own_tools(request.brought_tools())), items)
 
@@ -109,6 +109,11 @@ class ResponseService:
                 "was false; send the item itself."
             )
             raise ApiError(404, message, param="input", code="item_not_found")
+        # A short body can name one long item thousands of times.
+        sizes = {item_id: len(MESSAGES.dump_json([found[item_id]])) for item_id in set(ids)}
+        if sum(sizes[item_id] for item_id in ids) > self._most_bytes:
+            limit = f"{self._most_bytes} bytes (--max-body-bytes)"
+            raise InvalidRequestError(f"the items referred to have more than {limit}", "input")
         messages = messages_of(given, found.__getitem__)
         whole = (
             next(items_of(found[item.id or ""])) | {"id": item.id}
