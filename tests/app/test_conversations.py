@@ -6,6 +6,7 @@ from openai.types.conversations import Conversation, ConversationItemList
 from openai.types.responses import ResponseItemList, ResponseUsage
 
 from tests.app.chatting import saying
+from tests.app.completing import held
 from tests.app.test_responses import submitted
 from tests.batches.batching import upload
 from tests.batches.test_batches import keys_file
@@ -113,6 +114,15 @@ def test_they_belong_to_their_key_count_against_its_storage_and_last(serve, tmp_
         upload(a, b"x" * 15_500)
     a.responses.delete(background.id)
     assert upload(a, b"x" * 15_500)
+
+
+def test_a_waiting_background_request_counts_against_its_key(serve, ledger):
+    client = serve(ledger, max_stored_bytes=20_000, served_model_name="tiny").client
+    padded = {"input": "a", "background": True, "extra_body": {"unknown": "a" * 12_000}, **SHORT}
+    with held(ledger):
+        client.responses.create(**padded)
+        with pytest.raises(openai.APIStatusError, match="may store 20000 bytes"):
+            client.responses.create(**padded)
 
 
 def test_references_cannot_make_more_than_a_body_may_hold(serve):

@@ -69,8 +69,9 @@ class BackgroundResponses:
         stored = Stored(orjson.dumps(response), history, {}, orjson.dumps(exchange.items))
         seed = secrets.randbits(63) if request.seed is None else request.seed
         settled = {"input": exchange.tool_items(), "model": ctx.model_name, "seed": seed}
-        await self._quota.check(ctx.tenant, stored.size())
-        await self._jobs.create(job, request.given | settled, stored, request.stream)
+        body = orjson.dumps(request.given | settled)
+        await self._quota.check(ctx.tenant, stored.size() + len(body))
+        await self._jobs.create(job, body, stored, request.stream)
         self._launch(job)
         ctx.release()  # or its stream would hold the place that the job waits for
         headers = omission_headers(conversation)

@@ -47,14 +47,14 @@ class Jobs:
 
     @transaction
     def create(
-        self, db: Connection, job: Job, request: Json, stored: Stored, streams: bool
+        self, db: Connection, job: Job, request: bytes, stored: Stored, streams: bool
     ) -> None:
         count = db.execute("SELECT count(*) FROM jobs WHERE tenant = ?", [job.tenant]).fetchone()[0]
         if count >= _MOST_UNFINISHED:
             message = f"This key may have {_MOST_UNFINISHED} unfinished background responses."
             raise ApiError(429, message, code="too_many_responses", retry_after=10)
         write_response(db, job.tenant, job.id, stored, pinned=True)
-        insert(db, "jobs", id=job.id, tenant=job.tenant, request=orjson.dumps(request))
+        insert(db, "jobs", id=job.id, tenant=job.tenant, request=request)
         if streams:
             response = orjson.Fragment(stored.body)
             kinds = ("response.created", "response.queued")

@@ -146,7 +146,8 @@ class ResponseService:
     @transaction
     def _count(self, db: Connection, tenant: str) -> int:
         row = db.execute("SELECT bytes FROM usage WHERE tenant = ? AND pinned", [tenant]).fetchone()
-        return int(row[0]) if row else 0
+        requests = "SELECT total(length(request)) FROM jobs WHERE tenant = ?"
+        return int((row[0] if row else 0) + db.execute(requests, [tenant]).fetchone()[0])
 
 
 def _history_of(stored: list[Json]) -> History:
