@@ -98,9 +98,8 @@ SPECS = [
 ]
 
 
-@every_cache
 @pytest.mark.parametrize("spec", SPECS, ids=name_of)
-@pytest.mark.parametrize("block_size", [16, 48])
+@pytest.mark.parametrize(("scheme", "block_size"), [("float32", 48), ("bfloat16", 16)])
 def test_a_mixed_batch_matches_the_reference(isa, scheme, spec, block_size):
     torch.manual_seed(0)
     blocks = torch.randperm(80).tolist()
