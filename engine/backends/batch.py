@@ -43,6 +43,10 @@ class Batch:
     saves: Ints | None = None  # [T] a slot for a copy of the state after this token, or -1
     # [T] what the tokens are rotated by, if not `positions`, which address the cache and the masks
     rotary_positions: Ints | None = None
+    # [T, 3] for a token of an image, and otherwise zeros: its row and its column, by which a
+    # `Rope` with axes turns it further, and how many later positions a two-way layer lets it see.
+    # Those are stored in this step, or were before it.
+    image_places: Ints | None = None
 
     @property
     def rotary(self) -> Ints:

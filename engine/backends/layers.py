@@ -97,6 +97,9 @@ class Rope:
 
     frequencies: Tensor  # float64 [R], on the device; 2R may be less than the head size
     scale: float = 1.0  # multiplies cos and sin
+    # Int32 [R], on the device. Where it is 1 or 2, the row or the column in `Batch.image_places`
+    # is added to the token's rotary position for that frequency.
+    axes: Tensor | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,6 +114,7 @@ class Attention:
     key_norm: Norm | None = None
     # Learned, unlike a sequence's sink tokens: one more score in each softmax, with no value.
     sinks: Tensor | None = None  # float32 [heads], on the device; `scale` does not apply
+    two_way: bool = False  # an image's tokens see its later ones too: see `Batch.image_places`
 
 
 @dataclass(frozen=True, eq=False)

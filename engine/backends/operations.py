@@ -119,6 +119,7 @@ class Operations(ABC):
         sequence's window. A sink is seen whatever the window, by a query that stands at
         min(p, sinks + window - 1), and from that far: its rotary position is moved back by as
         much. The layer's own window then hides every key at least as far as it is long.
+        In a two-way layer a query also sees as far ahead as `Batch.image_places` says.
         What a query does not see must not reach its result, even if it is NaN.
         """
 

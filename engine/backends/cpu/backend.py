@@ -129,6 +129,9 @@ class CpuBackend(Backend):
             _native.Batch(batch.positions, batch.rotary, slots, batch.starts, tables, *windows)
             for slots, tables in zip(batch.slots, batch.block_tables, strict=True)
         ]
+        if batch.image_places is not None:
+            for group in native:
+                group.set_image_places(batch.image_places.ravel())
         if batch.states is not None and batch.saves is not None:
             native[0].set_states(batch.states, batch.saves)
         return CpuBatch(batch, self.upload(batch.token_ids), native)

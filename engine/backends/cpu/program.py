@@ -67,7 +67,7 @@ class Program:
         self._native = _native.Program(machine)
         self.inputs = [self._native.input(tensor.shape[-1]) for tensor in inputs]
         self._result_widths: list[int] = []
-        self._turns: dict[tuple[float, ...], int] = {}  # by a rotation's scale and frequencies
+        self._turns: dict[tuple[float, ...], int] = {}  # by all the numbers of a `Rope`
 
     def finish(self, results: Sequence[int]) -> None:
         self._native.finish(results)
@@ -168,8 +168,9 @@ class Program:
         """The value that holds the tokens' cosines and sines, which are worked out only once."""
         if rope is None or not (frequencies := rope.frequencies.tolist()):
             return NO_VALUE
-        if (key := (rope.scale, *frequencies)) not in self._turns:
-            self._turns[key] = self._native.turns(frequencies, rope.scale)
+        axes = [0] * len(frequencies) if rope.axes is None else rope.axes.tolist()
+        if (key := (rope.scale, *frequencies, *axes)) not in self._turns:
+            self._turns[key] = self._native.turns(frequencies, rope.scale, axes)
         return self._turns[key]
 
 
@@ -186,7 +187,8 @@ def _norm(norm: Norm | None) -> _native.Norm:
 def _attention(spec: Attention) -> _native.Attention:
     sizes = (spec.heads, spec.kv_heads, spec.head_dim)
     norms = (_norm(spec.query_norm), _norm(spec.key_norm))
-    return _native.Attention(*sizes, spec.scale, spec.window, *norms, flat_floats(spec.sinks))
+    sinks = flat_floats(spec.sinks)
+    return _native.Attention(*sizes, spec.scale, spec.window, *norms, sinks, spec.two_way)
 
 
 def _latent_heads(spec: LatentHeads) -> _native.LatentHeads:

@@ -42,8 +42,7 @@ class PagedAttention:
         assert isinstance(layer.cache, DeviceCache) and isinstance(batch, DeviceBatch)
         cached = keys_and_values(layer.cache.pages[layer.index], attention)
         _check_shapes(None, None, new, attention, *cached, batch)
-        tokens = batch.groups[layer.group].tokens
-        rotate_and_store(None, new, attention, *cached, tokens, self._dtype)
+        rotate_and_store(None, new, attention, *cached, batch.groups[layer.group], self._dtype)
 
     def attend(
         self,
@@ -59,7 +58,7 @@ class PagedAttention:
         pages, group = layer.cache.pages[layer.index], batch.groups[layer.group]
         keys, values = keys_and_values(pages, attention)
         _check_shapes(queries, latent_queries, new, attention, keys, values, batch)
-        ready = rotate_and_store(queries, new, attention, keys, values, group.tokens, self._dtype)
+        ready = rotate_and_store(queries, new, attention, keys, values, group, self._dtype)
         assert ready is not None
         if latent_queries is not None:
             ready = ready._replace(latent=aligned_rows(latent_queries, self._dtype))
@@ -121,7 +120,7 @@ def _check_shapes(
 ) -> None:
     """The kernels trust these shapes, and a wrong one would write outside a tensor."""
     heads, kv_heads, size = attention.heads, attention.kv_heads, attention.head_dim
-    pairs = len(attention.rope.frequencies) if attention.rope else 0
+    pairs = len(rope.frequencies) if (rope := attention.rope) else 0
     norms = (attention.query_norm, attention.key_norm)
     rows = len(batch.host.token_ids) or batch.rows  # a graph is recorded on padding alone
     inputs = (queries, latent_queries, *(new or (None, None)))
@@ -131,6 +130,7 @@ def _check_shapes(
         or keys.shape[2:] != (kv_heads, size)
         or heads % kv_heads
         or 2 * pairs > size
+        or (rope and rope.axes is not None and rope.axes.shape != (pairs,))
         or (attention.sinks is not None and attention.sinks.shape != (heads,))
         or any(norm.weight.shape != (size,) for norm in norms if norm)
     ):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from headrace.engine.backends.batch import Batch, Ints, pending_token
 from headrace.engine.backends.cuda.transfer import Packed, pad, upload
+from headrace.engine.backends.layers import Attention
 from headrace.engine.backends.operations import StagedBatch
 from headrace.engine.backends.reference.sampling import resolve_pending
 
@@ -36,6 +37,11 @@ class Tiles:
     # block table, sinks, window, dropped
     records: Tensor
     longest: int  # no query sees more keys than this
+    image_places: Tensor | None = None  # for chunks; a token that looks ahead is always in one
+
+    def looking_ahead(self, attention: Attention) -> Tensor | None:
+        """The table that tells how far each token sees ahead, if any does in this layer."""
+        return self.image_places if attention.two_way else None
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,7 @@ class GroupTables:
     # [rows, 3] slot (-1 for padding), rotary position, how far back the sinks see it (-1: no sinks)
     tokens: Tensor
     tiles: list[Tiles]
+    image_places: Tensor  # [rows, 3] see `Batch.image_places`
 
 
 class StateTables(NamedTuple):
@@ -79,6 +86,10 @@ def stage_batch(
     moved_back = np.where(near < 0, -1, np.maximum(batch.positions - near, 0))
 
     singly = (counts == 1) | (tokens <= FEW_TOKENS)
+    if (places := batch.image_places) is None:
+        places = np.zeros((tokens, 3), np.int32)
+    else:
+        singly &= np.maximum.reduceat(places[:, 2], batch.starts[:-1]) == 0
     decodes, chunks = (
         _cut_tiles(batch, sinks, singly, 1),
         _cut_tiles(batch, sinks, ~singly, CHUNK_TILE),
@@ -89,7 +100,7 @@ def stage_batch(
         bucket = _first_with_room(buckets, tokens, len(decodes), len(chunks))
     room = bucket or Bucket(tokens, len(decodes), len(chunks))
 
-    arrays = [pad(batch.token_ids, room.tokens, 0)]
+    arrays = [pad(batch.token_ids, room.tokens, 0), pad(places, room.tokens, 0)]
     for group, slots in enumerate(batch.slots):
         arrays.append(pad(np.stack([slots, batch.rotary, moved_back], axis=1), room.tokens, -1))
         table_start = np.array([0, 0, 0, group * batch.block_tables[0].size, 0, 0, 0], np.int32)
@@ -119,10 +130,11 @@ def device_batch(
     batch: Batch, ids: Tensor, packed: Packed, bucket: Bucket | None, longest: Sequence[int]
 ) -> DeviceBatch:
     """Names the parts of `packed`. `longest` is for the decodes, then the chunks."""
-    parts, groups = packed.parts[1:-1], []
+    (places, *parts), groups = packed.parts[1:-1], []
     for first in range(0, 3 * len(batch.slots), 3):
-        kinds = map(Tiles, (1, CHUNK_TILE), parts[first + 1 :], longest)
-        groups.append(GroupTables(parts[first], [tiles for tiles in kinds if len(tiles.records)]))
+        kinds = map(Tiles, (1, CHUNK_TILE), parts[first + 1 :], longest, (None, places))
+        used = [tiles for tiles in kinds if len(tiles.records)]
+        groups.append(GroupTables(parts[first], used, places))
     states = None if batch.states is None else StateTables(*parts[-2:])
     return DeviceBatch(batch, ids, groups, packed.parts[-1], packed, bucket, states)
 

@@ -14,7 +14,7 @@ def store(
     keys: Tensor, values: Tensor, attention: Attention, layer: CacheLayer, batch: Batch
 ) -> None:
     keys = _heads(keys, attention.head_dim, attention.key_norm)
-    keys = _rotate(keys, _longs(batch.rotary, keys), attention.rope)
+    keys = _rotate(keys, _rotary(batch, attention.rope, keys), attention.rope)
     _write(layer, batch, keys, _heads(values, attention.head_dim))
 
 
@@ -27,7 +27,7 @@ def attend(queries: Tensor, attention: Attention, layer: CacheLayer, batch: Batc
 def store_latent(
     latent: Tensor, key: Tensor, heads: LatentHeads, layer: CacheLayer, batch: Batch
 ) -> None:
-    key = _rotate(_heads(key, heads.rope_dim), _longs(batch.rotary, key), heads.rope)
+    key = _rotate(_heads(key, heads.rope_dim), _rotary(batch, heads.rope, key), heads.rope)
     _write(layer, batch, torch.cat([_heads(latent, heads.latent_dim), key], dim=2))
 
 
@@ -54,6 +54,14 @@ def _longs(values: Ints, like: Tensor) -> Tensor:
     return torch.from_numpy(values).to(like.device, torch.long)
 
 
+def _rotary(batch: Batch, rope: Rope | None, like: Tensor) -> Tensor:
+    """The position by which each token turns: [T, 1], or [T, R] with one for each frequency."""
+    positions = _longs(batch.rotary, like)[:, None]
+    if rope is None or rope.axes is None or batch.image_places is None:
+        return positions
+    return positions + F.pad(_longs(batch.image_places, like)[:, :2], (1, 0))[:, rope.axes]
+
+
 def _heads(x: Tensor, size: int, norm: Norm | None = None) -> Tensor:
     """[T, heads * size] to float32 [T, heads, size]."""
     x = x.float().unflatten(1, (-1, size))
@@ -64,7 +72,7 @@ def _rotate(x: Tensor, positions: Tensor, rope: Rope | None, first: int = 0) -> 
     """x: [T, heads, size]. The rotated dimensions start at `first`."""
     if rope is None:
         return x
-    angles = positions[:, None, None] * rope.frequencies  # [T, 1, R]
+    angles = positions[:, None] * rope.frequencies  # [T, 1, R]
     cos, sin = (angles.cos() * rope.scale).float(), (angles.sin() * rope.scale).float()
     half = len(rope.frequencies)
     before, a, b, after = x.tensor_split([first, first + half, first + 2 * half], dim=-1)
@@ -88,12 +96,15 @@ def _attend_each(
     group: int,
     batch: Batch,
 ) -> Tensor:
-    positions, rotary = _longs(batch.positions, queries), _longs(batch.rotary, queries)
+    positions, rotary = _longs(batch.positions, queries), _rotary(batch, attention.rope, queries)
+    newest = positions
+    if attention.two_way and batch.image_places is not None:
+        newest = positions + _longs(batch.image_places, queries)[:, 2]
     results = []
     for s, table in enumerate(batch.block_tables[group]):
         own = slice(batch.starts[s], batch.starts[s + 1])
         sinks, window, dropped = int(batch.sinks[s]), int(batch.windows[s]), int(batch.dropped[s])
-        count = int(batch.positions[own][-1]) - dropped + 1
+        count = int(newest[own].max()) - dropped + 1
         blocks = table[: (count - 1) // keys.shape[1] + 1].tolist()
         k, v = (  # each [kv_heads, 1, count, size]
             pages[blocks].flatten(0, 1)[:count].float().transpose(0, 1).unsqueeze(1)
@@ -108,10 +119,10 @@ def _attend_each(
             _rotate(queries[own], turn, attention.rope, first_rotated)
             .transpose(0, 1)
             .unflatten(0, (attention.kv_heads, -1))
-            for turn in (rotary[own], rotary[own] - (at - near))
+            for turn in (rotary[own], rotary[own] - (at - near)[:, None])
         )
         scores, distance = q @ k.mT, at[:, None] - key_positions
-        visible = distance >= 0
+        visible = key_positions <= newest[own, None]
         if window:
             visible &= (distance < window) | (key_positions < sinks)
             scores[..., :sinks] = sink_q @ k[:, :, :sinks].mT

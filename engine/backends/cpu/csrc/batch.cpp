@@ -37,7 +37,7 @@ Batch::Batch(const BatchArrays& in)
       const int64_t farthest = window ? int64_t(sinks) + window - 1 : position;
       tokens.push_back({tables_.data() + s * table_width_, position, in.slots[t],
                         std::min(sinks, kMostPosition + 1), dropped, window,
-                        int(std::min<int64_t>(position, farthest)), in.rotary[t]});
+                        int(std::min<int64_t>(position, farthest)), in.rotary[t], 0});
       held_positions += headrace::held_positions(tokens.back());
     }
   }
@@ -53,12 +53,29 @@ void Batch::check_fits(const Cache& cache) const {
     if (starts_[s] == starts_[s + 1]) continue;
     const Token& last = tokens[starts_[s + 1] - 1];
     require(last.dropped % cache.block_size == 0, "only whole blocks can be dropped");
-    const size_t used = (last.position - last.dropped) / cache.block_size + 1;
+    int newest = last.position;
+    for (int t = starts_[s]; t < starts_[s + 1]; t++)
+      newest = std::max(newest, tokens[t].position + tokens[t].ahead);
+    const size_t used = (newest - last.dropped) / cache.block_size + 1;
     require(used <= table_width_, "a block table is too short for its sequence");
     for (const int block : std::span(last.blocks, used))
       require(block >= 0 && block < cache.blocks, "a block lies outside the cache");
   }
   fitted_ = sizes;
+}
+
+void Batch::set_image_places(std::span<const int32_t> places) {
+  require(places.size() == 3 * tokens.size() && offsets_.empty(), "each token needs one place");
+  for (size_t t = 0; t < tokens.size(); t++) {
+    const int ahead = places[3 * t + 2];
+    require(ahead >= 0 && ahead <= kMostPosition - tokens[t].position,
+            "a token looks too far ahead");
+    tokens[t].ahead = ahead;
+    held_positions += ahead;
+  }
+  for (size_t at = 0; at < places.size(); at += 3)
+    offsets_.push_back({0, places[at], places[at + 1]});
+  fitted_ = {};
 }
 
 void Batch::set_states(std::span<const int32_t> slots, std::span<const int32_t> saved) {

@@ -37,6 +37,12 @@ class Batch {
   // For attention with so many query heads for each KV head.
   const Bundles& bundles(int group, int kv_heads, int threads) const;
 
+  // Three numbers for each token, as `image_places` has them.
+  void set_image_places(std::span<const int32_t> places);
+  // What each axis of a rotation adds to the token's position.
+  using Offsets = std::array<int, 3>;
+  Offsets offsets_of(int row) const { return offsets_.empty() ? Offsets{} : offsets_[row]; }
+
   void set_states(std::span<const int32_t> slots, std::span<const int32_t> saves);
   // Throws unless every sequence has a state, and every slot is among so many.
   void check_states(size_t slots) const;
@@ -51,6 +57,7 @@ class Batch {
   Bundles bundle(int group, int kv_heads, int threads) const;
 
   std::vector<int32_t> tables_, starts_;
+  std::vector<Offsets> offsets_;
   size_t table_width_;
   // What one layer has worked out serves the others.
   mutable std::array<int, 2> fitted_{};  // the blocks and the block size of a cache

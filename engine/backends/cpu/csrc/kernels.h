@@ -102,6 +102,7 @@ struct Token {
   int window;
   int sink_position;  // where its query stands as it looks at the sinks
   int rotary;         // the position that it is rotated by
+  int ahead;          // later positions that it sees in a two-way layer
 };
 
 // A page is the keys [padded_dim / depth][kPage][depth] and then the values
@@ -125,6 +126,7 @@ struct AttentionJob {
   int heads, kv_heads, head_dim;
   float scale;
   int window;
+  bool two_way;
   NormView query_norm, key_norm;
   const float* learned_sinks;  // [heads], or null
   Turns turns;

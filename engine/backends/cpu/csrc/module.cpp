@@ -177,6 +177,8 @@ void bind_data(nb::module_& m) {
           },
           nb::rv_policy::reference_internal);
   nb::class_<Batch>(m, "Batch")
+      .def("set_image_places",
+           [](Batch& self, const Ints& places) { self.set_image_places(span_of(places)); })
       .def("set_states", [](Batch& self, const Ints& slots,
                             const Ints& saves) { self.set_states(span_of(slots), span_of(saves)); })
       .def("__init__", [](Batch* self, const Ints& positions, const Ints& rotary, const Ints& slots,

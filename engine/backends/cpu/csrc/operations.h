@@ -49,6 +49,7 @@ struct Attention {
   int window;
   Norm query_norm, key_norm;
   std::vector<float> learned_sinks;  // one for each head, or none
+  bool two_way;
 };
 
 struct LatentHeads {
@@ -91,7 +92,7 @@ int activate(Program&, int x, Activation);
 int norm(Program&, int x, Norm, int groups, int onto);
 
 // positions.cpp. The first makes the `turns` that attention takes; kNoValue there rotates nothing.
-int turns(Program&, std::vector<double> frequencies, double scale);
+int turns(Program&, std::vector<double> frequencies, double scale, std::vector<int> axes);
 int scale_by_position(Program&, int x, float beta, int period);
 
 // linear.cpp. Packed weights carry their gate.

@@ -56,7 +56,7 @@ void bind_layers(nb::module_& m) {
       .def(nb::init<List, List, std::optional<Activation>>(), "up"_a, "down"_a, "ungated"_a.none());
   bind_layer<Norm, Floats, float>(m, "Norm");
   bind_layer<Router, int, bool, bool, float, int, int, Floats, Floats>(m, "Router");
-  bind_layer<Attention, int, int, int, float, int, Norm, Norm, Floats>(m, "Attention");
+  bind_layer<Attention, int, int, int, float, int, Norm, Norm, Floats, bool>(m, "Attention");
   bind_layer<LatentHeads, int, int, int, float>(m, "LatentHeads");
   bind_layer<CacheLayer, std::shared_ptr<const Cache>, int, int>(m, "CacheLayer");
   bind_layer<Convolution, int, Floats, Floats, bool>(m, "Convolution");

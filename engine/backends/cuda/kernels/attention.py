@@ -79,6 +79,7 @@ def paged_attention(
         tiles.records,
         block_tables,
         attention.sinks,
+        tiles.looking_ahead(attention),
         attention.scale * _LOG2_E.value,
         attention.window or _UNLIMITED.value,
         GROUP=group,
@@ -125,6 +126,7 @@ def _attention_kernel(
     records: tl.tensor,
     block_tables: tl.tensor,
     learned_sinks: tl.tensor,
+    image_places: tl.tensor,
     scale: tl.tensor,  # for exp2
     layer_window: tl.tensor,
     GROUP: tl.constexpr,
@@ -176,7 +178,10 @@ def _attention_kernel(
         )
     q = tl.load(queries + at, mask=dims < SIZE, other=0.0)
     reach = tl.minimum(tl.where(window > 0, window, _UNLIMITED), layer_window)
-    seen = (tl.maximum(position - reach + 1, sinks + dropped), position)
+    newest = position
+    if image_places is not None:
+        newest = position + tl.load(image_places + 3 * (first_token + token) + 2)
+    seen = (tl.maximum(position - reach + 1, sinks + dropped), newest)
     row_max, total, accumulator = _fold_keys(
         q,
         (row_max, total, accumulator),

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from headrace.engine.backends.cuda.kernels.launch import launch
 from headrace.engine.backends.cuda.kernels.rows import as_rows
+from headrace.engine.backends.cuda.staging import GroupTables
 from headrace.engine.backends.layers import Attention
 from headrace.engine.backends.reference.fp8 import FP8_MAX
 
@@ -30,7 +31,7 @@ def rotate_and_store(
     attention: Attention,
     keys: Tensor,  # [blocks, block_size, kv_heads, head_dim]
     values: Tensor,  # the same with a size of their own, and with the keys' strides
-    tokens: Tensor,  # see `GroupTables.tokens`
+    tables: GroupTables,
     dtype: torch.dtype,
 ) -> Queries | None:
     """Rotates the queries, or stores the new keys and values, or does both in one launch."""
@@ -45,7 +46,7 @@ def rotate_and_store(
     launch(
         _rotary_kernel,
         (rows, attention.kv_heads),
-        tokens,
+        tables.tokens,
         *sources,
         *(0 if x is None else x.stride(0) for x in sources),
         rotated,
@@ -55,6 +56,8 @@ def rotate_and_store(
         keys.stride(0),
         rope.frequencies.contiguous() if rope else None,
         float(rope.scale) if rope else 1.0,
+        rope.axes if rope else None,
+        tables.image_places,
         query_norm.weight.contiguous() if query_norm else None,
         query_norm.eps if query_norm else 0.0,
         key_norm.weight.contiguous() if key_norm else None,
@@ -90,6 +93,8 @@ def _rotary_kernel(
     block_stride: tl.tensor,
     frequencies: tl.tensor,
     scale: tl.tensor,
+    axes: tl.tensor,
+    image_places: tl.tensor,
     query_weight: tl.tensor,
     query_eps: tl.tensor,
     key_weight: tl.tensor,
@@ -113,6 +118,9 @@ def _rotary_kernel(
         return
     dims = tl.arange(0, PADDED_SIZE)[None, :]
     inside = dims < SIZE
+    if axes is not None:  # a position for each dimension
+        axis = tl.load(axes + dims % PAIRS)
+        position = position + tl.load(image_places + 3 * token + axis - 1, mask=axis > 0, other=0)
     cos, sin = _turn(position, frequencies, scale, dims, PAIRS)
 
     if new_keys is not None:

@@ -68,6 +68,7 @@ def segmented_attention(
         values,
         keys.stride(0),
         block_tables,
+        tiles.looking_ahead(attention),
         attention.scale * _LOG2_E.value,
         GROUP=group,
         BLOCK_SIZE=keys.shape[1],
@@ -112,6 +113,7 @@ def _segments_kernel(
     values: tl.tensor,
     block_stride: tl.tensor,
     block_tables: tl.tensor,
+    image_places: tl.tensor,
     scale: tl.tensor,  # for exp2
     GROUP: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
@@ -165,6 +167,9 @@ def _segments_kernel(
         _oldest(record, earliest, layer_window),
         _oldest(record, end - 1, layer_window),
     )
+    if image_places is not None:  # what follows goes by the newest keys that the rows see
+        seen = (seen[0], position + tl.load(image_places + 3 * token + 2))
+        earliest, end = tl.min(seen[1], 0), tl.max(seen[1], 0) + 1
     # A chunk that lies within the sinks has no other keys.
     for segment in range(
         begin // SEGMENT + split,

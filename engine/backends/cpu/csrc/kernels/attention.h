@@ -48,7 +48,7 @@ class Attender {
         wiped(reinterpret_cast<Weight*>(sink_queries + count * group * dim)) {}
 
   const Token& token(int i) const { return job.tokens[tokens[i]]; }
-  Sight sight(int i) const { return Sight(token(i), job.window); }
+  Sight sight(int i) const { return Sight(token(i), job.window, job.two_way); }
   int head_offset(int row) const { return (kv_head * group + row % group) * job.head_dim; }
 
   // A learned sink is a score that comes before all the keys.

@@ -13,13 +13,14 @@ constexpr int kTilePages = kKeyTile / kPage;
 struct Sight {
   int first_sink, sinks_end, first, end;
 
-  Sight(const Token& token, int layer_window)
+  Sight(const Token& token, int layer_window, bool two_way = false)
       : first_sink(layer_window ? max(0, token.sink_position - layer_window + 1) : 0),
         sinks_end(min(token.sinks, token.position + 1)),
         first(token.sinks),
         end(token.position + 1) {
     if (token.window) first = max(first, end - token.window);
     if (layer_window) first = max(first, end - layer_window);
+    if (two_way) end += token.ahead;
   }
 
   template <class Position>
@@ -56,7 +57,7 @@ struct Upcoming {
   }
 
   void aim(const AttentionJob& job, const Token& token, int tile, int kv_head) {
-    aim(job.layer, token, Sight(token, job.window), tile, kKeyTile, kv_head);
+    aim(job.layer, token, Sight(token, job.window, job.two_way), tile, kKeyTile, kv_head);
   }
 };
 

@@ -30,6 +30,7 @@ class OnHeads : public Paged {
             .head_dim = a.head_dim,
             .scale = a.scale,
             .window = a.window,
+            .two_way = a.two_way,
             .query_norm = a.query_norm.view(),
             .key_norm = a.key_norm.view(),
             .learned_sinks = a.learned_sinks.empty() ? nullptr : a.learned_sinks.data(),

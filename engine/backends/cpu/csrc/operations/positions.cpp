@@ -11,27 +11,28 @@ namespace {
 // Writes the rows of a `Turns`, which all layers that rotate alike then share.
 class ComputeTurns : public Operation {
  public:
-  ComputeTurns(std::vector<double> frequencies, double scale)
-      : frequencies_(std::move(frequencies)), scale_(scale) {}
+  ComputeTurns(std::vector<double> frequencies, double scale, std::vector<int> axes)
+      : frequencies_(std::move(frequencies)), scale_(scale), axes_(std::move(axes)) {}
 
-  void plan(Replay& replay) override { tokens_ = replay.batch().tokens.data(); }
+  void plan(Replay& replay) override { batch_ = &replay.batch(); }
 
   void run(Thread& thread) override {
     const Rows y = thread.rows_of(result);
     thread.each_row(kStoreStage, [&](int row) {
-      const Token& token = tokens_[row];
-      write(token.rotary, row_of(y, row));
+      const Token& token = batch_->tokens[row];
+      const Batch::Offsets offsets = batch_->offsets_of(row);
+      write(token.rotary, offsets, row_of(y, row));
       if (token.sinks)
-        write(double(token.rotary) - (token.position - token.sink_position),
+        write(double(token.rotary) - (token.position - token.sink_position), offsets,
               row_of(y, row) + 2 * frequencies_.size());
     });
   }
 
  private:
-  void write(double position, float* to) const {
+  void write(double position, const Batch::Offsets& offsets, float* to) const {
     const size_t pairs = frequencies_.size();
     for (size_t i = 0; i < pairs; i++) {
-      const double angle = position * frequencies_[i];
+      const double angle = (position + offsets[axes_[i]]) * frequencies_[i];
       to[i] = float(std::cos(angle) * scale_);
       to[pairs + i] = float(std::sin(angle) * scale_);
     }
@@ -39,7 +40,8 @@ class ComputeTurns : public Operation {
 
   const std::vector<double> frequencies_;
   const double scale_;
-  const Token* tokens_;
+  const std::vector<int> axes_;
+  const Batch* batch_;
 };
 
 class ScaleByPosition : public Operation {
@@ -70,9 +72,12 @@ class ScaleByPosition : public Operation {
 
 }  // namespace
 
-int turns(Program& program, std::vector<double> frequencies, double scale) {
+int turns(Program& program, std::vector<double> frequencies, double scale, std::vector<int> axes) {
+  require(axes.size() == frequencies.size(), "each frequency needs an axis");
+  for (const int axis : axes) require(axis >= 0 && axis < 3, "there are only three axes");
   const size_t width = 4 * frequencies.size();
-  return program.append(std::make_unique<ComputeTurns>(std::move(frequencies), scale), {}, width);
+  auto turns = std::make_unique<ComputeTurns>(std::move(frequencies), scale, std::move(axes));
+  return program.append(std::move(turns), {}, width);
 }
 
 int scale_by_position(Program& program, int x, float beta, int period) {
