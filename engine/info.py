@@ -7,12 +7,60 @@ from typing import Any
 
 
 @dataclass(frozen=True, kw_only=True)
+class TileLayout:
+    """An image is cut into squares of one size by the model's own processor, in float32."""
+
+    tokens: int  # of each tile
+    shape: tuple[int, int, int]  # channels, height, width
+
+
+@dataclass(frozen=True, kw_only=True)
+class GridLayout:
+    """An image is resized to whole cells, each of which is a token, as uint8 [height, width, 3]."""
+
+    cell: int  # pixels a side
+    least_pixels: int | None  # None: every image is scaled to `most_pixels`
+    most_pixels: int
+    low_detail_tokens: int
+    longest_side: int | None = None  # in tokens
+    before: tuple[int, ...] = ()  # the tokens around an image's, which the template leaves out
+    after: tuple[int, ...] = ()
+
+    @property
+    def tokens(self) -> int:
+        """The most of one image."""
+        return max(1, self.most_pixels // self.cell**2)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderCost:
+    """An image goes through each stage in slices, between which a step may end."""
+
+    token_flops: int
+    pair_flops: int  # of attention, for two of an image's tokens
+    stages: int
+    slice_tokens: int
+
+    def flops(self, tokens: int) -> int:
+        return tokens * (self.token_flops + tokens * self.pair_flops)
+
+    def slices(self, tokens: int) -> int:
+        return self.stages * -(-tokens // self.slice_tokens)
+
+
+@dataclass(frozen=True, kw_only=True)
 class VisionInfo:
     image_token_id: int
-    tokens_per_tile: int
-    tile_shape: tuple[int, int, int]  # channels, height, width
-    tile_flops: float  # to encode one tile
-    slices_per_tile: int  # how many steps that takes
+    layout: TileLayout | GridLayout
+    cost: EncoderCost
+    grid_positions: bool = False  # the decoder turns an image's tokens by their row and column
+    two_way: bool = False  # they see each other in some layers, so one step must take them all
+    looked_up_id: int | None = None  # what other tables than the main one take them for
+
+    @property
+    def unsplit_tokens(self) -> int:
+        """The most tokens of a prompt that cannot be split between steps."""
+        return self.layout.tokens if self.two_way else 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +98,7 @@ class ModelInfo:
     passes: int = 1  # of a looped model
     own_cache: OwnCacheInfo | None = None
     vision: VisionInfo | None = None
+    projector: Path | None = None  # the file of a GGUF model's image encoder
     classifier: ClassifierInfo | None = None  # then a prompt's embedding is its labels' logits
     is_embedder: bool = False  # its files say how to pool, so its vectors can score a pair
     default_prompt: str = ""  # goes before each text that is embedded or scored

@@ -2,25 +2,39 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from hashlib import blake2b
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 
 @dataclass(frozen=True, eq=False)
-class ImageTile:
-    """Pixels whose embeddings replace the prompt's tokens `start` to `start + length`."""
+class PromptImage:
+    """An image, or one tile of it, whose embeddings replace `length` tokens from `start` on."""
 
     start: int
     length: int
     digest: bytes  # of the pixels: part of the prefix-cache key
-    pixels: NDArray[np.float32]  # [channels, height, width]
+    pixels: NDArray[Any]  # as the model's `TileLayout` or `GridLayout` says
+    columns: int = 1  # in a grid, the tokens of each row
+
+    @classmethod
+    def of(cls, start: int, length: int, pixels: NDArray[Any], columns: int = 1) -> "PromptImage":
+        pixels = np.ascontiguousarray(pixels)
+        hasher = blake2b(repr(pixels.shape).encode(), digest_size=16)
+        hasher.update(pixels.data)
+        return cls(start, length, hasher.digest(), pixels, columns)
+
+    @property
+    def end(self) -> int:
+        return self.start + self.length
 
 
 @dataclass(frozen=True)
 class Prompt:
     token_ids: Sequence[int]
-    images: Sequence[ImageTile] = ()  # in order of position
+    images: Sequence[PromptImage] = ()  # in order of position
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,10 @@ class EngineOptions:
     hf_overrides: Mapping[str, Any] | None = setting(
         None, "Server", "Values in place of those in config.json."
     )
+    language_model_only: bool = setting(False, "Server", "Leave the image encoder out.")
+    mmproj: str | None = setting(
+        None, "Server", "A GGUF model's image encoder; else the one beside it."
+    )
 
     device: str = setting("auto", "Device", "auto, cpu, cuda or cuda:N.")
     tensor_parallel_size: int = setting(
@@ -153,6 +157,9 @@ class EngineOptions:
 
     max_logprobs: int = setting(20, "Limits", "Alternatives for each token.", NOT_NEGATIVE)
     max_image_tiles: int = setting(5, "Limits", "Tiles of an image whose detail is high.", POSITIVE)
+    max_image_tokens: int | None = setting(
+        None, "Limits", "Tokens of an image; else the model's own limit, up to 4096.", POSITIVE
+    )
     max_sessions: int = setting(256, "Limits", "Open sessions.", NOT_NEGATIVE)
     session_ttl: float = setting(
         1800.0, "Limits", "Seconds after which an idle session expires.", POSITIVE

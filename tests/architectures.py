@@ -137,14 +137,14 @@ UNEVEN = {"hidden_size": 72, "intermediate_size": 77}  # no multiple of a vector
 def save_case(folder, name, **changes):
     """Returns transformers' own float32 model."""
     model_type, settings = CASES[name]
-    return save_model(folder, model_type, touch_up=_touch_up, **settings | changes)
+    return save_model(folder, model_type, touch_up=touch_up, **settings | changes)
 
 
 def save_uneven(folder, name):
     return save_case(folder, name, **UNEVEN | CASES[name][1])
 
 
-def _touch_up(model):
+def touch_up(model):
     """Gives buffers random values too, and keeps scales near 1."""
     generator = torch.Generator().manual_seed(1)
     for name, weight in model.state_dict().items():

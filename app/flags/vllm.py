@@ -67,7 +67,7 @@ _NOTED_SWITCHES = {
     "--enable-expert-parallel": "each rank holds a share of every expert",
     "--disable-frontend-multiprocessing": "--no-engine-process gives one process",
     "--enable-flashinfer-autotune": _OWN_KERNELS,
-    "--skip-mm-profiling": "images are bounded by --max-images and --max-image-tiles",
+    "--skip-mm-profiling": "images are bounded by --max-images and --max-image-tokens",
     "--no-enable-chunked-prefill": _CHUNKED,
     "--no-async-scheduling": "scheduling overlaps the step wherever it can",
     "--no-enable-auto-tool-choice": "tool calls are always parsed",
@@ -133,7 +133,7 @@ _LACKING = {
     "--hf-token": "set HF_TOKEN",
     "--logits-processors": "use logit_bias or a grammar in the request",
     "--tool-parser-plugin": "use one of the formats of --tool-call-parser",
-    "--mm-processor-kwargs": "use --max-image-tiles",
+    "--mm-processor-kwargs": "use --max-image-tokens or --max-image-tiles",
     "--allowed-local-media-path": "send images as data URLs",
     "--pooler-config": "pooling follows the model's modules.json",
     "--override-pooler-config": "pooling follows the model's modules.json",
@@ -247,7 +247,6 @@ _RENAMED: dict[str, Callable[[list[str]], Values]] = {
     },
     "--rope-theta": lambda words: {"hf_overrides": {"rope_theta": read_json_or_text(words[-1])}},
 }
-_RENAMED_SWITCHES: dict[str, Values] = {"--language-model-only": {"max_images": 0}}
 # Flags that both have, and to which vLLM gives other values: the fields that change in our `Flag`.
 _RESPELLED: dict[str, dict[str, Any]] = {
     "--served-model-name": {"read": _served_names, "takes": Takes.SEVERAL},
@@ -267,7 +266,7 @@ def respelled(flag: Flag) -> Flag:
 
 def foreign_flags() -> list[Flag]:
     """Returns the flags that only vLLM has. The `--no-` form of each turns off what we lack."""
-    switches: dict[str, Values] = {name: {} for name in _ALWAYS} | _RENAMED_SWITCHES
+    switches: dict[str, Values] = {name: {} for name in _ALWAYS}
     flags = [
         *(_fixed(name, values, Takes.NOTHING) for name, values in switches.items()),
         *(_fixed(n, _no_effect(n, why), Takes.NOTHING) for n, why in _NOTED_SWITCHES.items()),

@@ -1,4 +1,4 @@
-"""Images in a chat: from their URLs, within the server's limits, to the tiles of a prompt."""
+"""Images in a chat: from their URLs, within the server's limits, to their places in a prompt."""
 
 import asyncio
 import base64
@@ -43,8 +43,9 @@ async def attach_images(
     except TimeoutError:
         message = f"the images did not arrive within {_FETCH_SECONDS:g} s"
         raise InvalidRequestError(message, _PARAM) from None
+    tiles = engine.options.max_image_tiles
     pictures = [
-        Picture(file, engine.options.max_image_tiles if image.detail == "high" else 1)
+        Picture(file, tiles if image.detail == "high" else 1, image.detail == "low")
         for file, image in zip(files, images, strict=True)
     ]
     limits = (engine.limits.max_model_len, settings.max_image_pixels)

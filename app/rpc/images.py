@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from hashlib import blake2b
 from typing import Any
 
 import numpy as np
@@ -14,37 +13,47 @@ from headrace.app.gateway.limits import check_limit
 from headrace.app.gateway.served_model import ServedModel
 from headrace.app.rpc.interceptor import UnimplementedError
 from headrace.engine.errors import ContextLengthError, InvalidRequestError
-from headrace.engine.info import VisionInfo
-from headrace.engine.inputs import ImageTile
+from headrace.engine.info import ModelInfo, TileLayout
+from headrace.engine.inputs import PromptImage
 
 _PARAM = "mm_inputs"
 _PIXEL_DTYPES = {"float32": "<f4", "float16": "<f2", "bfloat16": "<u2"}
 _MASK_DTYPES = _PIXEL_DTYPES | {"int64": "<i8", "uint32": "<u4", "uint8": "u1", "bool": "u1"}
 
 
+def takes_tiles(info: ModelInfo) -> bool:
+    return info.vision is not None and isinstance(info.vision.layout, TileLayout)
+
+
 def read_images(
     model: ServedModel, token_ids: Sequence[int], batches: list[pb.MultimodalInputs]
-) -> list[ImageTile]:
+) -> list[PromptImage]:
     if (vision := model.engine.info.vision) is None:
         raise InvalidRequestError("this model takes no images", _PARAM)
+    if not isinstance(layout := vision.layout, TileLayout):
+        raise InvalidRequestError("this model takes images only over HTTP", _PARAM)
     if len(token_ids) > (context := model.engine.limits.max_model_len):
         raise ContextLengthError(context, f"but the prompt needs {len(token_ids)}", "prompt")
     images = sum(len(batch.mm_placeholders) for batch in batches)
     check_limit(model.settings, "max_images", images, "images", _PARAM)
     ids = np.array(token_ids)
-    tiles = [tile for batch in batches for tile in _tiles(batch, ids, vision)]
+    tiles = [
+        tile for batch in batches for tile in _tiles(batch, ids, layout, vision.image_token_id)
+    ]
     return sorted(tiles, key=lambda tile: tile.start)
 
 
-def _tiles(batch: pb.MultimodalInputs, ids: NDArray[Any], vision: VisionInfo) -> list[ImageTile]:
+def _tiles(
+    batch: pb.MultimodalInputs, ids: NDArray[Any], layout: TileLayout, token_id: int
+) -> list[PromptImage]:
     if batch.modality not in (common_pb2.MODALITY_UNSPECIFIED, common_pb2.IMAGE):
         raise InvalidRequestError("this model takes images, but no audio or video", _PARAM)
-    starts = _tile_starts(batch, ids, vision)
+    starts = _tile_starts(batch, ids, layout, token_id)
     pixels = _array(batch.pixel_values, "pixel_values", _PIXEL_DTYPES)
-    if pixels.shape[-3:] != vision.tile_shape:
-        message = f"pixel_values must end in the shape {vision.tile_shape}, not {pixels.shape}"
+    if pixels.shape[-3:] != layout.shape:
+        message = f"pixel_values must end in the shape {layout.shape}, not {pixels.shape}"
         raise InvalidRequestError(message, _PARAM)
-    pixels = pixels.reshape(-1, *vision.tile_shape).astype(np.float32)
+    pixels = pixels.reshape(-1, *layout.shape).astype(np.float32)
     if not np.isfinite(pixels).all():
         raise InvalidRequestError("pixel_values must be finite", _PARAM)
     # Processors pad with all-zero tiles, so that every image has as many as the largest.
@@ -55,15 +64,17 @@ def _tiles(batch: pb.MultimodalInputs, ids: NDArray[Any], vision: VisionInfo) ->
     _check_unmasked(batch, real)
     # The sender's mm_hashes are not trusted: a wrong one would answer about another image.
     return [
-        ImageTile(start, vision.tokens_per_tile, blake2b(tile.data, digest_size=16).digest(), tile)
+        PromptImage.of(start, layout.tokens, tile)
         for start, tile in zip(starts, pixels[real], strict=True)
     ]
 
 
-def _tile_starts(batch: pb.MultimodalInputs, ids: NDArray[Any], vision: VisionInfo) -> list[int]:
+def _tile_starts(
+    batch: pb.MultimodalInputs, ids: NDArray[Any], layout: TileLayout, token_id: int
+) -> list[int]:
     """A placeholder may also hold the marker tokens that stand between an image's tiles."""
-    image_token = batch.im_token_id if batch.HasField("im_token_id") else vision.image_token_id
-    size, starts = vision.tokens_per_tile, []
+    image_token = batch.im_token_id if batch.HasField("im_token_id") else token_id
+    size, starts = layout.tokens, []
     for placeholder in batch.mm_placeholders:
         start, end = placeholder.offset, placeholder.offset + placeholder.length
         places = start + np.flatnonzero(ids[start:end] == image_token)

@@ -9,6 +9,7 @@ from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 from headrace.app.gateway.gateway import Gateway
 from headrace.app.gateway.served_model import ServedModel
 from headrace.app.rpc import kv_transfer
+from headrace.app.rpc.images import takes_tiles
 from headrace.app.version import version
 
 _RATE_PERIOD = 1.0  # seconds; a shorter one would mostly measure where steps happen to end
@@ -25,7 +26,7 @@ def model_info(model: ServedModel) -> pb.GetModelInfoResponse:
         model_type=info.model_type,
         architectures=[info.architecture],
         is_generation=info.generates,
-        supports_vision=info.vision is not None,
+        supports_vision=takes_tiles(info),
         max_context_length=engine.limits.max_model_len,
         max_req_input_len=engine.limits.max_model_len,
         vocab_size=info.vocab_size,
@@ -49,7 +50,7 @@ def server_info(gateway: Gateway, last_received_at: float) -> pb.GetServerInfoRe
         max_num_seqs=engine.limits.max_num_seqs,
         constrained_decoding_start="first_token",
     )
-    if engine.info.vision:
+    if takes_tiles(engine.info):
         info.mm_item_limits = f"image={gateway.settings.max_images}"
         info.multimodal_encoder_dtype = "float32"
     kv_transfer.describe(gateway.default_model, info)

@@ -16,7 +16,7 @@ from headrace.engine.cache.policies import (
 from headrace.engine.cache.prefix_index import CachedPrefix, PrefixIndex
 from headrace.engine.cache.recurrent import RecurrentStates
 from headrace.engine.info import Limits, ModelInfo
-from headrace.engine.inputs import ImageTile
+from headrace.engine.inputs import PromptImage
 
 
 def layer_policies(layout: CacheLayout, limits: Limits) -> list[CachePolicy]:
@@ -43,7 +43,7 @@ class KVCacheManager:
     def new_context(
         self,
         tenant: str,
-        images: Sequence[ImageTile] = (),
+        images: Sequence[PromptImage] = (),
         policy: CachePolicy | None = None,
         salt: str = "",
         adapter: bytes = b"",

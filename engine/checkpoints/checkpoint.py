@@ -15,7 +15,14 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from headrace.engine.backends.quantized import QuantizedWeight, Weight
-from headrace.engine.checkpoints.hub import Repository, one_line, read_json, weight_files
+from headrace.engine.checkpoints.gguf.translation import ProjectorTranslation
+from headrace.engine.checkpoints.hub import (
+    PROCESSOR_FILES,
+    Repository,
+    one_line,
+    read_json,
+    weight_files,
+)
 from headrace.engine.checkpoints.overrides import GENERATION_KEYS, settle_config
 from headrace.engine.checkpoints.quantization.base import Entry, Format, Tensors
 from headrace.engine.checkpoints.quantization.files import OpenFiles
@@ -51,6 +58,7 @@ class Checkpoint:
     warnings: tuple[str, ...] = ()
     pooling_mode: str | None = None  # if it is stated outside sentence-transformers' files
     has_raw_mxfp4 = False  # experts are stored as `_blocks` and `_scales`, and read as those
+    projector: "Checkpoint | None" = None  # the image encoder in use, if it has a file of its own
 
     def __init__(self, options: EngineOptions, vocab_size: int | None = None) -> None:
         self._overrides = options.hf_overrides or {}
@@ -159,6 +167,18 @@ class Checkpoint:
     def sampling_defaults(self) -> dict[str, Any]:
         generation = read_json(self.folder / "generation_config.json")
         return {key: generation[key] for key in GENERATION_KEYS if generation.get(key) is not None}
+
+    def image_preprocessing(self) -> dict[str, Any]:
+        """The settings of transformers' image processor, from the newer of their two places."""
+        older, newer = (read_json(self.folder / name) for name in PROCESSOR_FILES)
+        stated = newer.get("image_processor") or older
+        return {key: value for key, value in stated.items() if value is not None}
+
+    def open_projector(
+        self, translations: Sequence[ProjectorTranslation], named: str | None
+    ) -> "Checkpoint | None":
+        """Only a GGUF model has one. It raises if there is none of these kinds that fits."""
+        return None
 
     def _read_config(self, folder: Path) -> tuple[dict[str, Any], Format | None]:
         stored = read_json(folder / "config.json")

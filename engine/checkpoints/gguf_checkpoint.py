@@ -1,7 +1,7 @@
 """A GGUF model as a `Checkpoint`: under transformers' names, with its rows in their order."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -20,13 +20,14 @@ from headrace.engine.checkpoints.gguf.config import (
 )
 from headrace.engine.checkpoints.gguf.container import Header, read_model
 from headrace.engine.checkpoints.gguf.encoder_vocabulary import read_vocabulary
-from headrace.engine.checkpoints.gguf.locate import GgufSource
+from headrace.engine.checkpoints.gguf.locate import GgufSource, find_projector
 from headrace.engine.checkpoints.gguf.metadata import IGNORED_SETTINGS, Metadata
 from headrace.engine.checkpoints.gguf.pieces import Piece
 from headrace.engine.checkpoints.gguf.remote import read_remote_model
 from headrace.engine.checkpoints.gguf.tensors import TensorMap
-from headrace.engine.checkpoints.gguf.translation import GgufCatalog
+from headrace.engine.checkpoints.gguf.translation import GgufCatalog, ProjectorTranslation
 from headrace.engine.checkpoints.gguf.vocabulary import Vocabulary
+from headrace.engine.checkpoints.gguf_projector import GgufProjector
 from headrace.engine.checkpoints.overrides import settle_config
 from headrace.engine.options import EngineOptions
 
@@ -49,7 +50,7 @@ class GgufCheckpoint(Checkpoint):
         catalog: GgufCatalog,
         vocab_size: int | None,
     ) -> None:
-        self._source, (first, repository) = source, source
+        self._source, first, repository = source, source.first, source.repository
         header = read_remote_model(repository, first) if repository else read_model(Path(first))
         self._header, self.folder, self._absent = header, header.path, repository is not None
         catalog = catalog._replace(
@@ -114,6 +115,12 @@ class GgufCheckpoint(Checkpoint):
 
     def sampling_defaults(self) -> dict[str, Any]:
         return self._sampling_defaults
+
+    def open_projector(
+        self, translations: Sequence[ProjectorTranslation], named: str | None
+    ) -> Checkpoint:
+        source = find_projector(self._source, named)
+        return GgufProjector(source, translations, self._header, self.config["hidden_size"])
 
     def _download(self) -> None:
         if self._absent and (repository := self._source.repository):

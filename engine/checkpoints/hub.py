@@ -28,6 +28,7 @@ from headrace.engine.errors import StartupError
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 TEKKEN = "tekken.json"  # Mistral's own kind of tokenizer
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 QUANTIZER_FILES = {"gptq": "quantize_config.json", "awq": "quant_config.json"}
 
 _SETTINGS = (
@@ -37,8 +38,7 @@ _SETTINGS = (
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
-    "preprocessor_config.json",
-    "processor_config.json",
+    *PROCESSOR_FILES,
     *QUANTIZER_FILES.values(),
 )
 _OTHER_VOCABULARIES = (TEKKEN, "vocab.json", "merges.txt", "vocab.txt", "tokenizer.model")
@@ -299,7 +299,7 @@ def _is_complete(folder: Path, with_tokenizer: bool) -> bool:
     return (
         all(map(has_any, weight_files(folder)))
         and (not with_tokenizer or _has_tokenizer(folder))
-        and (not takes_images or has_any("preprocessor_config.json", "processor_config.json"))
+        and (not takes_images or has_any(*PROCESSOR_FILES))
     )
 
 

@@ -77,6 +77,8 @@ def add_slots(model: Model, options: EngineOptions) -> None:
         raise StartupError("LoRA adapters cannot be used with early exit or a shared loop_kv")
     slots, rank = options.max_loras or _USUAL_SLOTS, options.max_lora_rank or _USUAL_RANK
     tokens = options.max_num_batched_tokens or max(_USUAL_TOKENS, options.max_num_seqs or 0)
+    if vision := model.info.vision:  # for which the budget of a step may be raised
+        tokens += vision.unsplit_tokens
     tokens = max(tokens, SCORING_ROWS)  # the head scores a cached prompt outside that budget
     try:
         model.lora = AdaptedLinears(model.backend, model.lora_targets, slots, rank, tokens)

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import math
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from headrace.engine.cache.context import Context
 from headrace.engine.checkpoints.adapters.adapter import Adapter
@@ -26,8 +26,8 @@ from headrace.engine.info import ModelInfo
 from headrace.engine.inputs import Caller, Prompt
 from headrace.engine.params import Reasoning, SamplingParams
 from headrace.engine.scheduling.admission import time_left
-from headrace.engine.scheduling.images import PendingImages
-from headrace.engine.scheduling.sequence import Prerequisite, Request, Sequence
+from headrace.engine.scheduling.images import RequestImages
+from headrace.engine.scheduling.sequence import Request, Sequence
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class PromptInput:
     new_tokens: int  # those at the end of `context` that this call brought
     max_tokens: int
     embeds: bool = False
-    prerequisite: Prerequisite | None = None
+    images: RequestImages | None = None
     adapter: Adapter | None = None
 
 
@@ -122,7 +122,9 @@ class InputProcessor:
         context.append_prompt(prompt.token_ids)
         images, vision = None, self._info.vision
         if prompt.images and vision:
-            images = PendingImages(prompt.images, vision.slices_per_tile)
+            # A key must not learn, from how soon it is answered, what another has sent.
+            own = [replace(i, digest=context.hashes.scoped(i.digest)) for i in prompt.images]
+            images = RequestImages(own, vision, self._queues.encoder_cache)
         return PromptInput(context, context.length, max_tokens, command.embeds, images, adapter)
 
     def _sequence(
@@ -141,6 +143,7 @@ class InputProcessor:
             width=params.width if prompt.max_tokens else 1,
             embeds=prompt.embeds,
             adapter=prompt.adapter,
+            images=prompt.images,
             may_stop_early=not params.ignore_eos,
             lockstep=params.use_beam_search,
             # Running ahead would draw a token before the budget could dictate it.
@@ -148,7 +151,7 @@ class InputProcessor:
             may_speculate=plain and context.owner is None,
         )
         slots = min(request.width, self._queues.batch_slots.total)
-        return Sequence(request, context, 0, slots, prompt.prerequisite, context.computed)
+        return Sequence(request, context, 0, slots, context.computed)
 
     def _hypothesis(
         self,

@@ -25,6 +25,8 @@ def size_limits(
     sequences = options.max_num_seqs or model.usual_sequences or (256 if backend.is_gpu else 32)
     budget = options.max_num_batched_tokens or max(8192 if backend.is_gpu else 512, sequences)
     sequences = min(sequences, budget)  # every running sequence gets a token in every step
+    if info.vision and info.vision.unsplit_tokens:
+        budget = max(budget, sequences + info.vision.unsplit_tokens)
     blocks = 2 * sequences * -(-context // block_size)
     limits = Limits(context, sequences, budget, block_size, blocks, 0, groups)
     if not info.generates:  # its blocks only count tokens; no memory stands behind them

@@ -31,7 +31,7 @@ class Runtime:
     layout: CacheLayout
     cost: CostModel
     draft_share: float | None  # the draft model's size, as a part of the target's
-    folders: list[Path]  # of the model, and of its draft model
+    folders: list[Path]  # of the model, its draft model and its projector
 
 
 def start_runtime(
@@ -86,6 +86,7 @@ def start_runtime(
     description = EngineDescription(info, limits, facts, warnings)
     draft_share = _parameters(draft.info) / _parameters(info) if draft else None
     folders = [each.info.folder for each in (model, draft) if each]
+    folders += [info.projector] if info.projector else []
     return Runtime(description, runner, tokenizer, layout, cost, draft_share, folders)
 
 
@@ -114,6 +115,7 @@ def _load_draft(
         tokenizer=None,
         hf_overrides=None,
         tensor_parallel_size=1,
+        language_model_only=True,
     )
     # Sizes of one family often pad their token tables differently.
     draft = load_model(own, backend, vocab_size=target.info.vocab_size)

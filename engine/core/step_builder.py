@@ -36,6 +36,7 @@ class StepBuilder:
         """
         queues = self._queues
         step = Step(removed=queues.vacated_rows, copies=queues.cache.take_copies())
+        step.forgotten_images = queues.encoder_cache.take_forgotten()
         self._free_rows += step.removed
         queues.vacated_rows = []
         step.decodes = self._decodes(plan, step)
@@ -125,6 +126,8 @@ class StepBuilder:
             new.state = states.slot(context)
         if request.adapter:
             new.adapter_slot, new.adapter = self._queues.adapters.slot_for(request.adapter)
+        if request.images:
+            new.images = request.images.images
         if window := context.sink_window:
             new.sinks, new.window = window.sinks, window.window
         if sampling.penalties:

@@ -1,5 +1,6 @@
 """Made-up steps for start-up, which measure memory and time and warm every kernel up."""
 
+import math
 import time
 from dataclasses import replace
 
@@ -7,14 +8,14 @@ import numpy as np
 
 from headrace.engine.cache.layout import CacheLayout
 from headrace.engine.errors import StartupError
-from headrace.engine.info import Limits
-from headrace.engine.inputs import ImageTile
+from headrace.engine.info import GridLayout, Limits, TileLayout
+from headrace.engine.inputs import PromptImage
 from headrace.engine.models.base import Model
 from headrace.engine.scheduling.cost import CostModel
 from headrace.engine.worker.runner import SCORING_ROWS, Runner
 from headrace.engine.worker.step import (
     Draw,
-    EncodeSlice,
+    EncodeSlices,
     NewRow,
     SamplingState,
     Scoring,
@@ -36,8 +37,9 @@ def run_largest_step(
     step = _prompts(sequences, length, limits, _DEMANDING, min(drafts, length - 1))
     step.scorings.append(Scoring(0, [0] * SCORING_ROWS, [0] * SCORING_ROWS, 20))
     if vision := model.info.vision:
-        tile = ImageTile(0, vision.tokens_per_tile, b"", np.zeros(vision.tile_shape, np.float32))
-        step.tasks.append((0, EncodeSlice(tile, last=True)))
+        image = _largest_image(vision.layout, start=length)
+        step.added[0].images = [image]
+        step.tasks.append((0, EncodeSlices(image.digest, vision.cost.slices(image.length), 0)))
     blocks = sequences * -(-length // limits.block_size)
     # One recurrent state will do for all rows, since nothing reads the results.
     runner = Runner(model, draft, layout, replace(limits, cache_blocks=blocks, state_slots=1))
@@ -75,6 +77,14 @@ def _prompts(
         step.table_edits.append(TableEdit(row, 0, [blocks] * limits.cache_groups))
         step.spans.append(Span(row, 0, [0] * length, [range(length)], draws, drafts))
     return step
+
+
+def _largest_image(layout: TileLayout | GridLayout, start: int) -> PromptImage:
+    if isinstance(layout, TileLayout):
+        return PromptImage.of(start, layout.tokens, np.zeros(layout.shape, np.float32))
+    side = min(math.isqrt(layout.tokens), layout.longest_side or layout.tokens)
+    pixels = np.zeros((side * layout.cell, side * layout.cell, 3), np.uint8)
+    return PromptImage.of(start, side * side, pixels, side)
 
 
 def _run_adapted(runner: Runner, step: Step) -> None:

@@ -3,8 +3,8 @@
 from collections.abc import Collection
 
 from headrace.engine.errors import ContextLengthError, InvalidRequestError
-from headrace.engine.info import Limits, ModelInfo
-from headrace.engine.inputs import Prompt
+from headrace.engine.info import GridLayout, Limits, ModelInfo, TileLayout
+from headrace.engine.inputs import Prompt, PromptImage
 from headrace.engine.params import SamplingParams
 
 
@@ -88,15 +88,25 @@ class Validator:
 
     def _check_images(self, prompt: Prompt) -> None:
         vision, end = self._info.vision, 0
-        for tile in prompt.images:
+        for image in prompt.images:
             if vision is None:
                 raise InvalidRequestError("this model takes no images", "prompt")
-            if tile.pixels.shape != vision.tile_shape or tile.length != vision.tokens_per_tile:
-                raise InvalidRequestError(
-                    f"an image tile must have the shape {vision.tile_shape}, "
-                    f"and stand for {vision.tokens_per_tile} tokens",
-                    "prompt",
-                )
-            if not end <= tile.start <= len(prompt.token_ids) - tile.length:
-                raise InvalidRequestError("image tiles must lie in the prompt, in order", "prompt")
-            end = tile.start + tile.length
+            _check_size(image, vision.layout)
+            # The last token may be left out of a step, and a two-way image's never can.
+            if image.start < end or image.end + vision.two_way > len(prompt.token_ids):
+                raise InvalidRequestError("images must lie in the prompt, in order", "prompt")
+            end = image.end
+
+
+def _check_size(image: PromptImage, layout: TileLayout | GridLayout) -> None:
+    if isinstance(layout, TileLayout):
+        fits = image.pixels.shape == layout.shape and image.length == layout.tokens
+        rule = f"an image tile must have the shape {layout.shape}, and {layout.tokens} tokens"
+    else:
+        rows, rest = divmod(image.length, max(1, image.columns))
+        fits = image.pixels.shape == (rows * layout.cell, image.columns * layout.cell, 3)
+        fits &= not rest and 0 < image.length <= layout.tokens
+        fits &= max(rows, image.columns) <= (layout.longest_side or layout.tokens)
+        rule = f"an image must be a grid of up to {layout.tokens} cells of {layout.cell} pixels"
+    if not fits:
+        raise InvalidRequestError(rule, "prompt")

@@ -1,17 +1,17 @@
-"""From image files to the tiles of a prompt, through the model's own processor."""
+"""From image files to the images of a prompt, at the sizes that the model takes."""
 
 import io
 import math
 from collections.abc import Sequence
-from hashlib import blake2b
 from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from headrace.engine.errors import ContextLengthError, InvalidRequestError
-from headrace.engine.info import ModelInfo
-from headrace.engine.inputs import ImageTile, Prompt
+from headrace.engine.frontend.image_grids import choose_grid
+from headrace.engine.info import GridLayout, ModelInfo, TileLayout
+from headrace.engine.inputs import Prompt, PromptImage
 from headrace.engine.models.media.processor import load_processor
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "AVIF", "BMP", "TIFF")
@@ -22,6 +22,7 @@ _NO_RANGE = ("I", "F")  # modes whose values do not say which of them is white
 class Picture(NamedTuple):
     data: bytes  # the file
     max_tiles: int = 1  # with more, a grid of close-ups goes before the whole picture
+    low_detail: bool = False  # for a model that takes no tiles
 
 
 def build_prompt(
@@ -31,31 +32,40 @@ def build_prompt(
     max_tokens: int,
     max_pixels: int,
 ) -> Prompt:
-    """Put each picture's tiles where `token_ids` has an image token. Use one thread at a time."""
+    """Put each picture where `token_ids` has an image token. Use one thread at a time."""
     if (vision := info.vision) is None:
         raise InvalidRequestError("this model takes no images", "messages")
     if (places := list(token_ids).count(vision.image_token_id)) != len(pictures):
         message = f"the prompt has {places} image tokens for {len(pictures)} images"
         raise InvalidRequestError(message, "messages")
-    processor, numbered = load_processor(info.folder), enumerate(pictures, 1)
+    numbered, layout = enumerate(pictures, 1), vision.layout
     expanded: list[int] = []
-    tiles = []
+    images: list[PromptImage] = []
     for token_id in token_ids:
         if token_id != vision.image_token_id:
             expanded.append(token_id)
             continue
         number, picture = next(numbered)
         image = _decode(picture.data, number, max_pixels)
-        ids, pixels = _process(processor, image, picture.max_tiles)
-        starts = np.flatnonzero(ids == token_id)[:: vision.tokens_per_tile] + len(expanded)
-        for start, tile in zip(starts.tolist(), pixels, strict=True):
-            digest = blake2b(tile.data, digest_size=16).digest()
-            tiles.append(ImageTile(start, vision.tokens_per_tile, digest, tile))
-        expanded += ids.tolist()
-        if len(expanded) > max_tokens:  # now, because each further tile takes megabytes
+        if isinstance(layout, TileLayout):
+            ids, tiles = _process(load_processor(info.folder), image, picture.max_tiles)
+            starts = np.flatnonzero(ids == token_id)[:: layout.tokens] + len(expanded)
+            for start, tile in zip(starts.tolist(), tiles, strict=True):
+                images.append(PromptImage.of(start, layout.tokens, tile))
+            expanded += ids.tolist()
+        else:
+            images.append(_on_grid(image, layout, len(expanded), picture.low_detail))
+            expanded += [*layout.before, *[token_id] * images[-1].length, *layout.after]
+        if len(expanded) > max_tokens:  # now, because each further image takes megabytes
             need = f"but the prompt needs {len(expanded)} by the end of image {number}"
             raise ContextLengthError(max_tokens, need, "messages")
-    return Prompt(expanded, tiles)
+    return Prompt(expanded, images)
+
+
+def _on_grid(image: Image.Image, layout: GridLayout, at: int, low_detail: bool) -> PromptImage:
+    rows, columns = choose_grid(layout, image.height, image.width, low_detail)
+    resized = image.resize((columns * layout.cell, rows * layout.cell), Image.Resampling.BICUBIC)
+    return PromptImage.of(at + len(layout.before), rows * columns, np.asarray(resized), columns)
 
 
 def _decode(data: bytes, number: int, max_pixels: int) -> Image.Image:

@@ -8,6 +8,7 @@ from headrace.engine.checkpoints.checkpoint import Checkpoint
 from headrace.engine.checkpoints.gguf.translation import GgufTranslation
 from headrace.engine.models.config import Config, ModelConfig
 from headrace.engine.models.decoder import Decoder
+from headrace.engine.models.media.encoder import Vision
 from headrace.engine.models.plan import DecoderPlan
 from headrace.engine.options import EngineOptions
 
@@ -38,7 +39,8 @@ class Wrapper:
     text_type: str  # the decoder's, if it names none
     tied: bool | None = None  # the wrapper's default of tie_word_embeddings; None: the decoder's
     either_ties: bool = False  # the decoder's flag counts as well as the wrapper's
-    load: LoadDecoder | None = None  # in place of the decoder's own
+    vision: Vision | None = None  # without it, only the text is served
+    gguf_text_type: str | None = None  # what its decoder is read as from GGUF, if not `text_type`
 
     def text_config(self, wrapper: Config) -> Config:
         text = dict(wrapper.get("text_config") or wrapper)  # Qwen2-VL was once written flat

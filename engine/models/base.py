@@ -1,19 +1,19 @@
 """What the runner asks of a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Generator, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import torch.nn.functional as F
 from torch import Tensor
 
 from headrace.engine.backends.base import Backend
-from headrace.engine.backends.batch import Floats
 from headrace.engine.backends.kv_cache import CacheLayer, KVCache
 from headrace.engine.backends.operations import StagedBatch
 from headrace.engine.cache.layout import CacheLayout
 from headrace.engine.cache.specs import CacheSpec
 from headrace.engine.info import ModelInfo
 from headrace.engine.models.lora_targets import AdaptedLinears, Target
+from headrace.engine.models.media.encoder import ImageEncoder
 
 LayerCache = CacheLayer | Tensor
 """What one `CacheSpec` gets: a layer of the paged cache, or float32 states [slots, floats]."""
@@ -27,6 +27,7 @@ class Model(ABC):
     unused_modules: Collection[str] = ()  # never run, so an adapter's weights for them do nothing
     lora: AdaptedLinears | None = None  # once they have been given slots
     read_out: Callable[[Tensor], Tensor] | None = None  # does the work of `pool`, if it is set
+    image_encoder: ImageEncoder | None = None  # with `info.vision`
     usual_sequences: int | None = None  # the default of `max_num_seqs`, if not the device's
 
     def allocate_cache(self, layout: CacheLayout, blocks: int, block_size: int) -> KVCache:
@@ -52,7 +53,3 @@ class Model(ABC):
     def pool(self, hidden: Tensor) -> Tensor:
         """A prompt's last chunk [T, H], all of it for an encoder, to its float32 embedding."""
         return self.read_out(hidden) if self.read_out else F.normalize(hidden[-1].float(), dim=0)
-
-    def encode_tile(self, pixels: Floats) -> Generator[None, None, Tensor]:
-        """Float32 [tokens_per_tile, width], pausing between `slices_per_tile` slices of work."""
-        raise NotImplementedError(f"{self.info.architecture} takes no images")

@@ -9,7 +9,7 @@ from typing import Any
 
 from headrace.engine.backends.layers import Activation, Rope
 from headrace.engine.backends.shard import Shard
-from headrace.engine.models.rope import build_rope
+from headrace.engine.models.rope import build_rope, with_interleaved_axes
 
 Config = Mapping[str, Any]
 
@@ -104,7 +104,9 @@ class ModelConfig:
         key = (sliding, head_dim or self.head_dim)
         if key not in self._ropes:
             parameters = self.rope_parameters(sliding=sliding)
-            self._ropes[key] = build_rope(parameters, key[1], self.context_length)
+            rope = build_rope(parameters, key[1], self.context_length)
+            sections = self.get("interleaved_rope_sections")  # set by an image encoder
+            self._ropes[key] = with_interleaved_axes(rope, sections) if sections else rope
         return self._ropes[key]
 
     def rope_parameters(self, *, sliding: bool = False) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from headrace.engine.models.config import UnsupportedError
 from headrace.engine.models.decoder import find_layout
 from headrace.engine.models.fallback.pooling import Pooling
 from headrace.engine.models.label_tokens import LabelTokens, restore_architecture
+from headrace.engine.models.media.select import plan_encoder
 from headrace.engine.models.parameters import dotted
 from headrace.engine.models.registry import TunedModel, check_rank_count, gguf_catalog, plan_model
 from headrace.engine.options import EngineOptions
@@ -37,6 +38,10 @@ def load_model(options: EngineOptions, backend: Backend, vocab_size: int | None 
         label_tokens = LabelTokens.read(checkpoint, options)
         if tuned:
             model: Model = tuned.load(tuned.plan, checkpoint, backend, options)
+            if encoder := tuned.image_encoder:
+                model.image_encoder, projector = encoder, checkpoint.projector
+                path = projector.folder if projector else None
+                model.info = replace(model.info, vision=encoder.load(backend), projector=path)
         else:  # transformers' modelling code takes seconds to import
             from headrace.engine.models.fallback.select import load_from_modules
 
@@ -126,6 +131,8 @@ def _plan(checkpoint: Checkpoint, options: EngineOptions, backend: Backend) -> T
     only_embeds = pooling is not None or any(name.endswith("Model") for name in names)
     if only_embeds and not (tuned.plan.head.may_tie or f"{head}.weight" in checkpoint):
         raise UnsupportedError("it has no head")
+    if encoder := plan_encoder(checkpoint, tuned.plan.config, options):
+        return plan_model(checkpoint.config, backend.shard, options.max_model_len, encoder)
     return tuned
 
 
@@ -161,6 +168,8 @@ def _check_memory(checkpoint: Checkpoint, options: EngineOptions, backend: Backe
     needed = checkpoint.loaded_bytes(itemsize, _WIDENED.search)
     on_gpu = backend.device.type == "cuda"
     needed //= options.tensor_parallel_size if on_gpu else 1
+    if checkpoint.projector:
+        needed += checkpoint.projector.loaded_bytes(itemsize, _WIDENED.search)
     free = torch.cuda.mem_get_info(backend.device)[0] if on_gpu else available_memory()
     if needed > free:
         raise StartupError(

@@ -13,6 +13,7 @@ from headrace.engine.errors import StartupError
 from headrace.engine.models import architectures
 from headrace.engine.models.architecture import Architecture, LoadDecoder, Wrapper
 from headrace.engine.models.config import Config, ModelConfig, UnsupportedError
+from headrace.engine.models.media.encoder import ImageEncoder
 from headrace.engine.models.plan import DecoderPlan
 
 _ALONE = Shard()
@@ -21,6 +22,7 @@ _ALONE = Shard()
 class TunedModel(NamedTuple):
     plan: DecoderPlan
     load: LoadDecoder
+    image_encoder: ImageEncoder | None = None
 
 
 @cache
@@ -31,24 +33,29 @@ def model_types() -> Mapping[str, Architecture | Wrapper]:
 
 
 def plan_model(
-    stored: Config, shard: Shard = _ALONE, max_model_len: int | None = None
+    stored: Config,
+    shard: Shard = _ALONE,
+    max_model_len: int | None = None,
+    image_encoder: ImageEncoder | None = None,
 ) -> TunedModel:
     """Raises `UnsupportedError` for a model that must run on transformers' modules."""
-    found, load = model_types().get(stored["model_type"]), None
+    found = model_types().get(stored["model_type"])
     if isinstance(found, Wrapper):
-        stored, load = found.text_config(stored), found.load
+        stored = found.text_config(stored)
         found = model_types().get(stored["model_type"])
     if not isinstance(found, Architecture):
         raise UnsupportedError(f"there are no blocks for the model type {stored['model_type']}")
     both_ways = stored.get("use_bidirectional_attention")
     if (both_ways and both_ways != "vision") or stored.get("is_causal") is False:
         raise UnsupportedError("its attention is not causal")
+    if image_encoder:
+        stored = {**stored, **image_encoder.text_settings}
     plan = found.build(ModelConfig(found.complete(stored), shard, max_model_len))
     if stored.get("final_logit_softcapping") and not plan.head.cap:
         raise UnsupportedError("it caps its logits")
     if all(isinstance(spec, RecurrentState) for spec in plan.cache_specs().values()):
         raise UnsupportedError("none of its layers has attention")
-    return TunedModel(plan, load or found.load)
+    return TunedModel(plan, found.load, image_encoder)
 
 
 def check_rank_count(stored: Config, size: int) -> None:

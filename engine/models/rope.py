@@ -1,7 +1,8 @@
 """Rotary frequencies, and the ways in which checkpoints stretch them to a longer context."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -36,6 +37,14 @@ def build_rope(parameters: Parameters, head_dim: int, context: int) -> Rope:
         case other:
             raise StartupError(f"RoPE scaling of the type {other!r} is not supported")
     return Rope(frequencies, scale)
+
+
+def with_interleaved_axes(rope: Rope, sections: Sequence[int]) -> Rope:
+    """Frequencies go to time, rows and columns in turn, as far as `sections` says."""
+    axes = torch.zeros(len(rope.frequencies), dtype=torch.int32)
+    for axis in (1, 2):
+        axes[axis : 3 * sections[axis] : 3] = axis
+    return replace(rope, axes=axes)
 
 
 def _blend(frequencies: Tensor, factor: float, kept: Tensor) -> Tensor:

@@ -43,7 +43,9 @@ class Weights:
         return self._own_rows(whole, declared).to(self.backend.device, torch.float32, copy=True)
 
     def on_device(self, rope: Rope) -> Rope:
-        return replace(rope, frequencies=rope.frequencies.to(self.backend.device))
+        device = self.backend.device
+        axes = None if rope.axes is None else rope.axes.to(device)
+        return replace(rope, frequencies=rope.frequencies.to(device), axes=axes)
 
     def matrix(self, name: str) -> Weight:
         declared = self._matrix(name)

@@ -18,7 +18,7 @@ class Work(NamedTuple):
     logit_rows: int = 0
     keys: int = 0  # cached tokens read, once for each sequence
     pairs: int = 0  # of a query and a key
-    tile_slices: int = 0
+    encoder_flops: int = 0  # of images
 
     def plus(self, tokens: int, before: int, logit_rows: int = 0) -> "Work":
         """Returns this work with a chunk of `tokens` added, which follow `before` cached ones."""
@@ -27,7 +27,7 @@ class Work(NamedTuple):
             self.logit_rows + logit_rows,
             self.keys + before + tokens,
             self.pairs + tokens * (before + (tokens + 1) // 2),
-            self.tile_slices,
+            self.encoder_flops,
         )
 
 
@@ -38,20 +38,20 @@ class CostModel:
     """
 
     def __init__(self, info: ModelInfo, token_bytes: int) -> None:
-        head, vision = info.vocab_size * info.hidden_size, info.vision
+        head = info.vocab_size * info.hidden_size
         self._weights = 2 * (info.body_parameters + head) / _BYTES_PER_SECOND
         self._rates = [  # seconds for each field of Work
             2 * info.body_parameters / _FLOPS,
             2 * head / _FLOPS,
             token_bytes / _BYTES_PER_SECOND,
             4 * info.attention_width / _FLOPS,
-            vision.tile_flops / vision.slices_per_tile / _FLOPS if vision else 0.0,
+            1 / _FLOPS,
         ]
 
     def seconds(self, work: Work) -> float:
-        token, row, key, pair, tile = self._rates
+        token, row, key, pair, flop = self._rates
         matmuls = math.hypot(self._weights, token * work.tokens + row * work.logit_rows)
-        return matmuls + key * work.keys + pair * work.pairs + tile * work.tile_slices
+        return matmuls + key * work.keys + pair * work.pairs + flop * work.encoder_flops
 
     def added_seconds(self, work: Work) -> float:
         """Returns the time that `work` adds to steps that are busy anyway."""

@@ -60,7 +60,8 @@ class DemandEstimator:
 
     def _prefill_seconds(self, sequence: Sequence) -> float:
         context, start = sequence.context, max(sequence.scheduled, sequence.expected_hits)
-        work = sequence.prerequisite.remaining(start) if sequence.prerequisite else Work()
+        images = sequence.request.images
+        work = images.remaining(start) if images else Work()
         work = work.plus(
             context.length - start, context.keys_before(start), sequence.request.unscored
         )

@@ -75,8 +75,8 @@ class Tenants(dict[str, Tenant]):
     def charge(self, plan: Plan) -> None:
         if len(self) < 2:
             return
-        usage = [(sequence, 1) for sequence in plan.decodes]
-        usage += [(chunk.sequence, chunk.end - chunk.start) for chunk in plan.chunks]
+        usage = [(sequence, 1.0) for sequence in plan.decodes]
+        usage += [(c.sequence, c.end - c.start + c.task_tokens) for c in plan.chunks]
         for sequence, tokens in usage:
             tenant = self.get(sequence.request.caller.tenant)
             if tenant and sequence in tenant.running:  # a step mixes live and background work

@@ -5,6 +5,7 @@ from headrace.engine.cache.prefix_index import CachedPrefix
 from headrace.engine.scheduling.adapters import AdapterSlots
 from headrace.engine.scheduling.demand import DemandEstimator
 from headrace.engine.scheduling.fairness import Tenant, Tenants
+from headrace.engine.scheduling.images import EncoderCache
 from headrace.engine.scheduling.resources import BatchSlots, CacheBlocks, Resource
 from headrace.engine.scheduling.restoring import PrefixRestorer
 from headrace.engine.scheduling.sequence import Sequence
@@ -25,6 +26,7 @@ class SequenceQueues:
         self.batch_slots = BatchSlots(max_num_seqs, self.is_running)
         self.blocks = CacheBlocks(cache, self.batch_slots)
         self.adapters = AdapterSlots(lora_slots)
+        self.encoder_cache = EncoderCache()
         self.tenants = Tenants()  # with live work
         self.background = Tenants()  # with work that gives way to all of theirs
         self.restorer: PrefixRestorer | None = None
@@ -47,7 +49,7 @@ class SequenceQueues:
         return resource.total * self.peers_of(sequence).share(sequence.request.caller)
 
     def add(self, sequence: Sequence) -> None:
-        sequence.request.sequences[sequence] = None
+        self._join_request(sequence)
         self.cache.prefixes.promise(sequence.context)
         self._enqueue(sequence, self.peers_of(sequence).join(sequence.request.caller))
 
@@ -72,12 +74,11 @@ class SequenceQueues:
             parent.request,
             self.cache.fork(parent.context),
             choice,
-            prerequisite=parent.prerequisite and parent.prerequisite.restarted(),
             generated=parent.generated,
             last_token_at=parent.last_token_at,
         )
         if self.batch_slots.free > 0 and self.cache.fork_state(parent.context, child.context):
-            child.request.sequences[child] = None
+            self._join_request(child)
             self._start(child)
         else:
             self.cache.release(child.context)
@@ -89,7 +90,6 @@ class SequenceQueues:
         self._stop(sequence)
         self.blocks.take_back(sequence)
         sequence.batch_slots = 1 if sequence.generated else sequence.batch_slots
-        sequence.prerequisite = sequence.prerequisite and sequence.prerequisite.restarted()
         self._enqueue(sequence, self.tenant_of(sequence))
 
     def retire(self, sequence: Sequence) -> None:
@@ -99,6 +99,8 @@ class SequenceQueues:
         """
         sequence.retired = True
         del sequence.request.sequences[sequence]
+        if sequence.request.images:
+            sequence.request.images.release()
         tenant = self.tenant_of(sequence)
         if sequence in tenant.running:
             self._stop(sequence)
@@ -110,6 +112,11 @@ class SequenceQueues:
             self.cache.finish(sequence.context)
         elif self.cache.states and not sequence.context.owner:
             self.cache.states.free_slot(sequence.context)
+
+    def _join_request(self, sequence: Sequence) -> None:
+        sequence.request.sequences[sequence] = None
+        if sequence.request.images:
+            sequence.request.images.hold()
 
     def _enqueue(self, sequence: Sequence, tenant: Tenant) -> None:
         sequence.scheduled = sequence.context.computed

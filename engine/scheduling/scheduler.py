@@ -10,6 +10,7 @@ from headrace.engine.scheduling.background_budget import BackgroundBudget
 from headrace.engine.scheduling.cost import CostModel, Work
 from headrace.engine.scheduling.deadlock import break_deadlock
 from headrace.engine.scheduling.fairness import Tenants
+from headrace.engine.scheduling.images import RequestImages
 from headrace.engine.scheduling.preemption import Preemptor
 from headrace.engine.scheduling.queues import SequenceQueues
 from headrace.engine.scheduling.sequence import PREFILL, WAIT, Chunk, Plan, Sequence
@@ -223,12 +224,10 @@ class Scheduler:
             return True
         if unscored and request.scored <= start:
             return self._add_cached_scores(plan, sequence, allowance, least)
-        if wanted and sequence.prerequisite:
-            wanted = min(wanted, sequence.prerequisite.ready_until(start) - start)
+        if wanted and (images := request.images):
+            wanted = min(wanted, images.ready_until(start) - start)
             if not wanted:
-                if found := sequence.prerequisite.next_task(start, plan.work):
-                    task, plan.work = found
-                    self._add(plan, Chunk(sequence, start, start, final=False, task=task))
+                self._add_encoding(plan, sequence, images, allowance)
                 return True
 
         before = context.keys_before(start)
@@ -237,6 +236,10 @@ class Scheduler:
         )
         passes = self._affordable_passes(plan, allowance) if start else None
         count = min(count, passes or count)
+        if count and request.images:  # only the step's first prompt may overrun its time
+            room = min(wanted, self._token_budget - plan.work.tokens) if least else count
+            if not (count := request.images.chunk_end(start, start + count, start + room) - start):
+                return False
         if count < wanted and (self._whole_prompts or not count):
             return False
         if not self._cache.extend(context, start, start + count):
@@ -246,6 +249,21 @@ class Scheduler:
         plan.work = plan.work.plus(count, before, len(scores) + final)
         self._add(plan, Chunk(sequence, start, start + count, final, scores=scores))
         return count == wanted and not passes
+
+    def _add_encoding(
+        self, plan: Plan, sequence: Sequence, images: RequestImages, allowance: float | None
+    ) -> None:
+        """Adds the slices of an image that the step has time for, and one if it has no others.
+
+        The step is kept short even with no streams in it, for the sake of the next to arrive.
+        """
+        cost, start = self.cost, sequence.scheduled
+        spare = (allowance or self.step_allowance(0)) - cost.seconds(plan.work)
+        flop, done = cost.added_seconds(Work(encoder_flops=1)), plan.work.encoder_flops
+        if task := images.encode_next(start, spare / flop, least=int(not done)):
+            plan.work = plan.work._replace(encoder_flops=done + task.flops)
+            tokens = task.flops * flop / cost.added_seconds(Work(1))
+            self._add(plan, Chunk(sequence, start, start, False, task=task, task_tokens=tokens))
 
     def _affordable_passes(self, plan: Plan, allowance: float | None) -> int | None:
         """Counts the tokens that fit the step, if the model resumes a prompt a token at a time."""

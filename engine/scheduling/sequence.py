@@ -2,29 +2,15 @@
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from headrace.engine.cache.context import Context
 from headrace.engine.cache.recurrent import StateSave
 from headrace.engine.checkpoints.adapters.adapter import Adapter
 from headrace.engine.inputs import Caller
 from headrace.engine.scheduling.cost import Work
-from headrace.engine.worker.step import EncodeSlice
-
-
-class Prerequisite(Protocol):
-    """Describes work, such as encoding an image, that must precede some of a sequence's tokens."""
-
-    def ready_until(self, start: int) -> int:
-        """Returns the first position from `start` on that cannot run yet."""
-
-    def next_task(self, start: int, work: Work) -> tuple[EncodeSlice, Work] | None:
-        """Returns the next task and the step's `work` with it, or None if the step has no room."""
-
-    def remaining(self, start: int) -> Work: ...
-
-    def restarted(self) -> "Prerequisite":
-        """Returns a copy with nothing done, for a sequence that has no row in the runner."""
+from headrace.engine.scheduling.images import RequestImages
+from headrace.engine.worker.step import EncodeSlices
 
 
 class Demand(NamedTuple):
@@ -61,6 +47,7 @@ class Request:
     width: int = 1
     embeds: bool = False
     adapter: Adapter | None = None
+    images: RequestImages | None = None
     may_stop_early: bool = True
     lockstep: bool = False  # its sequences advance together, as beams do
     plain: bool = False  # how it draws depends on nothing that the host works out between tokens
@@ -82,7 +69,6 @@ class Sequence:
     context: Context
     choice: int = 0
     batch_slots: int = 1  # a prompt holds more, for the sequences that it will fork into
-    prerequisite: Prerequisite | None = None
     scheduled: int = 0  # tokens computed, or in a step in flight
     generated: int = 0
     in_flight: int = 0  # steps
@@ -159,7 +145,8 @@ class Chunk:
     final: bool  # the gap closes: the sequence samples, embeds or is done
     drafts: list[int] = field(default_factory=list)
     scores: range = range(0)  # prompt tokens to score
-    task: EncodeSlice | None = None  # of its prerequisite
+    task: EncodeSlices | None = None  # on an image that its next tokens wait for
+    task_tokens: float = 0.0  # the prompt tokens that would take as long
 
 
 @dataclass(eq=False, slots=True)

@@ -15,14 +15,15 @@ from headrace.engine import options as options_module
 from headrace.engine.backends.base import Backend
 from headrace.engine.cache.layout import CacheLayout
 from headrace.engine.checkpoints.gguf.naming import splits_of
-from headrace.engine.checkpoints.hub import QUANTIZER_FILES, weight_files
+from headrace.engine.checkpoints.hub import PROCESSOR_FILES, QUANTIZER_FILES, weight_files
 from headrace.engine.options import EngineOptions
 
 # Every other option counts, so a new one is safe until it is listed here.
 _WITHOUT_EFFECT = {
-    *("model", "revision", "draft_model", "download_dir"),  # their files count
+    *("model", "revision", "draft_model", "download_dir", "mmproj"),  # their files count
     *("device", "backend", "dtype"),  # what they came to counts
     *("tokenizer", "tokenizer_revision", "max_image_tiles"),  # a digest covers tokens and pixels
+    "max_image_tokens",
     *("enable_lora", "lora_modules", "lora_dir", "max_loras", "max_lora_rank"),  # and adapters
     *("threads", "gpu_memory_utilization", "kv_cache_tokens", "state_cache_gib"),
     *("max_num_seqs", "max_num_batched_tokens", "max_stall"),
@@ -68,7 +69,7 @@ def fingerprint(
 
 def _model_files(model: Path) -> list[Path]:
     if model.is_dir():
-        names = ("config.json", *QUANTIZER_FILES.values(), *weight_files(model))
+        names = ("config.json", *PROCESSOR_FILES, *QUANTIZER_FILES.values(), *weight_files(model))
         return [model / name for name in names if (model / name).exists()]
     return [model.with_name(name) for name in splits_of(model.name)]  # a GGUF file
 

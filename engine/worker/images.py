@@ -1,48 +1,63 @@
-"""Encodes each row's image tiles a slice at a time, and puts them in place of their tokens."""
+"""Encodes images a slice at a time, keeps their embeddings, and puts those in place of tokens."""
 
-from collections import defaultdict
-from collections.abc import Generator
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 from torch import Tensor
 
-from headrace.engine.models.base import Model
-from headrace.engine.worker.step import EncodeSlice, Span
+from headrace.engine.inputs import PromptImage
+from headrace.engine.models.media.encoder import Encoding, ImageEncoder
+from headrace.engine.worker.step import EncodeSlices, Span, Step
 
 
-@dataclass
-class _Encoding:
-    start: int  # the position of the tile's first token
-    encoder: Generator[None, None, Tensor]
-    embeddings: Tensor | None = None  # [tokens of a tile, width]
+class ImageEmbeddings:
+    """Follows the scheduler's `EncoderCache`. Finished embeddings wait in the host's memory."""
 
+    def __init__(self, encoder: ImageEncoder) -> None:
+        self._encoder = encoder
+        self._rows: dict[int, Sequence[PromptImage]] = {}
+        self._under_way: dict[bytes, Encoding] = {}
+        self._finished: dict[bytes, Tensor] = {}  # each [tokens, H]
 
-class ImageEncoder:
-    def __init__(self, model: Model) -> None:
-        self._model = model
-        self._rows: dict[int, list[_Encoding]] = defaultdict(list)
+    def update(self, step: Step) -> None:
+        for digest in step.forgotten_images:
+            self._under_way.pop(digest, None)
+            self._finished.pop(digest, None)
+        for row in step.removed:
+            self._rows.pop(row, None)
+        self._rows |= {new.row: new.images for new in step.added if new.images}
 
-    def advance(self, row: int, task: EncodeSlice) -> None:
-        if tile := task.tile:
-            self._rows[row].append(_Encoding(tile.start, self._model.encode_tile(tile.pixels)))
-        encoding = self._rows[row][-1]
-        while encoding.embeddings is None:
-            try:
-                next(encoding.encoder)
-            except StopIteration as done:
-                encoding.embeddings = done.value
-            if not task.last:
-                return
+    def encode(self, row: int, task: EncodeSlices) -> None:
+        for image in self._rows[row]:
+            if image.digest == task.digest:
+                self._begin(image)
+        for _ in range(task.slices):
+            if task.digest in self._under_way:
+                self._advance(task.digest)
 
     def place(self, span: Span, inputs: Tensor) -> None:
         """`inputs` [tokens of the span, width] are the span's token embeddings."""
-        for encoding in self._rows.get(span.row, ()):
-            if encoding.embeddings is not None:
-                start = max(encoding.start, span.start)
-                end = min(encoding.start + len(encoding.embeddings), span.start + len(inputs))
-                if start < end:
-                    rows = encoding.embeddings[start - encoding.start : end - encoding.start]
-                    inputs[start - span.start : end - span.start] = rows
+        for image in self._rows.get(span.row, ()):
+            start, end = max(image.start, span.start), min(image.end, span.start + len(inputs))
+            if start < end:
+                own = self._embeddings(image)[start - image.start : end - image.start]
+                inputs[start - span.start : end - span.start, : own.shape[1]] = own
 
-    def remove(self, row: int) -> None:
-        self._rows.pop(row, None)
+    def _embeddings(self, image: PromptImage) -> Tensor:
+        """Work is left only if a step failed, whose slices the scheduler has counted as done."""
+        self._begin(image)
+        while image.digest in self._under_way:
+            self._advance(image.digest)
+        return self._finished[image.digest]
+
+    def _begin(self, image: PromptImage) -> None:
+        if image.digest not in self._finished and image.digest not in self._under_way:
+            self._under_way[image.digest] = self._encoder.encode(image.pixels)
+
+    def _advance(self, digest: bytes) -> None:
+        encoding = self._under_way.pop(digest)  # and it stays out if it raises
+        try:
+            next(encoding)
+        except StopIteration as done:
+            self._finished[digest] = done.value.cpu()
+        else:
+            self._under_way[digest] = encoding

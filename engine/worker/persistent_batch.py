@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from headrace.engine.backends.batch import Batch, Ints, build_batch
+from headrace.engine.info import VisionInfo
+from headrace.engine.worker.image_positions import ImagePositions
 from headrace.engine.worker.sampling_rows import SamplingRows
 from headrace.engine.worker.step import Decodes, Span, Step, TableEdit
 
@@ -18,6 +20,7 @@ class PersistentBatch:
         *,
         recurrent: bool = False,
         least_tokens: int = 0,
+        vision: VisionInfo | None = None,
     ) -> None:
         self.sampling = SamplingRows(rows)
         self._block_size = block_size
@@ -26,16 +29,21 @@ class PersistentBatch:
         self._windows = np.zeros((3, rows), np.int32)  # sinks, window, dropped
         self._states = np.zeros(rows, np.int32) if recurrent else None
         self._state_saves: dict[int, dict[int, int]] = {}  # of the latest step
+        self._images = vision and ImagePositions(rows, vision)
 
     def update(self, step: Step) -> None:
         for row in step.removed:
             self.sampling.remove(row)
+            if self._images:
+                self._images.set_row(row, ())
         for new in step.added:
             self.sampling.add(new)
             self._tables[:, new.row] = 0
             self._windows[:, new.row] = new.sinks, new.window, 0
             if self._states is not None:
                 self._states[new.row] = new.state
+            if self._images:
+                self._images.set_row(new.row, new.images)
         self._state_saves = step.state_saves
         for edit in step.table_edits:
             self._edit_tables(edit)
@@ -64,6 +72,8 @@ class PersistentBatch:
                 batch.sampled[first + part.start - span.start :][: len(part)] = False
         if self._states is not None:
             batch.states, batch.saves = self._states[rows], self._saves(batch, rows.tolist())
+        if self._images:
+            self._images.apply(batch, rows)
         return batch
 
     def _saves(self, batch: Batch, rows: list[int]) -> Ints:

@@ -18,7 +18,7 @@ from headrace.engine.worker.adapters import AdapterRows
 from headrace.engine.worker.block_io import BlockIO, block_io
 from headrace.engine.worker.caches import Caches, state_bytes
 from headrace.engine.worker.drafter import Drafter
-from headrace.engine.worker.images import ImageEncoder
+from headrace.engine.worker.images import ImageEmbeddings
 from headrace.engine.worker.persistent_batch import PersistentBatch
 from headrace.engine.worker.step import Decodes, Draw, Scoring, Span, Step, StepOutput
 
@@ -40,8 +40,9 @@ class Runner:
             block_size,
             recurrent=bool(state_bytes(models)),
             least_tokens=limits.least_tokens,
+            vision=model.info.vision,
         )
-        self._images = ImageEncoder(model)
+        self._images = model.image_encoder and ImageEmbeddings(model.image_encoder)
         self._adapters = model.lora and AdapterRows(model.lora)
         self._drafter = draft and Drafter(draft, self._batch)
         self._launched: deque[Callable[[], StepOutput] | Exception] = deque()
@@ -99,8 +100,9 @@ class Runner:
 
     def _launch(self, step: Step) -> Callable[[], StepOutput]:
         self._update_rows(step)
-        for row, task in step.tasks:
-            self._images.advance(row, task)
+        if self._images:
+            for row, task in step.tasks:
+                self._images.encode(row, task)
         output = StepOutput()
         has_tokens = step.decodes.rows or step.spans
         tables, embeddings = self._forward(step, output) if has_tokens else ([], [])
@@ -118,13 +120,14 @@ class Runner:
         return collect
 
     def _update_rows(self, step: Step) -> None:
+        if self._images:
+            self._images.update(step)
         if self._adapters:
             self._adapters.update(step)
         self._batch.update(step)
         self._batch.sampling.record(step)
-        for row in step.removed:
-            self._images.remove(row)
-            if self._drafter:
+        if self._drafter:
+            for row in step.removed:
                 self._drafter.remove(row)
         if step.copies:
             self._copy_blocks(step.copies)
@@ -142,7 +145,7 @@ class Runner:
         staged = backend.stage(batch, previous)
         inputs = model.embed(staged)
         placed = list(zip(spans, _span_tokens(batch, len(spans)), strict=True))
-        if model.info.vision:
+        if self._images:
             for span, tokens in placed:
                 self._images.place(span, inputs[tokens])
         adapters = self._adapters

@@ -4,13 +4,14 @@ The runner keeps each running sequence in a row of its persistent batch. A step 
 changed in the rows, and which of them to run.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from headrace.engine.backends.batch import Floats, Ints
 from headrace.engine.backends.sampling import Bias, Mask, SamplerOutput
 from headrace.engine.checkpoints.adapters.adapter import Adapter
-from headrace.engine.inputs import ImageTile
+from headrace.engine.inputs import PromptImage
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -45,6 +46,7 @@ class NewRow:
     adapter_slot: int | None = None
     adapter: Adapter | None = None  # to load into that slot, if it is not there yet
     state: int = 0  # the slot of its recurrent state, if the model has any
+    images: Sequence[PromptImage] = ()
 
 
 class TableEdit(NamedTuple):
@@ -95,23 +97,25 @@ class Scoring:
     top_logprobs: int
 
 
-class EncodeSlice(NamedTuple):
-    """Take a row's latest image tile one slice further through the vision tower."""
+class EncodeSlices(NamedTuple):
+    """Takes an image further through the encoder: one of its row's, or one that is under way."""
 
-    tile: ImageTile | None  # given with its first slice
-    last: bool
+    digest: bytes
+    slices: int
+    flops: int
 
 
 @dataclass(slots=True)
 class Step:
     """In the order in which the runner acts on them."""
 
+    forgotten_images: list[bytes] = field(default_factory=list)  # digests
     removed: list[int] = field(default_factory=list)  # rows
     added: list[NewRow] = field(default_factory=list)
     table_edits: list[TableEdit] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)  # blocks: source, target
     state_copies: list[tuple[int, int]] = field(default_factory=list)  # slots: source, target
-    tasks: list[tuple[int, EncodeSlice]] = field(default_factory=list)  # each with its row
+    tasks: list[tuple[int, EncodeSlices]] = field(default_factory=list)  # each with its row
     decodes: Decodes = field(default_factory=Decodes)
     spans: list[Span] = field(default_factory=list)
     # By row, and then by a number of tokens: the slot for a copy of its state after so many.

@@ -48,7 +48,7 @@ def run(monkeypatch):
         ("m --max-model-len -1", {}),
         ("m -tp 4", {"tensor_parallel_size": 4}),
         ("m -tp=2", {"tensor_parallel_size": 2}),
-        ("m --language-model-only", {"max_images": 0}),
+        ("m --language-model-only", {"language_model_only": True}),
         ("m --logprobs-mode processed_logprobs", {"logprobs_mode": "processed_logprobs"}),
         ("m --return-tokens-as-token-ids", {"return_tokens_as_token_ids": True}),
         ("m --port 1 --enforce-eager --port 2 --no-enforce-eager", {"port": 2}),

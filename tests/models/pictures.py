@@ -42,6 +42,23 @@ def save_idefics(folder):
     return model, processor
 
 
+def watch_slices(monkeypatch, encoder_class, engine):
+    """Returns a list that gets the number of the step in which each slice of an image runs."""
+    steps, encode = [], encoder_class.encode
+
+    def watched(self, pixels):
+        slices = encode(self, pixels)
+        while True:
+            steps.append(engine.stats().steps)
+            try:
+                yield next(slices)
+            except StopIteration as done:
+                return done.value
+
+    monkeypatch.setattr(encoder_class, "encode", watched)
+    return steps
+
+
 def noise(seed, width=50, height=40):
     return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), "u1"))
 

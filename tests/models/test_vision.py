@@ -7,9 +7,9 @@ from PIL import Image
 
 from headrace.engine.errors import InvalidRequestError, StartupError
 from headrace.engine.frontend.images import Picture, build_prompt
-from headrace.engine.models.media.idefics3 import VisionDecoder
+from headrace.engine.models.media.idefics3 import Idefics3Encoder
 from tests.models.checks import GREEDY, assert_agrees, edit_config, load, start
-from tests.models.pictures import TILE, TOKENS_PER_TILE, file_of, noise, save_idefics
+from tests.models.pictures import TILE, TOKENS_PER_TILE, file_of, noise, save_idefics, watch_slices
 
 TEXT = "Look: <image> and say what it is, in a few words."
 WHOLE = {"do_image_splitting": False, "do_resize": False}
@@ -69,22 +69,12 @@ def test_matches_transformers(idefics, backend):
     )
 
 
-def test_the_tower_runs_in_slices_and_not_at_all_on_a_cache_hit(engine, monkeypatch):
-    steps, encode_tile = [], VisionDecoder.encode_tile
-
-    def watched(self, pixels):
-        slices = encode_tile(self, pixels)
-        while True:
-            steps.append(engine.stats().steps)
-            try:
-                yield next(slices)
-            except StopIteration as done:
-                return done.value
-
-    monkeypatch.setattr(VisionDecoder, "encode_tile", watched)
-    for _ in range(2):
-        engine.generate([prompt_of(engine, file_of(noise(9)))], GREEDY)
-        assert len(set(steps)) == len(steps) == engine.info.vision.slices_per_tile == 3
+def test_the_tower_runs_in_slices_and_not_at_all_on_a_cache_hit(idefics, monkeypatch):
+    with start(idefics[0], max_stall=1e-9) as engine:
+        steps = watch_slices(monkeypatch, Idefics3Encoder, engine)
+        for _ in range(2):
+            engine.generate([prompt_of(engine, file_of(noise(9)))], GREEDY)
+            assert len(set(steps)) == len(steps) == 3
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,7 @@ def save_wrapper(folder, model_type):
 def test_matches_transformers(tmp_path, model_type):
     oracle, model = logprobs_of(save_wrapper(tmp_path, model_type)), load(tmp_path)
     assert type(model) is Decoder
-    assert model.info.vision is None  # so an image is a 400
+    assert model.info.vision is None  # this vocabulary has no token for an image
     assert_matches(start(tmp_path), oracle)
 
 

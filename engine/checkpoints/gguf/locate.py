@@ -21,6 +21,8 @@ from headrace.engine.checkpoints.gguf.naming import (
     is_gguf,
     models_among,
     nearest_to_default,
+    projectors_beside,
+    projectors_for,
     splits_of,
     with_tag,
 )
@@ -28,6 +30,7 @@ from headrace.engine.checkpoints.hub import INDEX, WEIGHTS, Repository, announce
 from headrace.engine.errors import StartupError
 
 _ON_THE_HUB = re.compile(r"(\w[\w.-]*/[\w.-]+)(?::([\w.-]+)|/(.+\.gguf))?", re.IGNORECASE)
+_PROJECTOR_ADVICE = ": name one with --mmproj, or pass --language-model-only"
 _LISTING_TIMEOUT = 10.0
 _LISTING_RETRIES = 5  # as for a download
 
@@ -35,6 +38,7 @@ _LISTING_RETRIES = 5  # as for a download
 class GgufSource(NamedTuple):
     first: str  # split: a path, or a file of `repository` that is yet to be downloaded
     repository: "GgufRepository | None" = None
+    cached_from: "GgufRepository | None" = None  # if `first` is a path in the hub's cache
 
 
 class RemoteFile(NamedTuple):
@@ -61,6 +65,20 @@ def find_gguf(name: str, revision: str | None, cache: Path | None) -> GgufSource
     repository = GgufRepository(match[1], revision, cache)
     file = splits_of(match[3])[0] if match[3] else repository.choose(match[2])
     return repository.source(file) if file else None
+
+
+def find_projector(model: GgufSource, named: str | None) -> GgufSource:
+    """The model's `mmproj` file. `named` is a path, or a file of the model's repository."""
+    if named and os.path.isfile(named):  # noqa: PTH113
+        return GgufSource(named)
+    if repository := model.repository or model.cached_from:
+        return repository.projector(model.first, named)
+    if named:
+        raise StartupError(f"{named} is missing")
+    path = Path(model.first)
+    if not (found := projectors_beside(path.name, [each.name for each in path.parent.glob("*")])):
+        raise StartupError(f"no mmproj file of its own lies beside it{_PROJECTOR_ADVICE}")
+    return GgufSource(str(path.with_name(found[0])))
 
 
 def _in_folder(folder: Path, tag: str | None) -> GgufSource | None:
@@ -115,8 +133,23 @@ class GgufRepository(Repository):
     def source(self, first: str) -> GgufSource:
         snapshot = self._snapshot()
         if snapshot and all((snapshot / name).exists() for name in splits_of(first)):
-            return GgufSource(str(snapshot / first))
+            return GgufSource(str(snapshot / first), cached_from=self)
         return GgufSource(first, self)
+
+    def projector(self, model: str, named: str | None) -> GgufSource:
+        """The hub is asked only if none is cached, and then at the commit of a cached model."""
+        snapshot, own, retries = self._snapshot(), self, _LISTING_RETRIES
+        if snapshot and Path(model).is_relative_to(snapshot):
+            own, retries = GgufRepository(self.name, snapshot.name, self.cache), 0
+        files = [str(p.relative_to(snapshot)) for p in snapshot.rglob("*")] if snapshot else []
+        found = [named] if named else projectors_for(model, files, any_name=False)
+        try:
+            found = found or projectors_for(model, own._list(retries), any_name=True)
+        except StartupError as error:
+            raise StartupError(f"the hub lists no mmproj file{_PROJECTOR_ADVICE}") from error
+        if not found:
+            raise StartupError(f"{self.name} has no mmproj file{_PROJECTOR_ADVICE}")
+        return own.source(found[0])
 
     def describe(self, name: str) -> RemoteFile:
         with self._explaining(name):

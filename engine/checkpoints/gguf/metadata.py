@@ -70,6 +70,11 @@ class Metadata:
             raise self.header.error(f"has {tensor.shape[-1]} values in {name}, and not {count}")
         return self.header.floats(tensor)
 
+    def shape(self, name: str) -> tuple[int, ...]:
+        if name not in self.header.tensors:
+            raise self.header.error(f"has no tensor named {name}")
+        return self.header.tensors[name].shape
+
     def has_tensor(self, name: str) -> bool:
         return name in self.header.tensors
 

@@ -58,6 +58,19 @@ class GgufTranslation:
     unused: Sequence[str] = ()  # modules that a block of the file may have for nothing
 
 
+@dataclass(frozen=True)
+class ProjectorTranslation:
+    """How to read an `mmproj` file, which holds an image encoder."""
+
+    name: str  # the file's projector_type
+    # From its modules, or whole tensors, to transformers'. `{}` stands for a layer's number.
+    names: Mapping[str, str]
+    # The wrapper's config.json, from the file's settings and from a way to find a token's id.
+    read_config: Callable[[Metadata, Callable[[str], int | None]], GgufConfig]
+    # Our weights that the converter has rearranged, each from a way to read the file's tensors.
+    restored: Mapping[str, Callable[[Callable[[str], Tensor]], Tensor]]
+
+
 class GgufCatalog(NamedTuple):
     translations: Mapping[str, tuple[str, GgufTranslation]]  # by their names, with the model type
     expected_tensors: Callable[[GgufConfig], Sequence[ExpectedTensor]]

@@ -1,5 +1,7 @@
 """Gemma 4: Gemma 3 with heads whose size differs by layer, and what its variants add to that."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -21,6 +23,7 @@ from headrace.engine.models.blocks.norm import RMSNorm
 from headrace.engine.models.blocks.per_layer_embedding import PerLayerEmbedding, PerLayerInput
 from headrace.engine.models.blocks.residual import Chain, Residual, Sum
 from headrace.engine.models.config import ModelConfig
+from headrace.engine.models.media.gemma4 import GEMMA4_VISION
 from headrace.engine.models.parameters import Vector
 from headrace.engine.models.plan import DecoderPlan
 from headrace.engine.models.weights import Weights
@@ -42,6 +45,8 @@ class Gemma4Attention(SelfAttention):
             head_dim=size,
             head_norms=("q_norm", "k_norm"),
         )
+        if window and config.get("two_way_windows"):  # set by the image encoder
+            self.attention = replace(self.attention, two_way=True)
         self._owner = owner
         if owner:
             self.inputs, self.cache_spec = ["q_proj"], None
@@ -211,6 +216,8 @@ def _read_gguf(meta: Metadata, config: GgufConfig) -> None:
         "hidden_size_per_layer_input": meta.size("embedding_length_per_layer_input", 0, least=0),
         "final_logit_softcapping": meta.get("final_logit_softcapping", 0) or None,
     }
+    if not config["hidden_size_per_layer_input"]:  # no key says so, but all the larger ones do
+        config["use_bidirectional_attention"] = "vision"
     if "num_local_experts" in config:
         config["enable_moe_block"] = True
         config["num_experts"] = config.pop("num_local_experts")
@@ -245,5 +252,5 @@ _GGUF = GgufTranslation(
 
 ARCHITECTURES = [
     Architecture("gemma4_text", "Gemma4ForCausalLM", build, DEFAULTS, [_GGUF]),
-    Wrapper("gemma4", "gemma4_text"),
+    Wrapper("gemma4", "gemma4_text", vision=GEMMA4_VISION),
 ]

@@ -2,7 +2,6 @@
 
 from functools import partial
 
-from headrace.engine.backends.base import Backend
 from headrace.engine.checkpoints.checkpoint import Checkpoint
 from headrace.engine.checkpoints.gguf.translation import GgufConfig, GgufTranslation, Metadata
 from headrace.engine.models.architecture import Architecture, Wrapper
@@ -12,10 +11,9 @@ from headrace.engine.models.blocks.experts import Experts, Routing
 from headrace.engine.models.blocks.mlp import MLP
 from headrace.engine.models.blocks.residual import pre_norm_layer
 from headrace.engine.models.config import ModelConfig, UnsupportedError
-from headrace.engine.models.decoder import Decoder
 from headrace.engine.models.gguf_names import USUAL_NAMES
+from headrace.engine.models.media.encoder import ImageEncoder, Vision
 from headrace.engine.models.plan import DecoderPlan
-from headrace.engine.options import EngineOptions
 
 _MISTRAL = {"intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 131072}
 _MIXTRAL = {"num_local_experts": 8, "num_experts_per_tok": 2}
@@ -38,12 +36,10 @@ def _build_mistral(config: ModelConfig) -> DecoderPlan:
     return _build(config, slides=True)
 
 
-def _load_idefics3(
-    plan: DecoderPlan, checkpoint: Checkpoint, backend: Backend, options: EngineOptions
-) -> Decoder:
-    from headrace.engine.models.media.idefics3 import VisionDecoder  # imports for seconds
+def _idefics3_encoder(checkpoint: Checkpoint, *_: object) -> ImageEncoder:
+    from headrace.engine.models.media.idefics3 import Idefics3Encoder  # imports for seconds
 
-    return VisionDecoder(plan, checkpoint, backend, options)
+    return Idefics3Encoder(checkpoint)
 
 
 def _read_gguf(meta: Metadata, config: GgufConfig) -> None:
@@ -71,5 +67,5 @@ ARCHITECTURES = [
         _MISTRAL | _MIXTRAL | {"rms_norm_eps": 1e-5, "rope_theta": 1e6},
     ),
     Wrapper("mistral3", "mistral", tied=True),
-    Wrapper("idefics3", "llama", load=_load_idefics3),
+    Wrapper("idefics3", "llama", vision=Vision(_idefics3_encoder)),
 ]

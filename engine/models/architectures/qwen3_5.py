@@ -21,6 +21,7 @@ from headrace.engine.models.blocks.base import Block, ForwardContext
 from headrace.engine.models.blocks.gated_delta import GatedDeltaNet
 from headrace.engine.models.blocks.residual import pre_norm_layer
 from headrace.engine.models.config import ModelConfig
+from headrace.engine.models.media.qwen import QWEN_VISION
 from headrace.engine.models.parameters import Matrix, by_part
 from headrace.engine.models.plan import DecoderPlan
 from headrace.engine.models.weights import Weights
@@ -79,6 +80,8 @@ def _read_gguf(meta: Metadata, config: GgufConfig) -> None:
         "joined_ba": meta.has_tensor("blk.0.ssm_ba.weight"),
         "norm_offset": 0.0,  # the converter has added it
     }
+    if sections := meta.get("rope.dimension_sections", None):
+        config["rope_parameters"]["mrope_section"] = sections[:3]
     if "num_local_experts" in config:
         qwen.read_gguf_experts(meta, config)
 
@@ -164,5 +167,5 @@ ARCHITECTURES = [
         },
         [GgufTranslation("qwen3next", _gguf_names, _read_gguf)],
     ),
-    *(Wrapper(name, f"{name}_text") for name in ("qwen3_5", "qwen3_5_moe")),
+    *(Wrapper(name, f"{name}_text", vision=QWEN_VISION) for name in ("qwen3_5", "qwen3_5_moe")),
 ]

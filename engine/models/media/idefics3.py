@@ -1,7 +1,5 @@
-"""Idefics3 (SmolVLM): transformers' vision tower in front of the one decoder."""
+"""Idefics3 (SmolVLM): transformers' vision tower, which takes square tiles."""
 
-from collections.abc import Generator
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,18 +10,18 @@ from headrace.engine.backends.base import Backend
 from headrace.engine.backends.batch import Floats
 from headrace.engine.checkpoints.checkpoint import Checkpoint
 from headrace.engine.errors import StartupError
-from headrace.engine.info import VisionInfo
-from headrace.engine.models.decoder import Decoder
+from headrace.engine.info import EncoderCost, TileLayout, VisionInfo
 from headrace.engine.models.fallback.packing import pack_layers
+from headrace.engine.models.media.encoder import Encoding, ImageEncoder
 from headrace.engine.models.media.processor import load_processor
-from headrace.engine.models.plan import DecoderPlan
-from headrace.engine.options import EngineOptions
 
 
-class VisionDecoder(Decoder):
-    def __init__(
-        self, plan: DecoderPlan, checkpoint: Checkpoint, backend: Backend, options: EngineOptions
-    ) -> None:
+class Idefics3Encoder(ImageEncoder):
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+
+    def load(self, backend: Backend) -> VisionInfo:
+        checkpoint, self.backend = self._checkpoint, backend
         config = checkpoint.pretrained_config(attn_implementation="sdpa")
         with torch.device("meta"):
             tower = modeling_idefics3.Idefics3VisionTransformer(config.vision_config)
@@ -36,10 +34,15 @@ class VisionDecoder(Decoder):
         multiplies += 2 * sizes.num_hidden_layers * patches**2 * sizes.hidden_size
         vision = VisionInfo(
             image_token_id=config.image_token_id,
-            tokens_per_tile=tokens,
-            tile_shape=(sizes.num_channels, sizes.image_size, sizes.image_size),
-            tile_flops=2 * multiplies,
-            slices_per_tile=sizes.num_hidden_layers,
+            layout=TileLayout(
+                tokens=tokens, shape=(sizes.num_channels, sizes.image_size, sizes.image_size)
+            ),
+            cost=EncoderCost(
+                token_flops=2 * multiplies // tokens,
+                pair_flops=0,
+                stages=sizes.num_hidden_layers,
+                slice_tokens=tokens,
+            ),
         )
         processor = load_processor(checkpoint.folder)
         edge = processor.image_processor.max_image_size["longest_edge"]
@@ -48,11 +51,10 @@ class VisionDecoder(Decoder):
             raise StartupError(
                 "the processor and config.json disagree on the image token or tile size"
             )
-        super().__init__(plan, checkpoint, backend, options)
         self.tower, self.connector = tower, connector
-        self.info = replace(self.info, vision=vision)
+        return vision
 
-    def encode_tile(self, pixels: Floats) -> Generator[None, None, Tensor]:
+    def encode(self, pixels: Floats) -> Encoding:
         """A layer of the tower is a slice. Tiles are never padded, so no patch is masked."""
         tower, device = self.tower, self.backend.device
         side = tower.embeddings.num_patches_per_side
