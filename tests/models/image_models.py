@@ -1,6 +1,7 @@
-"""Tiny random models that take an image in its own proportions, and transformers as their oracle."""
+"""Tiny random models that take images of any shape, with transformers as their oracle."""
 
 import copy
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -10,12 +11,14 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLIm
 
 from headrace.engine.frontend.images import Picture, build_prompt
 from tests.architectures import DELTA, GEMMA4, GEMMA4_SMALL, KINDS, touch_up
-from tests.models.checks import EAGER
+from tests.models.checks import EAGER, GREEDY, TOLERANCE, errors
 from tests.models.pictures import TEMPLATE, file_of
 from tests.tiny import SIZES, VOCAB, save_tokenizer, sharpen
 
 TOKENS = ["<|image_pad|>", "<|image>", "<|image|>", "<image|>"]
 QWEN_ID, BEFORE, GEMMA_ID, AFTER = range(VOCAB, VOCAB + 4)
+# The oracle would take a generated image token for part of an image.
+PLAIN = replace(GREEDY, logit_bias=dict.fromkeys(range(VOCAB, VOCAB + len(TOKENS)), -100.0))
 
 _ROPE = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5}
 QWEN_ROPE = {"rope_parameters": _ROPE | {"mrope_section": [3, 3, 2]}}
@@ -50,7 +53,7 @@ class Saved(NamedTuple):
         return isinstance(self.processor, Qwen2VLImageProcessorPil)
 
 
-def save_family(folder, name):
+def save_family(folder, name, text_changes=()):
     model_type, text, tower = copy.deepcopy(FAMILIES[name])
     if is_qwen := model_type.startswith("qwen"):
         ids, size = {"image_token_id": QWEN_ID}, {"shortest_edge": 256, "longest_edge": 64 * 80}
@@ -60,7 +63,7 @@ def save_family(folder, name):
     else:
         ids = {"boi_token_id": BEFORE, "image_token_id": GEMMA_ID, "eoi_token_id": AFTER}
         processor = Gemma4ImageProcessorPil(patch_size=4, max_soft_tokens=70)
-    text = SIZES | text | {"vocab_size": VOCAB + len(TOKENS)}
+    text = SIZES | text | copy.deepcopy(dict(text_changes)) | {"vocab_size": VOCAB + len(TOKENS)}
     config = transformers.AutoConfig.for_model(
         model_type, text_config=text, vision_config=tower, **ids
     )
@@ -107,6 +110,10 @@ def oracle_for(saved, images):
         return logits[0].log_softmax(-1)
 
     return oracle
+
+
+def assert_close(result, oracle):
+    assert errors(result, oracle)[0].max() < TOLERANCE
 
 
 def _joined_patches(pixel_values, image_position_ids):

@@ -16,14 +16,19 @@ from headrace.engine.info import GridLayout
 from headrace.engine.inputs import Prompt
 from headrace.engine.models.media.qwen import QwenEncoder
 from headrace.engine.models.media.tower import Tower
-from tests.models.checks import GREEDY, assert_agrees, load, logprobs_of, random_ids, start
-from tests.models.image_models import FAMILIES, TOKENS, oracle_for, prompt_with, save_family
+from tests.models.checks import load, logprobs_of, random_ids, start
+from tests.models.image_models import (
+    FAMILIES,
+    PLAIN,
+    assert_close,
+    oracle_for,
+    prompt_with,
+    save_family,
+)
 from tests.models.pictures import noise, watch_slices
 from tests.models.test_experts import edit_weights
-from tests.tiny import VOCAB
 
 TEXT = "Look: @ and say what it is, in a few words."
-PLAIN = replace(GREEDY, logit_bias=dict.fromkeys(range(VOCAB, VOCAB + len(TOKENS)), -100.0))
 
 
 @pytest.fixture(scope="module")
@@ -51,8 +56,8 @@ def test_matches_transformers(saved, name, backend):
     assert warm[0].prompt.cached_tokens > prompts[0].images[0].length
     for (_, images), *results in zip(cases, cold, warm, strict=False):
         for result in results:
-            assert_agrees(result, oracle_for(saved(name), images))
-    assert_agrees(cold[-1], logprobs_of(saved(name).model))
+            assert_close(result, oracle_for(saved(name), images))
+    assert_close(cold[-1], logprobs_of(saved(name).model))
 
 
 @pytest.mark.parametrize("name", ["qwen3_5", "gemma4"])
@@ -104,7 +109,7 @@ def test_an_image_whose_encoding_failed_can_be_sent_again(saved, monkeypatch):
             patch.setattr(QwenEncoder, "project", None)
             engine.generate([prompt], PLAIN)
         (result,) = engine.generate([prompt], PLAIN)
-    assert_agrees(result, oracle_for(saved("qwen3_5"), [noise(0)]))
+    assert_close(result, oracle_for(saved("qwen3_5"), [noise(0)]))
 
 
 def test_the_size_of_an_image_is_bounded(saved):
