@@ -30,6 +30,8 @@ nanobind_add_module(_native NOMINSIZE
   ${source}/operations/positions.cpp
   ${source}/operations/recurrent.cpp
   ${source}/operations/route.cpp
+  ${source}/operations/sparse.cpp
+  ${source}/operations/streams.cpp
   ${source}/program.cpp
   ${source}/program_module.cpp
   ${source}/replay.cpp

@@ -75,6 +75,12 @@ GRANITE4 |= {"layer_types": ["linear_attention", "full_attention"], "mamba_proj_
 LFM2 = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
 MINISTRAL = {"rope_theta": 1e4, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.4}
 MINISTRAL |= YARN | {"factor": 64.0, "original_max_position_embeddings": 32}
+# A query sees 8 tokens and its unfinished group. With fewer heads, scores would tie at zero.
+QWEN4 = DELTA | {"hc_lowrank": 10, "output_gate_type": "sigmoid", "partial_rotary_factor": 0.25}
+QWEN4 |= {"indexer_n_heads": 14, "indexer_kv_heads": 1, "indexer_head_dim": 20}
+QWEN4 |= {"indexer_budget": 8, "indexer_compress_ratio": 4}
+NGRAMS = {"ple_layer_ids": [3], "ple_embed_dim": 24, "heads_per_ngram": 2}
+NGRAMS |= {"ngram_vocab_size_base": 50, "split_ngram_parts": 4}
 
 # By name: the model type, and the settings of its configuration.
 CASES = {
@@ -109,6 +115,15 @@ CASES = {
     "qwen3.5": ("qwen3_5_text", DELTA | {"attention_bias": True}),
     "qwen3.5-moe": ("qwen3_5_moe_text", DELTA | SHARED),
     "qwen3-next-one-dense-layer": ("qwen3_next", DELTA | SHARED | {"mlp_only_layers": [1]}),
+    "qwen4": ("qwen4_text", QWEN4 | {"hc_count": 3, "output_gate_type": None}),
+    "qwen4-exp": ("qwen4_exp_text", QWEN4 | SHARED | NGRAMS),
+    "qwen4-moe-two-tables": (
+        "qwen4_moe_text",
+        QWEN4
+        | SHARED
+        | NGRAMS
+        | {"ple_layer_ids": [1, 3], "ngram_size": 4, "indexer_compress_ratio": 2},
+    ),
     "deepseek-v3": ("deepseek_v3", DEEPSEEK),
     "glm4-flash-whole-queries": ("glm4_moe_lite", LATENT | ROUTED | {"q_lora_rank": None}),
     "glm4-moe": (

@@ -133,6 +133,23 @@ class LatentHeads:
 
 
 @dataclass(frozen=True, eq=False)
+class Indexer:
+    """Chooses what each query of sparse attention sees, in groups of `ratio` consecutive tokens.
+
+    A finished group has one key, which lies across its tokens' slots in a layer of latents that
+    are `dim / ratio` wide. Its score is the sum over the heads of max(query . key, 0). Of the
+    groups that end at the query or before it, the best are chosen, and a tie goes to the earlier.
+    """
+
+    heads: int
+    dim: int
+    ratio: int  # divides the block size
+    chosen: int  # groups for each token
+    query_norm: Norm  # per head, before the rotation
+    key_norm: Norm
+
+
+@dataclass(frozen=True, eq=False)
 class Convolution:
     """A causal convolution of each channel by itself, with zeros before a sequence's start."""
 
@@ -192,7 +209,7 @@ class GatedDelta:
 
         S *= exp(-decay_rate * softplus(a + step_bias))
         S += k (v - S'k)' * sigmoid(b)
-        result = norm(S'q / sqrt(key_dim)) * silu(z)
+        result = norm(S'q / sqrt(key_dim)) * gate(z)
     """
 
     key_heads: int
@@ -204,6 +221,7 @@ class GatedDelta:
     decay_rate: Tensor  # [value_heads]
     step_bias: Tensor  # [value_heads]
     norm: Norm  # per head
+    gate: Literal["silu", "sigmoid"] = "silu"
 
     @property
     def outputs(self) -> int:

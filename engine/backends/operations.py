@@ -23,11 +23,13 @@ from headrace.engine.backends.layers import (
     Convolution,
     GatedDelta,
     GroupedLinear,
+    Indexer,
     LatentHeads,
     Linear,
     Norm,
     PackedExperts,
     PackedRouter,
+    Rope,
     SelectiveScan,
 )
 
@@ -146,6 +148,60 @@ class Operations(ABC):
         """[T, heads * latent_dim] and [T, heads * rope_dim] to [T, heads * latent_dim].
 
         The second are rotated here. A query sees the tokens that it would in `attend`.
+        """
+
+    @abstractmethod
+    def mix_streams(self, x: Tensor, gates: Tensor, streams: int) -> Tensor:
+        """[T, streams * H] to [T, H]: the sum over the streams of x * sigmoid(gates)."""
+
+    @abstractmethod
+    def add_to_streams(self, x: Tensor, branch: Tensor, gates: Tensor) -> Tensor:
+        """Adds `branch` [T, H] times 2 sigmoid(gates [T, streams]) to each stream. Float32."""
+
+    @abstractmethod
+    def gate_by_match(self, value: Tensor, keys: Tensor, queries: Tensor) -> Tensor:
+        """`value` [T, H] for each stream, times the sigmoid of the signed square root of a match.
+
+        That is key . query / sqrt(H), taken as no nearer to 0 than 1e-6 unless it is 0.
+        """
+
+    @abstractmethod
+    def with_turns(self, x: Tensor, rope: Rope, batch: StagedBatch) -> Tensor:
+        """[T, N] to [T, N + 2R]: behind each row, the cosines and then the sines of its token."""
+
+    @abstractmethod
+    def store_index(
+        self, key: Tensor, turns: Tensor, indexer: Indexer, cache: CacheLayer, batch: StagedBatch
+    ) -> None:
+        """Norm `key` [T, dim], rotate it by `turns` [T, 2R], and store it if it ends a group."""
+
+    @abstractmethod
+    def choose_groups(
+        self,
+        queries: Tensor,
+        turns: Tensor,
+        indexer: Indexer,
+        cache: CacheLayer,
+        batch: StagedBatch,
+    ) -> Tensor:
+        """Float32 [T, chosen]: the groups' numbers in rising order, and then -1 for any it lacks.
+
+        The queries [T, heads * dim] are normed and rotated as the keys are.
+        """
+
+    @abstractmethod
+    def attend_groups(
+        self,
+        queries: Tensor,
+        groups: Tensor,
+        ratio: int,
+        attention: Attention,
+        cache: CacheLayer,
+        batch: StagedBatch,
+    ) -> Tensor:
+        """As `attend`, to what `choose_groups` chose and to the query's unfinished group.
+
+        Neither the layer nor a sequence may have a window or sinks.
         """
 
     @abstractmethod

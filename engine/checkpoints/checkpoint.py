@@ -6,6 +6,7 @@ import re
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ from headrace.engine.checkpoints.hub import (
     read_json,
     weight_files,
 )
+from headrace.engine.checkpoints.mapped import MAPPED, TYPES, MappedTable, safetensors_offsets
 from headrace.engine.checkpoints.overrides import GENERATION_KEYS, settle_config
 from headrace.engine.checkpoints.quantization.base import Entry, Format, Tensors
 from headrace.engine.checkpoints.quantization.files import OpenFiles
@@ -75,7 +77,8 @@ class Checkpoint:
             self._gather_quantized(format)
         for name, stored in self._stored.items():
             is_weight = name.endswith(("weight", "weight_packed")) or stored.dtype.startswith("F8")
-            if is_weight and stored.dtype not in _FLOAT_TYPES and name not in self.quantized:
+            is_read = name in self.quantized or (MAPPED.search(name) and stored.dtype in TYPES)
+            if is_weight and stored.dtype not in _FLOAT_TYPES and not is_read:
                 raise StartupError(
                     f"{name} is quantized ({stored.dtype}), but config.json does not say how"
                 )
@@ -136,6 +139,23 @@ class Checkpoint:
         self._check_shape(name, shape)
         return self._read_quantized(name, transposed=transposed).split(outputs)
 
+    def mapped_table(self, name: str, rows: int, width: int) -> MappedTable:
+        """The module's weight, or its `shard_N` one below another, times any `weight_scale`."""
+        numbered = (f"{name}.shard_{number}.weight" for number in count())
+        names = list(takewhile(self.__contains__, numbered)) or [f"{name}.weight"]
+        parts = [self.tensors[each] for each in names]
+        kinds = {(part.dtype, *part.shape[1:]) for part in parts}
+        if kinds != {(parts[0].dtype, width)} or sum(part.shape[0] for part in parts) != rows:
+            raise StartupError(f"{name} is not the table {[rows, width]} that config.json implies")
+        dtype, scaled = TYPES[parts[0].dtype], f"{name}.weight_scale"
+        scale = self[scaled].item() if dtype.itemsize == 1 or scaled in self else 1.0
+        offsets = safetensors_offsets({part.path for part in parts})
+        return MappedTable(
+            [(p.path, offsets[each], p.shape[0]) for each, p in zip(names, parts, strict=True)],
+            width * dtype.itemsize,
+            lambda data: torch.from_numpy(data).view(dtype).float() * scale,
+        )
+
     def pretrained_config(self, **options: Any) -> Any:
         """`config` as transformers' class. Only reading a file does all of its conversions."""
         with tempfile.TemporaryDirectory() as folder:
@@ -153,7 +173,7 @@ class Checkpoint:
         return sum(packed.values()) + sum(
             math.prod(stored.shape) * (1 if stored.dtype == "U8" else itemsize)
             for name, stored in self._stored.items()
-            if name not in packed
+            if name not in packed and not MAPPED.search(name)
         )
 
     def eos_token_ids(self) -> frozenset[int]:
@@ -192,7 +212,8 @@ class Checkpoint:
 
     def _gather_quantized(self, format: Format) -> None:
         paths = {name: stored.path for name, stored in self._stored.items()}
-        tensors = Tensors(self._stored, OpenFiles(paths).read)
+        held = {name: each for name, each in self._stored.items() if not MAPPED.search(name)}
+        tensors = Tensors(held, OpenFiles(paths).read)
         self.quantized = find_entries(format, tensors)
         self.precision = format.name if self.quantized else None
         self._stored = {name: self._stored[name] for name in paths if name not in tensors.used}

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,7 @@ from headrace.engine.checkpoints.gguf.tensors import TensorMap
 from headrace.engine.checkpoints.gguf.translation import GgufCatalog, ProjectorTranslation
 from headrace.engine.checkpoints.gguf.vocabulary import Vocabulary
 from headrace.engine.checkpoints.gguf_projector import GgufProjector
+from headrace.engine.checkpoints.mapped import MAPPED, MappedTable
 from headrace.engine.checkpoints.overrides import settle_config
 from headrace.engine.options import EngineOptions
 
@@ -79,6 +80,8 @@ class GgufCheckpoint(Checkpoint):
             skipped = range(config["num_hidden_layers"], metadata.size("block_count"))
             expected = catalog.expected_tensors(config)
             self._pieces = TensorMap(header, translation, config, expected).build(skipped)
+        mapped = [name for name in self._pieces if MAPPED.search(name)]
+        self._mapped = {name: self._pieces.pop(name).tensor for name in mapped}
         if vocab_size:
             self._resize_vocabulary(vocab_size)
         self._stored = {
@@ -101,6 +104,12 @@ class GgufCheckpoint(Checkpoint):
         if name in self and self._stored[name].shape == (outputs, inputs):
             return self._piece(name).matrix()
         return self.weight(name, outputs, inputs)  # which raises
+
+    def mapped_table(self, name: str, rows: int, width: int) -> MappedTable:
+        self._download()
+        own = self._mapped[f"{name}.weight"]
+        widen = partial(blocks.widen, kind=own.type)
+        return MappedTable([(own.path, own.offset, rows)], own.row_bytes, widen)
 
     def loaded_bytes(self, itemsize: int, is_widened: Callable[[str], object]) -> int:
         return sum(

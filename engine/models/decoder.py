@@ -36,6 +36,8 @@ def find_layout(plan: DecoderPlan, checkpoint: Checkpoint) -> tuple[str, str]:
 
 
 class Decoder(Model):
+    _embedding_cache: LayerCache | None = None
+
     def __init__(
         self, plan: DecoderPlan, checkpoint: Checkpoint, backend: Backend, options: EngineOptions
     ) -> None:
@@ -54,9 +56,11 @@ class Decoder(Model):
 
     def bind(self, caches: Sequence[LayerCache]) -> None:
         self._stack = self._compile(caches)
+        if self.plan.embedding.cache_spec:
+            self._embedding_cache = caches[0]
 
     def embed(self, batch: StagedBatch) -> Tensor:
-        return self.plan.embedding.look_up(self.backend, batch.token_ids)
+        return self.plan.embedding.embed(self.backend, batch, self._embedding_cache)
 
     def forward(self, embeddings: Tensor, batch: StagedBatch) -> Tensor:
         return self._stack(embeddings, batch)

@@ -11,7 +11,7 @@ from headrace.engine.models.plan import DecoderPlan
 class Footprint:
     """Of one rank's cache, and of the whole decoder's weights without any encoder's."""
 
-    parameters: int
+    parameters: int  # without those that stay in their files
     active_parameters: int  # that one token is multiplied by, the head included
     token_bytes: int  # of the cache, for each token of a sequence
     window_bytes: int  # at most, for each sequence, in the layers that have a sliding window
@@ -29,4 +29,5 @@ class Footprint:
             else:
                 token_bytes += dense_token_bytes(spec, itemsize)
         active = plan.multiplies + plan.config.vocab_size * plan.config.hidden_size
-        return cls(plan.parameter_count, active, token_bytes, window_bytes, 4 * state_floats)
+        held = plan.parameter_count - plan.mapped_count
+        return cls(held, active, token_bytes, window_bytes, 4 * state_floats)

@@ -13,6 +13,7 @@ from headrace.engine.backends.quantized import Weight
 from headrace.engine.checkpoints.checkpoint import Checkpoint
 from headrace.engine.checkpoints.gguf.locate import find_gguf
 from headrace.engine.checkpoints.hub import Repository, default_prompt, one_line
+from headrace.engine.checkpoints.mapped import MAPPED
 from headrace.engine.checkpoints.tokenizer import tokenizer_warnings
 from headrace.engine.errors import StartupError
 from headrace.engine.models.base import Model
@@ -142,6 +143,8 @@ def _check_untuned(checkpoint: Checkpoint, options: EngineOptions, reason: Excep
         raise StartupError(f"tensor parallelism needs the tuned path, and {where}")
     if checkpoint.has_raw_mxfp4:
         raise StartupError(f"mxfp4 weights need the tuned path, and {where}")
+    if any(map(MAPPED.search, checkpoint)):
+        raise StartupError(f"an n-gram table needs the tuned path, and {where}")
 
 
 def check_context(options: EngineOptions, context: int) -> None:

@@ -43,7 +43,18 @@ class Vector:
         return [ExpectedTensor(name, self.shape, self.optional)]
 
 
-Parameter = Matrix | Vector
+@dataclass(frozen=True)
+class MappedRows:
+    """A table that stays in its file, and so takes no memory. Every rank reads all of it."""
+
+    count: int
+    width: int
+
+    def tensors(self, name: str) -> list[ExpectedTensor]:
+        return [ExpectedTensor(f"{name}.weight", (self.count, self.width))]
+
+
+Parameter = Matrix | Vector | MappedRows
 
 
 def side_by_side(*parts: tuple[int, slice]) -> tuple[slice, ...]:

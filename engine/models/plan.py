@@ -9,7 +9,7 @@ from headrace.engine.models.blocks.base import Block
 from headrace.engine.models.blocks.embedding import Embedding, Head
 from headrace.engine.models.blocks.norm import RMSNorm
 from headrace.engine.models.config import ModelConfig
-from headrace.engine.models.parameters import dotted
+from headrace.engine.models.parameters import MappedRows, dotted
 
 
 class DecoderPlan:
@@ -58,6 +58,12 @@ class DecoderPlan:
     @property
     def parameter_count(self) -> int:
         return sum(math.prod(tensor.shape) for tensor in self.tensors() if not tensor.optional)
+
+    @property
+    def mapped_count(self) -> int:
+        """How many of those parameters stay in their files."""
+        declared = (each for _, block in self.named_blocks() for each in block.parameters.values())
+        return sum(each.count * each.width for each in declared if isinstance(each, MappedRows))
 
     @property
     def multiplies(self) -> int:

@@ -120,7 +120,7 @@ class Weights:
         assert isinstance(declared, Matrix)
         return declared
 
-    def _own_rows(self, values: Tensor, declared: Parameter) -> Tensor:
+    def _own_rows(self, values: Tensor, declared: Matrix | Vector) -> Tensor:
         if self.backend.shard.size == 1 or not declared.rows:
             return values
         return torch.cat([values[run] for run in declared.rows])

@@ -27,6 +27,7 @@ from tests.gpu.support import CPU, Span, make_batch, make_cache, tuned
 from tests.gpu.test_attention import make_attention, store_and_attend
 from tests.gpu.test_latent_attention import Layer
 from tests.gpu.test_recurrent import convolution, delta, scan
+from tests.sparse import SparseLayer
 
 # Between them they take every branch of the packed kernels.
 KINDS = ["Q5_K", "Q6_K", "act_order", "w8a8", "fp8_block"]
@@ -75,6 +76,8 @@ def compile_all(capability, every_tile):
     launch_experts(ops)
     launch_recurrent(ops)
     launch_elementwise(ops)
+    launch_sparse(ops)
+    launch_streams(ops)
     kinds = dict.fromkeys(compiled)  # of the quantized weight that each binary was made for
     for kind in KINDS if every_tile else KINDS[:1]:
         launch_packed(backend(), kind, every_tile and kind in WITH_EVERY_TILE)
@@ -193,6 +196,18 @@ def launch_recurrent(ops):
             inputs = torch.zeros(count, sum(widths), dtype=ops.dtype).split(widths, dim=1)
             batch = ops.stage(state_batch([(0, 0, count)]))
             getattr(ops, operation)(*inputs, layer, states, batch)
+
+
+def launch_sparse(ops):
+    layer = SparseLayer(ops, heads=16, size=256, index_heads=4, dim=128, chosen=512, blocks=1)
+    for count, batch in attention_batches(ops):
+        layer(torch.zeros(count, layer.width, dtype=ops.dtype), batch)
+
+
+def launch_streams(ops):
+    x = torch.zeros(3, 4 * 2048, dtype=ops.dtype)
+    ops.add_to_streams(x.float(), ops.mix_streams(x, x, 4), x[:, :4])
+    ops.gate_by_match(x[:, :2048], x, x)
 
 
 def launch_elementwise(ops):

@@ -89,7 +89,7 @@ def test_every_kernel_compiles_in_bfloat16_and_fits(outputs, target):
     counts = Counter(name for name, *_ in binaries)
     assert [counts[f"_packed_{name}_kernel"] for name in ("matmul", "rows")] == [1, 1]
     assert [counts[f"_{name}_kernel"] for name in ("segments", "attention", "cut")] == [3, 2, 2]
-    once = ("recur", "gated_norm", "scan", "grouped", "position_scale")
+    once = ("recur", "gated_norm", "scan", "grouped", "position_scale", "choose", "sparse")
     assert [counts[f"_{name}_kernel"] for name in (*once, "convolve")] == [1] * len(once) + [2]
 
 

@@ -13,7 +13,7 @@ from tests.models.checks import assert_agrees, logprobs_of, random_ids
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
-IN_GRAPHS = {"gemma4-small", "qwen3.5", "deepseek-v3", "granite4-experts"}  # which take longer
+IN_GRAPHS = {"gemma4-small", "qwen3.5", "qwen4", "deepseek-v3", "granite4-experts"}  # take longer
 LIMITS = {"max_num_seqs": 2, "max_num_batched_tokens": 7, "block_size": 4, "max_model_len": 16}
 GREEDY = SamplingParams(temperature=0, max_tokens=2, ignore_eos=True, logprobs=0, prompt_logprobs=0)
 

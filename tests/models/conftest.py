@@ -20,7 +20,7 @@ def backend(request):
 def without_blocks():
     """These then stand for the families that have no tuned path, and are like them."""
     known = registry.model_types()
-    others = {name: known[name] for name in known.keys() - {"lfm2", "deepseek_v3"}}
+    others = {name: known[name] for name in known.keys() - {"lfm2", "deepseek_v3", "qwen4_text"}}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(registry, "model_types", lambda: others)
         yield

@@ -12,7 +12,7 @@ from headrace.engine.models.decoder import Decoder
 from headrace.engine.models.footprint import Footprint
 from headrace.engine.models.registry import model_types, plan_model
 from headrace.engine.params import SamplingParams
-from tests.architectures import CASES, save_case, save_uneven
+from tests.architectures import CASES, QWEN4, save_case, save_uneven
 from tests.models.checks import (
     GREEDY,
     assert_agrees,
@@ -28,6 +28,7 @@ WITHOUT_ORACLE = {"ouro"}  # transformers lacks it: see test_looped.py
 ONLY_WRAPPED = {"qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text", "qwen3_vl_moe_text"}
 # Between them these have every kind of block. The longer tests of the others are marked slow.
 QUICK = {"gemma4-small", "qwen3-next-one-dense-layer", "deepseek-v3", "nemotron-h", "lfm2-moe"}
+QUICK |= {"qwen4-exp"}
 MOSTLY_SLOW = [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in CASES]
 
 
@@ -52,7 +53,7 @@ def test_matches_transformers(case, backend):
 def test_a_plan_counts_the_weights_that_transformers_has(case):
     _, model = case
     declared = plan_model(model.config.to_dict()).plan.parameter_count
-    tensors = {weight.data_ptr(): weight for weight in model.state_dict().values()}
+    tensors = {w.data_ptr(): w for w in model.state_dict().values() if w.is_floating_point()}
     biases = sum(p.numel() for name, p in model.named_parameters() if name.endswith("bias"))
     assert 0 <= sum(weight.numel() for weight in tensors.values()) - declared <= biases
 
@@ -129,6 +130,9 @@ def test_defaults_are_those_of_transformers(model_type):
         if "hybrid" in model_type
         else {}
     )
+    if model_type == "qwen4_exp_text":  # and this one has no indexer
+        given = {key: value for key, value in QWEN4.items() if key.startswith("indexer")}
+        given |= {"indexer_head_dim": 256, "ple_layer_ids": [2], "eos_token_id": 2}
     stated = transformers.AutoConfig.for_model(model_type, **given).to_dict()
     bare, full = (
         plan_model(config).plan for config in ({"model_type": model_type} | given, stated)

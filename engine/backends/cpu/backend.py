@@ -37,11 +37,13 @@ from headrace.engine.backends.layers import (
     Expert,
     GatedDelta,
     GroupedLinear,
+    Indexer,
     LatentHeads,
     Linear,
     Norm,
     PackedExperts,
     PackedRouter,
+    Rope,
     Router,
     SelectiveScan,
 )
@@ -196,6 +198,45 @@ class CpuBackend(Backend):
     ) -> Tensor:
         queries = [latent_queries, rope_queries]
         return self._apply(Program.attend_latent, queries, heads, cache, batch=batch)
+
+    def mix_streams(self, x: Tensor, gates: Tensor, streams: int) -> Tensor:
+        return self._apply(Program.mix_streams, [x, gates], streams)
+
+    def add_to_streams(self, x: Tensor, branch: Tensor, gates: Tensor) -> Tensor:
+        return self._apply(Program.add_to_streams, [x, branch, gates])
+
+    def gate_by_match(self, value: Tensor, keys: Tensor, queries: Tensor) -> Tensor:
+        return self._apply(Program.gate_by_match, [value, keys, queries])
+
+    def with_turns(self, x: Tensor, rope: Rope, batch: StagedBatch) -> Tensor:
+        return self._apply(Program.with_turns, [x], rope, batch=batch)
+
+    def store_index(
+        self, key: Tensor, turns: Tensor, indexer: Indexer, cache: CacheLayer, batch: StagedBatch
+    ) -> None:
+        self._run(Program.store_index, [key, turns], indexer, cache, batch=batch)
+
+    def choose_groups(
+        self,
+        queries: Tensor,
+        turns: Tensor,
+        indexer: Indexer,
+        cache: CacheLayer,
+        batch: StagedBatch,
+    ) -> Tensor:
+        return self._apply(Program.choose_groups, [queries, turns], indexer, cache, batch=batch)
+
+    def attend_groups(
+        self,
+        queries: Tensor,
+        groups: Tensor,
+        ratio: int,
+        attention: Attention,
+        cache: CacheLayer,
+        batch: StagedBatch,
+    ) -> Tensor:
+        inputs = [queries, groups]
+        return self._apply(Program.attend_groups, inputs, ratio, attention, cache, batch=batch)
 
     def convolve(
         self, x: Tensor, convolution: Convolution, states: Tensor, batch: StagedBatch

@@ -19,6 +19,7 @@ from headrace.engine.backends.layers import (
     Convolution,
     GatedDelta,
     GroupedLinear,
+    Indexer,
     LatentHeads,
     Linear,
     Norm,
@@ -146,6 +147,40 @@ class Program:
         turns = self._turns_of(heads.rope)
         return self._native.attend_latent(latent, rope, turns, _latent_heads(heads), _layer(cache))
 
+    def mix_streams(self, x: int, gates: int, streams: int) -> int:
+        return self._native.mix_streams(x, gates, streams)
+
+    def add_to_streams(self, x: int, branch: int, gates: int) -> int:
+        return self._native.add_to_streams(x, branch, gates)
+
+    def gate_by_match(self, value: int, keys: int, queries: int) -> int:
+        return self._native.gate_by_match(value, keys, queries)
+
+    def with_turns(self, x: int, rope: Rope, batch: object) -> int:
+        return self.concat(x, self.columns(self._turns_of(rope), 0, 2 * len(rope.frequencies)))
+
+    def store_index(
+        self, key: int, turns: int, indexer: Indexer, cache: CacheLayer, batch: object
+    ) -> None:
+        self._native.store_index(key, turns, _indexer(indexer), _layer(cache))
+
+    def choose_groups(
+        self, queries: int, turns: int, indexer: Indexer, cache: CacheLayer, batch: object
+    ) -> int:
+        return self._native.choose_groups(queries, turns, _indexer(indexer), _layer(cache))
+
+    def attend_groups(
+        self,
+        queries: int,
+        groups: int,
+        ratio: int,
+        attention: Attention,
+        cache: CacheLayer,
+        batch: object,
+    ) -> int:
+        turns, heads = self._turns_of(attention.rope), _attention(attention)
+        return self._native.attend_groups(queries, groups, ratio, turns, heads, _layer(cache))
+
     def convolve(self, x: int, convolution: Convolution, states: Tensor, batch: object) -> int:
         return self._native.convolve(x, _convolution(convolution), states.numpy())
 
@@ -161,7 +196,8 @@ class Program:
         sizes = (delta.key_heads, delta.value_heads, delta.key_dim, delta.value_dim)
         convolution = _convolution(Convolution(delta.convolution, silu=True))
         rate, bias = map(flat_floats, (delta.decay_rate, delta.step_bias))
-        native = _native.GatedDelta(*sizes, convolution, rate, bias, _norm(delta.norm))
+        gate = native_activation(delta.gate)
+        native = _native.GatedDelta(*sizes, convolution, rate, bias, _norm(delta.norm), gate)
         return self._native.gated_delta(x, native, states.numpy())
 
     def _turns_of(self, rope: Rope | None) -> int:
@@ -193,6 +229,11 @@ def _attention(spec: Attention) -> _native.Attention:
 
 def _latent_heads(spec: LatentHeads) -> _native.LatentHeads:
     return _native.LatentHeads(spec.heads, spec.latent_dim, spec.rope_dim, spec.scale)
+
+
+def _indexer(spec: Indexer) -> _native.Indexer:
+    sizes = (spec.heads, spec.dim, spec.ratio, spec.chosen)
+    return _native.Indexer(*sizes, _norm(spec.query_norm), _norm(spec.key_norm))
 
 
 def _layer(layer: CacheLayer) -> _native.CacheLayer:

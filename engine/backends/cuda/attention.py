@@ -9,6 +9,7 @@ from headrace.engine.backends.cuda.kernels.attention import padded_head, paged_a
 from headrace.engine.backends.cuda.kernels.rotary import rotate_and_store
 from headrace.engine.backends.cuda.kernels.rows import aligned_rows
 from headrace.engine.backends.cuda.kernels.segmented_attention import segmented_attention
+from headrace.engine.backends.cuda.kernels.sparse_attention import attend_groups
 from headrace.engine.backends.cuda.staging import DeviceBatch, Tiles
 from headrace.engine.backends.cuda.tile_choice import TileChooser, type_name
 from headrace.engine.backends.cuda.tiles import (
@@ -71,6 +72,23 @@ class PagedAttention:
             else:
                 segmented_attention(*work, *self._tile_and_splits(attention, pages, tiles))
         return out
+
+    def attend_groups(
+        self,
+        queries: Tensor,
+        groups: Tensor,
+        ratio: int,
+        attention: Attention,
+        layer: CacheLayer,
+        batch: StagedBatch,
+    ) -> Tensor:
+        assert isinstance(layer.cache, DeviceCache) and isinstance(batch, DeviceBatch)
+        (keys, values), tables = layer.cache.pages[layer.index], batch.groups[layer.group]
+        _check_shapes(queries, None, None, attention, keys, values, batch)
+        ready = rotate_and_store(queries, None, attention, keys, values, tables, self._dtype)
+        assert ready is not None
+        paged = (keys, values, tables, batch.block_tables)
+        return attend_groups(ready.rotated, groups, ratio, *paged, attention)
 
     def _tile_and_splits(
         self, attention: Attention, pages: Pages, tiles: Tiles

@@ -16,11 +16,13 @@ from headrace.engine.backends.cuda.kernels.convolution import convolve
 from headrace.engine.backends.cuda.kernels.delta import gated_delta
 from headrace.engine.backends.cuda.kernels.experts import mix
 from headrace.engine.backends.cuda.kernels.grouped import StackedGroups, grouped_linear
+from headrace.engine.backends.cuda.kernels.indexer import choose_groups, store_index, with_turns
 from headrace.engine.backends.cuda.kernels.norm import ResidualAdd, rms_norm
 from headrace.engine.backends.cuda.kernels.packed import PackedLinear, packed_linear
 from headrace.engine.backends.cuda.kernels.routing import Listing, list_pairs, route
 from headrace.engine.backends.cuda.kernels.rows import aligned_rows
 from headrace.engine.backends.cuda.kernels.scan import selective_scan
+from headrace.engine.backends.cuda.kernels.streams import add_to_streams, gate_by_match, mix_streams
 from headrace.engine.backends.cuda.lora import adapted
 from headrace.engine.backends.cuda.paths import Paths
 from headrace.engine.backends.cuda.shape_check import checked
@@ -34,15 +36,18 @@ from headrace.engine.backends.layers import (
     Convolution,
     GatedDelta,
     GroupedLinear,
+    Indexer,
     LatentHeads,
     Linear,
     Norm,
     PackedExperts,
     PackedRouter,
+    Rope,
     SelectiveScan,
 )
 from headrace.engine.backends.operations import StagedBatch
 from headrace.engine.backends.reference.backend import DenseLinear
+from headrace.engine.backends.reference.sparse import index_keys
 
 _INTERPRETER_PROCESSORS = 16
 
@@ -185,6 +190,53 @@ class CudaOperations(Backend):
         return self.attention.attend(
             rope_queries, rotated_part(heads), cache, batch, latent_queries=latent_queries
         )
+
+    @checked
+    def mix_streams(self, x: Tensor, gates: Tensor, streams: int) -> Tensor:
+        return mix_streams(x, gates, streams, self.dtype)
+
+    @checked
+    def add_to_streams(self, x: Tensor, branch: Tensor, gates: Tensor) -> Tensor:
+        return add_to_streams(x, branch, gates)
+
+    @checked
+    def gate_by_match(self, value: Tensor, keys: Tensor, queries: Tensor) -> Tensor:
+        return gate_by_match(value, keys, queries)
+
+    @checked
+    def with_turns(self, x: Tensor, rope: Rope, batch: StagedBatch) -> Tensor:
+        assert isinstance(batch, DeviceBatch)
+        return with_turns(x, rope, batch.groups[0])
+
+    @checked
+    def store_index(
+        self, key: Tensor, turns: Tensor, indexer: Indexer, cache: CacheLayer, batch: StagedBatch
+    ) -> None:
+        assert isinstance(batch, DeviceBatch)
+        store_index(key, turns, indexer, index_keys(cache, indexer), batch.groups[cache.group])
+
+    def choose_groups(
+        self,
+        queries: Tensor,
+        turns: Tensor,
+        indexer: Indexer,
+        cache: CacheLayer,
+        batch: StagedBatch,
+    ) -> Tensor:
+        assert isinstance(batch, DeviceBatch)
+        keys, tables = index_keys(cache, indexer), batch.groups[cache.group]
+        return choose_groups(queries, turns, indexer, keys, tables, batch.block_tables)
+
+    def attend_groups(
+        self,
+        queries: Tensor,
+        groups: Tensor,
+        ratio: int,
+        attention: Attention,
+        cache: CacheLayer,
+        batch: StagedBatch,
+    ) -> Tensor:
+        return self.attention.attend_groups(queries, groups, ratio, attention, cache, batch)
 
     @checked
     def convolve(

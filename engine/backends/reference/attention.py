@@ -9,6 +9,9 @@ from headrace.engine.backends.kv_cache import CacheLayer
 from headrace.engine.backends.layers import Attention, LatentHeads, Norm, Rope
 from headrace.engine.backends.reference.cache import DenseCache
 
+Choice = tuple[Tensor, int]
+"""What each query of sparse attention sees: its groups [T, chosen], and the tokens in a group."""
+
 
 def store(
     keys: Tensor, values: Tensor, attention: Attention, layer: CacheLayer, batch: Batch
@@ -18,10 +21,21 @@ def store(
     _write(layer, batch, keys, _heads(values, attention.head_dim))
 
 
-def attend(queries: Tensor, attention: Attention, layer: CacheLayer, batch: Batch) -> Tensor:
+def attend(
+    queries: Tensor,
+    attention: Attention,
+    layer: CacheLayer,
+    batch: Batch,
+    choice: Choice | None = None,
+) -> Tensor:
     queries = _heads(queries, attention.head_dim, attention.query_norm)
     keys, values = _pages(layer)
-    return _attend_each(queries, 0, keys, values, attention, layer.group, batch)
+    return _attend_each(queries, 0, keys, values, attention, layer.group, batch, choice)
+
+
+def with_turns(x: Tensor, rope: Rope, batch: Batch) -> Tensor:
+    angles = _rotary(batch, rope, x) * rope.frequencies
+    return torch.cat([x, angles.cos() * rope.scale, angles.sin() * rope.scale], dim=1).float()
 
 
 def store_latent(
@@ -95,6 +109,7 @@ def _attend_each(
     attention: Attention,
     group: int,
     batch: Batch,
+    choice: Choice | None = None,
 ) -> Tensor:
     positions, rotary = _longs(batch.positions, queries), _rotary(batch, attention.rope, queries)
     newest = positions
@@ -129,8 +144,18 @@ def _attend_each(
             distance[:, :sinks] = near[:, None] - key_positions[:sinks]
         if attention.window:
             visible &= distance < attention.window
+        if choice:
+            visible &= _chosen(choice[0][own], choice[1], at, key_positions)
         results.append(_weigh(scores * attention.scale, visible, v, attention))
     return torch.cat(results).flatten(1)
+
+
+def _chosen(groups: Tensor, ratio: int, positions: Tensor, key_positions: Tensor) -> Tensor:
+    """[Q, keys]: whether the key's group is among the query's, or is its unfinished one."""
+    seen = torch.zeros(len(groups), len(key_positions) + 2, dtype=torch.bool, device=groups.device)
+    unfinished = (positions[:, None] + 1) // ratio
+    seen.scatter_(1, torch.cat([groups.long(), unfinished], dim=1) + 1, True)  # -1 goes to column 0
+    return seen[:, key_positions // ratio + 1]
 
 
 def _weigh(scores: Tensor, visible: Tensor, values: Tensor, attention: Attention) -> Tensor:

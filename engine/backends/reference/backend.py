@@ -19,11 +19,13 @@ from headrace.engine.backends.layers import (
     Expert,
     GatedDelta,
     GroupedLinear,
+    Indexer,
     LatentHeads,
     Linear,
     Norm,
     PackedExperts,
     PackedRouter,
+    Rope,
     Router,
     SelectiveScan,
 )
@@ -31,6 +33,7 @@ from headrace.engine.backends.lora import LoraBank, ReferenceBank, ReferenceSlot
 from headrace.engine.backends.operations import StagedBatch
 from headrace.engine.backends.quantized import QuantizedWeight, Weight, concat
 from headrace.engine.backends.reference import attention as paged
+from headrace.engine.backends.reference import sparse
 from headrace.engine.backends.reference.cache import DenseCache
 from headrace.engine.backends.reference.recurrent import (
     convolution_step,
@@ -242,6 +245,47 @@ class ReferenceBackend(Backend):
         batch: StagedBatch,
     ) -> Tensor:
         return paged.attend_latent(latent_queries, rope_queries, heads, cache, batch.host)
+
+    def mix_streams(self, x: Tensor, gates: Tensor, streams: int) -> Tensor:
+        return (x.float() * gates.float().sigmoid()).unflatten(1, (streams, -1)).sum(dim=1)
+
+    def add_to_streams(self, x: Tensor, branch: Tensor, gates: Tensor) -> Tensor:
+        return x + (2 * gates.float().sigmoid()[:, :, None] * branch[:, None]).flatten(1)
+
+    def gate_by_match(self, value: Tensor, keys: Tensor, queries: Tensor) -> Tensor:
+        width = value.shape[1]
+        match = (keys.float() * queries).unflatten(1, (-1, width)).sum(dim=2) * width**-0.5
+        gates = torch.sigmoid(match.sign() * match.abs().clamp(min=1e-6).sqrt())
+        return (gates[:, :, None] * value[:, None]).flatten(1)
+
+    def with_turns(self, x: Tensor, rope: Rope, batch: StagedBatch) -> Tensor:
+        return paged.with_turns(x, rope, batch.host)
+
+    def store_index(
+        self, key: Tensor, turns: Tensor, indexer: Indexer, cache: CacheLayer, batch: StagedBatch
+    ) -> None:
+        sparse.store_index(key, turns, indexer, cache, batch.host)
+
+    def choose_groups(
+        self,
+        queries: Tensor,
+        turns: Tensor,
+        indexer: Indexer,
+        cache: CacheLayer,
+        batch: StagedBatch,
+    ) -> Tensor:
+        return sparse.choose_groups(queries, turns, indexer, cache, batch.host)
+
+    def attend_groups(
+        self,
+        queries: Tensor,
+        groups: Tensor,
+        ratio: int,
+        attention: Attention,
+        cache: CacheLayer,
+        batch: StagedBatch,
+    ) -> Tensor:
+        return paged.attend(queries, attention, cache, batch.host, (groups, ratio))
 
     def convolve(
         self, x: Tensor, convolution: Convolution, states: Tensor, batch: StagedBatch

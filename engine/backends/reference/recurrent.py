@@ -65,4 +65,4 @@ def delta_step(delta: GatedDelta, state: Tensor, token: Tensor) -> Tensor:
     matrices += key * (value - key.mT @ matrices) * strength.sigmoid()[:, None, None]
     read = query.mT @ matrices * delta.key_dim**-0.5
     normed = F.rms_norm(read, read.shape[-1:], delta.norm.weight, delta.norm.eps)
-    return normed.flatten() * F.silu(gate)
+    return normed.flatten() * (F.silu(gate) if delta.gate == "silu" else gate.sigmoid())

@@ -28,6 +28,8 @@ _JOINED = {
     "attn_qkv_gate": ("attn_qkv", "attn_gate"),
     "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
     "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
+    "hc_attn_down_inject": ("hc_attn_down", "hc_attn_inject"),
+    "hc_ffn_down_inject": ("hc_ffn_down", "hc_ffn_inject"),
 }
 
 
@@ -82,7 +84,8 @@ class TensorMap:
         named = self._names[f"layers.{module}" if layer else module]
         choices = named if isinstance(named, tuple) else (named,)
         sources = [Source(each) if isinstance(each, str) else each for each in choices]
-        found = [(_Place(f"blk.{layer}." if layer else "", s.name, ending), s) for s in sources]
+        block = f"blk.{layer}." if layer else ""
+        found = [(_Place(block if s.in_block else "", s.name, ending), s) for s in sources]
         weights = {place: place._replace(ending=ending and ".weight") for place, _ in found}
         present = (each for each in found if str(weights[each[0]]) in self._header.tensors)
         return next(present, found[-1])

@@ -35,6 +35,7 @@ class Source:
     rows: Order | None = None  # each of our rows' place in the file
     columns: Order | None = None
     adjust: Callable[[Tensor], Tensor] | None = None  # takes float32 values to ours
+    in_block: bool = True  # if not, the file keeps this weight of a layer outside its blocks
 
 
 TensorNames = Mapping[str, str | Source | tuple[str | Source, ...]]

@@ -49,10 +49,14 @@ class GatedAttention(SelfAttention):
         return ops.multiply(attended, ops.activate(gates, "sigmoid"))
 
 
+def is_recurrent(config: ModelConfig, layer: int) -> bool:
+    recurs = (layer + 1) % config.get("full_attention_interval", 4)
+    return config.layer_type(layer, "linear_attention" if recurs else "") == "linear_attention"
+
+
 def _build(config: ModelConfig, mlp: Callable[[ModelConfig, int], Block]) -> DecoderPlan:
     def mixer(layer: int) -> Block:
-        recurs = (layer + 1) % config.get("full_attention_interval", 4)
-        if config.layer_type(layer, "linear_attention" if recurs else "") != "linear_attention":
+        if not is_recurrent(config, layer):
             return GatedAttention(config)
         return GatedDeltaNet(
             config, joined_qkvz=config["joined_qkvz"], joined_ba=config["joined_ba"]
@@ -62,7 +66,7 @@ def _build(config: ModelConfig, mlp: Callable[[ModelConfig, int], Block]) -> Dec
     return DecoderPlan(config, layers)
 
 
-def _read_gguf(meta: Metadata, config: GgufConfig) -> None:
+def read_gguf(meta: Metadata, config: GgufConfig) -> None:
     layers, interval = config["num_hidden_layers"], meta.size("full_attention_interval", 4)
     usual = [(layer + 1) % interval > 0 for layer in range(layers)]
     recurrent = meta.by_layer("attention.recurrent_layers", layers, usual)
@@ -86,7 +90,7 @@ def _read_gguf(meta: Metadata, config: GgufConfig) -> None:
         qwen.read_gguf_experts(meta, config)
 
 
-def _gguf_names(config: GgufConfig) -> TensorNames:
+def gguf_names(config: GgufConfig) -> TensorNames:
     """Qwen3.5's files have the first value head of every key head, then every second, and so on."""
     key_heads, size = config["linear_num_key_heads"], config["linear_value_head_dim"]
     heads = np.arange(config["linear_num_value_heads"])
@@ -141,14 +145,14 @@ ARCHITECTURES = [
         "Qwen3_5ForCausalLM",
         partial(_build, mlp=qwen.dense),
         _DENSE,
-        [GgufTranslation("qwen35", _gguf_names, _read_gguf)],
+        [GgufTranslation("qwen35", gguf_names, read_gguf)],
     ),
     Architecture(
         "qwen3_5_moe_text",
         "Qwen3_5MoeForCausalLM",
         partial(_build, mlp=partial(qwen.sparse, shared=True, renormalize=True)),
         _SPARSE | {"num_hidden_layers": 40, "num_local_experts": 256, "num_experts_per_tok": 8},
-        [GgufTranslation("qwen35moe", _gguf_names, _read_gguf)],
+        [GgufTranslation("qwen35moe", gguf_names, read_gguf)],
     ),
     Architecture(
         "qwen3_next",
@@ -165,7 +169,7 @@ ARCHITECTURES = [
             "joined_qkvz": True,
             "joined_ba": True,
         },
-        [GgufTranslation("qwen3next", _gguf_names, _read_gguf)],
+        [GgufTranslation("qwen3next", gguf_names, read_gguf)],
     ),
     *(Wrapper(name, f"{name}_text", vision=QWEN_VISION) for name in ("qwen3_5", "qwen3_5_moe")),
 ]

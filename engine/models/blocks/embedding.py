@@ -4,10 +4,12 @@ import torch
 from torch import Tensor
 
 from headrace.engine.backends.base import Backend
+from headrace.engine.backends.operations import StagedBatch
 from headrace.engine.backends.parallel.backend import ShardedTable
 from headrace.engine.backends.quantized import Weight, dequantize
 from headrace.engine.checkpoints.adapters.adapter import HEAD
 from headrace.engine.checkpoints.gguf.translation import ExpectedTensor
+from headrace.engine.models.base import LayerCache
 from headrace.engine.models.blocks.base import Block, ForwardContext
 from headrace.engine.models.config import ModelConfig
 from headrace.engine.models.lora_targets import Part, Target, every_row
@@ -29,11 +31,15 @@ class Embedding(Block):
     def load(self, weights: Weights) -> None:
         self.table = weights.backend.pack_table(weights.matrix(self.table_name), lookup=True)
 
+    def embed(self, backend: Backend, batch: StagedBatch, cache: LayerCache | None) -> Tensor:
+        """Fresh float32 [T, width]. `cache` is its own, if it has a `cache_spec`."""
+        return self.look_up(backend, batch.token_ids)
+
     def look_up(self, backend: Backend, token_ids: Tensor) -> Tensor:
         return backend.embed(self.table, token_ids, self.scale)
 
     def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
-        """From what `look_up` returned to the residual stream."""
+        """From what `embed` returned to the residual stream."""
         return x
 
 

@@ -1,5 +1,7 @@
 """The gated delta rule of Qwen3-Next and its successors: a recurrent block in attention's place."""
 
+from typing import Literal
+
 import torch
 from torch import Tensor
 
@@ -21,6 +23,7 @@ class GatedDeltaNet(Block):
         *,
         joined_qkvz: bool = False,
         joined_ba: bool = False,
+        gate: Literal["silu", "sigmoid"] = "silu",
     ) -> None:
         """A joined weight has all of one key head's parts, and then the next's."""
         shard, hidden = config.shard, config.hidden_size
@@ -32,7 +35,7 @@ class GatedDeltaNet(Block):
             raise UnsupportedError("its delta layers have an unusual convolution")
         shard.require(key_heads % shard.size == 0, f"{key_heads} key heads in its delta layers")
 
-        self.name, self._eps = name, float(config["rms_norm_eps"])
+        self.name, self._gate, self._eps = name, gate, float(config["rms_norm_eps"])
         self._sizes = shard.head_count(key_heads), shard.head_count(heads), key_dim, value_dim
         self._matrix_size = heads * key_dim * value_dim
         keys = key_heads * key_dim, shard.heads(key_heads, key_dim)
@@ -73,6 +76,7 @@ class GatedDeltaNet(Block):
             weights.vector("A_log").exp(),
             weights.vector("dt_bias"),
             Norm(weights.vector("norm.weight"), self._eps),  # the one with no offset
+            self._gate,
         )
         self.input = weights.linear(*self._inputs, rows=self._input_order())
         self.output = weights.linear("out_proj")

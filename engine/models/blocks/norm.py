@@ -20,10 +20,14 @@ class RMSNorm(Block):
         *,
         eps: float | None = None,
         repeats: int = 1,
+        groups: int = 1,
         divisor: float = 1.0,
     ) -> None:
-        """With `repeats`, the input is so many runs of `size`, which are normed one by one."""
-        self.name = name
+        """With `repeats`, the input is so many runs of `size`, which are normed one by one.
+
+        With `groups`, `size` itself is so many such runs.
+        """
+        self.name, self._groups = name, repeats * groups
         self.parameters = {"weight": Vector((size or config.hidden_size,))}
         self.eps = float(config["rms_norm_eps"]) if eps is None else eps
         self._offset, self._divisor, self._repeats = (
@@ -34,7 +38,7 @@ class RMSNorm(Block):
 
     def load(self, weights: Weights) -> None:
         gain = (weights.vector("weight") + self._offset) / self._divisor
-        self.norm = Norm(gain.repeat(self._repeats), self.eps, self._repeats)
+        self.norm = Norm(gain.repeat(self._repeats), self.eps, self._groups)
 
     def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
         return context.ops.norm(x, self.norm)

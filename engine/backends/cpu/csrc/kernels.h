@@ -163,6 +163,20 @@ struct LatentKernels {
   void (*attend)(const LatentJob&, LatentTask, char* scratch);
 };
 
+struct IndexJob {
+  int heads, dim, ratio, pairs;
+  NormView norm;
+  const Token* tokens;
+  LayerView layer;
+  Rows x, turns;  // a key or the queries, and [cos or sin][pairs]
+};
+
+struct IndexKernels {
+  void (*store)(const IndexJob&, int token);
+  // Of the first so many groups. `scratch` has room for the heads, each padded to whole pages.
+  void (*score)(const IndexJob&, int token, int groups, float* scratch, float* scores);
+};
+
 struct AttentionKernels {
   int depth;  // of the pages
   void (*store)(const AttentionJob&, int token);
@@ -171,6 +185,7 @@ struct AttentionKernels {
   void (*prefetch)(const AttentionJob&, AttentionTask);
   void (*attend)(const AttentionJob&, AttentionTask, AttentionTask next, char* scratch);
   LatentKernels latent;
+  IndexKernels index;
 };
 
 // A sequence's rows, and the slot of its state.
@@ -206,6 +221,7 @@ struct DeltaJob {
   ConvolutionJob convolution;
   const float *decay_rate, *step_bias;
   NormView norm;
+  Activation gate;  // SiLU or the sigmoid
   StateView states;
   Rows y;
 };

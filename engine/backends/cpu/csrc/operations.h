@@ -57,6 +57,11 @@ struct LatentHeads {
   float scale;
 };
 
+struct Indexer {
+  int heads, dim, ratio, chosen;
+  Norm query_norm, key_norm;
+};
+
 struct CacheLayer {
   std::shared_ptr<const Cache> cache;
   int index, group;
@@ -79,6 +84,7 @@ struct GatedDelta {
   Convolution convolution;
   std::vector<float> decay_rate, step_bias;
   Norm norm;
+  Activation gate;
 };
 
 namespace operations {
@@ -109,6 +115,16 @@ int attend(Program&, int queries, int turns, Attention, CacheLayer);
 void store_latent(Program&, int latent, int key, int turns, LatentHeads, CacheLayer);
 int attend_latent(Program&, int latent_queries, int rope_queries, int turns, LatentHeads,
                   CacheLayer);
+
+// sparse.cpp. The first two take only cosines and sines as their `turns`.
+void store_index(Program&, int key, int turns, Indexer, CacheLayer);
+int choose_groups(Program&, int queries, int turns, Indexer, CacheLayer);
+int attend_groups(Program&, int queries, int groups, int ratio, int turns, Attention, CacheLayer);
+
+// streams.cpp
+int mix_streams(Program&, int x, int gates, int streams);
+int add_to_streams(Program&, int x, int branch, int gates);
+int gate_by_match(Program&, int value, int keys, int queries);
 
 // recurrent.cpp. `states` has a row for each slot, and Python owns its memory.
 int convolve(Program&, int x, Convolution, Matrix states);

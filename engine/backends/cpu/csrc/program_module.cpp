@@ -62,7 +62,9 @@ void bind_layers(nb::module_& m) {
   bind_layer<Convolution, int, Floats, Floats, bool>(m, "Convolution");
   bind_layer<SelectiveScan, int, int, int, int, Floats, Floats, Floats, float, float>(
       m, "SelectiveScan");
-  bind_layer<GatedDelta, int, int, int, int, Convolution, Floats, Floats, Norm>(m, "GatedDelta");
+  bind_layer<GatedDelta, int, int, int, int, Convolution, Floats, Floats, Norm, Activation>(
+      m, "GatedDelta");
+  bind_layer<Indexer, int, int, int, int, Norm, Norm>(m, "Indexer");
 }
 
 }  // namespace
@@ -94,6 +96,12 @@ void bind_program(nb::module_& m) {
       .def("attend", op::attend)
       .def("store_latent", op::store_latent)
       .def("attend_latent", op::attend_latent)
+      .def("store_index", op::store_index)
+      .def("choose_groups", op::choose_groups)
+      .def("attend_groups", op::attend_groups)
+      .def("mix_streams", op::mix_streams)
+      .def("add_to_streams", op::add_to_streams)
+      .def("gate_by_match", op::gate_by_match)
       // The program keeps the states alive.
       .def(
           "convolve",

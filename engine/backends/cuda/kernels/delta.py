@@ -59,6 +59,7 @@ def gated_delta(
         out,
         delta.norm.weight,
         delta.norm.eps,
+        SILU=delta.gate == "silu",
         CHANNELS=delta.channels,
         HEADS=heads,
         VALUE=delta.value_dim,
@@ -130,6 +131,7 @@ def _gated_norm_kernel(
     out: tl.tensor,
     weight: tl.tensor,
     eps: tl.tensor,
+    SILU: tl.constexpr,
     CHANNELS: tl.constexpr,
     HEADS: tl.constexpr,
     VALUE: tl.constexpr,
@@ -143,5 +145,8 @@ def _gated_norm_kernel(
     gate = tl.load(projected + row * stride + CHANNELS + columns, mask=inside, other=0.0)
     gate = gate.to(tl.float32)
     x *= tl.rsqrt(tl.sum(x * x, 1) / VALUE + eps)[:, None]
-    x *= tl.load(weight + dims, mask=dims < VALUE, other=0.0) * gate * tl.sigmoid(gate)
+    gain = tl.load(weight + dims, mask=dims < VALUE, other=0.0)
+    if SILU:
+        gain = gain * gate
+    x *= gain * tl.sigmoid(gate)
     tl.store(out + row * (HEADS * VALUE) + columns, x.to(out.dtype.element_ty), mask=inside)

@@ -121,40 +121,40 @@ def _rotary_kernel(
     if axes is not None:  # a position for each dimension
         axis = tl.load(axes + dims % PAIRS)
         position = position + tl.load(image_places + 3 * token + axis - 1, mask=axis > 0, other=0)
-    cos, sin = _turn(position, frequencies, scale, dims, PAIRS)
+    cos, sin = turn(position, frequencies, scale, dims, PAIRS)
 
     if new_keys is not None:
         cached = (slot // BLOCK_SIZE).to(tl.int64) * block_stride + slot % BLOCK_SIZE * SLOT_STRIDE
         key_head = new_keys + token * key_stride + kv_head * SIZE
-        k, k_partner = _load_heads(key_head, inside, key_weight, key_eps, dims, SIZE, PAIRS)
-        _store_cached(keys + cached + kv_head * SIZE + dims, k * cos + k_partner * sin, inside)
+        k, k_partner = load_heads(key_head, inside, key_weight, key_eps, dims, SIZE, PAIRS)
+        store_cached(keys + cached + kv_head * SIZE + dims, k * cos + k_partner * sin, inside)
         value_dims = tl.arange(0, PADDED_VALUE)
         columns, is_value = kv_head * VALUE + value_dims, value_dims < VALUE
         v = tl.load(new_values + token * value_stride + columns, mask=is_value)
-        _store_cached(values + cached + columns, v.to(tl.float32), is_value)
+        store_cached(values + cached + columns, v.to(tl.float32), is_value)
 
     if new_queries is not None:
         members = tl.arange(0, PADDED_GROUP)[:, None]
         heads, real = (kv_head * GROUP + members) * SIZE, inside & (members < GROUP)
         own = new_queries + token * query_stride + heads
-        q, q_partner = _load_heads(own, real, query_weight, query_eps, dims, SIZE, PAIRS)
+        q, q_partner = load_heads(own, real, query_weight, query_eps, dims, SIZE, PAIRS)
         at = token * GROUP * KV_HEADS * SIZE + heads + dims
         tl.store(queries + at, (q * cos + q_partner * sin).to(queries.dtype.element_ty), mask=real)
         if moved_back >= 0:
-            near_cos, near_sin = _turn(position - moved_back, frequencies, scale, dims, PAIRS)
+            near_cos, near_sin = turn(position - moved_back, frequencies, scale, dims, PAIRS)
             near = q * near_cos + q_partner * near_sin
             tl.store(sink_queries + at, near.to(queries.dtype.element_ty), mask=real)
 
 
 @triton.jit
-def _store_cached(at: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
+def store_cached(at: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
     if at.dtype.element_ty.primitive_bitwidth == 8:
         x = tl.clamp(x, -_FP8_MAX, _FP8_MAX, propagate_nan=tl.PropagateNan.ALL)
     tl.store(at, x.to(at.dtype.element_ty), mask=mask)
 
 
 @triton.jit
-def _turn(
+def turn(
     position: tl.tensor,
     frequencies: tl.tensor,
     scale: tl.tensor,
@@ -174,7 +174,7 @@ def _turn(
 
 
 @triton.jit
-def _load_heads(
+def load_heads(
     heads: tl.tensor,
     real: tl.tensor,
     weight: tl.tensor,

@@ -20,6 +20,11 @@ def as_rows(x: Tensor) -> Tensor:
     return x
 
 
+def strided(*tensors: Tensor) -> list[Tensor | int]:
+    """As a kernel's arguments: each as rows, and then the stride between those."""
+    return [argument for x in map(as_rows, tensors) for argument in (x, x.stride(0))]
+
+
 def aligned_rows(x: Tensor, dtype: torch.dtype) -> Tensor:
     """Rows of this type, aligned like the fresh ones that start-up compiled every tile for."""
     x = as_rows(x)

@@ -93,7 +93,8 @@ void conclude(const DeltaJob& job, const Recurrence& sequence, int row) {
   for (int head = 0; head < job.value_heads; head++)
     norm(y + head * job.value_dim, job.value_dim, job.norm, false, y + head * job.value_dim);
   for_vectors(job.value_heads * job.value_dim, [&](ptrdiff_t i, int left) INLINE_LAMBDA {
-    store_up_to(y + i, left, load_up_to(y + i, left) * silu(load_up_to(gate + i, left)));
+    const Floats z = load_up_to(gate + i, left), open = job.gate == kSilu ? silu(z) : sigmoid(z);
+    store_up_to(y + i, left, load_up_to(y + i, left) * open);
   });
   if (row + 1 == sequence.end)
     write_histories(job.convolution, sequence, 0, job.convolution.channels);

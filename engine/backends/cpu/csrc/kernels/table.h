@@ -4,6 +4,7 @@
 #include "attention.h"
 #include "codes.h"
 #include "delta.h"
+#include "index.h"
 #include "latent.h"
 #include "linear.h"
 #include "lora.h"
@@ -22,7 +23,8 @@ constexpr AttentionKernels attention_kernels() {
           Attender<Dot>::scratch_bytes,
           prefetch_task,
           Attender<Dot>::attend,
-          {store_latent<Dot>, LatentAttender<Dot>::scratch_bytes, LatentAttender<Dot>::attend}};
+          {store_latent<Dot>, LatentAttender<Dot>::scratch_bytes, LatentAttender<Dot>::attend},
+          {store_index<typename Dot::Weight>, score_index<typename Dot::Weight>}};
 }
 
 // The first two are for bfloat16: in the cache, and in the weights.

@@ -144,6 +144,7 @@ class Delta : public Recurrent {
                        .decay_rate = delta_.decay_rate.data(),
                        .step_bias = delta_.step_bias.data(),
                        .norm = delta_.norm.view(),
+                       .gate = delta_.gate,
                        .states = states(),
                        .y = thread.rows_of(result)};
     thread.each_row(kRecurStage,
