@@ -15,7 +15,20 @@ from tests.tiny import CHAT_TEMPLATE, EOS, SPECIAL
 
 MAMBA = ("granitehybrid", "nemotron_h", "nemotron_h_moe")
 PERMUTED = ("llama", "mistral3", "granite", "granitemoe", "smollm3", *MAMBA)
-NORMS_PLUS_ONE = ("gemma3", "qwen35", "qwen35moe", "qwen3next")
+TILED = ("qwen35", "qwen35moe", "qwen4exp")
+NORMS_PLUS_ONE = ("gemma3", "qwen3next", *TILED)
+# The gguf package does not know Qwen4 yet. Its other weights have the names of Qwen3.5's.
+QWEN4_NAMES = {
+    r".*\.ngram_embedding": "per_layer_token_embd",
+    r"model\.layers": "blk",
+    r"model\.hyper_connection_mixer": "output_hc",
+    r"attn_hyper_connection": "hc_attn",
+    r"mlp_hyper_connection": "hc_ffn",
+    r"\.(?:hc|input_mix_weight|block)_([a-z]+)(?:_weight)?\.weight": r"_\1.weight",
+    r"self_attn\.indexer": "indexer",
+    r"layernorm": "norm",
+    r"ple\.(\w+?)(?:_proj)?\.": r"ple_\1.",
+}
 ALWAYS_FLOATS = r"gate_inp|conv1d|\.conv\.|norm"
 # Where a block has its float16 scales, and a size for them that makes its values about 1.
 SCALES = {
@@ -53,7 +66,8 @@ class File:
         writer = gguf.GGUFWriter(path, self.architecture, **options)
         for key, value in self.metadata.items():
             key = self.architecture + key if key.startswith(".") else key
-            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+            items = gguf.GGUFValueType.UINT64 if key.endswith("layer_multipliers") else None
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value), items)
         for name, tensor in self.tensors.items():
             data, kind = tensor if isinstance(tensor, tuple) else (tensor, None)
             writer.add_tensor(name, np.ascontiguousarray(data), raw_dtype=kind)
@@ -81,10 +95,13 @@ def convert(model, architecture=None, type_of=lambda name: None, metadata=()):
     """A matrix is quantized to `type_of` its name, and `model` is left with what that keeps."""
     config, architecture = model.config, architecture or architecture_of(model.config)
     file = File(architecture, BYTE_VOCABULARY | settings_of(model, architecture))
-    (arch,) = (key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    known = "qwen35moe" if architecture == "qwen4exp" else architecture
+    (arch,) = (key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == known)
     names = gguf.get_tensor_name_map(arch, file.metadata[".block_count"])
     for ours, weight in model.state_dict().items():
         if ours == "lm_head.weight" and config.tie_word_embeddings:
+            continue
+        if not weight.is_floating_point():  # the constants of a hash, which are settings
             continue
         flat = weight.view(-1).numpy()
         whole = np.arange(flat.size).reshape(weight.shape)
@@ -130,6 +147,8 @@ def _renamed(name, values, names, file):
         cuts = np.cumsum([size, size, sizes[".ssm.inner_size"] // len(heads)])
         *qkv, z = (part.reshape(-1, values.shape[1]) for part in np.split(heads, cuts, axis=1))
         return [(f"{at}.attn_qkv.weight", np.concatenate(qkv)), (f"{at}.attn_gate.weight", z)]
+    if re.search(r"hyper_connection|\.indexer\.|\.ple\.", name):
+        return _renamed_for_qwen4(name, values, sizes)
     special = {
         ".experts.up_proj": "ffn_up_exps.weight",
         ".experts.down_proj": f"ffn_down_exps.{suffix}",
@@ -150,6 +169,15 @@ def _renamed(name, values, names, file):
     return [(f"{names.get_name(name.removesuffix('.' + suffix))}.{suffix}", values)]
 
 
+def _renamed_for_qwen4(name, values, sizes):
+    for ours, theirs in QWEN4_NAMES.items():
+        name = re.sub(ours, theirs, name)
+    if "index_qk" not in name:
+        return [(name, values)]
+    queries, key = np.split(values, [-sizes[".attention.indexer.key_length"]])
+    return [(name.replace("index_qk", "q"), queries), (name.replace("index_qk", "k"), key)]
+
+
 def _arranged(name, values, file):
     """In the order and the shape that llama.cpp's kernels take."""
     sizes, module = file.metadata, name.removesuffix(".weight").removesuffix(".bias").split(".")[-1]
@@ -160,7 +188,7 @@ def _arranged(name, values, file):
     values = values[:, 0] if values.ndim == 3 and "conv" in module else values
     if file.architecture in MAMBA and module in ("ssm_a", "ssm_d", "ssm_norm"):
         return values.reshape(sizes[".ssm.group_count"] if "norm" in name else len(values), -1)
-    if file.architecture in ("qwen35", "qwen35moe") and name.startswith("blk."):
+    if file.architecture in TILED and name.startswith("blk."):
         return _tiled(module, values, sizes)
     return values
 
@@ -179,7 +207,7 @@ def _tiled(module, values, sizes):
 
 
 def _adjusted(name, values, architecture):
-    if architecture in NORMS_PLUS_ONE and name.endswith("norm.weight") and "ssm" not in name:
+    if architecture in NORMS_PLUS_ONE and "norm" in name and "ssm" not in name:
         return values + 1
     return -np.exp(values) if name.endswith("ssm_a") else values
 

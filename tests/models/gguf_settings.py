@@ -6,6 +6,7 @@ _ARCHITECTURES = {
     **dict.fromkeys(["deepseek_v3", "glm4_moe_lite"], "deepseek2"),
     **dict.fromkeys(["gemma4_text", "gemma4_unified_text"], "gemma4"),
     "ministral3": "mistral3",
+    "qwen4_moe_text": "qwen4exp",
     "gpt_oss": "gpt-oss",
 }
 
@@ -28,6 +29,8 @@ def settings_of(model, architecture):
             settings |= own(stated)
     if architecture == "phi3" and "long_factor" in stated["rope_parameters"]:
         settings["rope.scaling.attn_factor"] = model.model.rotary_emb.attention_scaling
+    if architecture == "qwen4exp":
+        settings |= _ngram_hash(model)
     if architecture == "lfm2":
         settings["feed_forward_length"] = model.model.layers[0].feed_forward.w1.out_features
     return {f".{key}": value for key, value in settings.items() if value is not None}
@@ -88,6 +91,12 @@ def _usual(c):
 def _rotated(c):
     share = c["rope_parameters"].get("partial_rotary_factor", 1)
     return {"rope.dimension_count": int((c.get("head_dim") or _hidden_per_head(c)) * share)}
+
+
+def _sections(c):
+    return {
+        "rope.dimension_sections": [*c["rope_parameters"].get("mrope_section", [11, 11, 10]), 0]
+    }
 
 
 def _granite(c):
@@ -162,6 +171,34 @@ def _delta(c):
     }
 
 
+def _qwen4(c):
+    heads = (c["ngram_size"] - 1) * c["heads_per_ngram"]
+    return {
+        "hyper_connection.count": c["hc_count"],
+        "hyper_connection.low_rank": c["hc_lowrank"],
+        "attention.indexer.head_count": c["indexer_n_heads"],
+        "attention.indexer.key_length": c["indexer_head_dim"],
+        "attention.indexer.top_k": c["indexer_budget"],
+        "attention.compress_ratios": _where(c, "indexed_attention", c["indexer_compress_ratio"]),
+        "ple.layers": [number - 1 for number in c["ple_layer_ids"]],
+        "ple.ngram_size": c["ngram_size"],
+        "ple.heads_per_ngram": c["heads_per_ngram"],
+        "ple.conv_kernel": c["ple_conv_kernel_size"],
+        "ple.eos_token_id": c["eos_token_id"],
+        "embedding_length_per_layer_input": c["ple_embed_dim"] // heads,
+    }
+
+
+def _ngram_hash(model):
+    (number,) = model.config.ple_layer_ids
+    table = model.model.layers[number - 1].ple.ple_embedding
+    return {
+        "ple.layer_multipliers": table.layer_multipliers.tolist(),
+        "ple.head_offsets": table.ngram_heads_offsets.tolist(),
+        "ple.head_vocab_sizes": table.ngram_heads_vocab_sizes.tolist(),
+    }
+
+
 def _gemma4(c):
     slides = [*map(bool, _where(c, "sliding_attention", 1))]
     full = next(iter(c["per_layer_config"].values()))
@@ -209,7 +246,7 @@ def _ministral(c):
 
 
 _LIKE_LLAMA = "llama mistral3 granite granitemoe granitehybrid smollm3"
-_QWEN_HYBRIDS = "qwen35 qwen35moe qwen3next"
+_QWEN_HYBRIDS = "qwen35 qwen35moe qwen3next qwen4exp"
 _OWN = [
     (f"{_LIKE_LLAMA} phi3 glm4moe {_QWEN_HYBRIDS}", _rotated),
     ("gemma3 gemma4 gpt-oss", lambda c: {"attention.sliding_window": c["sliding_window"]}),
@@ -226,7 +263,8 @@ _OWN = [
     ("lfm2 lfm2moe", _lfm2),
     ("mistral3", _ministral),
     ("phi3", _phi3),
-    ("qwen35 qwen35moe", lambda c: {"rope.dimension_sections": [11, 11, 10, 0]}),
+    ("qwen35 qwen35moe qwen4exp", _sections),
+    ("qwen4exp", _qwen4),
     (
         f"{_LIKE_LLAMA} nemotron_h nemotron_h_moe deepseek2 lfm2 lfm2moe",
         lambda c: {"vocab_size": c["vocab_size"]},

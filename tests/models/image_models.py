@@ -10,7 +10,7 @@ from transformers.models.gemma4.image_processing_pil_gemma4 import Gemma4ImagePr
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
 from headrace.engine.frontend.images import Picture, build_prompt
-from tests.architectures import DELTA, GEMMA4, GEMMA4_SMALL, KINDS, touch_up
+from tests.architectures import CASES, DELTA, GEMMA4, GEMMA4_SMALL, KINDS, touch_up
 from tests.models.checks import EAGER, GREEDY, TOLERANCE, errors
 from tests.models.pictures import TEMPLATE, file_of
 from tests.tiny import SIZES, VOCAB, save_tokenizer, sharpen
@@ -21,7 +21,8 @@ QWEN_ID, BEFORE, GEMMA_ID, AFTER = range(VOCAB, VOCAB + 4)
 PLAIN = replace(GREEDY, logit_bias=dict.fromkeys(range(VOCAB, VOCAB + len(TOKENS)), -100.0))
 
 _ROPE = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5}
-QWEN_ROPE = {"rope_parameters": _ROPE | {"mrope_section": [3, 3, 2]}}
+_QWEN_ROPE = {"rope_parameters": _ROPE | {"mrope_section": [3, 3, 2]}}
+_QWEN4_ROPE = _QWEN_ROPE | {"partial_rotary_factor": 0.5}
 _QWEN_TOWER = {"depth": 3, "hidden_size": 48, "num_heads": 2, "intermediate_size": 40}
 _QWEN_TOWER |= {"patch_size": 4, "out_hidden_size": 64, "num_position_embeddings": 25}
 _GEMMA_TOWER = {"hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 2, "head_dim": 24}
@@ -32,7 +33,10 @@ _TWO_WAY = GEMMA4 | {"layer_types": KINDS, "use_bidirectional_attention": "visio
 _TWO_WAY |= {"hidden_size_per_layer_input": 0}
 
 FAMILIES = {
-    "qwen3_5": ("qwen3_5", DELTA | QWEN_ROPE, _QWEN_TOWER),
+    "qwen3_5": ("qwen3_5", DELTA | _QWEN_ROPE, _QWEN_TOWER),
+    "qwen4": ("qwen4", CASES["qwen4"][1] | _QWEN4_ROPE, _QWEN_TOWER),
+    "qwen4-exp": ("qwen4_exp", CASES["qwen4-exp"][1] | _QWEN4_ROPE, _QWEN_TOWER),
+    "qwen4-moe": ("qwen4_moe", CASES["qwen4-moe-two-tables"][1] | _QWEN4_ROPE, _QWEN_TOWER),
     "gemma4-small": (
         "gemma4",
         GEMMA4_SMALL | {"vocab_size_per_layer_input": VOCAB + 4},
@@ -101,9 +105,8 @@ def oracle_for(saved, images):
         kinds = (ids == model.config.image_token_id).int()
         assert not kinds[0, prompt_length:].any()
         masks = None
-        if (
-            is_unified
-        ):  # its `forward` alone would let full layers look ahead, which Google's do not
+        # Its `forward` alone would let full layers look ahead, which Google's do not.
+        if is_unified:
             shape = torch.empty(*ids.shape, 1)
             masks = model.create_masks_for_generate(model.config, shape, None, None, None, kinds)
         logits = model(ids, mm_token_type_ids=kinds, attention_mask=masks, **inputs).logits

@@ -52,11 +52,14 @@ WRITABLE = {
     "gemma3": {"query_pre_attn_scalar": 32, "num_hidden_layers": 6, "sliding_window_pattern": 6},
     "qwen3-moe-one-dense-layer": {"mlp_only_layers": [], "norm_topk_prob": True},
     "qwen3-next-one-dense-layer": {"mlp_only_layers": []},
+    "qwen4-exp": {"ple_embed_dim": 128},
+    "qwen4-moe-two-tables": {"ple_layer_ids": [1]},
     "glm4-flash-whole-queries": {"first_k_dense_replace": 1},
     "nemotron-h": {"hybrid_override_pattern": "M*-"},
     "granite4-dense-rope": {"position_embedding_type": "nope"},
     "lfm2": {"conv_bias": False, "block_multiple_of": 32},
 }
+WITHOUT_GGUF = {"qwen4"}  # llama.cpp has no architecture for them
 
 
 def save_writable(folder, name, **changes):
@@ -82,7 +85,7 @@ def assert_right(path, model):
         assert_agrees(engine.generate(prompts()[:1], GREEDY)[0], logprobs_of(model))
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [name for name in CASES if name not in WITHOUT_GGUF])
 def test_every_architecture(tmp_path, name):
     model = save_writable(tmp_path, name)
     assert_right(convert(model, type_of=small_blocks(model)).write(tmp_path / "m.gguf"), model)

@@ -10,13 +10,10 @@ from gguf import GGMLQuantizationType as Type
 from gguf import TokenType, quants
 
 from headrace.engine.checkpoints.gguf.naming import projectors_beside
-from tests.architectures import KINDS
-from tests.models import test_gguf, test_gguf_hybrid
 from tests.models.checks import load, refusal, start
 from tests.models.gguf_files import BYTE_VOCABULARY, File, convert
 from tests.models.image_models import (
     PLAIN,
-    QWEN_ROPE,
     TOKENS,
     assert_close,
     oracle_for,
@@ -32,7 +29,8 @@ VOCABULARY = {
         ("tokenizer.ggml.token_type", [int(TokenType.CONTROL)] * len(TOKENS)),
     ]
 }
-PROJECTORS = {"qwen3_5": "qwen3vl_merger", "gemma4": "gemma4v", "gemma4_unified": "gemma4uv"}
+PROJECTORS = {"gemma4": "gemma4v", "gemma4_unified": "gemma4uv"}
+PROJECTORS |= dict.fromkeys(["qwen3_5", "qwen4_exp"], "qwen3vl_merger")
 RENAMED = {  # in this order, as llama.cpp's converter names them
     r"^model\.(visual\.blocks|vision_tower\.encoder\.layers)": "v.blk",
     r"^model\.(visual|vision_tower|embed_vision)": "v",
@@ -93,32 +91,22 @@ def convert_projector(saved):
 def convert_text(saved):
     text = transformers.AutoModelForCausalLM.from_config(saved.model.config.text_config)
     text.model, text.lm_head = saved.model.model.language_model, saved.model.lm_head
-    if saved.is_qwen:
-        rope = {".rope.dimension_count": 8, ".rope.dimension_sections": [2, 1, 1, 0]}
-        return test_gguf_hybrid.convert_qwen3_5(text, "qwen35", VOCABULARY | rope)
-    own = {
-        ".attention.sliding_window_pattern": [kind == KINDS[0] for kind in text.config.layer_types]
-    }
-    if size := getattr(text.config, "hidden_size_per_layer_input", 0):
-        own[".embedding_length_per_layer_input"] = size
-        own |= {".attention.shared_kv_layers": 2, ".feed_forward_length": [112, 112, 224, 224]}
-    file = convert(text, "gemma4", metadata=test_gguf.GEMMA4 | VOCABULARY | own)
-    return file.changed(tensors={"rope_freqs.weight": np.float32([1] * 4 + [1e30] * 12)})
+    return convert(text, metadata=VOCABULARY)
 
 
 @pytest.fixture(scope="module")
 def converted(tmp_path_factory):
     @cache
     def of(name):
-        rope = {"rope_parameters": QWEN_ROPE["rope_parameters"] | {"mrope_section": [2, 1, 1]}}
-        changes = test_gguf_hybrid.DELTA | rope | {"num_hidden_layers": 2}
-        saved = save_family(tmp_path_factory.mktemp(name), name, changes if "qwen" in name else {})
+        saved = save_family(tmp_path_factory.mktemp(name), name)
         return saved, convert_text(saved), convert_projector(saved)
 
     return of
 
 
-@pytest.mark.parametrize("name", ["qwen3_5", "gemma4-small", "gemma4", "gemma4-unified"])
+@pytest.mark.parametrize(
+    "name", ["qwen3_5", "qwen4-exp", "gemma4-small", "gemma4", "gemma4-unified"]
+)
 def test_matches_transformers(converted, name, tmp_path):
     saved, text, projector = converted(name)
     if name == "gemma4":  # one of its matrices stays packed

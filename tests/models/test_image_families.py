@@ -29,6 +29,7 @@ from tests.models.pictures import noise, watch_slices
 from tests.models.test_experts import edit_weights
 
 TEXT = "Look: @ and say what it is, in a few words."
+QUICK = {"qwen4-exp", "gemma4"}
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +42,9 @@ def bits(result):
     return result.outputs[0].token_ids, [score.logprob for score in scores]
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in FAMILIES]
+)
 def test_matches_transformers(saved, name, backend):
     cases = [
         (TEXT, [noise(0, 75, 62)]),
@@ -60,7 +63,7 @@ def test_matches_transformers(saved, name, backend):
     assert_close(cold[-1], logprobs_of(saved(name).model))
 
 
-@pytest.mark.parametrize("name", ["qwen3_5", "gemma4"])
+@pytest.mark.parametrize("name", [pytest.param("qwen4-exp", marks=pytest.mark.slow), "gemma4"])
 def test_the_same_answer_under_load_with_each_image_encoded_once(saved, name, monkeypatch):
     images, params = (
         [noise(seed, 70, 50 + seed) for seed in range(6)],

@@ -2,12 +2,9 @@
 
 import sys
 from functools import partial
-from pathlib import Path
 
 import numpy as np
-import pytest
 import torch
-import transformers
 from safetensors.torch import load_file, save_file
 
 from headrace.engine.checkpoints.checkpoint import Checkpoint
@@ -16,32 +13,20 @@ from headrace.engine.models.loader import open_checkpoint
 from headrace.engine.models.ngram_hash import NgramHash
 from headrace.engine.models.registry import plan_model
 from headrace.engine.options import EngineOptions
-from tests.architectures import CASES, save_case
+from tests.architectures import save_case
 from tests.models.checks import (
     GREEDY,
     assert_agrees,
-    assert_matches,
     edit_config,
     logprobs_of,
     random_ids,
     refusal,
     start,
 )
+from tests.models.gguf_files import convert
 from tests.tiny import EOS
 
-# llama.cpp's convert_hf_to_gguf.py wrote this, with `--outtype bf16`, from `save_converted`.
-CONVERTED = Path(__file__).with_name("qwen4exp.gguf")
 TABLE = "model.layers.2.ple.ple_embedding.ngram_embedding"
-
-
-def save_converted(folder):
-    sizes = {"hidden_size": 32, "head_dim": 16, "num_hidden_layers": 3, "num_experts": 3}
-    sizes |= {"linear_key_head_dim": 8, "intermediate_size": ..., "indexer_head_dim": 8}
-    model = save_case(folder, "qwen4-exp", **sizes, max_position_embeddings=512)
-    for weight in model.parameters():
-        weight.data = weight.data.bfloat16().float()
-    model.save_pretrained(folder)
-    return model
 
 
 def assert_one_agrees(folder, model, prompt=None, backend="cpu"):
@@ -54,12 +39,6 @@ def edit_weights(folder, edit):
     weights = {name: w.clone() for name, w in load_file(folder / "model.safetensors").items()}
     edit(weights)
     save_file(weights, folder / "model.safetensors")
-
-
-def test_a_gguf_file_as_the_converter_wrote_it(tmp_path, backend):
-    engine = start(CONVERTED, backend)
-    assert engine.info.warnings == ()
-    assert_matches(engine, logprobs_of(save_converted(tmp_path)))
 
 
 def test_the_prompts_of_these_tests_make_attention_sparse(tmp_path):
@@ -81,23 +60,8 @@ def test_a_tie_goes_to_the_earlier_group(tmp_path, monkeypatch):
 
 def test_ngrams_start_afresh_after_the_first_end_of_text(tmp_path):
     model = save_case(tmp_path, "qwen4-moe-two-tables", eos_token_id=[EOS, 9])
-    prompt = [
-        EOS,
-        5,
-        6,
-        7,
-        8,
-        EOS,
-        EOS,
-        9,
-        *random_ids(14),
-        EOS,
-        4,
-        5,
-        9,
-        6,
-        7,
-    ]  # a chunk ends at 23
+    in_first_chunk = [EOS, 5, 6, 7, 8, EOS, EOS, 9, *random_ids(14), EOS]
+    prompt = [*in_first_chunk, 4, 5, 9, 6, 7]
     assert_one_agrees(tmp_path, model, prompt)
 
 
@@ -142,9 +106,9 @@ def test_the_table_is_not_counted_as_memory(tmp_path):
         held = Footprint.of(plan_model(checkpoint.config).plan, 2).parameters
         return held, checkpoint.loaded_bytes(1, lambda name: False)
 
-    model = save_converted(tmp_path)
+    model = save_case(tmp_path, "qwen4-exp")
     others = sum(p.numel() for name, p in model.named_parameters() if not name.startswith(TABLE))
-    assert sizes(CONVERTED) == (others, others)
+    assert sizes(convert(model).write(tmp_path / "m.gguf")) == (others, others)
     assert sizes(tmp_path) == (others, others + 3 + 4 + 4)  # and the hash's constants
 
 
@@ -169,20 +133,3 @@ def test_refusals(tmp_path):
     edit_config(tmp_path, ple_conv_kernel_size=4)
     edit_weights(tmp_path, lambda weights: weights.pop(f"{TABLE}.shard_3.weight"))
     assert "is not the table [256, 6]" in refusal(tmp_path)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen4", "qwen4-exp", "qwen4-moe-two-tables"])
-def test_the_text_of_a_model_with_an_image_encoder(tmp_path, name):
-    text = save_case(tmp_path / "text", name)
-    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
-    config = transformers.AutoConfig.for_model(
-        CASES[name][0].removesuffix("_text"),
-        text_config=text.config.to_dict(),
-        vision_config=vision | {"out_hidden_size": 64},
-    )
-    model = transformers.AutoModelForImageTextToText.from_config(config)
-    model.model.language_model.load_state_dict(text.model.state_dict())
-    model.lm_head.load_state_dict(text.lm_head.state_dict())
-    model.save_pretrained(tmp_path / "text")
-    assert_one_agrees(tmp_path / "text", text)

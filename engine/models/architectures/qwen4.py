@@ -19,6 +19,7 @@ from headrace.engine.models.blocks.residual import Residual
 from headrace.engine.models.blocks.sparse_attention import SparseAttention
 from headrace.engine.models.blocks.streams import GatedResidual, StreamMixer
 from headrace.engine.models.config import ModelConfig
+from headrace.engine.models.media.qwen import QWEN_VISION
 from headrace.engine.models.plan import DecoderPlan
 
 _GGUF_TABLE = "per_layer_token_embd"
@@ -177,5 +178,8 @@ ARCHITECTURES = [
         _build_experts,
         _EXPERTS | _INDEXER | {"indexer_n_heads": 4},
     ),
-    *(Wrapper(name, f"{name}_text") for name in ("qwen4", "qwen4_exp", "qwen4_moe")),
+    *(
+        Wrapper(name, f"{name}_text", vision=QWEN_VISION)
+        for name in ("qwen4", "qwen4_exp", "qwen4_moe")
+    ),
 ]
