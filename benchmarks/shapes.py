@@ -37,6 +37,17 @@ SHAPES: dict[str, dict[str, Any]] = {
         "moe_shared_expert_intermediate_size": 3712,
         "routed_scaling_factor": 2.5,
     },
+    # transformers' default sizes, with a quarter of the experts and a thousandth of the table.
+    "qwen4": {
+        "model_type": "qwen4_moe_text",
+        "num_hidden_layers": 4,
+        "num_experts": 128,
+        "partial_rotary_factor": 0.25,
+        "indexer_head_dim": 128,
+        "output_gate_type": "sigmoid",
+        "ple_layer_ids": [2],
+        "ngram_vocab_size_base": 20_000,
+    },
 }
 SINGLE, BATCH = Workload(1, 3, 128, 128), Workload(16, 16, 128, 128)
 

@@ -1,7 +1,9 @@
 """Draws a server's flags, and timed traces of what its clients do, from a `random.Random`."""
 
+import base64
 from dataclasses import dataclass
 
+from tests.models.pictures import file_of, noise
 from tests.tiny import VOCAB
 
 KEYS = {"web": 3, "app": 1, "nightly": 1}  # with their weights
@@ -88,11 +90,19 @@ def draw_setup(rng, seed):
     )
 
 
+def _image_part(seed):
+    """Images come in threes of one size, which have the same token ids."""
+    picture = noise(seed, *[(56, 40), (30, 70)][seed // 3])
+    url = f"data:image/png;base64,{base64.b64encode(file_of(picture)).decode()}"
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
 class TraceGenerator:
     """Makes traces whose prompts share a few stems, so that later ones hit earlier ones' blocks."""
 
-    def __init__(self, rng):
+    def __init__(self, rng, *, with_images=False):
         self._rng = rng
+        self._images = [*map(_image_part, range(6))] if with_images else []
         self._stems = [self._tokens(100) for _ in range(3)]
 
     def trace(self, *, kill):
@@ -175,9 +185,19 @@ class TraceGenerator:
             return Call(
                 "/v1/embeddings", model | {"input": self._prompt(), "embed_token_ids": True}
             )
-        body = model | self._completion()
+        if self._images and rng.random() < 0.7:
+            path, body = "/v1/chat/completions", model | self._chat_about_images()
+        else:
+            path, body = "/v1/completions", model | self._completion()
         body["stream"] = "use_beam_search" not in body and rng.random() < 0.6
-        return Call("/v1/completions", body, rng.randint(1, 6) if rng.random() < 0.2 else None)
+        return Call(path, body, rng.randint(1, 6) if rng.random() < 0.2 else None)
+
+    def _chat_about_images(self):
+        rng, parts = self._rng, []
+        for image in rng.choices(self._images, k=rng.choice([1, 1, 2])):
+            parts += [{"type": "text", "text": rng.choice(["See ", "And what of "])}, image]
+        body = self._sampling() | {"logprobs": True, "n": rng.choice([1, 1, 3])}
+        return body | {"messages": [{"role": "user", "content": parts}], "temperature": 1.0}
 
     def _session(self):
         rng, turns = self._rng, []

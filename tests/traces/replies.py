@@ -3,7 +3,8 @@
 import json
 from dataclasses import dataclass, field
 
-_GROWING = ("token_ids", "text", "token_logprobs", "top_logprobs")  # a stream sends them in pieces
+# A stream sends these in pieces. The last holds a chat's logprobs.
+_GROWING = ("token_ids", "text", "token_logprobs", "top_logprobs", "content")
 _FIXED = ("finish_reason", "stop_reason", "prompt_logprobs", "embedding")
 
 

@@ -14,7 +14,7 @@ import pytest
 from tests.architectures import CASES
 from tests.traces import patches
 from tests.traces.generator import ROOMY_CACHE, TraceGenerator, draw_setup
-from tests.traces.models import save_with_adapters
+from tests.traces.models import WITH_IMAGES, save_with_adapters
 from tests.traces.player import Player
 from tests.traces.server import plain_server, stressed_server
 
@@ -56,7 +56,8 @@ def not_yet_seen(setup, server, player):
 async def play_traces(bench, seed, folder, *, faults=(), patience=60, **flags):
     architecture, files, plain = bench
     rng = random.Random(f"{architecture} {seed}")
-    setup, generator = replace(draw_setup(rng, seed), **flags), TraceGenerator(rng)
+    setup = replace(draw_setup(rng, seed), **flags)
+    generator = TraceGenerator(rng, with_images=architecture in WITH_IMAGES)
     with stressed_server(*files, folder / "server", setup, faults) as server:
         player = Player(server, plain, patience)
         try:
@@ -82,7 +83,7 @@ async def test_a_few_traces(bench, seed, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("bench", "seed"),
-    [(name, seed) for name in CASES for seed in seeds_of(name)],
+    [(name, seed) for name in (*CASES, *WITH_IMAGES) for seed in seeds_of(name)],
     indirect=["bench"],
 )
 async def test_every_architecture(bench, seed, tmp_path):
