@@ -261,7 +261,8 @@ def read_header(path: Path) -> dict[str, Stored]:
     if not path.exists():
         raise StartupError(f"{path} is missing: only weights in safetensors are loaded")
     try:
-        with safe_open(path, "pt") as file:
+        # For torch it would make a private mapping, which cannot be larger than the memory.
+        with safe_open(path, "numpy") as file:
             slices = {name: file.get_slice(name) for name in file.offset_keys()}
             return {
                 name: Stored(path, tuple(part.get_shape()), part.get_dtype())
