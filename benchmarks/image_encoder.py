@@ -73,7 +73,7 @@ def main() -> None:
     torch.manual_seed(0)
     tower = TOWER | {"depth": arguments.layers}
     config = transformers.AutoConfig.for_model("qwen3_5_vision", **tower)
-    theirs = transformers.AutoModel.from_config(config).eval()  # type: ignore[no-untyped-call]
+    theirs = transformers.AutoModel.from_config(config).eval()
     with tempfile.TemporaryDirectory() as folder:
         ours = load_ours(theirs, tower, Path(folder))
     dtype = min(torch.float32, torch.bfloat16, key=partial(time_theirs, theirs, 128, 2))

@@ -47,7 +47,7 @@ class MappedTable:
 
 def safetensors_offsets(paths: Iterable[Path]) -> dict[str, int]:
     """Where each tensor of these files starts, which the safetensors package does not tell."""
-    offsets = {}
+    offsets: dict[str, int] = {}
     for path in paths:
         with path.open("rb") as file:
             entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))

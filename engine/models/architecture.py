@@ -8,7 +8,7 @@ from headrace.engine.checkpoints.checkpoint import Checkpoint
 from headrace.engine.checkpoints.gguf.translation import GgufTranslation
 from headrace.engine.models.config import Config, ModelConfig
 from headrace.engine.models.decoder import Decoder
-from headrace.engine.models.media.encoder import Vision
+from headrace.engine.models.image_encoder import Vision
 from headrace.engine.models.plan import DecoderPlan
 from headrace.engine.options import EngineOptions
 

@@ -12,8 +12,8 @@ from headrace.engine.backends.operations import StagedBatch
 from headrace.engine.cache.layout import CacheLayout
 from headrace.engine.cache.specs import CacheSpec
 from headrace.engine.info import ModelInfo
+from headrace.engine.models.image_encoder import ImageEncoder
 from headrace.engine.models.lora_targets import AdaptedLinears, Target
-from headrace.engine.models.media.encoder import ImageEncoder
 
 LayerCache = CacheLayer | Tensor
 """What one `CacheSpec` gets: a layer of the paged cache, or float32 states [slots, floats]."""

@@ -19,9 +19,9 @@ from headrace.engine.errors import StartupError
 from headrace.engine.models.base import Model
 from headrace.engine.models.config import UnsupportedError
 from headrace.engine.models.decoder import find_layout
+from headrace.engine.models.encoder_choice import plan_encoder
 from headrace.engine.models.fallback.pooling import Pooling
 from headrace.engine.models.label_tokens import LabelTokens, restore_architecture
-from headrace.engine.models.media.select import plan_encoder
 from headrace.engine.models.parameters import dotted
 from headrace.engine.models.registry import TunedModel, check_rank_count, gguf_catalog, plan_model
 from headrace.engine.options import EngineOptions

@@ -41,7 +41,8 @@ class NgramHash(NamedTuple):
         """[T, length], the latest token first, to [T, heads]."""
         hashes = np.bitwise_xor.accumulate(ngrams * np.array(self.multipliers, np.int64), axis=1)
         by_head = hashes[:, 1:].repeat(len(self.sizes) // (ngrams.shape[1] - 1), axis=1)
-        rows: Longs = by_head % self.sizes + self.offsets
+        sizes, offsets = np.array([self.sizes, self.offsets], np.int64)
+        rows: Longs = by_head % sizes + offsets
         return rows
 
 

@@ -13,7 +13,7 @@ from headrace.engine.errors import StartupError
 from headrace.engine.models import architectures
 from headrace.engine.models.architecture import Architecture, LoadDecoder, Wrapper
 from headrace.engine.models.config import Config, ModelConfig, UnsupportedError
-from headrace.engine.models.media.encoder import ImageEncoder
+from headrace.engine.models.image_encoder import ImageEncoder
 from headrace.engine.models.plan import DecoderPlan
 
 _ALONE = Shard()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from headrace.engine.inputs import PromptImage
-from headrace.engine.models.media.encoder import Encoding, ImageEncoder
+from headrace.engine.models.image_encoder import Encoding, ImageEncoder
 from headrace.engine.worker.step import EncodeSlices, Span, Step
 
 

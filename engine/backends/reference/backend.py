@@ -247,7 +247,7 @@ class ReferenceBackend(Backend):
         return paged.attend_latent(latent_queries, rope_queries, heads, cache, batch.host)
 
     def mix_streams(self, x: Tensor, gates: Tensor, streams: int) -> Tensor:
-        return (x.float() * gates.float().sigmoid()).unflatten(1, (streams, -1)).sum(dim=1)
+        return (x.float() * gates.float().sigmoid()).reshape(len(x), streams, -1).sum(dim=1)
 
     def add_to_streams(self, x: Tensor, branch: Tensor, gates: Tensor) -> Tensor:
         return x + (2 * gates.float().sigmoid()[:, :, None] * branch[:, None]).flatten(1)

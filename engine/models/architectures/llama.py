@@ -12,7 +12,7 @@ from headrace.engine.models.blocks.mlp import MLP
 from headrace.engine.models.blocks.residual import pre_norm_layer
 from headrace.engine.models.config import ModelConfig, UnsupportedError
 from headrace.engine.models.gguf_names import USUAL_NAMES
-from headrace.engine.models.media.encoder import ImageEncoder, Vision
+from headrace.engine.models.image_encoder import ImageEncoder, Vision
 from headrace.engine.models.plan import DecoderPlan
 
 _MISTRAL = {"intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 131072}

@@ -115,7 +115,8 @@ class StreamEmbedding(Embedding):
             ngrams[firsts, back + 1] = before[:, back]
 
         saved = np.flatnonzero(host.saves >= 0)
-        slots, rows = np.append(host.states, host.saves[saved]), np.append(lasts, saved)
+        slots = np.append(host.states, host.saves[saved])
+        rows: Longs = np.concatenate([lasts, saved], dtype=np.int64)
         after = backend.upload(ngrams[rows, :kept].astype(np.int32))
         backend.store_rows(states, slots, after.float())
         return ngrams

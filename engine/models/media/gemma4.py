@@ -11,7 +11,7 @@ from headrace.engine.checkpoints.checkpoint import Checkpoint
 from headrace.engine.checkpoints.gguf.translation import GgufConfig, Metadata, ProjectorTranslation
 from headrace.engine.info import EncoderCost, GridLayout, VisionInfo
 from headrace.engine.models.config import Config, ModelConfig, UnsupportedError
-from headrace.engine.models.media.encoder import Vision
+from headrace.engine.models.image_encoder import Vision
 from headrace.engine.models.media.modules import Module, Modules, find_prefix
 from headrace.engine.models.media.tower import (
     COLUMN,
@@ -177,7 +177,7 @@ class Gemma4Encoder(Gemma4Images):
     def embed(self, patches: Patches) -> Tensor:
         rows, columns = patches.places.T
         positions = self._by_column[columns] + self._by_row[rows]
-        return self._patch_linear(2 * patches.values - 1) + positions
+        return self._patch_linear(2 * patches.values - 1).add(positions)
 
     def project(self, x: Tensor) -> Tensor:
         pooled = x.unflatten(0, (-1, self.merge**2)).mean(1) * x.shape[1] ** 0.5

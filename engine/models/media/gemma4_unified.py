@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from headrace.engine.backends.base import Backend
@@ -11,7 +12,7 @@ from headrace.engine.checkpoints.checkpoint import Checkpoint
 from headrace.engine.checkpoints.gguf.translation import GgufConfig, Metadata, ProjectorTranslation
 from headrace.engine.info import VisionInfo
 from headrace.engine.models.config import ModelConfig
-from headrace.engine.models.media.encoder import Vision
+from headrace.engine.models.image_encoder import Vision
 from headrace.engine.models.media.gemma4 import Gemma4Images, gguf_token_ids
 from headrace.engine.models.media.modules import Modules, find_prefix
 from headrace.engine.models.media.tower import Patches
@@ -77,7 +78,7 @@ def _read_gguf(meta: Metadata, token_id: Callable[[str], int | None]) -> GgufCon
 
 
 def _channels_last(name: str, read: Callable[[str], Tensor]) -> Tensor:
-    return read(name).unflatten(-1, (3, -1)).mT.flatten(-2)
+    return torch.unflatten(read(name), -1, (3, -1)).mT.flatten(-2)
 
 
 _GGUF_NAMES = {
@@ -86,7 +87,7 @@ _GGUF_NAMES = {
     "v.patch_norm.3": "pos_norm",
     "mm.input_projection": f"embed_vision.{_PROJECTION}",
 }
-_GGUF_RESTORED = {
+_GGUF_RESTORED: dict[str, Callable[[Callable[[str], Tensor]], Tensor]] = {
     "patch_dense.weight": partial(_channels_last, "v.patch_embd.weight"),
     "patch_ln1.weight": partial(_channels_last, "v.patch_norm.1.weight"),
     "patch_ln1.bias": partial(_channels_last, "v.patch_norm.1.bias"),

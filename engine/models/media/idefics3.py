@@ -12,7 +12,7 @@ from headrace.engine.checkpoints.checkpoint import Checkpoint
 from headrace.engine.errors import StartupError
 from headrace.engine.info import EncoderCost, TileLayout, VisionInfo
 from headrace.engine.models.fallback.packing import pack_layers
-from headrace.engine.models.media.encoder import Encoding, ImageEncoder
+from headrace.engine.models.image_encoder import Encoding, ImageEncoder
 from headrace.engine.models.media.processor import load_processor
 
 

@@ -13,7 +13,7 @@ from headrace.engine.checkpoints.checkpoint import Checkpoint
 from headrace.engine.checkpoints.gguf.translation import GgufConfig, Metadata, ProjectorTranslation
 from headrace.engine.info import GridLayout, VisionInfo
 from headrace.engine.models.config import Config, ModelConfig, UnsupportedError
-from headrace.engine.models.media.encoder import Vision
+from headrace.engine.models.image_encoder import Vision
 from headrace.engine.models.media.modules import Modules, find_prefix
 from headrace.engine.models.media.tower import (
     COLUMN,

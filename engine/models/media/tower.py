@@ -20,7 +20,7 @@ from headrace.engine.backends.layers import Attention, Rope
 from headrace.engine.cache.specs import PagedKV
 from headrace.engine.info import EncoderCost
 from headrace.engine.models.config import Config, ModelConfig, UnsupportedError
-from headrace.engine.models.media.encoder import Encoding, ImageEncoder
+from headrace.engine.models.image_encoder import Encoding, ImageEncoder
 
 ROW, COLUMN = 1, 2  # as `Rope.axes` numbers them
 USUAL_MOST_TOKENS = 4096  # of an image; attention's cost grows with their square

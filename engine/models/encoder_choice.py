@@ -4,7 +4,7 @@ from headrace.engine.checkpoints.checkpoint import Checkpoint
 from headrace.engine.errors import StartupError
 from headrace.engine.models.architecture import Wrapper
 from headrace.engine.models.config import ModelConfig, UnsupportedError
-from headrace.engine.models.media.encoder import ImageEncoder
+from headrace.engine.models.image_encoder import ImageEncoder
 from headrace.engine.models.registry import model_types
 from headrace.engine.options import EngineOptions
 
