@@ -122,7 +122,8 @@ def test_a_servers_life_from_its_variables_to_a_drain(start, tiny_llama, tmp_pat
         PYTHONIOENCODING="ascii",
     )
     assert r"tin\xe9, with a context of 300 tokens" in server.message
-    assert re.search(r"backend +\w+ \(.+\) on .+\n +KV cache +4096 tokens", server.message)
+    assert re.search(r"\n +backend +\w+ \(.+\) on .+\n", server.message)
+    assert re.search(r"\n +KV cache +4096 tokens", server.message)
     _, url, _, header, _, body = shlex.split(server.message.strip().splitlines()[-1])
     assert header == "Authorization: Bearer $HEADRACE_API_KEY"
     error_of(server.http.post(url, content=body, headers=bearer("sk-never-valid")), 401)

@@ -10,6 +10,7 @@ import pytest
 
 from headrace.app.chat.conversation import Conversation, Message, Tool, ToolCall
 from headrace.app.chat.templates import ChatTemplate
+from headrace.app.openai.responses.items import messages_of
 from headrace.app.openai.responses.request import ResponsesRequest
 from headrace.engine.errors import InvalidRequestError
 from tests.app import habits
@@ -143,7 +144,8 @@ def test_ten_thousand_results_take_linear_work(tiny_server, source):
     def function_calls(count):  # counted, not timed; benchmarks/isolation.py times such a request
         request = ResponsesRequest(input=[call] * count + [result] * count)
         with cProfile.Profile() as profile:
-            rendered = template.render(request.conversation(request.messages(None), []))
+            messages = messages_of(request.items(), {}.__getitem__)
+            rendered = template.render(request.conversation(messages, []))
         assert tiny_server.engine.tokenizer.decode(rendered.token_ids).count("fine") == count
         return pstats.Stats(profile).total_calls
 

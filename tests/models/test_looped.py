@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from headrace.engine.errors import StartupError
-from headrace.engine.models.decoder import Decoder
+from headrace.engine.models import decoder
 from tests.models.checks import GREEDY, assert_agrees, errors, load, random_ids, start
 from tests.models.ouro import LAYERS, PASSES, Ouro, save_ouro
 
@@ -44,19 +44,19 @@ def test_the_three_modes_give_different_answers(ouro):
 
 
 def test_a_shared_layer_takes_a_quarter_of_the_cache(ouro):
-    assert load(ouro[0]).cache_shape.layers == PASSES * LAYERS
-    assert load(ouro[0], loop_kv="shared").cache_shape.layers == LAYERS
+    assert len(load(ouro[0]).cache_specs) == PASSES * LAYERS
+    assert len(load(ouro[0], loop_kv="shared").cache_specs) == LAYERS
 
 
 def test_later_passes_skip_the_tokens_that_left(ouro, monkeypatch):
     folder, weights = ouro
-    rows, run_layers = [], Decoder._run_layers
+    rows, run_blocks = [], decoder._run_blocks
 
-    def counted(self, cache, layers, residual, batch):
+    def counted(blocks, caches, ranks, ops, residual, batch):
         rows.append(len(residual))
-        return run_layers(self, cache, layers, residual, batch)
+        return run_blocks(blocks, caches, ranks, ops, residual, batch)
 
-    monkeypatch.setattr(Decoder, "_run_layers", counted)
+    monkeypatch.setattr(decoder, "_run_blocks", counted)
     oracle, passes = Ouro(weights, THRESHOLD), 0
     with start(folder, "reference", early_exit_threshold=THRESHOLD) as engine:
         rows.clear()
