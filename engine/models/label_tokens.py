@@ -80,8 +80,8 @@ def _from_config(checkpoint: Checkpoint, options: EngineOptions) -> LabelTokens:
     if method != _PLAIN and (method != _TWO_WAY or len(names) != 2):
         raise StartupError(f"method must be {_PLAIN}, or {_TWO_WAY} with two tokens in {_KEY}")
     vocabulary = Tokenizer(locate_tokenizer(options) or checkpoint.folder).backend
-    labels = {name: vocabulary.token_to_id(name) for name in names}
-    if unknown := [name for name, token in labels.items() if token is None]:
+    labels = {name: token for name in names if (token := vocabulary.token_to_id(name)) is not None}
+    if unknown := [name for name in names if name not in labels]:
         raise StartupError(f"{_KEY} has {unknown[0]!r}, which is not a token of this model")
     if method == _PLAIN:
         return LabelTokens(labels)

@@ -43,7 +43,7 @@ class Runner:
             vision=model.info.vision,
         )
         self._images = model.image_encoder and ImageEmbeddings(model.image_encoder)
-        self._adapters = model.lora and AdapterRows(model.lora)
+        self._adapters = AdapterRows(model.lora) if model.lora else None
         self._drafter = draft and Drafter(draft, self._batch)
         self._launched: deque[Callable[[], StepOutput] | Exception] = deque()
         self._last_drawn: Tensor | None = None  # the table that pending tokens refer to
