@@ -37,6 +37,7 @@ nanobind_add_module(_native NOMINSIZE
   ${source}/replay.cpp
   ${source}/sampler.cpp
   ${source}/slab_module.cpp
+  ${source}/slab_part.cpp
   ${source}/slab_weights.cpp
   ${source}/weights.cpp
   ${source}/isa/portable.cpp)

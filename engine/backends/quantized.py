@@ -9,11 +9,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
 from itertools import accumulate, groupby, pairwise
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from headrace.engine.backends.codebooks import Codebook, Grid
 
 Rows = slice | Tensor
 """A slice, or the numbers of rows in any order."""
@@ -51,26 +53,64 @@ class Bits:
 
 
 @dataclass(frozen=True, eq=False)
+class GridCodes:
+    """4-bit codes held in fewer bits: a grid gives their low three, and a sign the top one."""
+
+    data: Tensor  # uint8 [N, K / the grid's size]: the low byte of each entry's index
+    high: Tensor | None  # uint8 [N, K / UNIT]: equal shares for the rest of them, the first lowest
+    signs: Tensor  # uint8 [N, K / 8]
+    grid: Grid
+
+    UNIT: ClassVar[int] = 32  # inputs that have whole bytes of all three
+    width: ClassVar[int] = 4
+
+    def unpack(self) -> Tensor:
+        """uint8 [N, K]."""
+        indices = self.data.int()
+        if self.high is not None:
+            indices |= Bits(self.high, 8 * self.grid.size // self.UNIT).unpack().int() << 8
+        magnitudes = self.grid.entries.to(indices.device)[indices].flatten(1)
+        return magnitudes | Bits(self.signs, 1).unpack() << 3
+
+    def select(self, units: Tensor) -> "GridCodes":
+        """The inputs of these units, in this order."""
+        count = self.signs.shape[1] * 8 // self.UNIT
+
+        def take(own: list[Tensor]) -> Tensor:
+            return own[0].unflatten(1, (count, -1))[:, units].flatten(1)
+
+        taken: GridCodes = _combine([self], take, lambda order: order)
+        return taken
+
+
+@dataclass(frozen=True, eq=False)
 class Scales:
     """A float for each group of inputs: that of its `span` inputs, times its level if any."""
 
     values: Tensor  # float16, bfloat16 or float32 [N, ceil(K / span)]
     span: int  # a multiple of the group
-    levels: Tensor | None = None  # int8 [N, groups], as in K-quants
+    levels: Tensor | Bits | None = None  # [N, groups]: int8, float8_e4m3fn, or nibbles in order
+    level_offset: float = 0  # is added to nibbles
 
     def widen(self, group: int, columns: int) -> Tensor:
         """Float32 [N, ceil(columns / group)]."""
         values = self.values.float().repeat_interleave(self.span // group, dim=1)
         values = values[:, : math.ceil(columns / group)]
-        return values if self.levels is None else values * self.levels
+        if isinstance(self.levels, Bits):
+            return values * (self.levels.unpack()[:, : values.shape[1]].float() + self.level_offset)
+        return values if self.levels is None else values * self.levels.float()
 
     def select(self, starts: Tensor, group: int, new_group: int) -> "Scales":
         """For new groups, which start at these columns."""
-        levels = None if self.levels is None else self.levels[:, starts // group]
+        levels = self.levels
+        if isinstance(levels, Bits):
+            levels = Bits.of(levels.unpack()[:, starts // group], levels.width)
+        elif levels is not None:
+            levels = levels[:, starts // group]
         spans = starts // self.span
         # The most groups that still share a value, wherever they lie.
         share = math.gcd(*(spans.diff().nonzero().flatten() + 1).tolist()) or len(starts)
-        return Scales(self.values[:, spans[::share]], share * new_group, levels)
+        return Scales(self.values[:, spans[::share]], share * new_group, levels, self.level_offset)
 
 
 class QuantizedWeight(ABC):
@@ -112,16 +152,20 @@ class QuantizedWeight(ABC):
 
 @dataclass(frozen=True, eq=False)
 class IntegerWeight(QuantizedWeight):
-    """scale * (code - zero) - min, where each `group` stored columns of a row share all three."""
+    """scale * (code - zero) - min, where each `group` stored columns of a row share all three.
+
+    With a codebook it is scale * codebook[code].
+    """
 
     inputs: int
     group: int  # the last may be cut short
-    codes: Bits  # their low four bits, or all eight; unsigned, so int8 is stored with a zero of 128
+    codes: Bits | GridCodes  # their low two or four bits, or all eight; int8 has a zero of 128
     scales: Scales
     zeros: Tensor | int = 0  # uint8 [N, groups], or one for all
-    high: Bits | None = None  # the fifth bit, or the fifth and sixth
+    high: Bits | None = None  # the next bit or two
     mins: Scales | None = None
     order: Tensor | None = None  # int64: each stored column's input, or -1 if it is padding
+    codebook: Codebook | None = None
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -138,11 +182,15 @@ class IntegerWeight(QuantizedWeight):
     def unpack(self) -> Tensor:
         """The whole codes: uint8 [N, stored columns]."""
         codes = self.codes.unpack()[:, : self.stored_columns]
-        return codes | self.high.unpack()[:, : self.stored_columns] << 4 if self.high else codes
+        if self.high:
+            return codes | self.high.unpack()[:, : self.stored_columns] << self.codes.width
+        return codes
 
     def dequantize(self) -> Tensor:
-        columns = self.stored_columns
-        values = _grouped(self.unpack().float(), self.group)
+        columns, codes = self.stored_columns, self.unpack()
+        if self.codebook:
+            codes = codes.new_tensor(self.codebook.values, dtype=torch.float32)[codes.int()]
+        values = _grouped(codes.float(), self.group)
         values -= self.zeros if isinstance(self.zeros, int) else self.zeros[..., None]
         values *= self.scales.widen(self.group, columns)[..., None]
         if self.mins:
@@ -151,8 +199,12 @@ class IntegerWeight(QuantizedWeight):
         return values if self.order is None else values[:, self._places()]
 
     def columns(self, start: int, stop: int) -> "IntegerWeight":
+        places = torch.arange(start, stop) if self.order is None else self._places()[start:stop]
+        if isinstance(self.codes, GridCodes) and _is_in_runs(places, unit := GridCodes.UNIT):
+            codes = self.codes.select(places[::unit] // unit)
+            scales = self.scales.select(places[:: self.group], self.group, self.group)
+            return replace(self, inputs=len(places), codes=codes, scales=scales, order=None)
         if self.order is not None:
-            places = self._places()[start:stop]
             return self._sorted(self.unpack()[:, places], places // self.group)
         group = _cut_group(self.group, start, stop)
         return self._with(self.unpack()[:, start:stop], torch.arange(start, stop, group), group)
@@ -184,15 +236,16 @@ class IntegerWeight(QuantizedWeight):
 
     def _with(self, codes: Tensor, starts: Tensor, group: int) -> "IntegerWeight":
         """These `codes`, in groups that take their scales from our columns `starts`."""
-        zeros = self.zeros
+        zeros, width = self.zeros, self.codes.width
         return IntegerWeight(
             codes.shape[1],
             group,
-            Bits.of(codes & 15 if self.high else codes, self.codes.width),
+            Bits.of(codes & (1 << width) - 1 if self.high else codes, width),
             self.scales.select(starts, self.group, group),
             zeros if isinstance(zeros, int) else zeros[:, starts // self.group],
-            self.high and Bits.of(codes >> 4, self.high.width),
+            self.high and Bits.of(codes >> width, self.high.width),
             self.mins and self.mins.select(starts, self.group, group),
+            codebook=self.codebook,
         )
 
 
@@ -293,6 +346,12 @@ def _grouped(values: Tensor, group: int) -> Tensor:
 def _cut_group(group: int, start: int, stop: int) -> int:
     """The largest groups that lie within ours, when they are counted from `start`."""
     return stop - start if start // group == (stop - 1) // group else math.gcd(group, start)
+
+
+def _is_in_runs(places: Tensor, size: int) -> bool:
+    """Whether they are runs of `size` neighbours, each from a multiple of that on."""
+    runs = places[::size, None] // size * size + torch.arange(size, device=places.device)
+    return torch.equal(places, runs.flatten())
 
 
 def _leaves(value: Any) -> Iterator[Any]:

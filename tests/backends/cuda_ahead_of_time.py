@@ -30,7 +30,7 @@ from tests.gpu.test_recurrent import convolution, delta, scan
 from tests.sparse import SparseLayer
 
 # Between them they take every branch of the packed kernels.
-KINDS = ["Q5_K", "Q6_K", "act_order", "w8a8", "fp8_block"]
+KINDS = ["Q5_K", "Q6_K", "act_order", "w8a8", "fp8_block", "IQ2_XS", "NVFP4"]
 WITH_EVERY_TILE = {"Q5_K", "w8a8"}  # codes that share a byte, and codes that fill one
 
 

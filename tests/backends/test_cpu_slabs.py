@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from headrace.engine.backends.cpu import slabs
 from headrace.engine.backends.layers import Expert, Router
 from headrace.engine.backends.quantized import (
     Bits,
@@ -16,7 +17,7 @@ from headrace.engine.backends.quantized import (
     parts_of,
 )
 from tests.backends.cpu_cases import assert_close, backends, every_isa, random
-from tests.backends.quantized_cases import KINDS, random_weight
+from tests.backends.quantized_cases import GRIDS, KINDS, SMALL, random_weight
 from tests.lora.products import AdaptedLinears, assert_rows_are_independent, mixed_rows
 
 # With float32 the activations stay as they are. With bfloat16 they are rounded to int8.
@@ -46,7 +47,9 @@ def rounded(x):
 
 def inputs_of(kind):
     """Where the format allows it, the last group and the last unit are cut short."""
-    return 512 if kind.endswith("_K") else 352 if kind.startswith("Q") else 328
+    if kind in ("Q2_K", "Q3_K", "NVFP4"):
+        return 336
+    return 512 if kind.endswith("_K") else 352 if "Q" in kind else 328
 
 
 def mixed(kinds, rows, inputs):
@@ -86,6 +89,7 @@ def test_every_value_is_kept_and_a_row_gets_the_same_bits_in_any_batch(isa, dtyp
         ("Q4_K", "Q6_K", "Q8_0"),
         ("act_order", "awq", "act_order"),
         ("Q5_K", "plain", "fp8_block"),
+        ("IQ2_XS", "Q2_K", "IQ3_S"),
     ],
     ids="+".join,
 )
@@ -94,12 +98,22 @@ def test_rows_of_several_layouts_share_a_linear(isa, dtype, kinds):
 
 
 @every_dtype
-@pytest.mark.parametrize("kind", ["Q4_K", "Q6_K", "Q8_0", "awq", "act_order", "fp8_block"])
+@pytest.mark.parametrize("kind", ["Q4_K", "Q6_K", "Q8_0", "awq", "act_order", "fp8_block", *SMALL])
 @pytest.mark.parametrize("cut", [(96, 480), (16, 272), (4, 132)], ids=str)
 def test_any_cut_of_the_columns_keeps_its_values(dtype, kind, cut):
     ops, _ = backends("portable", dtype)
     weight = random_weight(kind, 9, 512).columns(*cut)
     assert torch.equal(ops.embed(ops.pack(weight), torch.arange(9)), weight.dequantize())
+
+
+@pytest.mark.parametrize("kind", SMALL)
+def test_a_small_type_is_not_widened_whole_or_in_a_ranks_share(kind):
+    weight = random_weight(kind, 2, 768)
+    for own in (weight, weight.columns(384, 768), weight.columns(96, 448)):
+        (([part],), _) = slabs._describe([own], torch.bfloat16)
+        assert part.code.name.startswith(
+            "grid" if kind in GRIDS else ("bits2", "bits3", "codebook")
+        )
 
 
 @every_isa
@@ -117,12 +131,18 @@ def test_activations_are_rounded_to_int8_in_groups_of_32(isa):
 
 
 @every_isa
-@pytest.mark.parametrize("kind", ["Q4_0", "Q5_0", "Q6_K", "Q8_0"])
+@pytest.mark.parametrize(
+    "kind", ["Q4_0", "Q5_0", "Q6_K", "Q8_0", "Q3_K", "IQ4_NL", "IQ2_S", "IQ3_XXS"]
+)
 def test_the_largest_codes_and_activations_overflow_no_sum(isa, kind):
     ops, _ = backends(isa, "bfloat16")
     weight = random_weight(kind, 4, 256)
     for bits in filter(None, (weight.codes, weight.high)):
         bits.data.fill_(255)
+    if kind in GRIDS:
+        weight.codes.signs.zero_()
+    if kind == "IQ2_S":
+        weight.codes.high.fill_(255)
     x = torch.tensor([[1.0], [-1.0]]).expand(2, 256)
     result = ops.linear(x, ops.pack(weight))
     torch.testing.assert_close(result, x @ weight.dequantize().T, rtol=1e-4, atol=1e-4)
@@ -180,7 +200,12 @@ def test_gated_linears_and_residuals(isa, dtype):
 @every_dtype
 @pytest.mark.parametrize(
     "kinds",
-    [("Q4_K", "Q4_K", "Q6_K"), ("awq", "act_order", "act_order"), ("fp8_block", "plain", "Q8_0")],
+    [
+        ("Q4_K", "Q4_K", "Q6_K"),
+        ("awq", "act_order", "act_order"),
+        ("fp8_block", "plain", "Q8_0"),
+        ("IQ2_XXS", "IQ3_XXS", "NVFP4"),
+    ],
     ids="+".join,
 )
 def test_experts_may_differ_in_layout_and_in_the_order_of_inputs(isa, dtype, kinds):
@@ -239,6 +264,7 @@ def test_blocks_are_read_where_they_lie_in_a_file():
         lambda w: {"codes": replace(w.codes, run=48)},
         lambda w: {"high": replace(w.high, data=w.high.data[:2])},
         lambda w: {"zeros": torch.zeros(4, 7, dtype=torch.uint8)},
+        lambda w: {"codebook": random_weight("IQ4_NL", 1, 32).codebook},
         lambda w: {"order": torch.arange(256) + 1},
     ],
 )

@@ -15,7 +15,7 @@ from headrace.engine.backends.quantized import (
     dequantize,
 )
 from headrace.engine.backends.reference.backend import ReferenceBackend
-from tests.backends.quantized_cases import KINDS, random_weight
+from tests.backends.quantized_cases import GRIDS, KINDS, random_weight
 
 
 def any_weight(kind, outputs, inputs, seed=0):
@@ -71,10 +71,33 @@ def test_only_rows_of_different_layouts_stay_apart():
     assert [len(part) for part in joined.parts] == [2, 4]
 
 
-@pytest.mark.parametrize(("kind", "bits"), [("Q4_0", 4.5), ("Q4_K", 4.625), ("Q6_K", 6.5625)])
+@pytest.mark.parametrize(
+    ("kind", "bits"),
+    [
+        ("Q4_0", 4.5),
+        ("Q4_K", 4.625),
+        ("Q6_K", 6.5625),
+        ("Q2_K", 2.625),
+        ("Q3_K", 3.5625),
+        ("IQ2_XXS", 2.3125),
+        ("IQ2_S", 2.5625),
+        ("IQ3_S", 3.5625),
+        ("IQ4_XS", 4.3125),
+    ],
+)
 def test_a_weight_and_its_halves_take_about_the_bits_of_the_file(kind, bits):
     weight = random_weight(kind, 4, 1024)
     assert weight.nbytes == 2 * weight.columns(512, 1024).nbytes == 4 * 1024 * bits / 8
+
+
+@pytest.mark.parametrize("kind", GRIDS)
+def test_a_ranks_share_of_shuffled_heads_stays_in_its_grid(kind):
+    weight = random_weight(kind, 3, 1024)
+    heads = torch.arange(1024).view(8, 128)[[0, 2, 4, 6, 1, 3, 5, 7]].flatten()
+    shuffled = replace(weight, order=heads.argsort())
+    share = shuffled.columns(512, 1024)
+    assert torch.equal(share.dequantize(), weight.dequantize()[:, heads[512:]])
+    assert share.nbytes < 0.52 * weight.nbytes
 
 
 @pytest.mark.parametrize("kind", ["Q4_K", "act_order", "fp8_block", "mixed"])

@@ -28,7 +28,7 @@ from tests.lora.products import AdaptedLinears, assert_rows_are_independent, mix
 
 pytestmark = pytest.mark.gpu
 
-QUICK = ("Q5_K", "Q6_K", "act_order", "w8a8", "fp8_block")
+QUICK = ("Q5_K", "Q6_K", "act_order", "w8a8", "fp8_block", "IQ2_XS")
 every_kind = pytest.mark.parametrize(
     "kind", [pytest.param(kind, marks=() if kind in QUICK else pytest.mark.slow) for kind in KINDS]
 )
@@ -40,7 +40,7 @@ def is_packed(linear):
 
 def inputs_of(kind):
     """Where a format allows it, neither whole blocks nor whole groups."""
-    return 256 if kind.endswith("_K") else 160
+    return 256 if kind in ("Q4_K", "Q5_K", "Q6_K") else 160
 
 
 def both(call, dtype=HALF, **options):
@@ -132,7 +132,11 @@ def quantized_experts(*kinds, hidden=96, inner=160, count=3):
 
 @pytest.mark.parametrize(
     "kinds",
-    [("act_order",) * 3, pytest.param(("Q5_1", "fp8_block", "w8a8"), marks=pytest.mark.slow)],
+    [
+        ("act_order",) * 3,
+        pytest.param(("Q5_1", "fp8_block", "w8a8"), marks=pytest.mark.slow),
+        pytest.param(("IQ3_S", "Q2_K", "NVFP4"), marks=pytest.mark.slow),
+    ],
 )
 def test_experts_stay_packed(kinds):
     (router, each), x = quantized_experts(*kinds), randn(3, 96).to(HALF)
@@ -166,9 +170,10 @@ def test_experts_whose_act_order_groups_are_padded_to_different_lengths():
 
 
 @pytest.mark.slow
-def test_experts_in_different_layouts_are_widened():
-    (router, each), x = quantized_experts("awq", "awq", "awq", inner=32), randn(2, 96).to(HALF)
-    each[2], ops = replace(each[2], up=random_weight("Q8_0", 32, 96)), tuned()
+@pytest.mark.parametrize(("most", "one"), [("awq", "Q8_0"), ("IQ2_XS", "IQ2_S")])
+def test_experts_in_different_layouts_or_grids_are_widened(most, one):
+    (router, each), x = quantized_experts(most, most, most, inner=32), randn(2, 96).to(HALF)
+    each[2], ops = replace(each[2], up=random_weight(one, 32, 96)), tuned()
     ops.pack_experts(each, "silu")
     assert "widened" in ops.warnings[0]
     both(lambda ops: mixture(ops, router, each, x))

@@ -28,9 +28,15 @@ class Code(Enum):
     bits5 = 1
     bits6 = 2
     bits8 = 3
-    fp8 = 4
-    bfloat16 = 5
-    float32 = 6
+    bits2 = 4
+    bits3 = 5
+    codebook5 = 6
+    codebook8 = 7
+    grid4 = 8
+    grid8 = 9
+    fp8 = 10
+    bfloat16 = 11
+    float32 = 12
 
 class Epilogue(Enum):
     none = 0

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from headrace.engine.backends.base import Backend
 from headrace.engine.backends.batch import simple_batch
+from headrace.engine.backends.codebooks import Codebook, Grid
 from headrace.engine.backends.delta_check import run_delta_layer
 from headrace.engine.backends.layers import (
     Attention,
@@ -18,7 +19,14 @@ from headrace.engine.backends.layers import (
     SelectiveScan,
 )
 from headrace.engine.backends.operations import StagedBatch
-from headrace.engine.backends.quantized import Bits, Fp8Weight, IntegerWeight, Scales, concat
+from headrace.engine.backends.quantized import (
+    Bits,
+    Fp8Weight,
+    GridCodes,
+    IntegerWeight,
+    Scales,
+    concat,
+)
 from headrace.engine.backends.sampling import SampleRow, SamplingBatch
 from headrace.engine.cache.specs import PagedKV, PagedLatent
 
@@ -57,6 +65,7 @@ def _results(ops: Backend) -> dict[str, Tensor]:
         "activate": ops.activate(x, "sigmoid"),
         "scale_by_position": ops.scale_by_position(x, 0.5, 4, batch),
         "quantized linear": _quantized(ops, x, weight),
+        "linear from a grid": _from_a_grid(ops, x[:, :64], weight[:, :64]),
         "mix_experts": _mix_experts(ops, x, weight),
         **_attend(ops, random(_TOKENS, 4 * 80), batch),
         **_recur(ops, x[:3], weight[:4]),
@@ -82,6 +91,16 @@ def _quantized(ops: Backend, x: Tensor, weight: Tensor) -> Tensor:
     floats = Fp8Weight((weight * 64).to(torch.float8_e4m3fn), scales(1 / 64))
     linears = ops.pack(concat([integers(bits) for bits in (4, 5, 6, 8)])), ops.pack(floats)
     return torch.cat([ops.linear(rows, own).flatten() for own in linears for rows in (x, x[:1])])
+
+
+def _from_a_grid(ops: Backend, x: Tensor, weight: Tensor) -> Tensor:
+    """It takes both of the lookups that each instruction set has its own form of."""
+    noise = weight.contiguous().view(torch.uint8)[:, 1::4]  # [N, 64]
+    grid = Grid(noise.flatten()[:2048].view(512, 4) & 7)
+    codes = GridCodes(noise[:, :16], noise[:, 16:18], noise[:, 18:26], grid)
+    scales, codebook = Scales(weight[:, :2].half(), 32), Codebook.signed(range(1, 16, 2))
+    linear = ops.pack(IntegerWeight(64, 32, codes, scales, codebook=codebook))
+    return torch.cat([ops.linear(rows, linear) for rows in (x, x[:1])])
 
 
 def _mix_experts(ops: Backend, x: Tensor, weight: Tensor) -> Tensor:

@@ -1,7 +1,10 @@
 """Hands weights in our quantized layouts to the native packer, which reads them where they lie."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from fractions import Fraction
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,18 +15,27 @@ from torch import Tensor
 
 from headrace.engine.backends import quantized
 from headrace.engine.backends.batch import Floats
+from headrace.engine.backends.codebooks import Codebook, Grid
 from headrace.engine.backends.cpu import _native
-from headrace.engine.backends.quantized import Bits, Fp8Weight, IntegerWeight, Scales, Weight
+from headrace.engine.backends.quantized import (
+    Bits,
+    Fp8Weight,
+    GridCodes,
+    IntegerWeight,
+    Scales,
+    Weight,
+)
 
-_BLOCK = 32  # inputs that the kernels take at once; half as many in six bits
+_BLOCK = 32  # inputs that the kernels take at once
+_HALF_BLOCK = 16  # the finest group, which only some codes can have
 
 _Bits = tuple[NDArray[np.uint8], int, int]  # [N, blocks, bytes], width, run
-_Scales = tuple[NDArray[Any], NDArray[np.int8] | None]  # values, levels
+_Scales = tuple[NDArray[Any], NDArray[np.uint8] | None]  # values, and the bytes of levels
 
 
 @dataclass(frozen=True)
 class Part:
-    """Rows in one layout, as `SlabPart` in slab_weights.h."""
+    """Rows in one layout, as `SlabPart` in slab_part.h."""
 
     code: _native.Code
     columns: int
@@ -35,8 +47,12 @@ class Part:
     halves: bool = False
     scales: _Scales | None = None
     mins: _Scales | None = None
-    zero: int = 0
+    zero: float = 0
     zeros: NDArray[np.uint8] | None = None
+    level_offset: float = 0
+    step: float = 1
+    codebook: tuple[NDArray[np.uint8], NDArray[np.uint32]] | None = None  # values, grid
+    high_indices: NDArray[np.uint8] | None = None
 
 
 def pack_slabs(
@@ -98,9 +114,33 @@ def _code(weight: IntegerWeight | Fp8Weight) -> _native.Code | None:
     if isinstance(weight, Fp8Weight):
         fits = weight.scales.span % _BLOCK == 0 or weight.scales.span >= weight.shape[1]
         return _native.Code.fp8 if fits else None
-    if weight.group % _BLOCK == 0 or weight.group >= weight.stored_columns:
+    if weight.codebook or weight.bits < 4:
+        return _small_code(weight)
+    if _is_whole(weight.group, _BLOCK, weight):
         return _native.Code[f"bits{weight.bits}"]
-    return _native.Code.bits6 if weight.group % (_BLOCK // 2) == 0 and weight.bits <= 6 else None
+    return _native.Code.bits6 if weight.group % _HALF_BLOCK == 0 and weight.bits <= 6 else None
+
+
+def _small_code(weight: IntegerWeight) -> _native.Code | None:
+    """Each of these codes has one kind of levels."""
+    levels, has_grid = weight.scales.levels, isinstance(weight.codes, GridCodes)
+    if isinstance(levels, Bits):  # a byte of them must serve one block
+        if weight.group != _HALF_BLOCK or not _is_whole(weight.scales.span, _BLOCK, weight):
+            return None
+        return _native.Code.grid8 if has_grid else _native.Code.bits2 if weight.bits == 2 else None
+    if has_grid:
+        return _native.Code.grid4
+    if levels is not None and levels.is_floating_point():
+        code, least = _native.Code.codebook5, _HALF_BLOCK
+    elif weight.codebook:
+        code, least = _native.Code.codebook8, _BLOCK
+    else:
+        code, least = _native.Code.bits3, _HALF_BLOCK
+    return code if _is_whole(weight.group, least, weight) else None
+
+
+def _is_whole(group: int, least: int, weight: IntegerWeight) -> bool:
+    return group % least == 0 or group >= weight.stored_columns
 
 
 def _part(part: quantized.Part) -> Part:
@@ -119,11 +159,18 @@ def _part(part: quantized.Part) -> Part:
             Scales(own.widen(part.group, part.stored_columns), part.group) for own in (scales, mins)
         )
     assert kept is not None
-    return Part(
+    grid, high_indices = None, None
+    high: _Bits | None
+    if isinstance(part.codes, GridCodes):
+        grid, high_indices = part.codes.grid, part.codes.high
+        low, high = _bits(Bits(part.codes.data, 8)), _bits(Bits(part.codes.signs, 1))
+    else:
+        low, high = _bits(part.codes), _bits(part.high) if part.high else None
+    described = Part(
         kept,
         part.stored_columns,
-        _bits(part.codes),
-        high=_bits(part.high) if part.high else None,
+        low,
+        high=high,
         group=part.group,
         span=scales.span,
         halves=scales.values.dtype == torch.float16,
@@ -131,7 +178,25 @@ def _part(part: quantized.Part) -> Part:
         mins=_scales(mins) if mins else None,
         zero=zeros if isinstance(zeros, int) else 0,
         zeros=None if isinstance(zeros, int) else zeros.numpy(),
+        level_offset=scales.level_offset,
+        high_indices=None if high_indices is None else high_indices.numpy(),
     )
+    return replace(described, **_in_bytes(part.codebook, grid)) if part.codebook else described
+
+
+@cache
+def _in_bytes(codebook: Codebook, grid: Grid | None) -> dict[str, Any]:
+    """The fields of a `Part` that give a codebook's values as step * (unsigned byte - zero)."""
+    least = min(codebook.values)
+    rises = [Fraction(value - least) for value in codebook.values]
+    parts = math.lcm(*(rise.denominator for rise in rises))
+    step = math.gcd(*(int(rise * parts) for rise in rises)) / parts
+    values = np.array([rise / step for rise in rises], np.uint8)
+    words = np.zeros(0, np.uint32)
+    if grid:  # inputs 0 to 3 are in a word's low nibbles, and any others in its high ones
+        entries = F.pad(grid.entries, (0, 8 - grid.size))
+        words = (entries[:, :4] | entries[:, 4:] << 4).numpy().view(np.uint32).ravel()
+    return {"codebook": (values, words), "step": step, "zero": -least / step}
 
 
 def _storage(scales: Scales) -> tuple[object, ...]:
@@ -145,4 +210,5 @@ def _bits(bits: Bits) -> _Bits:
 
 def _scales(scales: Scales) -> _Scales:
     values = scales.values if scales.values.dtype == torch.float16 else scales.values.float()
-    return values.numpy(), None if scales.levels is None else scales.levels.numpy()
+    levels = scales.levels.data if isinstance(scales.levels, Bits) else scales.levels
+    return values.numpy(), None if levels is None else levels.view(torch.uint8).numpy()

@@ -3,18 +3,21 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 
 import torch
 import torch.nn.functional as F
 import triton.language as tl
 from torch import Tensor
 
+from headrace.engine.backends.codebooks import Codebook, Grid
 from headrace.engine.backends.cuda.kernels.dequantize import BLOCK, Planes
 from headrace.engine.backends.cuda.kernels.packed import PackedLinear, PackedPart
 from headrace.engine.backends.layers import Activation
 from headrace.engine.backends.quantized import (
     Bits,
     Fp8Weight,
+    GridCodes,
     IntegerWeight,
     MixedWeight,
     Part,
@@ -24,6 +27,7 @@ from headrace.engine.backends.quantized import (
 )
 
 _ROWS_AT_ONCE = 4096  # that are unpacked to a byte for each field, to be put in order
+_TABLES = ("codebook", "grid")  # the planes that serve all rows
 
 
 class UnevenError(Exception):
@@ -52,9 +56,20 @@ def _integer_planes(weight: IntegerWeight) -> Planes:
         scales = replace(scales, values=values, span=weight.group)
     is_plain = mins is None and scales.levels is None
     own = _Builder(weight.stored_columns, weight.group, by_group=not is_plain)
-    planes = own.planes(_in_order(weight.codes), weight.codes.width, scales.span)._replace(
-        scales=own.shared(scales.values, scales.span), levels=own.shared(scales.levels)
+    if isinstance(weight.codes, GridCodes):
+        planes = _grid_planes(weight.codes, own, scales.span)
+    else:
+        planes = own.planes(_in_order(weight.codes), weight.codes.width, scales.span)
+    levels = scales.levels
+    planes = planes._replace(
+        scales=own.shared(scales.values, scales.span),
+        levels=own.levels(levels),
+        LEVEL_BITS=tl.constexpr(levels.width if isinstance(levels, Bits) else 8),
+        FP8_LEVELS=tl.constexpr(isinstance(levels, Tensor) and levels.is_floating_point()),
+        LEVEL_OFFSET=tl.constexpr(scales.level_offset),
     )
+    if weight.codebook:
+        planes = planes._replace(codebook=_table(weight.codebook, planes.codes.device))
     if isinstance(zeros, int):
         planes = planes._replace(ZERO=tl.constexpr(zeros))
     else:
@@ -65,12 +80,34 @@ def _integer_planes(weight: IntegerWeight) -> Planes:
     if mins:
         planes = planes._replace(
             mins=own.shared(mins.values, mins.span),
-            min_levels=own.shared(mins.levels),
+            min_levels=own.levels(mins.levels),
             MIN_SPAN=tl.constexpr(mins.span),
         )
     if weight.order is not None:
         planes = planes._replace(order=_fit(weight.order.int()[None], own.columns, -1))
     return planes
+
+
+def _grid_planes(codes: GridCodes, own: "_Builder", span: int) -> Planes:
+    size = codes.grid.size
+    planes = own.planes(codes.data, 8 // size, span)._replace(
+        grid=_table(codes.grid, codes.data.device),
+        signs=_fit(codes.signs, own.columns // 8),
+        ENTRY=tl.constexpr(size),
+    )
+    if codes.high is None:
+        return planes
+    high = _fit(codes.high, own.columns // codes.UNIT)
+    return planes._replace(high=high, HIGH=tl.constexpr(8 * size // codes.UNIT))
+
+
+@cache
+def _table(table: Codebook | Grid, device: torch.device) -> Tensor:
+    """The one copy of it on this device."""
+    if isinstance(table, Codebook):
+        return torch.tensor(table.values, dtype=torch.float32, device=device)
+    nibbles = table.entries.int() << 4 * torch.arange(table.size)
+    return nibbles.sum(dim=1).to(device, torch.int32)
 
 
 class _Builder:
@@ -82,8 +119,9 @@ class _Builder:
 
     def planes(self, codes: Tensor, bits: int, span: int = 0) -> Planes:
         group = self._group
-        fixed = (bits, 0, False, 0, group, math.gcd(group, BLOCK.value), group and span, 0)
-        absent = (None,) * 7
+        step = math.gcd(group, BLOCK.value)
+        fixed = (bits, 0, False, 0, group, step, group and span, 0, 0, 8, False, 0)
+        absent = (None,) * 10
         blocks = self.columns // BLOCK.value
         return Planes._make(
             (_fit(codes, self.columns * bits // 8), *absent, blocks, *map(tl.constexpr, fixed))
@@ -93,6 +131,13 @@ class _Builder:
         if values is None:
             return None
         return _fit(values, math.ceil(self.columns / (span or self._group)) if self._group else 1)
+
+    def levels(self, levels: Tensor | Bits | None) -> Tensor | None:
+        if isinstance(levels, Bits):
+            return self.shared(levels.data, self._group * 8 // levels.width)
+        if levels is not None and levels.is_floating_point():
+            levels = levels.view(torch.uint8)
+        return self.shared(levels)
 
 
 def _in_order(bits: Bits) -> Tensor:
@@ -146,12 +191,15 @@ def stack_planes(weights: Sequence[Weight], device: torch.device, dtype: torch.d
         # An expert that calibration never reached is left in order.
         plain = torch.arange(weights[0].shape[1], dtype=torch.int32, device=device)[None]
         each = [own._replace(order=plain) if own.order is None else own for own in each]
-    if len(each) > len(weights) or len({own.layout for own in each}) > 1:
+    layouts = {(own.layout, id(own.codebook), id(own.grid)) for own in each}
+    if len(each) > len(weights) or len(layouts) > 1:
         raise UnevenError("the experts of a layer are not all in one layout")
     # A rank's share of act-order groups is padded, in each expert to another length.
     longest = max(each, key=lambda own: own.blocks)
 
     def stack(name: str, like: Tensor) -> Tensor:
+        if name in _TABLES:
+            return like
         width, padding = (
             (longest.blocks * BLOCK.value, -1) if name == "order" else (like.shape[1], 0)
         )

@@ -83,3 +83,22 @@ EMULATED __m512i _mm512_dpbusd_epi32(__m512i sum, __m512i a, __m512i b) {
     result += (Dwords(a) >> shift & 0xff) * (Dwords(b) << (24 - shift) >> 24);
   return __m512i(result);
 }
+
+// Within each sixteen bytes. An index with its top bit set gives zero.
+EMULATED __m512i _mm512_shuffle_epi8(__m512i table, __m512i indices) {
+  typedef int8_t Bytes __attribute__((vector_size(64)));
+  Bytes result{};
+  for (int i = 0; i < 64; i++)
+    if (const int8_t at = Bytes(indices)[i]; at >= 0)
+      result[i] = Bytes(table)[i / 16 * 16 + at % 16];
+  return __m512i(result);
+}
+
+EMULATED __m512i _mm512_mask_i32gather_epi32(__m512i others, uint16_t mask, __m512i indices,
+                                             const void* base, int scale) {
+  Dwords result = Dwords(others);
+  for (int i = 0; i < 16; i++)
+    if (mask >> i & 1)
+      result[i] = *(const int32_t*)((const char*)base + int64_t{scale} * Dwords(indices)[i]);
+  return __m512i(result);
+}

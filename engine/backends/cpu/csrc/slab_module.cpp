@@ -32,8 +32,12 @@ class PartReader {
             .halves = halves,
             .scales = scales(from.attr("scales"), halves),
             .mins = scales(from.attr("mins"), halves),
-            .zero = number("zero"),
-            .zeros = table(from.attr("zeros"), 2, 1)};
+            .zero = nb::cast<float>(from.attr("zero")),
+            .zeros = table(from.attr("zeros"), 2, 1),
+            .level_offset = nb::cast<float>(from.attr("level_offset")),
+            .step = nb::cast<float>(from.attr("step")),
+            .codebook = codebook(from.attr("codebook")),
+            .high_indices = table(from.attr("high_indices"), 2, 1)};
   }
 
  private:
@@ -59,6 +63,13 @@ class PartReader {
   std::optional<Scales> scales(const nb::object& object, bool halves) {
     if (object.is_none()) return {};
     return Scales{table(object[0], 2, halves ? 2 : 4).value(), table(object[1], 2, 1)};
+  }
+
+  static const Codebook* codebook(const nb::object& object) {
+    if (object.is_none()) return nullptr;
+    const auto values = nb::cast<Vector<uint8_t>>(object[0]);
+    const auto grid = nb::cast<Vector<uint32_t>>(object[1]);
+    return share_codebook({values.data(), values.size()}, {grid.data(), grid.size()});
   }
 
   using Array = nb::ndarray<nb::ro, nb::device::cpu>;
@@ -90,6 +101,12 @@ void bind_slabs(nb::module_& m) {
       .value("bits5", kBits5)
       .value("bits6", kBits6)
       .value("bits8", kBits8)
+      .value("bits2", kBits2)
+      .value("bits3", kBits3)
+      .value("codebook5", kCodebook5)
+      .value("codebook8", kCodebook8)
+      .value("grid4", kGrid4)
+      .value("grid8", kGrid8)
       .value("fp8", kFp8)
       .value("bfloat16", kPlainBfloat16)
       .value("float32", kPlainFloat32);

@@ -1,46 +1,10 @@
 // A linear's weights that came quantized, packed into slabs with every value kept.
 #pragma once
 
-#include <optional>
-
+#include "slab_part.h"
 #include "weights.h"
 
 namespace headrace {
-
-// A table with any strides, in bytes. These and what follows mirror backends/quantized.py.
-struct Strided {
-  const char* data;
-  ptrdiff_t row_stride, stride;
-  int rows, count;
-
-  const char* at(int row, int index) const { return data + row * row_stride + index * stride; }
-};
-
-struct Bits {
-  Strided blocks;
-  int block_bytes, width, run;
-};
-
-struct Scales {
-  Strided values;
-  std::optional<Strided> levels;
-};
-
-// Rows in one layout. Floats are `codes` too, as bytes.
-struct SlabPart {
-  Code code;
-  int columns;      // stored
-  int first_input;  // where they start in the operand
-  Bits codes;
-  std::optional<Bits> high;
-  int group, span;
-  bool halves;
-  std::optional<Scales> scales, mins;
-  int zero;
-  std::optional<Strided> zeros;
-
-  int rows() const { return codes.blocks.rows; }
-};
 
 class SlabWeights : public Weights {
  public:
@@ -65,8 +29,6 @@ class SlabWeights : public Weights {
   struct Source {
     int stack, part, first_row;
   };
-
-  void fill_slab(const SlabPart&, int first_row, const Slab&) const;
 
   void (*const read_column_)(const Slab&, int column, float* to);
   const std::vector<int> order_;

@@ -25,10 +25,14 @@ class Planes(NamedTuple):
     high: Tensor | None  # uint8 [N, C * HIGH / 8]
     zeros: Tensor | None  # uint8 [N, C / GROUP], in place of `ZERO`
     scales: Tensor | None  # [N, C / SPAN]
-    levels: Tensor | None  # int8 [N, C / GROUP]
+    levels: Tensor | None  # int8 [N, C / GROUP], or the bytes of FP8 or of pairs of nibbles
     mins: Tensor | None  # [N, C / MIN_SPAN]
     min_levels: Tensor | None
     order: Tensor | None  # int32 [1, C], or a row for each expert: a column's input, or -1
+    codebook: Tensor | None  # float32 [16]
+    # With a grid, `codes`, `high` and `signs` are as in `GridCodes`.
+    grid: Tensor | None  # int32 [entries], each with a nibble for each of its inputs
+    signs: Tensor | None
     blocks: int
     BITS: tl.constexpr
     HIGH: tl.constexpr
@@ -38,6 +42,10 @@ class Planes(NamedTuple):
     STEP: tl.constexpr  # the largest power of two that divides the group and a block
     SPAN: tl.constexpr
     MIN_SPAN: tl.constexpr
+    ENTRY: tl.constexpr  # the inputs in an entry of the grid
+    LEVEL_BITS: tl.constexpr
+    FP8_LEVELS: tl.constexpr
+    LEVEL_OFFSET: tl.constexpr
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Planes":
         return Planes._make(change(own) if isinstance(own, Tensor) else own for own in self)
@@ -55,6 +63,8 @@ class Planes(NamedTuple):
         if self.scales is None:
             return str(self.codes.dtype).removeprefix("torch.")
         name = "e4m3" if self.FP8.value else f"int{self.BITS.value + self.HIGH.value}"
+        if self.codebook is not None:
+            name = "codebook" if self.grid is None else f"grid{self.ENTRY.value}"
         return f"{name}/{self.GROUP.value or 'row'}"
 
 
@@ -93,13 +103,17 @@ def load_block(weight: tl.tuple, rows: tl.tensor, start: tl.tensor, K: tl.conste
     if weight.scales is None:
         values = tl.load(weight.codes + rows * columns + start + tl.arange(0, K)[None, :])
     else:
-        codes = _load_fields(weight.codes, rows, weight.blocks, start, K, weight.BITS)
-        if weight.high is not None:
-            codes |= _load_fields(weight.high, rows, weight.blocks, start, K, weight.HIGH) << 4
-        if weight.FP8:  # by way of float16, so that the card needs no FP8
-            wide = codes.to(tl.uint16)
-            half = ((wide & 0x80) << 8 | (wide & 0x7F) << 7).to(tl.uint16)
-            values = half.to(tl.float16, bitcast=True).to(tl.float32) * 256
+        if weight.grid is not None:
+            codes = _load_from_grid(weight, rows, start, K)
+        else:
+            codes = _load_fields(weight.codes, rows, weight.blocks, start, K, weight.BITS)
+            if weight.high is not None:
+                high = _load_fields(weight.high, rows, weight.blocks, start, K, weight.HIGH)
+                codes |= high << weight.BITS
+        if weight.FP8:
+            values = _decode_fp8(codes)
+        elif weight.codebook is not None:
+            values = tl.load(weight.codebook + codes.to(tl.int32))
         else:
             values = codes.to(tl.float32)
         if weight.GROUP == 0:
@@ -139,6 +153,32 @@ def _load_fields(
 
 
 @triton.jit
+def _load_from_grid(
+    weight: tl.tuple, rows: tl.tensor, start: tl.tensor, K: tl.constexpr
+) -> tl.tensor:
+    """The 4-bit codes that a grid's entries and the signs make: int32 [N, K]."""
+    ENTRY: tl.constexpr = weight.ENTRY
+    entries = weight.blocks * (BLOCK // ENTRY)
+    at = start // ENTRY + tl.arange(0, K // ENTRY)[None, :]
+    indices = tl.load(weight.codes + rows * entries + at).to(tl.int32)
+    if weight.high is not None:
+        SHARING: tl.constexpr = 8 // weight.HIGH  # entries whose high bits are in one byte
+        high = tl.load(weight.high + rows * (entries // SHARING) + at // SHARING).to(tl.int32)
+        indices |= (high >> at % SHARING * weight.HIGH & (1 << weight.HIGH) - 1) << 8
+    nibbles = tl.load(weight.grid + indices)[:, :, None] >> 4 * tl.arange(0, ENTRY)[None, None, :]
+    signs = _load_fields(weight.signs, rows, weight.blocks, start, K, 1).to(tl.int32)
+    return tl.reshape(nibbles & 7, [rows.shape[0], K]) | signs << 3
+
+
+@triton.jit
+def _decode_fp8(codes: tl.tensor) -> tl.tensor:
+    """By way of float16, so that the card needs no FP8."""
+    wide = codes.to(tl.uint16)
+    half = ((wide & 0x80) << 8 | (wide & 0x7F) << 7).to(tl.uint16)
+    return half.to(tl.float16, bitcast=True).to(tl.float32) * 256
+
+
+@triton.jit
 def _scale_groups(
     values: tl.tensor, weight: tl.tuple, rows: tl.tensor, start: tl.tensor
 ) -> tl.tensor:
@@ -153,14 +193,29 @@ def _scale_groups(
         steps -= weight.ZERO
     scales = _load_shared(weight.scales, rows, at, columns, weight.SPAN)
     if weight.levels is not None:
-        scales *= _load_shared(weight.levels, rows, at, columns, weight.GROUP)
+        scales *= _load_levels(weight.levels, weight, rows, at)
     steps *= scales
     if weight.mins is not None:
         mins = _load_shared(weight.mins, rows, at, columns, weight.MIN_SPAN)
         if weight.min_levels is not None:
-            mins *= _load_shared(weight.min_levels, rows, at, columns, weight.GROUP)
+            mins *= _load_levels(weight.min_levels, weight, rows, at)
         steps -= mins
     return tl.reshape(steps, [N, K])
+
+
+@triton.jit
+def _load_levels(plane: tl.tensor, weight: tl.tuple, rows: tl.tensor, at: tl.tensor) -> tl.tensor:
+    """As `_load_shared`, for a level of each group."""
+    SPAN: tl.constexpr = weight.GROUP * 8 // weight.LEVEL_BITS  # of a byte
+    stored = tl.load(plane + rows * tl.cdiv(weight.blocks * BLOCK, SPAN) + at // SPAN)
+    if weight.LEVEL_BITS == 4:
+        nibbles = stored.to(tl.int32) >> at // weight.GROUP % 2 * 4 & 15
+        levels = nibbles.to(tl.float32) + weight.LEVEL_OFFSET
+    elif weight.FP8_LEVELS:
+        levels = _decode_fp8(stored)
+    else:
+        levels = stored.to(tl.float32)
+    return levels[:, :, None]
 
 
 @triton.jit

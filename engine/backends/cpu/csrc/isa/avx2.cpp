@@ -26,6 +26,27 @@ Floats load_halves(const void* from) {
   return _mm256_cvtph_ps(*static_cast<const __m128i_u*>(from));
 }
 
+Ints translate(Ints table, Ints codes) {
+  return Ints(_mm256_shuffle_epi8(__m256i(table), __m256i(codes)));
+}
+
+// Each word is blended in from a load that has it in the right lane. The gather instruction is
+// microcoded on Zen, and on Intel processors that are patched against Downfall.
+inline __attribute__((always_inline)) void look_up(const uint32_t* table, Ints pairs, Ints& low,
+                                                   Ints& high) {
+  asm("" : "+m"(pairs));  // loading a lane is cheaper than extracting it
+  const auto four = [&](int first, int shift) __attribute__((always_inline)) {
+    const auto around = [&](int lane) __attribute__((always_inline)) {
+      const size_t index = uint32_t(pairs[first + lane]) >> shift & 0xffff;
+      return *reinterpret_cast<const __m128i_u*>(table + index - lane);
+    };
+    const __m128i two = _mm_blend_epi32(around(0), around(1), 2);
+    return _mm_blend_epi32(_mm_blend_epi32(two, around(2), 4), around(3), 8);
+  };
+  low = Ints(_mm256_set_m128i(four(4, 0), four(0, 0)));
+  high = Ints(_mm256_set_m128i(four(4, 16), four(0, 16)));
+}
+
 unsigned lane_bits(Ints mask) { return _mm256_movemask_ps(__m256(mask)); }
 
 }  // namespace

@@ -34,6 +34,15 @@ Floats load_halves(const void* from) {
   return _mm512_maskz_cvtph_ps(0xffff, *static_cast<const __m256i_u*>(from));
 }
 
+Ints translate(Ints table, Ints codes) {
+  return Ints(_mm512_shuffle_epi8(__m512i(table), __m512i(codes)));
+}
+
+void look_up(const uint32_t* table, Ints pairs, Ints& low, Ints& high) {
+  low = Ints(_mm512_mask_i32gather_epi32(__m512i{}, 0xffff, __m512i(pairs & 0xffff), table, 4));
+  high = Ints(_mm512_mask_i32gather_epi32(__m512i{}, 0xffff, __m512i(pairs >> 16), table, 4));
+}
+
 unsigned lane_bits(Ints mask) { return _mm512_test_epi32_mask(__m512i(mask), __m512i(mask)); }
 
 }  // namespace

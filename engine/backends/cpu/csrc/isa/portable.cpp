@@ -36,6 +36,27 @@ Floats load_halves(const void* from) {
   return Floats(Ints(magnitude < 0x400 ? subnormal : normal) | (bits & INT32_MIN));
 }
 
+#ifdef __aarch64__
+Ints translate(Ints table, Ints codes) {
+  return Ints(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(codes)));
+}
+#else
+// SSE2 cannot shuffle bytes, and this loop is too long to repeat at every step.
+__attribute__((noinline)) Ints translate(Ints table, Ints codes) {
+  using Bytes = uint8_t __attribute__((vector_size(16)));
+  Bytes values{};
+  for (int i = 0; i < 16; i++) values[i] = Bytes(table)[Bytes(codes)[i] & 15];
+  return Ints(values);
+}
+#endif
+
+void look_up(const uint32_t* table, Ints pairs, Ints& low, Ints& high) {
+  const auto four = [&](Ints at) {
+    return Ints{int(table[at[0]]), int(table[at[1]]), int(table[at[2]]), int(table[at[3]])};
+  };
+  low = four(pairs & 0xffff), high = four(pairs >> 16);
+}
+
 unsigned lane_bits(Ints mask) {
   const Ints bits = mask & Ints{1, 2, 4, 8};
   return bits[0] | bits[1] | bits[2] | bits[3];

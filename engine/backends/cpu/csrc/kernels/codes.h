@@ -1,4 +1,4 @@
-// Integer codes times activations in int8. A unit is summed exactly, and then scaled in float32.
+// Integer codes times activations in int8. A group is summed exactly, and then scaled in float32.
 //
 // A CodeDot multiplies the unsigned bytes of `codes` by four signed ones, in each lane. It `add`s
 // products to a Partial, which holds kCapacity without overflow, and can `widen` that to a sum.
@@ -60,16 +60,26 @@ struct PairedCodeDot {
   static Ints widen(Partial sum) { return (Ints(sum) << 16 >> 16) + (Ints(sum) >> 16); }
 };
 
-// out[r][v] += one unit of weights times row r of the operand, from its input `k`. `codes` is a
-// Unit, or has been unpacked from one. A weight is scale * code - offset.
+// A narrow Partial takes whole bytes as two nibbles, in a pass for each.
+template <class Dot, Code kCode>
+constexpr int kPassesOf = Dot::kCapacity <= 32767 && kCodeBits[kCode] == 8 ? 2 : 1;
+
+// What one pass multiplies of a step.
+template <int kPasses, class Codes>
+ALWAYS_INLINE Words in_pass(const Codes& codes, int pass, int step, int v) {
+  if constexpr (kPasses == 2) return codes.nibbles(step, v, pass);
+  return codes.step(step, v);
+}
+
+// out[r][v] += one least group of weights times row r of the operand, from its input `k`. A weight
+// is scale * code - offset, and the codes are codes(pass, step, v).
 template <class Dot, Code kCode, int R, class Codes>
-ALWAYS_INLINE void multiply_unit(const Codes& codes, const Floats* scale, const Floats* offset,
-                                 const char* x, ptrdiff_t stride, unsigned k,
-                                 Floats (&out)[R][kPanelVectors]) {
-  constexpr int V = kPanelVectors, kInputs = kUnitInputs[kCode], kSteps = kInputs / 4;
+ALWAYS_INLINE void multiply_group(Codes codes, const Floats* scale, const Floats* offset,
+                                  const char* x, ptrdiff_t stride, unsigned k,
+                                  Floats (&out)[R][kPanelVectors]) {
+  constexpr int V = kPanelVectors, kInputs = kLeastGroup[kCode], kSteps = kInputs / 4;
   constexpr bool kWide = Dot::kCapacity > 32767;
-  // A narrow Partial takes whole bytes as two nibbles.
-  constexpr int kPasses = !kWide && kCode == kBits8 ? 2 : 1, kBits = kCodeBits[kCode] / kPasses;
+  constexpr int kPasses = kPassesOf<Dot, kCode>, kBits = kCodeBits[kCode] / kPasses;
   constexpr int kFitting = Dot::kCapacity / (127 * ((1 << kBits) - 1));
   constexpr int kRun = kFitting < kSteps ? kFitting : kSteps;
   const int half = k % kOperandBlock / (kOperandBlock / 2);
@@ -87,10 +97,7 @@ ALWAYS_INLINE void multiply_unit(const Codes& codes, const Floats* scale, const 
       UNROLL for (int i = 0; i < R * V; i++) partials[i / V][i % V] = sums[i / V][i % V];
     UNROLL for (int step = run % kSteps; step < run % kSteps + kRun; step++) {
       Words weights[V];
-      UNROLL for (int v = 0; v < V; v++) {
-        weights[v] = codes.step(step, v);
-        if constexpr (kPasses == 2) weights[v] = weights[v] >> shift & 0x0f0f0f0f;
-      }
+      UNROLL for (int v = 0; v < V; v++) weights[v] = codes(run / kSteps, step, v);
       UNROLL for (int r = 0; r < R; r++) {
         const int8_t* levels = blocks[r]->levels + (kInputs < kOperandBlock ? half * kInputs : 0);
         const Ints input = Ints{} + load<int32_t>(levels + 4 * step);
@@ -131,9 +138,14 @@ __attribute__((noinline)) void multiply_slab(const Slab& slab, const char* x, pt
   ScaleReader scales(slab);
   for (int k = 0, end = slab.coding->inputs; k < end; k += kUnitInputs[kCode]) {
     unit.prefetch_ahead();
-    scales.reach(k);
-    UNROLL for (int v = 0; v < V; v++) offset[v] = offset_of(scales, v);
-    multiply_unit<Dot, kCode>(unit, scales.scale, offset, x, stride, k, sums);
+    scales.read(unit, k, [&](const auto& codes, int first) INLINE_LAMBDA {
+      const auto own = [&](int pass, int step, int v) INLINE_LAMBDA {
+        return in_pass<kPassesOf<Dot, kCode>>(codes, pass, first + step, v);
+      };
+      UNROLL for (int v = 0; v < V; v++) offset[v] = offset_of(scales, v);
+      const unsigned start = unsigned(k) / kUnitInputs[kCode] * kUnitInputs[kCode] + 4 * first;
+      multiply_group<Dot, kCode>(own, scales.scale, offset, x, stride, start, sums);
+    });
     unit.start += kStreamStep;
   }
   UNROLL for (int i = 0; i < R * V; i++) out[i / V][i % V] = sums[i / V][i % V];
@@ -149,15 +161,17 @@ class Unpacker {
 
   __attribute__((noinline)) bool next() {
     first_ = end_, end_ = min(end_ + kUnpackedInputs, slab_.coding->inputs);
-    Unit<kCode> unit{slab_.codes + first_ / kInputs * kStreamStep, slab_.stream_bytes};
-    Unpacked* to = units_;
-    for (int k = first_, end = end_; k < end; k += kInputs, unit.start += kStreamStep, to++) {
-      scales_.reach(k);
-      UNROLL for (int v = 0; v < V; v++) {
-        to->scale[v] = scales_.scale[v], to->offset[v] = offset_of(scales_, v);
-        UNROLL for (int step = 0; step < kInputs / 4; step++) to->codes[step][v] =
-            unit.step(step, v);
-      }
+    Unit<kCode> unit{slab_.codes + first_ / kUnit * kStreamStep, slab_.stream_bytes};
+    Unpacked* to = groups_;
+    for (int k = first_, end = end_; k < end; k += kUnit, unit.start += kStreamStep) {
+      scales_.read(unit, k, [&](const auto& codes, int first) INLINE_LAMBDA {
+        UNROLL for (int v = 0; v < V; v++) {
+          to->scale[v] = scales_.scale[v], to->offset[v] = offset_of(scales_, v);
+          UNROLL for (int i = 0; i < kPasses * kSteps; i++) to->codes[i % kPasses][i / kPasses][v] =
+              in_pass<kPasses>(codes, i % kPasses, first + i / kPasses, v);
+        }
+        to++;
+      });
     }
     ahead_ = unit.start, unfetched_ = kUnitStreams<kCode>;
     return first_ < end_;
@@ -173,27 +187,28 @@ class Unpacker {
     const ptrdiff_t stream_bytes = slab_.stream_bytes;
     const char* ahead = ahead_ + (unfetched_ -= streams) * stream_bytes;
     const char* below = x + R * stride + first_ / kOperandBlock * sizeof(OperandBlock);
-    const Unpacked* unit = units_;
-    for (int k = first_, end = end_; k < end; k += kInputs, unit++) {
+    const Unpacked* group = groups_;
+    for (int k = first_, end = end_; k < end; k += kInputs, group++) {
       for (int i = 0; i < streams; i++) prefetch<1>(ahead + i * stream_bytes);
       UNROLL for (int r = 0; r < R; r++) __builtin_prefetch(below + r * stride);
-      ahead += kStreamStep, below += kCacheLine * kInputs / kOperandBlock;
-      multiply_unit<Dot, kCode>(*unit, unit->scale, unit->offset, x, stride, k, sums);
+      ahead += kStreamStep * kInputs / kUnit, below += kCacheLine * kInputs / kOperandBlock;
+      const auto codes = [&](int pass, int step, int v)
+                             INLINE_LAMBDA { return group->codes[pass][step][v]; };
+      multiply_group<Dot, kCode>(codes, group->scale, group->offset, x, stride, k, sums);
     }
     UNROLL for (int i = 0; i < R * V; i++) out[i / V][i % V] = sums[i / V][i % V];
   }
 
  private:
-  static constexpr int V = kPanelVectors, kInputs = kUnitInputs[kCode];
+  static constexpr int V = kPanelVectors, kUnit = kUnitInputs[kCode], kInputs = kLeastGroup[kCode];
+  static constexpr int kSteps = kInputs / 4, kPasses = kPassesOf<Dot, kCode>;
 
   struct Unpacked {
-    Words codes[kInputs / 4][V];
+    Words codes[kPasses][kSteps][V];
     Floats scale[V], offset[V];
-
-    Words step(int index, int v) const { return codes[index][v]; }
   };
 
-  Unpacked units_[kUnpackedInputs / kInputs];
+  Unpacked groups_[kUnpackedInputs / kInputs];
   const Slab& slab_;
   ScaleReader scales_;
   int first_ = 0, end_ = 0;  // the inputs that are unpacked
@@ -205,10 +220,11 @@ template <class Dot>
 void add_codes(const Slab& slab, const char* x, ptrdiff_t stride, int rows,
                Floats (*out)[kPanelVectors]) {
   x += slab.coding->first_input / kOperandBlock * sizeof(OperandBlock);
-  with_code<kBits8>(slab.coding->code, [&]<Code kCode>() {
-    if (rows > kCodeRows) return add_in_stages<Unpacker<Dot, kCode>>(slab, x, stride, rows, out);
-    with_rows<kCodeRows>(rows,
-                         [&]<int R>() { multiply_slab<Dot, kCode, R>(slab, x, stride, out); });
+  with_code<kLastInteger>(slab.coding->code, [&]<Code kCode>() {
+    // A grid's entries leave no registers for the sums of several rows.
+    constexpr int kMost = kHasGrid<kCode> ? 1 : kCodeRows;
+    if (rows > kMost) return add_in_stages<Unpacker<Dot, kCode>>(slab, x, stride, rows, out);
+    with_rows<kMost>(rows, [&]<int R>() { multiply_slab<Dot, kCode, R>(slab, x, stride, out); });
   });
 }
 

@@ -1,52 +1,13 @@
-// Reads the codes and the scales of a slab. The including file has defined load_bytes and
+// Reads the scales of a slab, along with its codes. The including file has defined load_bytes and
 // load_halves, which widen one int8 or float16 for each lane.
 #pragma once
 
-#include "linear.h"
+#include "units.h"
 
 namespace headrace {
 namespace {
 
-using Words = uint32_t __attribute__((vector_size(sizeof(Ints))));
-
-constexpr int kSlabRows = 80;    // that share the work of converting a slab
-constexpr int kSlabLead = 1024;  // bytes that are prefetched in each stream; 2048 is slower
-constexpr int kStreamVectors = sizeof(Ints) < kCacheLine ? kPanelVectors : 1;
-constexpr int kStreamStep = kStreamVectors * sizeof(Ints);  // bytes of a unit in each stream
-
-template <Code kCode>
-constexpr int kUnitStreams = kUnitWords[kCode] * kPanelVectors / kStreamVectors;
-
-// One unit of a slab's codes, for all the columns of its panel.
-template <Code kCode>
-struct Unit {
-  static constexpr int kSteps = kUnitInputs[kCode] / 4;
-
-  const char* start;
-  ptrdiff_t stream_bytes;
-
-  ALWAYS_INLINE Words word(int index, int v) const {
-    const int vector = index * kPanelVectors + v;
-    return load<Words>(start + vector / kStreamVectors * stream_bytes +
-                       vector % kStreamVectors * sizeof(Words));
-  }
-
-  ALWAYS_INLINE void prefetch_ahead() const {
-    UNROLL for (int i = 0; i < kUnitStreams<kCode>; i++)
-        prefetch<1>(start + i * stream_bytes + kSlabLead);
-  }
-
-  // A code in each byte.
-  ALWAYS_INLINE Words step(int index, int v) const {
-    if constexpr (kCodeBits[kCode] == 8) return word(index, v);
-    constexpr int kHalf = kSteps / 2, kHighBits = kCodeBits[kCode] - 4;
-    const Words low = word(index % kHalf, v) >> index / kHalf * 4 & 0x0f0f0f0f;
-    if constexpr (kHighBits == 0) return low;
-    const int at = index * kHighBits;
-    const Words high = at < 4 ? word(kHalf, v) << (4 - at) : word(kHalf, v) >> (at - 4);
-    return low | (high & (kHighBits == 1 ? 0x10101010 : 0x30303030));
-  }
-};
+constexpr int kSlabRows = 80;  // that share the work of converting a slab
 
 class ScaleReader {
  public:
@@ -59,38 +20,73 @@ class ScaleReader {
     }
   }
 
-  // Moves on to a unit that starts at this input.
-  ALWAYS_INLINE void reach(int input) {
-    if (input != next_group_) return;
-    next_group_ += coding_.group;
-    prefetch<2 * kCacheLine>(at_ + 2 * kSlabLead);
-    if (input == next_span_) {
-      next_span_ += coding_.span;
-      read_values(span_scale_);
-      if (coding_.mins) read_values(span_min_);
-    }
-    read_levels(span_scale_, scale);
-    if (coding_.mins) read_levels(span_min_, min);
-    if (coding_.zeros) {
-      UNROLL for (int v = 0; v < kPanelVectors; v++) zero[v] = next_bytes() + coding_.zero;
+  // Moves on to the unit that starts at this input. Calls body(codes, first step) for each of its
+  // least groups, with the scales at that group.
+  template <Code kCode, class Body>
+  ALWAYS_INLINE void read(Unit<kCode> unit, int input, Body body) {
+    const auto each_group = [&](const auto& codes) INLINE_LAMBDA {
+      UNROLL for (int k = 0; k < kUnitInputs[kCode]; k += kLeastGroup[kCode]) {
+        if constexpr (kCode <= kFp8) reach<kCode>(input + k, k > 0);
+        body(codes, k / 4);
+      }
+    };
+    if constexpr (kHasGrid<kCode>) {
+      Words high[kPanelVectors];
+      UNROLL for (int v = 0; v < kPanelVectors; v++) high[v] =
+          coding_.high_indices ? Words(next_bytes()) & 0xff : Words{};
+      const GridUnit<kCode> codes(unit, coding_.codebook->grid + kGridMargin, high);
+      each_group(Translated<GridUnit<kCode>>{codes, *coding_.codebook});
+    } else if constexpr (kHasCodebook<kCode>) {
+      each_group(Translated<Unit<kCode>>{unit, *coding_.codebook});
+    } else {
+      each_group(unit);
     }
   }
 
  private:
+  template <Code kCode>
+  ALWAYS_INLINE void reach(int input, bool second_half) {
+    if (input != next_group_) return;
+    next_group_ += coding_.group;
+    const bool mins = kMayHaveMins<kCode> && coding_.mins;
+    if (!second_half) prefetch<2 * kCacheLine>(at_ + 2 * kSlabLead);
+    if (levels_of(kCode) == kNibbleLevels && second_half) {
+      at_ -= kPanelColumns * (1 + mins);  // the same bytes again
+    } else if (input == next_span_) {
+      next_span_ += coding_.span;
+      read_values(span_scale_);
+      if constexpr (kHasCodebook<kCode>)
+        UNROLL for (int v = 0; v < kPanelVectors; v++) span_scale_[v] *= coding_.step;
+      if (mins) read_values(span_min_);
+    }
+    read_levels<kCode>(span_scale_, second_half, scale);
+    if (mins) read_levels<kCode>(span_min_, second_half, min);
+    if (kMayHaveZeros<kCode> && coding_.zeros) {
+      UNROLL for (int v = 0; v < kPanelVectors; v++) zero[v] = floats(next_bytes()) + coding_.zero;
+    }
+  }
+
+  static ALWAYS_INLINE Floats floats(Ints x) { return __builtin_convertvector(x, Floats); }
+
   ALWAYS_INLINE const char* next(int bytes) { return (at_ += bytes) - bytes; }
 
-  ALWAYS_INLINE Floats next_bytes() {
-    return __builtin_convertvector(load_bytes(next(kLanes)), Floats);
-  }
+  ALWAYS_INLINE Ints next_bytes() { return load_bytes(next(kLanes)); }
 
   ALWAYS_INLINE void read_values(Floats* to) {
     UNROLL for (int v = 0; v < kPanelVectors; v++) to[v] =
         coding_.halves ? load_halves(next(2 * kLanes)) : load(next(4 * kLanes));
   }
 
-  ALWAYS_INLINE void read_levels(const Floats* values, Floats* to) {
-    UNROLL for (int v = 0; v < kPanelVectors; v++) to[v] =
-        coding_.levels ? values[v] * next_bytes() : values[v];
+  template <Code kCode>
+  ALWAYS_INLINE void read_levels(const Floats* values, bool second_half, Floats* to) {
+    UNROLL for (int v = 0; v < kPanelVectors; v++) {
+      if constexpr (levels_of(kCode) == kNibbleLevels)
+        to[v] = values[v] * (floats(next_bytes() >> 4 * second_half & 15) + coding_.level_offset);
+      else if constexpr (levels_of(kCode) == kFp8Levels)
+        to[v] = values[v] * decode_fp8(Words(next_bytes()) << 24);
+      else
+        to[v] = coding_.levels ? values[v] * floats(next_bytes()) : values[v];
+    }
   }
 
   const Coding coding_;

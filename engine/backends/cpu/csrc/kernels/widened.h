@@ -9,20 +9,14 @@ namespace {
 
 constexpr int kWidenedInputs = 64;
 
-// The value of the e4m3 number in each lane's highest byte.
-ALWAYS_INLINE Floats decode_fp8(Words codes) {
-  // As a normal float this is right from 2 ** -6 up, and halfway to there for a subnormal code.
-  const Floats normal = Floats((codes >> 4 & 0x07f00000) + (120 << 23));
-  const Floats magnitude = min(normal, mul_add(normal, splat(2), splat(-0x1p-6f)));
-  return Floats(Words(magnitude) | (codes & 0x80000000));
-}
-
-// Writes one vector of columns in `to`, which is [input][vector].
-template <Code kCode>
-ALWAYS_INLINE void widen_unit(Unit<kCode> unit, const ScaleReader& scales, int v,
-                              Floats (*to)[kPanelVectors]) {
+// Writes one least group, from its `first` step on, for one vector of columns. `to` is
+// [input of the unit][vector].
+template <Code kCode, class Codes>
+ALWAYS_INLINE void widen_group(const Codes& unit, int first, const ScaleReader& scales, int v,
+                               Floats (*to)[kPanelVectors]) {
   const Floats scale = scales.scale[v], zero = scales.zero[v], min = scales.min[v];
-  UNROLL for (int step = 0; step < Unit<kCode>::kSteps; step++) {
+  UNROLL for (int i = 0; i < kLeastGroup[kCode] / 4; i++) {
+    const int step = first + i;
     Words codes{};
     if constexpr (kCode <= kFp8) codes = unit.step(step, v);
     UNROLL for (int byte = 0; byte < 4; byte++) {
@@ -54,9 +48,10 @@ class Widener {
         const Unit<kCode> unit{slab_.codes + k / kUnitInputs[kCode] * kStreamStep,
                                slab_.stream_bytes};
         unit.prefetch_ahead();
-        if constexpr (kCode <= kFp8) scales_.reach(k);
-        _Pragma("GCC unroll 1") for (int v = first_vector_; v < end_vector_; v++)
-            widen_unit(unit, scales_, v, weights + (k - first));
+        scales_.read(unit, k, [&](const auto& codes, int step) INLINE_LAMBDA {
+          _Pragma("GCC unroll 1") for (int v = first_vector_; v < end_vector_; v++)
+              widen_group<kCode>(codes, step, scales_, v, weights + (k - first));
+        });
       }
     });
     return first < end;
