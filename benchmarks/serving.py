@@ -18,7 +18,9 @@ HEADRACE = [sys.executable, "-m", "headrace.app.cli"]
 
 
 @contextmanager
-def own_server(arguments: list[str], server: Sequence[str] = (*HEADRACE, "serve")) -> Iterator[str]:
+def own_server(
+    arguments: list[str], server: Sequence[str] = (*HEADRACE, "serve"), ready_path: str = "/ready"
+) -> Iterator[str]:
     """Runs `headrace serve` on a free loopback port, and yields its URL once it is ready."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -32,7 +34,7 @@ def own_server(arguments: list[str], server: Sequence[str] = (*HEADRACE, "serve"
         ) as process,
     ):
         try:
-            while not _is_ready(url):
+            while not _is_ready(url + ready_path):
                 if process.poll() is not None:
                     log.seek(0)
                     sys.exit(f"the server did not start:\n{log.read()}")
@@ -44,7 +46,7 @@ def own_server(arguments: list[str], server: Sequence[str] = (*HEADRACE, "serve"
 
 def _is_ready(url: str) -> bool:
     with suppress(httpx.TransportError):
-        return httpx.get(f"{url}/ready", trust_env=False).is_success
+        return httpx.get(url, trust_env=False).is_success
     return False
 
 

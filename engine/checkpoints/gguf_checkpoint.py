@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any
 
 from gguf import LlamaFileType, PoolingType
@@ -18,12 +17,11 @@ from headrace.engine.checkpoints.gguf.config import (
     read_config,
     sampling_defaults,
 )
-from headrace.engine.checkpoints.gguf.container import Header, read_model
 from headrace.engine.checkpoints.gguf.encoder_vocabulary import read_vocabulary
 from headrace.engine.checkpoints.gguf.locate import GgufSource, find_projector
 from headrace.engine.checkpoints.gguf.metadata import IGNORED_SETTINGS, Metadata
 from headrace.engine.checkpoints.gguf.pieces import Piece
-from headrace.engine.checkpoints.gguf.remote import read_remote_model
+from headrace.engine.checkpoints.gguf.readable import read_if_readable
 from headrace.engine.checkpoints.gguf.tensors import TensorMap
 from headrace.engine.checkpoints.gguf.translation import GgufCatalog, ProjectorTranslation
 from headrace.engine.checkpoints.gguf.vocabulary import Vocabulary
@@ -51,15 +49,14 @@ class GgufCheckpoint(Checkpoint):
         catalog: GgufCatalog,
         vocab_size: int | None,
     ) -> None:
-        self._source, first, repository = source, source.first, source.repository
-        header = read_remote_model(repository, first) if repository else read_model(Path(first))
+        self._source, repository = source, source.repository
+        header = read_if_readable(source)
         self._header, self.folder, self._absent = header, header.path, repository is not None
         catalog = catalog._replace(
             translations={**catalog.translations, "bert": ("bert", bert.TRANSLATION)}
         )
         metadata = Metadata(header, find_architecture(header, catalog))
         model_type, translation = catalog.translations[metadata.architecture]
-        _check_types(header)
         if not options.tokenizer:
             read_vocabulary(header).check()
         overrides = options.hf_overrides or {}
@@ -168,7 +165,7 @@ class GgufCheckpoint(Checkpoint):
         share = count / sum(piece.size for piece in self._pieces.values())
         return (
             f"The GGUF file's {kinds} weights, {share:.0%} of all, are widened to floats, which "
-            "take more memory and time. Q4_0, Q4_K_M, Q5_K_M, Q6_K and Q8_0 files stay packed.",
+            "take more memory and time. The Q2_K to Q8_0 and IQ2 to IQ4 types stay packed.",
         )
 
 
@@ -176,10 +173,3 @@ def _pooling_mode(metadata: Metadata) -> str | None:
     if (stated := metadata.size("pooling_type", 0, least=0)) not in _POOLING_MODES:
         raise metadata.unusable("pooling_type")
     return _POOLING_MODES[PoolingType(stated)]
-
-
-def _check_types(header: Header) -> None:
-    for tensor in header.tensors.values():
-        if not blocks.is_readable(tensor.type):
-            kind = tensor.type.name
-            raise header.error(f"has {tensor.name!r} in {kind}, which gguf cannot unpack")

@@ -33,9 +33,18 @@ ALWAYS_FLOATS = r"gate_inp|conv1d|\.conv\.|norm"
 # Where a block has its float16 scales, and a size for them that makes its values about 1.
 SCALES = {
     Type.Q2_K: {80: 0.08, 82: 0.12},
+    Type.Q3_K: {108: 0.025},
     Type.Q4_K: {0: 0.004, 2: 0.03},
     Type.Q5_K: {0: 0.002, 2: 0.031},
     Type.Q6_K: {208: 0.0007},
+    Type.IQ2_XXS: {0: 0.02},
+    Type.IQ2_XS: {0: 0.02},
+    Type.IQ2_S: {0: 0.02},
+    Type.IQ3_XXS: {0: 0.007},
+    Type.IQ3_S: {0: 0.007},
+    Type.IQ4_NL: {0: 0.015},
+    Type.IQ4_XS: {0: 0.0008},
+    Type.NVFP4: {},
 }
 BYTE_VOCABULARY = {
     "tokenizer.ggml.model": "gpt2",
@@ -79,7 +88,7 @@ class File:
 
 
 def blocks_like(values, kind):
-    """The package cannot write K-quants, so those are random blocks of about this size."""
+    """The package cannot write most types, so those are random blocks of about this size."""
     if kind not in SCALES:
         return gguf.quants.quantize(np.ascontiguousarray(values), kind)
     (count, size), units = gguf.GGML_QUANT_SIZES[kind], SCALES[kind]
@@ -88,6 +97,9 @@ def blocks_like(values, kind):
     scales = generator.uniform(0.5, 1, (len(blocks), 1)) * values.std()
     for place, unit in units.items():
         blocks[:, place : place + 2] = (scales * unit).astype(np.float16).view(np.uint8)
+    if kind == Type.NVFP4:  # which has four scales in FP8
+        own = scales * generator.uniform(0.2, 0.5, (len(blocks), 4))
+        blocks[:, :4] = torch.from_numpy(own).to(torch.float8_e4m3fn).view(torch.uint8)
     return blocks.reshape(*values.shape[:-1], -1)
 
 

@@ -168,14 +168,16 @@ def test_gemma_4s_experts_stay_packed(tmp_path):
     )
 
 
-@pytest.mark.parametrize("kind", blocks.PACKED, ids=lambda kind: kind.name)
+@pytest.mark.parametrize("kind", [k for k in Type if k in blocks.PACKED], ids=lambda k: k.name)
 def test_no_value_changes(kind):
-    values = np.random.default_rng(0).standard_normal((5, 768), np.float32)
+    values = np.random.default_rng(0).standard_normal((40, 768), np.float32)
     stored = blocks_like(values, kind)
     weight = blocks.keep_packed(stored, kind)
     ours = mxfp4.widen(dequantize(weight))
     assert torch.equal(ours, torch.from_numpy(gguf.quants.dequantize(stored, kind)))
-    assert weight.nbytes < 1.05 * stored.nbytes
+    # These hold an eighth sign for each seven, which spares the kernels its parity.
+    most = 1.15 if kind in (Type.IQ2_XXS, Type.IQ2_XS, Type.IQ3_XXS) else 1.05
+    assert weight.nbytes < most * stored.nbytes
 
 
 @pytest.fixture(scope="module")
@@ -202,10 +204,10 @@ def test_q4_k_m_stays_packed(k_quants):
 
 def test_other_types_are_widened_with_a_warning(tmp_path):
     model = save_model(tmp_path, "llama", **WIDE)
-    types = {"attn_q": Type.Q2_K, "attn_k": Type.BF16, "ffn_up": Type.MXFP4, "attn_v": Type.F16}
+    types = {"attn_q": Type.TQ2_0, "attn_k": Type.BF16, "ffn_up": Type.MXFP4, "attn_v": Type.F16}
     file = convert(model, "llama", lambda name: types.get(name.split(".")[-2]))
     with start(file.write(tmp_path / "model.gguf")) as engine:
-        assert "MXFP4, Q2_K weights, 28% of all, are widened" in engine.warnings[0]
+        assert "MXFP4, TQ2_0 weights, 28% of all, are widened" in engine.warnings[0]
         assert_agrees(engine.generate(prompts()[:1], GREEDY)[0], logprobs_of(model))
 
 

@@ -151,9 +151,9 @@ def test_what_is_not_a_gguf_file(file, tmp_path, refused):
         ({"metadata": {"tokenizer.ggml.model": "rwkv"}}, "tokenizer of the unknown kind 'rwkv'"),
         ({"metadata": {"tokenizer.ggml.token_type": [1]}}, "259 tokens, but 1 in"),
         ({"tensors": {"blk.1.ffn_down.weight": ...}}, "no tensor named blk.1.ffn_down.weight"),
-        ({"tensors": {"blk.1.ffn_down.scale": ONES}}, "'blk.1.ffn_down.scale', which its model"),
+        ({"tensors": {"blk.1.ffn_down.shift": ONES}}, "'blk.1.ffn_down.shift', which its model"),
         ({"tensors": {"rope_freqs.weight": ONES}}, "has 64 values in rope_freqs, and not 8"),
-        ({"tensors": {"output_norm.weight": ONES.astype(np.int32)}}, "in I32, which gguf cannot"),
+        ({"tensors": {"output_norm.weight": ONES.astype(np.int32)}}, "type I32, which cannot be"),
     ],
 )
 def test_refusal(file, tmp_path, refused, changes, complaint):
@@ -166,7 +166,7 @@ def test_a_type_or_an_offset_that_cannot_be(file, tmp_path, refused):
     offset[0] = 32
     assert "is corrupt: 'token_embd.weight' runs into" in refused(path)
     kind[0] = 200
-    assert "in the type 200, which the gguf package does not know" in refused(path)
+    assert "in the type 200, which cannot be read" in refused(path)
 
 
 def test_options_reach_the_files_settings(file, tmp_path, tiny_llama):
@@ -289,6 +289,23 @@ def test_the_hub_is_spared_a_download_that_cannot_run(gguf_hub, file, folder, mo
     assert "has no Q4_K_M/m-Q4_K_M-00003-of-00003.gguf" in refusal("owner/model:Q4_K_M")
     assert "is gated" in refusal("owner/gated/m.gguf")
     assert gguf_hub.downloaded == []
+
+
+def test_a_type_that_cannot_be_read_names_a_file_that_can(gguf_hub, file, folder):
+    def write(name, kind):
+        reader = gguf.GGUFReader(file.write(folder / name), "r+")
+        reader.tensors[1].field.parts[-2][0] = kind
+        reader.data.flush()
+
+    shutil.rmtree(folder / "Q4_K_M")
+    write("m-Q2_0.gguf", 42)
+    write("m-Q4_K_M.gguf", gguf.GGMLQuantizationType.I32)  # nearer by its name, and no better
+    for tag, kind in (("Q2_0", 42), ("Q4_K_M", "I32")):
+        advice = f"in the type {kind}, which cannot be read: use owner/model/m-Q8_0.gguf"
+        assert refusal(f"owner/model:{tag}").endswith(advice)
+    assert gguf_hub.downloaded == []
+    gguf_hub.lists = False
+    assert refusal("owner/model/m-Q2_0.gguf").endswith("which cannot be read")
 
 
 def test_ropes_divisors_are_read_ahead_of_the_download(gguf_hub, file, folder):

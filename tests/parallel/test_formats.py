@@ -11,6 +11,7 @@ from tests.models.quantization.test_models import MIXTRAL, QWEN
 from tests.models.quantization.writers import WRITERS, save_quantized
 from tests.models.test_gguf import WIDE, q4_k_m
 from tests.models.test_gguf_hybrid import DELTA, EXPERTS, convert_qwen3_5
+from tests.models.test_gguf_small_types import save_mixed
 from tests.parallel.test_models import assert_ranks_match, weight_bytes
 
 pytestmark = pytest.mark.slow
@@ -39,6 +40,11 @@ def test_gguf_is_cut_within_its_blocks_and_stays_packed(followers, tmp_path):
         share = weight_bytes(followers[0].model) / weight_bytes(alone.core.runner.model)
     assert_ranks_match(path, logprobs_of(model), 4)
     assert share == pytest.approx(0.5, abs=0.03)
+
+
+def test_gguf_in_small_types(followers, tmp_path):
+    path, model = save_mixed(tmp_path)
+    assert_ranks_match(path, logprobs_of(model), 2)
 
 
 def test_a_hybrid_from_gguf(followers, tmp_path):

@@ -8,15 +8,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf import (
-    GGML_QUANT_SIZES,
-    GGMLQuantizationType,
-    quants,
-)
+from gguf import GGMLQuantizationType, quants
 from numpy.typing import NDArray
 
 from headrace.engine.checkpoints.gguf.naming import splits_of
 from headrace.engine.checkpoints.gguf.parser import TensorEntry, parse_header
+from headrace.engine.checkpoints.gguf.tensor_types import (
+    BLOCK_SIZES,
+    TYPES,
+    TensorType,
+    UnreadableTypeError,
+)
 from headrace.engine.checkpoints.hub import one_line
 from headrace.engine.errors import StartupError
 
@@ -30,14 +32,14 @@ class CutShortError(StartupError):
 @dataclass(frozen=True)
 class TensorInfo:
     name: str
-    type: GGMLQuantizationType
+    type: TensorType
     shape: tuple[int, ...]  # as torch would have it: the inputs last
     path: Path
     offset: int
 
     @property
     def row_bytes(self) -> int:
-        values, size = GGML_QUANT_SIZES[self.type]
+        values, size = BLOCK_SIZES[self.type]
         return self.shape[-1] // values * size
 
     @property
@@ -65,6 +67,8 @@ class Header:
     read: Callable[[TensorInfo], Bytes] = TensorInfo.map  # which works before a download too
 
     def floats(self, tensor: TensorInfo) -> list[float]:
+        if not isinstance(tensor.type, GGMLQuantizationType):
+            raise UnreadableTypeError(self.label, tensor.name, tensor.type.name)
         values: list[float] = quants.dequantize(self.read(tensor), tensor.type)[0].tolist()
         return values
 
@@ -117,12 +121,9 @@ def read_header(path: Path, label: str | None = None) -> Header:
 
 def _describe(entry: TensorEntry, path: Path, label: str) -> TensorInfo:
     name, shape, number, offset = entry
-    if number not in GGML_QUANT_SIZES:
-        raise StartupError(
-            f"{label} has {name!r} in the type {number}, which the gguf package does not know"
-        )
-    kind = GGMLQuantizationType(number)
-    if not shape or 0 in shape or shape[-1] % GGML_QUANT_SIZES[kind][0]:
+    if (kind := TYPES.get(number)) is None:
+        raise UnreadableTypeError(label, name, number)
+    if not shape or 0 in shape or shape[-1] % BLOCK_SIZES[kind][0]:
         raise ValueError(f"{name!r} cannot have the shape {list(shape)} in {kind.name}")
     return TensorInfo(name, kind, shape, path, offset)
 

@@ -130,6 +130,9 @@ class GgufRepository(Repository):
             return None
         return _choose(self.name, models, tag)
 
+    def models(self) -> list[str]:
+        return models_among(self._list(retries=0))
+
     def source(self, first: str) -> GgufSource:
         snapshot = self._snapshot()
         if snapshot and all((snapshot / name).exists() for name in splits_of(first)):

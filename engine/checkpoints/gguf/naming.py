@@ -4,13 +4,14 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import PurePosixPath
 
-# From the nearest to Q4_K_M on: first those that stay packed, by their distance in bits for each
-# weight. Then those that are held as floats, where fewer than 4 bits only lose accuracy.
+# From the nearest to Q4_K_M on: first by their distance in bits for each weight, then floats, and
+# last those of fewer than 4 bits, which lose too much accuracy to be chosen unasked.
 _PREFERRED_TAGS = (
     *("Q4_K_M", "Q4_K_S", "Q4_K", "Q4_K_L", "Q4_K_XL", "Q4_1", "Q4_0", "MXFP4", "MXFP4_MOE"),
+    *("IQ4_NL", "IQ4_XS", "NVFP4"),
     *("Q5_K_S", "Q5_0", "Q5_K_M", "Q5_K", "Q5_K_L", "Q5_K_XL", "Q5_1"),
     *("Q6_K", "Q6_K_L", "Q6_K_XL", "Q8_0", "Q8_K_XL"),
-    *("IQ4_NL", "IQ4_XS", "BF16", "F16", "FP16", "F32", "FP32"),
+    *("BF16", "F16", "FP16", "F32", "FP32"),
     *("Q3_K_XL", "Q3_K_L", "Q3_K_M", "Q3_K_S", "IQ3_M", "IQ3_S", "IQ3_XS", "IQ3_XXS", "Q2_K"),
 )
 
@@ -53,6 +54,12 @@ def with_tag(models: Iterable[str], tag: str) -> list[str]:
 def nearest_to_default(models: list[str]) -> list[str]:
     """The models of the kind that is nearest to Q4_K_M, or all if no name tells its kind."""
     return next(filter(None, (with_tag(models, tag) for tag in _PREFERRED_TAGS)), models)
+
+
+def by_preference(models: list[str]) -> list[str]:
+    """From the nearest to Q4_K_M on, and last those whose names tell no kind that we know."""
+    known = (model for tag in _PREFERRED_TAGS for model in with_tag(models, tag))
+    return list(dict.fromkeys([*known, *models]))
 
 
 def projectors_for(model: str, names: Iterable[str], *, any_name: bool) -> list[str]:

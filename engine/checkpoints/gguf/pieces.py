@@ -9,10 +9,11 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
-from headrace.engine.backends.quantized import IntegerWeight, Weight
+from headrace.engine.backends.quantized import Fp8Weight, IntegerWeight, Weight
 from headrace.engine.checkpoints.gguf import blocks
 from headrace.engine.checkpoints.gguf.container import Bytes, TensorInfo
 from headrace.engine.checkpoints.gguf.translation import Order
+from headrace.engine.errors import StartupError
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Piece:
     columns: Order | None = None  # each input's place in a row
     adjust: Callable[[Tensor], Tensor] | None = None  # undoes what the converter did to the values
     is_expert: bool = False
+    scales: TensorInfo | None = None  # float32 factors: one for the tensor, or for each expert
 
     @classmethod
     def of(cls, tensor: TensorInfo) -> "Piece":
@@ -59,7 +61,8 @@ class Piece:
     @property
     def stays_packed(self) -> bool:
         kind = self.tensor.type
-        has_layout = kind in blocks.PACKED and (kind != Type.MXFP4 or self.is_expert)
+        is_plain_expert = self.is_expert and not self.scales
+        has_layout = kind in blocks.PACKED and (kind != Type.MXFP4 or is_plain_expert)
         return has_layout and len(self.shape) == 2 and not self.adjust
 
     def loaded_bytes(self, itemsize: int) -> int:
@@ -71,16 +74,29 @@ class Piece:
         if not self.stays_packed:
             return self.values()
         weight = blocks.keep_packed(self._bytes(), self.tensor.type)
-        if self.columns is not None:  # which cut across blocks, so the kernel reorders its input
-            assert isinstance(weight, IntegerWeight)
-            return replace(weight, order=torch.from_numpy(self.columns.argsort()))
-        return weight
+        if self.scales:
+            weight = blocks.scaled(weight, self._factor(self.scales))
+        if self.columns is None:
+            return weight
+        if isinstance(weight, Fp8Weight):
+            return replace(weight, values=weight.values[:, self.columns])
+        assert isinstance(weight, IntegerWeight)  # whose blocks they cut across
+        return replace(weight, order=torch.from_numpy(self.columns.argsort()))
 
     def values(self) -> Tensor:
         values = blocks.widen(self._bytes(), self.tensor.type)
+        if self.scales:
+            values = values.float() * self._factor(self.scales)
         if self.columns is not None:
             values = values[:, self.columns]
         return (self.adjust(values.float()) if self.adjust else values).reshape(self.shape)
+
+    def _factor(self, scales: TensorInfo) -> float:
+        factors = scales.map().view(np.float32).ravel()
+        factor = float(factors[self.span.start * len(factors) // self.tensor.rows])
+        if not math.isfinite(factor):
+            raise StartupError(f"{scales.path} has a {scales.name} that is not a finite number")
+        return factor
 
     def _bytes(self) -> Bytes:
         rows = self.tensor.map(self.span)

@@ -7,8 +7,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from gguf import GGMLQuantizationType as Type
 
-from headrace.engine.checkpoints.gguf.container import Header
+from headrace.engine.checkpoints.gguf.container import Header, TensorInfo
 from headrace.engine.checkpoints.gguf.pieces import Piece
 from headrace.engine.checkpoints.gguf.translation import (
     ExpectedTensor,
@@ -18,8 +19,11 @@ from headrace.engine.checkpoints.gguf.translation import (
     Source,
 )
 
-# What the configuration has taken in, and the rotation tables that early converters wrote.
-_NOT_WEIGHTS = re.compile(r"rope_(freqs|factors_long|factors_short)\.weight|.*\.attn_rot_embd")
+# What the configuration has taken in, the rotation tables that early converters wrote, and the
+# scales for activations and for the cache, which are not rounded in the file's way.
+_NOT_WEIGHTS = re.compile(
+    r"rope_(freqs|factors_long|factors_short)\.weight|.*\.(attn_rot_embd|(input|k|v)_scale)"
+)
 _THEIRS = re.compile(r"blk\.(\d+)\.(\w+)")
 _OURS = re.compile(r"(?:model\.)?(?:layers\.(\d+)\.)?(.*?)(\.weight|\.bias|)")
 # Later converters may write these modules as one, row above row.
@@ -57,6 +61,7 @@ class TensorMap:
         self._names = names(config) if callable(names) else names
         self._wanted = [(tensor, *self._locate(tensor.name)) for tensor in expected]
         self._shapes = {place: tensor.shape for tensor, place, _ in self._wanted}
+        self._expected = set(map(str, self._shapes))
         self._left = {name for name in header.tensors if not _NOT_WEIGHTS.fullmatch(name)}
 
     def build(self, skipped_layers: range) -> dict[str, Piece]:
@@ -93,7 +98,7 @@ class TensorMap:
     def _find(self, place: _Place, *, by_expert: bool) -> list[Piece]:
         shape = self._shapes[place]
         if str(place) in self._header.tensors:
-            whole = self._take(place, shape)
+            whole = self._take(place, shape, by_expert=by_expert)
             return whole.experts() if by_expert else [whole]
         for name, modules in _JOINED.items():
             joined, axis = place._replace(module=name), int(by_expert)
@@ -104,12 +109,14 @@ class TensorMap:
             rows, stored = sum(sizes), self._header.tensors[str(joined)].shape[axis]
             if len(parts) < len(modules):  # the model has no use for its last rows
                 rows = max(rows, stored)
-            whole = self._take(joined, (*shape[:axis], rows, *shape[axis + 1 :]))
+            whole = self._take(
+                joined, (*shape[:axis], rows, *shape[axis + 1 :]), by_expert=by_expert
+            )
             each = whole.experts() if by_expert else [whole]
             return [one.split(*sizes)[parts.index(place)] for one in each]
         return []
 
-    def _take(self, place: _Place, shape: tuple[int, ...]) -> Piece:
+    def _take(self, place: _Place, shape: tuple[int, ...], *, by_expert: bool) -> Piece:
         tensor = self._header.tensors[name := str(place)]
         stored = [math.prod(tensor.shape)] if len(shape) == 1 else tensor.shape  # may be in groups
         if [n for n in stored if n > 1] != [n for n in shape if n > 1]:
@@ -118,7 +125,20 @@ class TensorMap:
                 f"but its metadata implies {list(shape)}"
             )
         self._left.discard(name)
-        return Piece.of(replace(tensor, shape=shape))
+        scales = self._take_scales(place, shape[0] if by_expert else 1)
+        return replace(Piece.of(replace(tensor, shape=shape)), scales=scales)
+
+    def _take_scales(self, place: _Place, count: int) -> TensorInfo | None:
+        """A weight's `.scale` multiplies it, unless the model has its own use for that name."""
+        scales = self._header.tensors.get(name := str(place._replace(ending=".scale")))
+        if not scales or place.ending != ".weight" or name in self._expected:
+            return None
+        if scales.type != Type.F32 or math.prod(scales.shape) not in (1, count):
+            raise self._header.error(
+                f"has {name} as {scales.type.name} {list(scales.shape)}, and not as F32 [{count}]"
+            )
+        self._left.discard(name)
+        return scales
 
     def _restored(self, piece: Piece, source: Source) -> Piece:
         rows = source.rows
