@@ -31,6 +31,8 @@ _STORED_FORMATS = (
     "gguf",
     "gptq",
     "gptq_marlin",
+    "modelopt",
+    "modelopt_fp4",
     "moe_wna16",
     "mxfp4",
 )

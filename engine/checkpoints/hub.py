@@ -29,7 +29,11 @@ WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 TEKKEN = "tekken.json"  # Mistral's own kind of tokenizer
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
-QUANTIZER_FILES = {"gptq": "quantize_config.json", "awq": "quant_config.json"}
+QUANTIZER_FILES = {
+    "gptq": "quantize_config.json",
+    "awq": "quant_config.json",
+    "modelopt": "hf_quant_config.json",
+}
 
 _SETTINGS = (
     "generation_config.json",

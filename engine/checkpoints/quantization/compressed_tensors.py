@@ -1,4 +1,4 @@
-"""compressed-tensors, which llm-compressor writes: FP8, int8, or integers packed along K."""
+"""compressed-tensors, which llm-compressor writes: FP8, NVFP4, int8, or packed integers."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from headrace.engine.backends import nvfp4
 from headrace.engine.backends.quantized import Bits, IntegerWeight, Scales
 from headrace.engine.checkpoints.quantization.base import (
     FLOATS,
@@ -17,10 +18,17 @@ from headrace.engine.checkpoints.quantization.base import (
     pattern,
 )
 from headrace.engine.checkpoints.quantization.fp8 import fp8_entry
+from headrace.engine.checkpoints.quantization.nvfp4 import nvfp4_entry
 from headrace.engine.checkpoints.quantization.words import codes_of, unpack, word_count
 from headrace.engine.errors import StartupError
 
-_FORMATS = ("float-quantized", "int-quantized", "naive-quantized", "pack-quantized")
+_FORMATS = (
+    "float-quantized",
+    "int-quantized",
+    "naive-quantized",
+    "pack-quantized",
+    "nvfp4-pack-quantized",
+)
 _FOLDED_IN = ("weight_input", "weight_output")  # transforms that leave nothing to do at run time
 
 
@@ -35,8 +43,13 @@ class _Scheme(NamedTuple):
     @classmethod
     def read(cls, weights: Config) -> "_Scheme":
         is_float = weights.choice(("type",), ("int", "float"), "int") == "float"
-        bits = weights.choice(("num_bits",), (8,) if is_float else range(1, 9), 8)
+        bits = weights.choice(("num_bits",), (4, 8) if is_float else range(1, 9), 8)
         symmetric = weights.choice(("symmetric",), (True,) if is_float else (True, False), True)
+        if is_float and bits == 4:
+            weights.choice(("group_size",), (nvfp4.GROUP,))
+            weights.choice(("strategy",), ("tensor_group",), "tensor_group")
+            weights.choice(("actorder",), (False, "weight", "static"), False)
+            return cls(is_float, bits, 1, nvfp4.GROUP, symmetric, act_order=False)
         implied = {None: "tensor", -1: "channel"}.get(weights.values.get("group_size"), "group")
         strategy = weights.choice(("strategy",), ("tensor", "channel", "group", "block"), implied)
         rows, group = None if strategy == "tensor" else 1, None
@@ -79,6 +92,9 @@ class CompressedTensors(Format):
         scheme = self._scheme(weight.removesuffix(".weight"))
         if scheme.symmetric and f"{weight}_zero_point" in tensors:  # early releases kept these
             tensors.shape(f"{weight}_zero_point", "I8", "F8_E4M3", ranks=None)
+        if scheme.is_float and scheme.bits == 4:
+            codes, levels, scale = (f"{weight}_{n}" for n in ("packed", "scale", "global_scale"))
+            return nvfp4_entry(codes, levels, scale, tensors, divides=True)
         if scheme.is_float:
             return fp8_entry(weight, f"{weight}_scale", tensors, scheme.rows, scheme.group)
         stored = _Integers(weight, scheme, tensors)

@@ -1,5 +1,6 @@
 """Chooses a checkpoint's format, and finds its quantized weights."""
 
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from headrace.engine.checkpoints.quantization.base import Config, Entry, Format,
 from headrace.engine.checkpoints.quantization.compressed_tensors import CompressedTensors
 from headrace.engine.checkpoints.quantization.fp8 import Fp8
 from headrace.engine.checkpoints.quantization.gptq import Gptq
+from headrace.engine.checkpoints.quantization.modelopt import ModelOpt
 from headrace.engine.errors import StartupError
 
 _FORMATS: dict[str, Callable[[Config], Format]] = {
@@ -17,9 +19,19 @@ _FORMATS: dict[str, Callable[[Config], Format]] = {
     "compressed-tensors": CompressedTensors,
     "fp8": Fp8,
     "gptq": Gptq,
+    "modelopt": ModelOpt,
 }
+# The ending of a tensor's name that calls for a quantizer's own file.
+_MARKS = {"gptq": ".qweight", "awq": ".qweight", "modelopt": ".weight_scale"}
 _KEYS = ("quantization_config", "compression_config")  # the second is llm-compressor's old name
-_PARTS = (".qweight", ".qzeros", ".scales", ".weight_packed", ".weight_zero_point")
+_PARTS = (
+    ".qweight",
+    ".qzeros",
+    ".scales",
+    ".weight_packed",
+    ".weight_zero_point",
+    ".pre_quant_scale",
+)
 _OF_ACTIVATIONS = tuple(f".{of}_zero_point" for of in ("input", "output", "q", "k", "v"))
 _NARROW_TYPES = ("F8_", "I8")
 
@@ -31,8 +43,12 @@ def take_quantization(config: dict[str, Any]) -> Any:
 
 
 def read_format(stated: object) -> Format:
-    method = Config(stated, "").values.get("quant_method") or "an unnamed method"
-    if (name := str(method).lower().replace("_", "-")) not in _FORMATS:
+    values = Config(stated, "").values
+    # ModelOpt alone has a quant_algo. It may name no method, or one such as modelopt_fp4.
+    implied = "modelopt" if "quant_algo" in values else "an unnamed method"
+    method = values.get("quant_method") or implied
+    name = re.sub(r"^modelopt-.*", "modelopt", str(method).lower().replace("_", "-"))
+    if name not in _FORMATS:
         raise StartupError(
             f"the checkpoint is quantized with {method}: use one in {', '.join(_FORMATS)} or GGUF,"
             " or unquantized weights"
@@ -41,11 +57,11 @@ def read_format(stated: object) -> Format:
 
 
 def format_beside(folder: Path, names: Mapping[str, object]) -> Format | None:
-    """Early AutoGPTQ and AutoAWQ left config.json as it was, and wrote a file of their own."""
-    if any(name.endswith(".qweight") for name in names):
-        for method, file in QUANTIZER_FILES.items():
-            if isinstance(stated := read_json(folder / file), dict) and stated:
-                return read_format({"quant_method": method} | stated)
+    """Early AutoGPTQ, AutoAWQ and ModelOpt left config.json alone, and wrote their own file."""
+    for method, file in QUANTIZER_FILES.items():
+        is_marked = any(name.endswith(_MARKS[method]) for name in names)
+        if is_marked and isinstance(stated := read_json(folder / file), dict) and stated:
+            return read_format({"quant_method": method} | stated)
     return None
 
 

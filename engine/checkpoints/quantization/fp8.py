@@ -37,9 +37,14 @@ class Fp8(Format):
         scale = next((weight + s for s in _SCALES if weight + s in tensors), weight + _SCALES[0])
         if self._block:
             return fp8_entry(weight, scale, tensors, *self._block)
-        experts = math.prod(tensors.headers[weight].shape[:-2]) if weight in tensors else 1
-        by_row = scale in tensors and math.prod(tensors.headers[scale].shape) > experts
-        return fp8_entry(weight, scale, tensors, 1 if by_row else None, None)
+        return unblocked_fp8_entry(weight, scale, tensors)
+
+
+def unblocked_fp8_entry(weight: str, scale: str, tensors: Tensors) -> Entry:
+    """The scales' shape tells whether there is one for each matrix or for each row."""
+    experts = math.prod(tensors.headers[weight].shape[:-2]) if weight in tensors else 1
+    by_row = scale in tensors and math.prod(tensors.headers[scale].shape) > experts
+    return fp8_entry(weight, scale, tensors, 1 if by_row else None, None)
 
 
 def fp8_entry(

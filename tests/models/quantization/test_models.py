@@ -90,6 +90,18 @@ def test_hybrid_models(tmp_path, name, model_type):
     assert_serves(tmp_path, model)
 
 
+@pytest.mark.slow
+def test_qwen3_5_with_nvfp4_experts_and_fp8_attention(tmp_path, backend):
+    """As ModelOpt mixes them."""
+    nvfp4 = WRITERS["modelopt-nvfp4"]
+    special = dict.fromkeys(["in_proj_a", "in_proj_b", "shared_expert_gate"])
+    special |= dict.fromkeys(["gate_proj", "up_proj", "down_proj", "lm_head"], nvfp4)
+    settings = DELTA | QWEN | {"shared_expert_intermediate_size": 32}
+    writer = WRITERS["modelopt-fp8"]
+    model = save_quantized(tmp_path, writer, "qwen3_5_moe_text", special, **settings)
+    assert_serves(tmp_path, model, backend)
+
+
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -113,6 +125,7 @@ def test_the_same_answer_in_a_crowd(tmp_path, name, options):
     [
         ("gptq-act-order", "mixtral", MIXTRAL),
         ("fp8-block", "qwen3_moe", QWEN),
+        ("modelopt-nvfp4", "qwen3_moe", QWEN),
         ("awq", "qwen2", {"tie_word_embeddings": True}),  # with biases
         ("ct-w4a16-asymmetric", "phi3", {}),  # with fused projections
     ],

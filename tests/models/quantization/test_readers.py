@@ -89,6 +89,8 @@ ONLINE = {"config_groups": {"R4": {"apply": [{"location": "input"}]}}}
         ("gptq-v2", {"quant_method": "gptq", "bits": 4, "group_size": 32, "format": "gptq_v2"}),
         ("gptq-act-order", WRITERS["gptq-act-order"].config | {"desc_act": False}),
         ("fp8-tensor", WRITERS["fp8-tensor"].config | {"weight_block_size": None}),
+        ("modelopt-nvfp4", {"quant_algo": "W4A16_NVFP4", "producer": {"name": "modelopt"}}),
+        ("modelopt-nvfp4", {"quant_method": "modelopt_fp4"}),
         ("ct-w4a16", CT | {"quantization_status": "frozen", "sparsity_config": {}}),
         ("ct-w4a16", CT | {"sparsity_config": {"format": "dense"}, "transform_config": FOLDED}),
         ("ct-w4a16", CT | {"kv_cache_scheme": {"type": "float"}, "ignore": ["re:.*"]}),
@@ -117,12 +119,13 @@ def test_other_places_in_config_json(tmp_path, key):
     [
         ("gptq", "quantize_config.json", {"bits": 4, "group_size": 32, "desc_act": False}),
         ("awq", "quant_config.json", {"w_bit": 4, "q_group_size": 32, "version": "GEMM"}),
+        ("modelopt-nvfp4", "hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}),
     ],
 )
 def test_a_file_of_the_quantizers_own(tmp_path, name, file, stated):
     expected = save(tmp_path, WRITERS[name])
     edit_config(tmp_path, quantization_config=...)
-    with pytest.raises(StartupError, match=r"qweight is quantized \(I32\), but config.json"):
+    with pytest.raises(StartupError, match=r"weight\w* is quantized \(\w+\), but config.json"):
         read(tmp_path)
     (tmp_path / file).write_text(json.dumps(stated))
     assert_reads(tmp_path, expected)
@@ -152,6 +155,31 @@ def test_compressed_tensors_in_mixed_precision(tmp_path, target):
     groups["b"]["targets"] = [target]
     config = CT | {"format": "mixed-precision", "config_groups": groups}
     edit_config(tmp_path, quantization_config=config)
+    assert_reads(tmp_path, expected)
+
+
+@pytest.mark.parametrize("modelopt", [False, True])
+def test_nvfp4_with_any_scale_for_its_tensor_is_right_to_float32s_precision(tmp_path, modelopt):
+    expected = save(tmp_path, writers.nvfp4(modelopt=modelopt, exact=False))
+    actual = {name: weight.dequantize() for name, weight in read(tmp_path).items()}
+    torch.testing.assert_close(actual, expected, rtol=4 * 2**-23, atol=0)
+
+
+@pytest.mark.parametrize("method", ["ct", "modelopt"])
+def test_nvfp4_mixed_with_fp8(tmp_path, method):
+    nvfp4, fp8 = WRITERS[f"{method}-nvfp4"], WRITERS["ct-fp8-channel"]
+    expected = save(tmp_path, nvfp4, down_proj=fp8)
+    if method == "ct":
+        narrow, wide = (own.config["config_groups"]["group_0"] for own in (nvfp4, fp8))
+        groups = {
+            "a": narrow | {"format": "nvfp4-pack-quantized"},
+            "b": wide | {"format": "float-quantized", "targets": [DOWN]},
+        }
+        mixed = {"format": "mixed-precision", "config_groups": groups}
+    else:
+        layers = {UP: {"quant_algo": "W4A16_NVFP4", "group_size": 16}, DOWN: {"quant_algo": "FP8"}}
+        mixed = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    edit_config(tmp_path, quantization_config=nvfp4.config | mixed)
     assert_reads(tmp_path, expected)
 
 
@@ -225,12 +253,14 @@ def refusal(folder):
         ("fp8-block", {"fmt": "e5m2"}, 'fmt "e5m2"'),
         ("fp8-block", {"expert_dtype": "fp4"}, 'expert_dtype "fp4"'),
         ("fp8-block", {"weight_scale_semantics": "inverse"}, "weight_scale_semantics"),
-        ("ct-w4a16", {"format": "nvfp4-pack-quantized"}, 'format "nvfp4-pack-quantized"'),
+        ("ct-w4a16", {"format": "mxfp4-pack-quantized"}, 'format "mxfp4-pack-quantized"'),
+        ("modelopt-nvfp4", {"quant_algo": "NVFP4_AWQ"}, 'with quant_algo "nvfp4_awq" are not'),
+        ("modelopt-fp8", {"quantized_layers": {UP: {"quant_algo": "MXFP8"}}}, '"mxfp8"'),
         ("ct-w4a16", {"format": "dense"}, 'format "dense"'),
         ("ct-w4a16", {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
         ("ct-w4a16", {"transform_config": ONLINE}, "transforms of activations"),
         ("ct-w4a16", {"config_groups": {}}, "no target in quantization_config names it"),
-        ("ct-w4a16", with_weights("ct-w4a16", type="float"), "num_bits 4 are not supported"),
+        ("ct-w4a16", with_weights("ct-w4a16", type="float"), "group_size 32 are not supported"),
         ("ct-w4a16", with_weights("ct-w4a16", strategy="tensor_group"), '"tensor_group"'),
         ("ct-w4a16", with_weights("ct-w4a16", symmetric=False), "no tensor named"),
         ("ct-w4a16", with_weights("ct-w4a16", actorder="group"), "weight_g_idx"),
@@ -247,7 +277,8 @@ def test_a_configuration_that_is_lacking_or_wrong(tmp_path, name, changes, cause
 
 
 @pytest.mark.parametrize(
-    "name", ["awq", "gptq-act-order", "fp8-block", "ct-w8a8-asymmetric", "ct-w4a16-asymmetric"]
+    "name",
+    ["awq", "gptq-act-order", "fp8-block", "ct-w8a8-asymmetric", "ct-w4a16-asymmetric", "ct-nvfp4"],
 )
 def test_every_tensor_that_is_missing_short_or_of_another_type(tmp_path, name):
     save(tmp_path, WRITERS[name])
@@ -266,12 +297,14 @@ def test_every_tensor_that_is_missing_short_or_of_another_type(tmp_path, name):
         ("gptq", "g_idx", 2, "g_idx names a group outside the 2 that have scales"),
         ("gptq", "g_idx", -1, "g_idx names a group outside"),
         ("awq", "scales", torch.nan, "scales holds a scale that is not a finite number"),
+        ("modelopt-nvfp4", "weight_scale", torch.nan, "is not a finite number"),
+        ("ct-nvfp4", "weight_global_scale", 0, "is not a finite number"),
         ("fp8-block", "weight_scale_inv", torch.inf, "is not a finite number"),
     ],
 )
 def test_a_value_that_cannot_be(tmp_path, name, part, value, cause):
     save(tmp_path, WRITERS[name])
-    edit_tensors(tmp_path, lambda tensors: tensors[f"{UP}.{part}"].view(-1)[3].fill_(value))
+    edit_tensors(tmp_path, lambda tensors: tensors[f"{UP}.{part}"].view(-1)[-1].fill_(value))
     assert cause in refusal(tmp_path)
 
 

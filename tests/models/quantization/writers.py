@@ -14,8 +14,10 @@ import transformers
 from compressed_tensors.compressors import (
     ModelCompressor,
     NaiveQuantizationCompressor,
+    NVFP4PackedCompressor,
     PackedQuantizationCompressor,
 )
+from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
 from compressed_tensors.entrypoints.convert import FP8BlockDequantizer
 from compressed_tensors.quantization import (
     QuantizationArgs,
@@ -25,6 +27,7 @@ from compressed_tensors.quantization import (
     disable_quantization,
     preset_name_to_scheme,
 )
+from compressed_tensors.quantization.lifecycle.forward import dequantize
 from compressed_tensors.quantization.utils import calculate_qparams
 from safetensors.torch import load_file, save_file
 
@@ -152,6 +155,30 @@ def compressed(format, activations=None, **weights):
     return Writer(config.model_dump(mode="json"), write)
 
 
+def nvfp4(*, modelopt=False, exact=True):
+    """If not `exact`, a tensor's scale is no power of two, so that dividing by it rounds."""
+    scheme = preset_name_to_scheme("NVFP4A16", ["Linear"])
+
+    def write(outputs, inputs, generator):
+        whole = 2.0 ** torch.randint(7, 11, (1,), generator=generator) * (1 if exact else 1.234)
+        scales = (random_scales((outputs, inputs // 16), inputs, 4, generator) * whole).to(FP8)
+        weight = torch.randn(outputs, inputs, generator=generator) * 1.5 / inputs**0.5
+        state = {"weight": weight, "weight_scale": scales.float(), "weight_global_scale": whole}
+        stored = NVFP4PackedCompressor.compress(state, scheme)
+        # Its own `decompress` rounds to bfloat16.
+        values = unpack_fp4_from_uint8(stored["weight_packed"], outputs, inputs, torch.float32)
+        weight = dequantize(values, scales.float(), args=scheme.weights, global_scale=whole)
+        if modelopt:
+            own = {"weight_scale_2": 1 / whole[0], "input_scale": torch.tensor(0.02)}
+            stored = {"weight": stored["weight_packed"], "weight_scale": scales} | own
+        return stored, weight
+
+    if modelopt:
+        return Writer({"quant_method": "modelopt", "quant_algo": "NVFP4"}, write)
+    config = QuantizationConfig(config_groups={"group_0": scheme}, format="nvfp4-pack-quantized")
+    return Writer(config.model_dump(mode="json"), write)
+
+
 _packed = partial(compressed, "pack-quantized", strategy="group", group_size=32)
 _by_token = partial(QuantizationArgs, strategy="token", dynamic=True)
 _fp8 = partial(compressed, "float-quantized", _by_token(type="float"), type="float")
@@ -182,6 +209,9 @@ WRITERS = {
     "ct-w8a16": compressed("pack-quantized", strategy="channel"),
     "ct-w3a16": _packed(num_bits=3, symmetric=False),
     "ct-w6a16": _packed(num_bits=6),
+    "ct-nvfp4": nvfp4(),
+    "modelopt-nvfp4": nvfp4(modelopt=True),
+    "modelopt-fp8": Writer({"quant_method": "modelopt", "quant_algo": "FP8"}, tensor_fp8().write),
 }
 
 
