@@ -47,64 +47,87 @@ def tables_of(kind):
     return Codebook.signed(magnitudes), Grid(entries)
 
 
+class Noise:
+    """The random parts of one weight."""
+
+    def __init__(self, outputs, inputs, seed):
+        self.outputs, self.inputs = outputs, inputs
+        self.generator = torch.Generator().manual_seed(seed)
+
+    def integers(self, low, high, count, dtype=torch.uint8):
+        shape = (self.outputs, count)
+        return torch.randint(low, high, shape, generator=self.generator, dtype=dtype)
+
+    def scales(self, span, size, levels=None, group=32, dtype=torch.float16):
+        count = math.ceil(self.inputs / span)
+        values = torch.rand(self.outputs, count, generator=self.generator) + 0.5
+        values *= size / math.sqrt(self.inputs)
+        if levels:
+            own = self.integers(*levels, math.ceil(self.inputs / group), torch.int8)
+            return Scales((values / 32).half(), span, own)
+        return Scales(values.to(dtype), span)
+
+    def plane(self, width, run, fields=None):
+        count = math.ceil((fields or self.inputs) * width / 8 / run) * run
+        return Bits(self.integers(0, 256, count), width, run)
+
+    def by_nibbles(self, size, offset=0):
+        values = self.scales(256, size / 8).values
+        return Scales(values, 256, self.plane(4, 1, self.inputs // 16), offset)
+
+
 def random_weight(kind, outputs, inputs, seed=0):
     """Its values have a standard deviation near 1 / sqrt(inputs)."""
     if kind in SMALL and inputs % 32:  # as a cut between ranks leaves it
         return random_weight(kind, outputs, inputs + -inputs % 32, seed).columns(0, inputs)
-    generator = torch.Generator().manual_seed(seed)
+    make = _integer if kind in INTEGERS else _small if kind in SMALL else _fp8
+    return make(kind, Noise(outputs, inputs, seed))
 
-    def integers(low, high, count, dtype=torch.uint8):
-        return torch.randint(low, high, (outputs, count), generator=generator, dtype=dtype)
 
-    def scales(span, size, levels=None):
-        values = torch.rand(outputs, math.ceil(inputs / span), generator=generator) + 0.5
-        values *= size / math.sqrt(inputs)
-        if levels:
-            return Scales((values / 32).half(), span, integers(*levels, groups, torch.int8))
-        return Scales(values.to({"w8a8": torch.bfloat16}.get(kind, torch.float16)), span)
-
-    def plane(width, run, fields=inputs):
-        return Bits(integers(0, 256, math.ceil(fields * width / 8 / run) * run), width, run)
-
-    def by_nibbles(size, offset=0):
-        return Scales(scales(256, size / 8).values, 256, plane(4, 1, inputs // 16), offset)
-
-    groups = inputs // 32
-    if kind in GRIDS:
-        (codebook, grid), (count, size, _) = tables_of(kind), GRIDS[kind]
-        indices = integers(0, count, inputs // size, torch.int32)
-        high = Bits.of((indices >> 8).byte(), size // 4).data if count > 256 else None
-        codes = GridCodes(indices.byte(), high, plane(1, 1).data, grid)
-        group, own = (
-            (16, by_nibbles(1 / 8, 0.5)) if size == 8 else (32, scales(256, 1 / 4, (1, 32)))
-        )
-        return IntegerWeight(inputs, group, codes, own, codebook=codebook)
-    if kind.startswith("IQ4"):
-        own = scales(32, 1 / 70) if kind == "IQ4_NL" else scales(256, 1 / 40, (-32, 32))
-        return IntegerWeight(inputs, 32, plane(4, 16), own, codebook=UNEVEN)
-    if kind == "Q2_K":
-        return IntegerWeight(inputs, 16, plane(2, 32), by_nibbles(0.6), mins=by_nibbles(0.9))
-    if kind == "NVFP4":
-        levels = integers(0, 127, inputs // 16).view(torch.float8_e4m3fn)
-        return nvfp4_weight(plane(4, 8), levels, scales(inputs, 1 / 300).values.float() / 1.1)
-    if kind not in INTEGERS:
-        values = (torch.randn(outputs, inputs, generator=generator) * 64).to(torch.float8_e4m3fn)
-        values[0, :4] = torch.tensor([0, 2**-9, -(2**-7), 448]).to(values.dtype)
-        own = scales(128 if kind == "fp8_block" else inputs, 1 / 64)
-        return Fp8Weight(values, Scales(own.values.float() / 1.1, own.span))
+def _integer(kind, noise):
     bits, group, zero, span, levels, has_mins, runs = INTEGERS[kind]
+    inputs, dtype = noise.inputs, torch.bfloat16 if kind == "w8a8" else torch.float16
     group, span = group or inputs, span or inputs
     groups = math.ceil(inputs / group)
     low = 8 if bits == 8 else 4 if bits >= 4 else 2
     weight = IntegerWeight(
         inputs,
         group,
-        plane(low, runs[0]),
-        scales(span, 3 / 2**bits, levels),
-        integers(2**bits * 3 // 8, 2**bits * 5 // 8, groups) if zero is None else zero,
-        plane(bits - low, runs[1]) if bits > low else None,
-        scales(span, 1.5, levels) if has_mins else None,
+        noise.plane(low, runs[0]),
+        noise.scales(span, 3 / 2**bits, levels, group, dtype),
+        noise.integers(2**bits * 3 // 8, 2**bits * 5 // 8, groups) if zero is None else zero,
+        noise.plane(bits - low, runs[1]) if bits > low else None,
+        noise.scales(span, 1.5, levels, group) if has_mins else None,
     )
     if kind == "act_order":
-        return weight.regrouped(torch.randperm(inputs, generator=generator) // group)
+        return weight.regrouped(torch.randperm(inputs, generator=noise.generator) // group)
     return weight
+
+
+def _small(kind, noise):
+    inputs = noise.inputs
+    if kind in GRIDS:
+        (codebook, grid), (count, size, _) = tables_of(kind), GRIDS[kind]
+        indices = noise.integers(0, count, inputs // size, torch.int32)
+        high = Bits.of((indices >> 8).byte(), size // 4).data if count > 256 else None
+        codes = GridCodes(indices.byte(), high, noise.plane(1, 1).data, grid)
+        if size == 8:
+            return IntegerWeight(inputs, 16, codes, noise.by_nibbles(1 / 8, 0.5), codebook=codebook)
+        scales = noise.scales(256, 1 / 4, (1, 32))
+        return IntegerWeight(inputs, 32, codes, scales, codebook=codebook)
+    if kind == "Q2_K":
+        codes, scales = noise.plane(2, 32), noise.by_nibbles(0.6)
+        return IntegerWeight(inputs, 16, codes, scales, mins=noise.by_nibbles(0.9))
+    if kind == "NVFP4":
+        levels = noise.integers(0, 127, inputs // 16).view(torch.float8_e4m3fn)
+        codes, whole = noise.plane(4, 8), noise.scales(inputs, 1 / 300).values
+        return nvfp4_weight(codes, levels, whole.float() / 1.1)
+    scales = noise.scales(32, 1 / 70) if kind == "IQ4_NL" else noise.scales(256, 1 / 40, (-32, 32))
+    return IntegerWeight(inputs, 32, noise.plane(4, 16), scales, codebook=UNEVEN)
+
+
+def _fp8(kind, noise):
+    values = torch.randn(noise.outputs, noise.inputs, generator=noise.generator) * 64
+    values[0, :4] = torch.tensor([0, 2**-9, -(2**-7), 448])
+    own = noise.scales(128 if kind == "fp8_block" else noise.inputs, 1 / 64)
+    return Fp8Weight(values.to(torch.float8_e4m3fn), Scales(own.values.float() / 1.1, own.span))
