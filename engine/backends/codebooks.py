@@ -25,5 +25,6 @@ class Grid:
     """The combinations of magnitudes that a run of four or eight inputs can have."""
 
     def __init__(self, entries: Tensor) -> None:
-        self.entries = entries  # uint8 [at most 1024, size]: codes of a signed codebook, below 8
+        # uint8 [at most 1024, size]: codes of a signed codebook, below 8, or below 4 in runs of 8
+        self.entries = entries
         self.size = entries.shape[1]

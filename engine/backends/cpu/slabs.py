@@ -193,9 +193,9 @@ def _in_bytes(codebook: Codebook, grid: Grid | None) -> dict[str, Any]:
     step = math.gcd(*(int(rise * parts) for rise in rises)) / parts
     values = np.array([rise / step for rise in rises], np.uint8)
     words = np.zeros(0, np.uint32)
-    if grid:  # inputs 0 to 3 are in a word's low nibbles, and any others in its high ones
+    if grid:  # as `Codebook` in slab.h has it
         entries = F.pad(grid.entries, (0, 8 - grid.size))
-        words = (entries[:, :4] | entries[:, 4:] << 4).numpy().view(np.uint32).ravel()
+        words = (entries[:, :4] | entries[:, 4:] << 2).numpy().view(np.uint32).ravel()
     return {"codebook": (values, words), "step": step, "zero": -least / step}
 
 

@@ -11,6 +11,8 @@ typedef long long __m256i_u __attribute__((vector_size(32), aligned(1)));
 typedef long long __m128i_u __attribute__((vector_size(16), aligned(1)));
 typedef uint16_t __m512bh __attribute__((vector_size(64)));
 typedef uint16_t __m256bh __attribute__((vector_size(32)));
+typedef uint32_t __mmask32;
+typedef uint16_t Halfwords __attribute__((vector_size(64)));
 typedef int32_t Dwords __attribute__((vector_size(64)));
 
 #define EMULATED static __attribute__((noinline, unused))
@@ -94,11 +96,23 @@ EMULATED __m512i _mm512_shuffle_epi8(__m512i table, __m512i indices) {
   return __m512i(result);
 }
 
-EMULATED __m512i _mm512_mask_i32gather_epi32(__m512i others, uint16_t mask, __m512i indices,
-                                             const void* base, int scale) {
-  Dwords result = Dwords(others);
-  for (int i = 0; i < 16; i++)
-    if (mask >> i & 1)
-      result[i] = *(const int32_t*)((const char*)base + int64_t{scale} * Dwords(indices)[i]);
+EMULATED __mmask32 _mm512_test_epi16_mask(__m512i a, __m512i b) {
+  __mmask32 mask = 0;
+  for (int i = 0; i < 32; i++) mask |= __mmask32{Halfwords(a & b)[i] != 0} << i;
+  return mask;
+}
+
+EMULATED __m512i _mm512_mask_blend_epi16(__mmask32 mask, __m512i a, __m512i b) {
+  Halfwords result{};
+  for (int i = 0; i < 32; i++) result[i] = Halfwords(mask >> i & 1 ? b : a)[i];
+  return __m512i(result);
+}
+
+// A lane outside the mask keeps its index.
+EMULATED __m512i _mm512_mask2_permutex2var_epi16(__m512i a, __m512i indices, __mmask32 mask,
+                                                 __m512i b) {
+  Halfwords result = Halfwords(indices);
+  for (int i = 0; i < 32; i++)
+    if (mask >> i & 1) result[i] = Halfwords(result[i] & 32 ? b : a)[result[i] & 31];
   return __m512i(result);
 }

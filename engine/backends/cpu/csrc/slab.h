@@ -66,8 +66,11 @@ constexpr int kGridMargin = 4;      // words that a lookup may read on either si
 struct alignas(64) Codebook {
   uint8_t values[64];      // the sixteen, repeated for the widest vector
   uint8_t nibbles[2][64];  // their low and their high halves
-  // An entry has a magnitude's code for each of its inputs, as a word of 4-bit codes has.
+  // An entry has a magnitude's code for each of its inputs, in the low nibbles of a word. Eight
+  // inputs are two steps, of two bits each.
+  uint16_t short_grid[kGridEntries];  // the word's upper half lies in the lower one's high nibbles
   uint32_t grid[kGridMargin + kGridEntries + kGridMargin];
+  int entries;
 };
 
 // A weight is scale * (code - zero) - min. Those that vary lie apart from the codes, in the order

@@ -209,11 +209,13 @@ const Codebook* share_codebook(std::span<const uint8_t> values, std::span<const 
     book.nibbles[0][i] = values[i % 16] & 15, book.nibbles[1][i] = values[i % 16] >> 4;
   }
   std::ranges::copy(grid, book.grid + kGridMargin);
+  std::ranges::transform(grid, book.short_grid, [](uint32_t entry) { return entry | entry >> 12; });
+  book.entries = int(grid.size());
   static std::mutex mutex;
   static auto& books = *new std::list<Codebook>;
   const std::lock_guard lock(mutex);
   for (const Codebook& known : books)
-    if (!std::memcmp(&known, &book, offsetof(Codebook, grid) + sizeof book.grid)) return &known;
+    if (!std::memcmp(&known, &book, offsetof(Codebook, entries) + sizeof(int))) return &known;
   return &books.emplace_back(book);
 }
 

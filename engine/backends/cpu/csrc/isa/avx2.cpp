@@ -32,8 +32,8 @@ Ints translate(Ints table, Ints codes) {
 
 // Each word is blended in from a load that has it in the right lane. The gather instruction is
 // microcoded on Zen, and on Intel processors that are patched against Downfall.
-inline __attribute__((always_inline)) void look_up(const uint32_t* table, Ints pairs, Ints& low,
-                                                   Ints& high) {
+inline __attribute__((always_inline)) Ints look_up(const Codebook& book, Ints pairs) {
+  const uint32_t* table = book.grid + kGridMargin;
   asm("" : "+m"(pairs));  // loading a lane is cheaper than extracting it
   const auto four = [&](int first, int shift) __attribute__((always_inline)) {
     const auto around = [&](int lane) __attribute__((always_inline)) {
@@ -43,8 +43,8 @@ inline __attribute__((always_inline)) void look_up(const uint32_t* table, Ints p
     const __m128i two = _mm_blend_epi32(around(0), around(1), 2);
     return _mm_blend_epi32(_mm_blend_epi32(two, around(2), 4), around(3), 8);
   };
-  low = Ints(_mm256_set_m128i(four(4, 0), four(0, 0)));
-  high = Ints(_mm256_set_m128i(four(4, 16), four(0, 16)));
+  return Ints(_mm256_set_m128i(four(4, 0), four(0, 0))) |
+         Ints(_mm256_set_m128i(four(4, 16), four(0, 16))) << 4;
 }
 
 unsigned lane_bits(Ints mask) { return _mm256_movemask_ps(__m256(mask)); }

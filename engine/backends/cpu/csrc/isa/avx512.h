@@ -38,9 +38,28 @@ Ints translate(Ints table, Ints codes) {
   return Ints(_mm512_shuffle_epi8(__m512i(table), __m512i(codes)));
 }
 
-void look_up(const uint32_t* table, Ints pairs, Ints& low, Ints& high) {
-  low = Ints(_mm512_mask_i32gather_epi32(__m512i{}, 0xffff, __m512i(pairs & 0xffff), table, 4));
-  high = Ints(_mm512_mask_i32gather_epi32(__m512i{}, 0xffff, __m512i(pairs >> 16), table, 4));
+// Permutes 64 entries at a time. A gather is microcoded on Zen, and on Intel processors that are
+// patched against Downfall.
+template <int kEntries>
+inline __attribute__((always_inline)) __m512i permute(const uint16_t* table, __m512i indices) {
+  const __mmask32 upper = _mm512_test_epi16_mask(indices, __m512i(Ints{} + kEntries / 2 * 0x10001));
+  if constexpr (kEntries == 128) {
+    const auto* rows = reinterpret_cast<const __m512i*>(table);
+    const __m512i some = _mm512_mask2_permutex2var_epi16(rows[0], indices, ~upper, rows[1]);
+    return _mm512_mask2_permutex2var_epi16(rows[2], some, upper, rows[3]);  // of those left
+  } else {
+    return _mm512_mask_blend_epi16(upper, permute<kEntries / 2>(table, indices),
+                                   permute<kEntries / 2>(table + kEntries / 2, indices));
+  }
+}
+
+inline __attribute__((always_inline)) Ints look_up(const Codebook& book, Ints pairs) {
+  const __m512i indices = __m512i(pairs);
+  const Ints both = Ints(book.entries <= 256   ? permute<256>(book.short_grid, indices)
+                         : book.entries <= 512 ? permute<512>(book.short_grid, indices)
+                                               : permute<1024>(book.short_grid, indices));
+  const Ints swapped = (both ^ both >> 12) & 0xf0f0;  // the nibbles that are in each other's places
+  return both ^ swapped ^ swapped << 12;
 }
 
 unsigned lane_bits(Ints mask) { return _mm512_test_epi32_mask(__m512i(mask), __m512i(mask)); }

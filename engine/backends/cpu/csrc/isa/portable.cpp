@@ -50,11 +50,12 @@ __attribute__((noinline)) Ints translate(Ints table, Ints codes) {
 }
 #endif
 
-void look_up(const uint32_t* table, Ints pairs, Ints& low, Ints& high) {
+Ints look_up(const Codebook& book, Ints pairs) {
+  const uint32_t* table = book.grid + kGridMargin;
   const auto four = [&](Ints at) {
     return Ints{int(table[at[0]]), int(table[at[1]]), int(table[at[2]]), int(table[at[3]])};
   };
-  low = four(pairs & 0xffff), high = four(pairs >> 16);
+  return four(pairs & 0xffff) | four(pairs >> 16) << 4;
 }
 
 unsigned lane_bits(Ints mask) {

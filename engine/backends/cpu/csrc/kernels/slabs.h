@@ -34,7 +34,7 @@ class ScaleReader {
       Words high[kPanelVectors];
       UNROLL for (int v = 0; v < kPanelVectors; v++) high[v] =
           coding_.high_indices ? Words(next_bytes()) & 0xff : Words{};
-      const GridUnit<kCode> codes(unit, coding_.codebook->grid + kGridMargin, high);
+      const GridUnit<kCode> codes(unit, *coding_.codebook, high);
       each_group(Translated<GridUnit<kCode>>{codes, *coding_.codebook});
     } else if constexpr (kHasCodebook<kCode>) {
       each_group(Translated<Unit<kCode>>{unit, *coding_.codebook});

@@ -1,6 +1,7 @@
 // Reads the codes of a slab. The including file has defined two lookups:
-//   translate(table, codes)        byte i is byte codes[i] of the sixteen that `table` repeats
-//   look_up(table, pairs, to, to2) the words that the low and the high half of each lane index
+//   translate(table, codes)  byte i is byte codes[i] of the sixteen that `table` repeats
+//   look_up(book, pairs)     the two entries of its grid that each lane's halves index: that of the
+//                            low half in the lane's low nibbles, and the other in its high ones
 #pragma once
 
 #include "linear.h"
@@ -70,7 +71,7 @@ template <Code kCode>
 class GridUnit {
  public:
   // `high` has the unit's byte of high bits in each lane.
-  ALWAYS_INLINE GridUnit(Unit<kCode> unit, const uint32_t* grid, const Words* high) {
+  ALWAYS_INLINE GridUnit(Unit<kCode> unit, const Codebook& book, const Words* high) {
     constexpr int kHighBits = 8 / kEntries;
     constexpr uint32_t kHighMask = ((1 << kHighBits) - 1) * 0x01000100;
     UNROLL for (int v = 0; v < kPanelVectors; v++) {
@@ -81,23 +82,22 @@ class GridUnit {
         const int first = pair / 2 * 4 + pair % 2;
         const Words low = unit.word(pair / 2, v) >> pair % 2 * 8 & 0x00ff00ff;
         const Words indices = low | (spread << (8 - first * kHighBits) & kHighMask);
-        look_up(grid, Ints(indices), entries_[first][v], entries_[first + 2][v]);
+        pairs_[pair][v] = Words(look_up(book, Ints(indices)));
       }
     }
   }
 
   ALWAYS_INLINE Words step(int index, int v) const {
-    const Words magnitudes = kEntries == 8
-                                 ? Words(entries_[index][v])
-                                 : move_bits(Words(entries_[index / 2][v]), index % 2 * 4, 0, 4);
-    return magnitudes | move_bits(signs_[v], index, 3, 1);
+    constexpr int kSteps = 8 / kEntries;  // in an entry
+    const int entry = index / kSteps, at = entry % 4 / 2 * 4 + index % kSteps * 2;
+    const Words pair = pairs_[entry / 4 * 2 + entry % 2][v];
+    return move_bits(pair, at, 0, 4 - kSteps) | move_bits(signs_[v], index, 3, 1);
   }
 
  private:
   static constexpr int kEntries = kCode == kGrid4 ? 8 : 4;
 
-  Ints entries_[kEntries][kPanelVectors];
-  Words signs_[kPanelVectors];
+  Words pairs_[kEntries / 2][kPanelVectors], signs_[kPanelVectors];
 };
 
 // The values that a codebook gives to 4-bit codes.
