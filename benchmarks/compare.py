@@ -61,11 +61,11 @@ def bench_flags(workload: str) -> list[str]:
     return [*flags.split(), "--output-tokens", str(output), "--extra-body", json.dumps(sampling)]
 
 
-def run_round(url: str, workload: str, warmup: int) -> Outcome:
+def run_round(url: str, workload: str, *changes: str) -> Outcome:
     """A round counts only if every request returned all the tokens that it asked for."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "results.json")
-        flags = [*bench_flags(workload), "--warmup", str(warmup), "--json", str(path)]
+        flags = [*bench_flags(workload), *changes, "--json", str(path)]
         run = subprocess.run(
             [*HEADRACE, "bench", url, *flags], cwd=ROOT, capture_output=True, text=True
         )
@@ -78,7 +78,10 @@ def run_round(url: str, workload: str, warmup: int) -> Outcome:
     return stage.output_tokens_per_second
 
 
-def measure(servers: dict[str, str], workload: str, rounds: int) -> dict[str, Outcome]:
+def measure(
+    servers: dict[str, str], workload: str, rounds: int, *changes: str
+) -> dict[str, Outcome]:
+    """`changes` are flags of `headrace bench`, which replace the workload's own."""
     speeds: dict[str, list[float]] = {name: [] for name in servers}
     failures: dict[str, str] = {}
     names = list(servers)
@@ -87,7 +90,7 @@ def measure(servers: dict[str, str], workload: str, rounds: int) -> dict[str, Ou
         for name in names[first:] + names[:first]:
             if name in failures:
                 continue
-            outcome = run_round(servers[name], workload, warmup=int(index == 0))
+            outcome = run_round(servers[name], workload, "--warmup", str(int(index == 0)), *changes)
             if isinstance(outcome, str):
                 failures[name] = outcome
             else:

@@ -86,7 +86,7 @@ def score(
     return [[s.logprob for s in result.prompt.logprobs or () if s] for result in results]
 
 
-def check_perplexity(options: argparse.Namespace) -> bool:
+def perplexity(options: argparse.Namespace) -> float:
     """llama-perplexity scores the second half of each piece, and starts each with any BOS."""
     tokenizer, size = Tokenizer(options.file), options.context
     ids, bos = tokenizer.encode(PROSE)[: options.tokens // size * size], tokenizer.encode("")[:1]
@@ -94,7 +94,11 @@ def check_perplexity(options: argparse.Namespace) -> bool:
     scores = [value for piece in score(options, pieces) for value in piece[size // 2 :]]
     ours = math.exp(-statistics.fmean(scores))
     print(f"perplexity: {ours:.4f}, over {len(scores)} scored tokens of {len(ids)}", flush=True)
-    gaps = []
+    return ours
+
+
+def check_perplexity(options: argparse.Namespace) -> bool:
+    ours, gaps = perplexity(options), []
     for label, measure in (("as it is", llama_perplexity), ("in F16", llama_perplexity_in_f16)):
         theirs = measure(options, options.file)
         gaps.append(ours / theirs - 1)

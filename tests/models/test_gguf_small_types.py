@@ -10,7 +10,7 @@ import torch
 from gguf import GGMLQuantizationType as Type
 
 from headrace.engine.checkpoints.gguf.tensor_types import NewerType
-from tests.architectures import MIXTURE, save_case
+from tests.architectures import MIXTURE
 from tests.backends.quantized_cases import SMALL
 from tests.engine.test_same_answer import answer
 from tests.engine.test_same_answer import prompts as crowd_of
@@ -24,7 +24,7 @@ from tests.models.checks import (
     start,
 )
 from tests.models.gguf_files import convert
-from tests.models.test_gguf import GEMMA4, WIDE, assert_right
+from tests.models.test_gguf import WIDE, assert_right, save_writable
 
 FP8 = torch.float8_e4m3fn
 
@@ -112,8 +112,6 @@ def test_a_scale_that_cannot_be(scaled, tmp_path, scales, complaint):
 
 def test_gemma_4s_scales_for_its_experts_count_once(tmp_path):
     """Its router's scales have the name that the scales of NVFP4 experts would have."""
-    model = save_case(tmp_path, "gemma4-experts", moe_intermediate_size=64)
-    metadata = GEMMA4 | {".attention.head_count_kv": [2, 1]}
-    file = convert(model, "gemma4", lambda name: "exps" in name and Type.NVFP4, metadata)
-    file.tensors["rope_freqs.weight"] = np.float32([1] * 4 + [1e30] * 12)
+    model = save_writable(tmp_path, "gemma4-experts", moe_intermediate_size=64)
+    file = convert(model, type_of=lambda name: "exps" in name and Type.NVFP4)
     assert_right(file.write(tmp_path / "model.gguf"), model)
