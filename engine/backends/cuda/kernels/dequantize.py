@@ -164,7 +164,7 @@ def _load_from_grid(
     if weight.high is not None:
         SHARING: tl.constexpr = 8 // weight.HIGH  # entries whose high bits are in one byte
         high = tl.load(weight.high + rows * (entries // SHARING) + at // SHARING).to(tl.int32)
-        indices |= (high >> at % SHARING * weight.HIGH & (1 << weight.HIGH) - 1) << 8
+        indices |= (high >> at % SHARING * weight.HIGH & 2**weight.HIGH - 1) << 8
     nibbles = tl.load(weight.grid + indices)[:, :, None] >> 4 * tl.arange(0, ENTRY)[None, None, :]
     signs = _load_fields(weight.signs, rows, weight.blocks, start, K, 1).to(tl.int32)
     return tl.reshape(nibbles & 7, [rows.shape[0], K]) | signs << 3
