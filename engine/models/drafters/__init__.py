@@ -1,0 +1,1 @@
+"""Ways to guess the next few tokens, which the served model, the target, then checks."""

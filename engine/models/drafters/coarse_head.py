@@ -1,0 +1,42 @@
+"""The target's head as a drafter uses it: in four bits, where that saves time."""
+
+import torch
+from torch import Tensor
+
+from headrace.engine.backends.quantized import Bits, IntegerWeight, Scales, concat
+from headrace.engine.checkpoints.checkpoint import Checkpoint
+from headrace.engine.models.decoder import Decoder, stored_head
+
+_SMALLEST = 1 << 24  # weights; reading fewer takes less time than the rest of a draft
+_GROUP = 32
+_ROWS = 128  # rounded at a time, which then stay in the processor's cache
+
+
+class CoarseHead:
+    """Reading the head is most of a draft's time, and its rounding can only lose a few drafts."""
+
+    def __init__(self, target: Decoder, checkpoint: Checkpoint) -> None:
+        """`checkpoint` is the target's."""
+        backend, self._target = target.backend, target
+        self._linear = target.plan.head.linear
+        self.cost = float(target.info.vocab_size * target.info.hidden_size)  # in 16-bit weights
+        if self.cost < _SMALLEST or backend.dtype.itemsize > 2 or backend.name == "reference":
+            return
+        weight = stored_head(target.plan, checkpoint)
+        if isinstance(weight, Tensor) and weight.shape[1] % _GROUP == 0:
+            rounded = concat([in_four_bits(rows) for rows in weight.split(_ROWS)])
+            self._linear = backend.pack_table(rounded)
+            self.cost *= 4.5 / 16
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._target.plan.head.logits(self._target.backend, hidden, self._linear)
+
+
+def in_four_bits(weight: Tensor) -> IntegerWeight:
+    """Rounds each group of a row to 16 even steps, which reach as far as its largest value."""
+    groups = weight.to(torch.float32, copy=True).unflatten(1, (-1, _GROUP))
+    scales = (groups.abs().amax(2) / 7.5).half().clamp_(min=torch.finfo(torch.float16).tiny)
+    codes = groups.div_(scales.float()[..., None]).add_(8.5).clamp_(0, 15).byte()
+    low, high = codes.chunk(2, dim=2)
+    bits = Bits((low | high << 4).flatten(1), 4, _GROUP // 2)
+    return IntegerWeight(weight.shape[1], _GROUP, bits, Scales(scales, _GROUP), zeros=8)
