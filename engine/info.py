@@ -106,6 +106,11 @@ class ModelInfo:
     precision: str | None = None  # the checkpoint's own name for it, if the weights stay quantized
     warnings: tuple[str, ...] = ()  # about the checkpoint
 
+    @property
+    def token_parameters(self) -> int:
+        """Counts the weights that one token is multiplied by, the head included."""
+        return self.body_parameters + self.vocab_size * self.hidden_size
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -123,6 +128,7 @@ class Limits:
     state_slots: int = 0
     saved_states: int = 0
     state_bytes: int = 0  # of each
+    most_drafts: int = 0  # of one sequence in a step; 0: there is no drafter
 
     @property
     def cache_tokens(self) -> int:
@@ -153,6 +159,7 @@ class EngineDescription:
     limits: Limits
     backend: BackendInfo
     warnings: tuple[str, ...]
+    drafter: str | None = None  # its name
     lora_slots: int = 0  # 0: LoRA is off
     adapters: tuple[AdapterInfo, ...] = ()  # those loaded at the start
     rank_pids: tuple[int, ...] = ()  # the processes of the ranks after the first

@@ -126,8 +126,8 @@ class EngineOptions:
     override_generation_config: Mapping[str, Any] | None = setting(
         None, "Decoding", "Sampling defaults on top of those."
     )
-    speculative: Literal["ngram"] | None = setting(
-        None, "Decoding", "Draft tokens by looking them up in the context."
+    speculative: Literal["mtp", "ngram", "none"] | None = setting(
+        None, "Decoding", "How to draft tokens; else with the model's MTP head, if it has one."
     )
     draft_model: str | None = setting(None, "Decoding", "Draft tokens with this smaller model.")
     num_speculative_tokens: int = setting(7, "Decoding", "Most tokens drafted in a step.", POSITIVE)
@@ -173,6 +173,11 @@ class EngineOptions:
         if self.speculative and self.draft_model:
             raise StartupError("speculative and draft_model are two ways to draft: choose one")
         self._check_transfer()
+
+    @property
+    def names_drafter(self) -> bool:
+        """Whether drafting was asked for, so that a start without it is an error."""
+        return bool(self.draft_model) or self.speculative in ("mtp", "ngram")
 
     @property
     def moves_blocks(self) -> bool:

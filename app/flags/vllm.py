@@ -157,12 +157,14 @@ _LACKING = {
 def _speculation(texts: list[str]) -> Values:
     config = read_object(texts, "--speculative-config")
     model, count = config.get("model"), config.get("num_speculative_tokens")
-    method = config.get("method") or ("ngram" if model in ("ngram", "[ngram]") else "draft_model")
+    implied = "ngram" if model in ("ngram", "[ngram]") else "draft_model" if model else "mtp"
+    method = str(config.get("method") or implied)
     values = read_setting("num_speculative_tokens", [str(count)]) if count else {}
-    if method == "ngram":
-        return values | {"speculative": "ngram"}
-    if method != "draft_model" or not model or config.get("revision"):
-        advice = "use ngram, or a draft model by its name or folder"
+    is_mtp = method.rpartition("_")[2] == "mtp"  # older names have the family first
+    if method == "ngram" or (is_mtp and not model):
+        return values | {"speculative": "mtp" if is_mtp else "ngram"}
+    if not (is_mtp or method == "draft_model") or not model or config.get("revision"):
+        advice = "use mtp, ngram, or a draft model by its name or folder"
         raise _lacking(f"--speculative-config with the method {method}", advice)
     return values | {"draft_model": str(model)}
 

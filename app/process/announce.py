@@ -35,6 +35,8 @@ def ready_message(service: Service) -> str:
     if engine.info.generates and model.chat_template.source:
         facts["replies"] = describe(model.chat_template.reply_format)
     if engine.info.generates:
+        drafter, most = engine.drafter, limits.most_drafts
+        facts["drafts"] = f"{drafter}, up to {most} tokens a step" if drafter else "none"
         facts["KV cache"] = f"{limits.cache_tokens} tokens, {limits.cache_bytes / MIB:.0f} MiB"
     if slots := limits.state_slots:
         size = slots * limits.state_bytes / MIB

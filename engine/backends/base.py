@@ -120,8 +120,11 @@ class Backend(Operations):
         """A backend may record `stack`, fuse neighbouring operations, and replay it in one call."""
         return partial(stack, self)
 
-    def compile_draw(self, head: Callable[[Tensor], Tensor]) -> DrawTokens:
-        """Join the sampler to `head`, a pure function from hidden states to logits."""
+    def compile_draw(self, head: Callable[[Tensor], Tensor], draws: int = 1) -> DrawTokens:
+        """Join the sampler to `head`, a pure function from hidden states to logits.
+
+        A sequence usually has no more than `draws` in one call.
+        """
         return lambda hidden, rows, previous: self.sample(head(hidden), rows, previous)
 
     def upload(self, indices: Ints) -> Tensor:
@@ -134,6 +137,10 @@ class Backend(Operations):
     def store_rows(self, table: Tensor, indices: Ints, rows: Tensor) -> None:
         """table[indices] = rows, in the table's type."""
         table.index_copy_(0, self.upload(indices), rows.to(table.dtype))
+
+    def load_rows(self, table: Tensor, indices: Ints) -> Tensor:
+        """A copy of table[indices]."""
+        return table.index_select(0, self.upload(indices))
 
     def download(self, tensors: list[Tensor]) -> Callable[[], list[Floats]]:
         """Start copying float32 tensors to the host; the function returned waits for them."""

@@ -50,7 +50,7 @@ class Recording:
         result = stack(cast(Operations, recorder), cast(Tensor, x), cast(StagedBatch, batch))
         if not isinstance(result, Value):
             raise ValueError("a compiled stack may use only the backend's own operations")
-        return cls((x, batch), recorder.calls, result)
+        return cls((x, batch), _needed(recorder.calls, result), result)
 
     def fused(self, *fusions: Fusion) -> "Recording":
         """With neighbours joined for as long as any of the `fusions` applies."""
@@ -85,6 +85,21 @@ class Recording:
             for value in dropped:
                 del values[value]
         return values[self.result]
+
+
+def _needed(calls: Sequence[Call], result: Value) -> list[Call]:
+    """The calls that lead to the result, or to a change of a cache or a state."""
+    kept, read = [], {result}
+    for call in reversed(calls):
+        if call.result in read or _has_effect(call):
+            kept.append(call)
+            read.update(call.operands())
+    return kept[::-1]
+
+
+def _has_effect(call: Call) -> bool:
+    takes_states = any(isinstance(each, Tensor) for each in call.arguments)
+    return call.operation.startswith("store") or takes_states
 
 
 def _first_fused(

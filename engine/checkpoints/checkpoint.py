@@ -16,7 +16,11 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from headrace.engine.backends.quantized import QuantizedWeight, Weight
-from headrace.engine.checkpoints.gguf.translation import ProjectorTranslation
+from headrace.engine.checkpoints.gguf.translation import (
+    ExpectedTensor,
+    ProjectorTranslation,
+    TensorNames,
+)
 from headrace.engine.checkpoints.hub import (
     PROCESSOR_FILES,
     Repository,
@@ -61,6 +65,7 @@ class Checkpoint:
     pooling_mode: str | None = None  # if it is stated outside sentence-transformers' files
     has_raw_mxfp4 = False  # experts are stored as `_blocks` and `_scales`, and read as those
     projector: "Checkpoint | None" = None  # the image encoder in use, if it has a file of its own
+    _files: OpenFiles | None = None
 
     def __init__(self, options: EngineOptions, vocab_size: int | None = None) -> None:
         self._overrides = options.hf_overrides or {}
@@ -194,11 +199,25 @@ class Checkpoint:
         stated = newer.get("image_processor") or older
         return {key: value for key, value in stated.items() if value is not None}
 
+    def close_files(self) -> None:
+        """Unmaps what it has read. It can still read more."""
+        if self._files:
+            self._files.close()
+
     def open_projector(
         self, translations: Sequence[ProjectorTranslation], named: str | None
     ) -> "Checkpoint | None":
         """Only a GGUF model has one. It raises if there is none of these kinds that fits."""
         return None
+
+    def open_head(
+        self, expected: Mapping[str, ExpectedTensor], gguf_names: TensorNames
+    ) -> "Checkpoint | None":
+        """The checkpoint that holds these weights of an MTP head, if the model has one.
+
+        `expected` goes by the names that they would have within a layer of the model.
+        """
+        return self if next(iter(expected.values())).name in self else None
 
     def _read_config(self, folder: Path) -> tuple[dict[str, Any], Format | None]:
         stored = read_json(folder / "config.json")
@@ -213,7 +232,8 @@ class Checkpoint:
     def _gather_quantized(self, format: Format) -> None:
         paths = {name: stored.path for name, stored in self._stored.items()}
         held = {name: each for name, each in self._stored.items() if not MAPPED.search(name)}
-        tensors = Tensors(held, OpenFiles(paths).read)
+        self._files = OpenFiles(paths)
+        tensors = Tensors(held, self._files.read)
         self.quantized = find_entries(format, tensors)
         self.precision = format.name if self.quantized else None
         self._stored = {name: self._stored[name] for name in paths if name not in tensors.used}

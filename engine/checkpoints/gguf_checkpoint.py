@@ -1,7 +1,8 @@
 """A GGUF model as a `Checkpoint`: under transformers' names, with its rows in their order."""
 
+import copy
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -22,8 +23,13 @@ from headrace.engine.checkpoints.gguf.locate import GgufSource, find_projector
 from headrace.engine.checkpoints.gguf.metadata import IGNORED_SETTINGS, Metadata
 from headrace.engine.checkpoints.gguf.pieces import Piece
 from headrace.engine.checkpoints.gguf.readable import read_if_readable
-from headrace.engine.checkpoints.gguf.tensors import TensorMap
-from headrace.engine.checkpoints.gguf.translation import GgufCatalog, ProjectorTranslation
+from headrace.engine.checkpoints.gguf.tensors import TensorMap, find_head
+from headrace.engine.checkpoints.gguf.translation import (
+    ExpectedTensor,
+    GgufCatalog,
+    ProjectorTranslation,
+    TensorNames,
+)
 from headrace.engine.checkpoints.gguf.vocabulary import Vocabulary
 from headrace.engine.checkpoints.gguf_projector import GgufProjector
 from headrace.engine.checkpoints.mapped import MAPPED, MappedTable
@@ -57,6 +63,7 @@ class GgufCheckpoint(Checkpoint):
         )
         metadata = Metadata(header, find_architecture(header, catalog))
         model_type, translation = catalog.translations[metadata.architecture]
+        self._translation = translation
         if not options.tokenizer:
             read_vocabulary(header).check()
         overrides = options.hf_overrides or {}
@@ -81,10 +88,7 @@ class GgufCheckpoint(Checkpoint):
         self._mapped = {name: self._pieces.pop(name).tensor for name in mapped}
         if vocab_size:
             self._resize_vocabulary(vocab_size)
-        self._stored = {
-            name: Stored(piece.tensor.path, piece.shape, piece.tensor.type.name)
-            for name, piece in self._pieces.items()
-        }
+        self._stored = _describe(self._pieces)
         if not is_bert:
             self.precision, self.warnings = self._precision(), self._widening()
         self._sampling_defaults = sampling_defaults(header)
@@ -128,6 +132,19 @@ class GgufCheckpoint(Checkpoint):
         source = find_projector(self._source, named)
         return GgufProjector(source, translations, self._header, self.config["hidden_size"])
 
+    def open_head(
+        self, expected: Mapping[str, ExpectedTensor], gguf_names: TensorNames
+    ) -> Checkpoint | None:
+        """It is the block after the model's last."""
+        pieces = find_head(self._header, self._translation, self.config, expected, gguf_names)
+        if not pieces:
+            return None
+        self._download()
+        head = copy.copy(self)
+        head._pieces = pieces
+        head._stored = head.tensors = _describe(pieces)
+        return head
+
     def _download(self) -> None:
         if self._absent and (repository := self._source.repository):
             repository.download(self._source.first)
@@ -167,6 +184,10 @@ class GgufCheckpoint(Checkpoint):
             f"The GGUF file's {kinds} weights, {share:.0%} of all, are widened to floats, which "
             "take more memory and time. The Q2_K to Q8_0 and IQ2 to IQ4 types stay packed.",
         )
+
+
+def _describe(pieces: Mapping[str, Piece]) -> dict[str, Stored]:
+    return {name: Stored(p.tensor.path, p.shape, p.tensor.type.name) for name, p in pieces.items()}
 
 
 def _pooling_mode(metadata: Metadata) -> str | None:

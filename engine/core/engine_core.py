@@ -73,9 +73,8 @@ class EngineCore:
         self.queues = SequenceQueues(
             self.cache, DemandEstimator(self.cache, cost), limits.max_num_seqs, plan.slots
         )
-        self.speculator = None
-        if options.speculative or options.draft_model:
-            self.speculator = Speculator(cost, options.num_speculative_tokens, runtime.draft_share)
+        drafter = runtime.drafter
+        self.speculator = Speculator(cost, drafter, limits.most_drafts) if drafter else None
         self.scheduler = Scheduler(
             self.queues,
             cost,
@@ -83,6 +82,7 @@ class EngineCore:
             max_stall=options.max_stall,
             whole_prompts=not info.generates,
             propose_drafts=self.speculator.propose if self.speculator else None,
+            draft_reach=drafter.reach if drafter else 0,
         )
         self.admission = Admission(self.scheduler, options.max_wait, options.max_queued_requests)
         try:

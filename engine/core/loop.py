@@ -131,7 +131,8 @@ class EngineLoop:
             self.outputs.fail_step(plan, output)
         else:
             seconds = now - max(launched_at, self._committed_at)
-            self.scheduler.cost.learn(plan.work, seconds)
+            if self.scheduler.cost.learns:
+                self._learn_times(plan, seconds, now - self._committed_at)
             self.outputs.commit(plan, draw_indices, output, now)
             self._masks.after_step(plan, seconds)
         self.scheduler.finish_step(plan)
@@ -139,6 +140,12 @@ class EngineLoop:
             self._tiers.after_step()
         self.outputs.totals.steps += 1
         self._committed_at = self.admission.step_ends_at = now
+
+    def _learn_times(self, plan: Plan, seconds: float, since_last_step: float) -> None:
+        if speculator := self.outputs.speculator:
+            speculator.time_step(plan, since_last_step)
+        if not any(chunk.drafts for chunk in plan.chunks):  # or it would learn a drafter's time
+            self.scheduler.cost.learn(plan.work, seconds)
 
     async def _run(self) -> None:
         while self.busy:

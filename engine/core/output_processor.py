@@ -40,7 +40,7 @@ class OutputProcessor:
         self.update = Update()
         self.on_update: Callable[[Update], None] = lambda update: None
         self._queues = queues
-        self._speculator = speculator
+        self.speculator = speculator
 
     def emitter(self, state: RequestState) -> Emit:
         generation = state.generation
@@ -184,8 +184,8 @@ class OutputProcessor:
         assert state.search and output.drawn and sequence.row is not None
         drafts = output.drafts.get(sequence.row, chunk.drafts)
         count = state.search.accept(sequence, output.drawn, first_draw, drafts)
-        if drafts and self._speculator:
-            self._speculator.learn(sequence, len(drafts), count - 1)
+        if drafts and self.speculator:
+            self.speculator.learn(sequence, len(drafts), count - 1)
         if count:
             self._note_tokens(state, sequence, count, now)
 

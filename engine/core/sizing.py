@@ -5,20 +5,37 @@ from dataclasses import replace
 
 from headrace.engine.cache.layout import CacheLayout
 from headrace.engine.cache.manager import layer_policies
+from headrace.engine.cache.policies import UNLIMITED
 from headrace.engine.core.trial_steps import run_largest_step
 from headrace.engine.errors import StartupError
 from headrace.engine.info import Limits
 from headrace.engine.models.base import Model
+from headrace.engine.models.drafters.base import DeviceDrafter, Drafter
 from headrace.engine.options import EngineOptions
-from headrace.engine.worker.caches import state_bytes
+from headrace.engine.worker.caches import plan_caches, state_bytes
+from headrace.engine.worker.hidden_states import kept_width
 
 _MOST_BLOCKS = 1 << 18  # a tiny model would otherwise get more than are worth keeping track of
 _MOST_SAVED_STATES = 1 << 14
 _DRAFTING_SEQUENCES = 4  # of a full batch; in an emptier one, drafts take the unused states too
 
 
-def size_limits(
-    options: EngineOptions, model: Model, draft: Model | None, layout: CacheLayout
+def size_caches(
+    options: EngineOptions, model: Model, drafter: Drafter | None
+) -> tuple[CacheLayout, Limits]:
+    on_device, most = drafter if isinstance(drafter, DeviceDrafter) else None, 0
+    if drafter:
+        most = min(options.num_speculative_tokens, drafter.most_drafts or UNLIMITED)
+    layout = plan_caches(model, on_device, options.max_model_len or model.info.context_length)
+    return layout, _size_limits(options, model, on_device, layout, most)
+
+
+def _size_limits(
+    options: EngineOptions,
+    model: Model,
+    drafter: DeviceDrafter | None,
+    layout: CacheLayout,
+    drafts: int,
 ) -> Limits:
     backend, info, block_size = model.backend, model.info, options.block_size
     context, groups = options.max_model_len or info.context_length, len(layout.windows)
@@ -28,7 +45,7 @@ def size_limits(
     if info.vision and info.vision.unsplit_tokens:
         budget = max(budget, sequences + info.vision.unsplit_tokens)
     blocks = 2 * sequences * -(-context // block_size)
-    limits = Limits(context, sequences, budget, block_size, blocks, 0, groups)
+    limits = Limits(context, sequences, budget, block_size, blocks, 0, groups, most_drafts=drafts)
     if not info.generates:  # its blocks only count tokens; no memory stands behind them
         return replace(limits, max_num_batched_tokens=max(budget, context))
 
@@ -38,14 +55,11 @@ def size_limits(
     def blocks_for(length: int) -> int:
         return sum(policy.peak_blocks(length) for policy in policies)
 
-    hidden_bytes = info.hidden_size * backend.activation_dtype.itemsize  # kept for scoring
+    hidden_bytes = kept_width(model, drafter) * backend.activation_dtype.itemsize
     block_bytes = (layout.token_bytes + hidden_bytes) * block_size
-    drafts = options.num_speculative_tokens if options.speculative or draft else 0
-    usual, most = backend.cache_budget(
-        lambda: run_largest_step(model, draft, layout, limits, drafts)
-    )
-    if size := state_bytes([model, draft] if draft else [model]):
-        limits = _with_states(options, replace(limits, state_bytes=size), drafts, usual, most)
+    usual, most = backend.cache_budget(lambda: run_largest_step(model, drafter, layout, limits))
+    if size := state_bytes(model, drafter):
+        limits = _with_states(options, replace(limits, state_bytes=size), usual, most)
         taken = limits.state_slots * size
         usual, most = min(max(usual - taken, usual // 8), most - taken), most - taken
     if options.kv_cache_tokens:
@@ -66,9 +80,7 @@ def size_limits(
     )
 
 
-def _with_states(
-    options: EngineOptions, limits: Limits, drafts: int, usual: int, most: int
-) -> Limits:
+def _with_states(options: EngineOptions, limits: Limits, usual: int, most: int) -> Limits:
     """Every place in the batch has a state, so admission counts states as it counts places.
 
     Unless the options say otherwise, they take up to half of the cache's `usual` bytes, and the
@@ -79,6 +91,7 @@ def _with_states(
         sequences = min(sequences, max(1, usual // 2 // size))
     saved = int(min((usual // 4 if gib is None else gib * 2**30) / size, _MOST_SAVED_STATES))
     saved = saved if options.enable_prefix_caching else 0
+    drafts = limits.most_drafts
     drafting = min(drafts * min(sequences, _DRAFTING_SEQUENCES), max(drafts, usual // 8 // size))
     slots = sequences + drafting + saved
     if slots * size >= most:

@@ -11,15 +11,17 @@ from headrace.engine.cache.layout import CacheLayout
 from headrace.engine.checkpoints.overrides import chosen_generation_config
 from headrace.engine.checkpoints.tokenizer import Tokenizer, locate_tokenizer
 from headrace.engine.core.adapter_startup import add_slots
-from headrace.engine.core.sizing import size_limits
+from headrace.engine.core.sizing import size_caches
 from headrace.engine.core.trial_steps import calibrate
 from headrace.engine.errors import StartupError
-from headrace.engine.info import BackendInfo, EngineDescription, ModelInfo
+from headrace.engine.info import BackendInfo, EngineDescription, Limits
 from headrace.engine.models.base import Model
+from headrace.engine.models.drafters.base import DeviceDrafter, Drafter
+from headrace.engine.models.drafters.select import load_drafter
 from headrace.engine.models.loader import check_context, check_exists, load_model
 from headrace.engine.options import EngineOptions
 from headrace.engine.scheduling.cost import CostModel
-from headrace.engine.worker.caches import plan_caches, token_specs
+from headrace.engine.worker.caches import token_specs
 from headrace.engine.worker.runner import Runner
 
 
@@ -30,8 +32,8 @@ class Runtime:
     tokenizer: Tokenizer
     layout: CacheLayout
     cost: CostModel
-    draft_share: float | None  # the draft model's size, as a part of the target's
-    folders: list[Path]  # of the model, its draft model and its projector
+    drafter: Drafter | None
+    folders: list[Path]  # of the model, its drafter and its projector
 
 
 def start_runtime(
@@ -49,7 +51,7 @@ def start_runtime(
         check_exists(options.draft_model, options)
     model = model or (load or load_model)(options, backend)
     info = model.info
-    _check_options(options, model)
+    check_context(options, info.context_length)
     if options.enable_lora:
         add_slots(model, options)
     if on_loaded:
@@ -65,64 +67,46 @@ def start_runtime(
     )
     # A table that the first request would otherwise wait for.
     threading.Thread(target=lambda: tokenizer.whole_texts).start()
-    draft = _load_draft(options, model, backend, tokenizer)
 
     context = options.max_model_len or info.context_length
-    layout = plan_caches([model, draft] if draft else [model], context)
-    limits = size_limits(options, model, draft, layout)
+    drafter, layout, limits, notes = _size_with_drafter(options, model, tokenizer)
+    on_device = drafter if isinstance(drafter, DeviceDrafter) else None
     if limits.state_slots and not limits.saved_states:
         info = replace(info, prefix_cacheable=False)
-    runner = Runner(model, draft, layout, limits)
+    runner = Runner(model, on_device, layout, limits)
     token_bytes = sum(map(backend.token_bytes, token_specs(model)))
     cost = CostModel(info, options.tensor_parallel_size * token_bytes)
-    calibrate(cost, runner, limits)
+    calibrate(cost, runner, limits, on_device)
     warnings = backend.warnings  # only now: the trial steps may have made it fall back
-    warnings += info.warnings + (draft.info.warnings if draft else ())
+    warnings += info.warnings + notes
     if limits.max_model_len < context:
         warnings += (f"The cache limits the context to {limits.max_model_len} tokens.",)
 
     precision = info.precision or options.quantization or str(backend.dtype).removeprefix("torch.")
     facts = BackendInfo(backend.name, backend.instruction_set, str(backend.device), precision)
-    description = EngineDescription(info, limits, facts, warnings)
-    draft_share = _parameters(draft.info) / _parameters(info) if draft else None
-    folders = [each.info.folder for each in (model, draft) if each]
-    folders += [info.projector] if info.projector else []
-    return Runtime(description, runner, tokenizer, layout, cost, draft_share, folders)
-
-
-def _check_options(options: EngineOptions, model: Model) -> None:
-    info = model.info
-    check_context(options, info.context_length)
-    speculates = options.speculative or options.draft_model
-    if speculates and not (info.generates and info.output_cacheable):
-        raise StartupError("speculation needs a decoder that runs at full depth on paged attention")
-
-
-def _parameters(info: ModelInfo) -> int:
-    return info.body_parameters + info.vocab_size * info.hidden_size
-
-
-def _load_draft(
-    options: EngineOptions, target: Model, backend: Backend, tokenizer: Tokenizer
-) -> Model | None:
-    """Whole on every rank: it is too small to gain from sharing."""
-    if options.draft_model is None:
-        return None
-    own = replace(
-        options,
-        model=options.draft_model,
-        revision=None,
-        tokenizer=None,
-        hf_overrides=None,
-        tensor_parallel_size=1,
-        language_model_only=True,
+    description = EngineDescription(
+        info, limits, facts, warnings, drafter.name if drafter else None
     )
-    # Sizes of one family often pad their token tables differently.
-    draft = load_model(own, backend, vocab_size=target.info.vocab_size)
-    info = draft.info
-    if not info.generates or info.passes > 1 or not info.rotary:
-        raise StartupError("the draft model must be a plain decoder with rotary positions")
-    same_tokens = Tokenizer(info.folder).backend.get_vocab() == tokenizer.backend.get_vocab()
-    if info.vocab_size != target.info.vocab_size or not same_tokens:
-        raise StartupError("the draft model must have the same vocabulary as the served one")
-    return draft
+    folders = [info.folder, on_device.folder if on_device else None, info.projector]
+    return Runtime(description, runner, tokenizer, layout, cost, drafter, [*filter(None, folders)])
+
+
+def _size_with_drafter(
+    options: EngineOptions, model: Model, tokenizer: Tokenizer
+) -> tuple[Drafter | None, CacheLayout, Limits, tuple[str, ...]]:
+    """Returns warnings as well. A head that was not asked for gives way if it does not fit."""
+    context, drafter = options.max_model_len or model.info.context_length, None
+    try:
+        if drafter := load_drafter(options, model, tokenizer):
+            layout, limits = size_caches(options, model, drafter)
+            is_cut = limits.max_model_len < context and not options.kv_cache_tokens
+            if is_cut and not options.names_drafter:
+                raise StartupError("its cache would shorten the context. Set max_model_len")
+            return drafter, layout, limits, drafter.warnings
+        warnings: tuple[str, ...] = ()
+    except StartupError as error:
+        if options.names_drafter:
+            raise
+        warnings = (f"The model's MTP head is off: {error}.",)
+    del drafter  # so that its memory is there for the cache
+    return None, *size_caches(options, model, None), warnings

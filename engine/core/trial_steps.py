@@ -11,6 +11,7 @@ from headrace.engine.errors import StartupError
 from headrace.engine.info import GridLayout, Limits, TileLayout
 from headrace.engine.inputs import PromptImage
 from headrace.engine.models.base import Model
+from headrace.engine.models.drafters.base import DeviceDrafter
 from headrace.engine.scheduling.cost import CostModel
 from headrace.engine.worker.runner import SCORING_ROWS, Runner
 from headrace.engine.worker.step import (
@@ -29,25 +30,29 @@ _DEMANDING = SamplingState(temperature=1.0, top_k=50, top_p=0.9, top_logprobs=20
 
 
 def run_largest_step(
-    model: Model, draft: Model | None, layout: CacheLayout, limits: Limits, drafts: int
+    model: Model, drafter: DeviceDrafter | None, layout: CacheLayout, limits: Limits
 ) -> None:
     """A full budget of tokens, from as many sequences as may run, in a cache just big enough."""
     sequences = limits.max_num_seqs
     length = min(-(-limits.max_num_batched_tokens // sequences), limits.max_model_len)
-    step = _prompts(sequences, length, limits, _DEMANDING, min(drafts, length - 1))
+    blocks = sequences * -(-length // limits.block_size)
+    # One recurrent state will do for all rows, since nothing reads the results.
+    limits = replace(limits, cache_blocks=blocks, state_slots=1)
+    step = _prompts(sequences, length, limits, _DEMANDING)
+    _add_drafts(step, limits, drafter)
     step.scorings.append(Scoring(0, [0] * SCORING_ROWS, [0] * SCORING_ROWS, 20))
     if vision := model.info.vision:
         image = _largest_image(vision.layout, start=length)
         step.added[0].images = [image]
         step.tasks.append((0, EncodeSlices(image.digest, vision.cost.slices(image.length), 0)))
-    blocks = sequences * -(-length // limits.block_size)
-    # One recurrent state will do for all rows, since nothing reads the results.
-    runner = Runner(model, draft, layout, replace(limits, cache_blocks=blocks, state_slots=1))
+    runner = Runner(model, drafter, layout, limits)
     _run(runner, step)
     _run_adapted(runner, step)
 
 
-def calibrate(cost: CostModel, runner: Runner, limits: Limits) -> None:
+def calibrate(
+    cost: CostModel, runner: Runner, limits: Limits, drafter: DeviceDrafter | None
+) -> None:
     """Time two steps, in blocks that nobody holds yet."""
     is_gpu = runner.backend.is_gpu
     many = 32 * _CALIBRATION_TOKENS if is_gpu else _CALIBRATION_TOKENS
@@ -60,23 +65,33 @@ def calibrate(cost: CostModel, runner: Runner, limits: Limits) -> None:
         return time.perf_counter() - started
 
     _run_adapted(runner, _prompts(1, 1, limits, sampling))
+    if drafter:  # no request should wait for its programs or graphs to be built
+        _add_drafts(drafting := _prompts(1, min(many, 3), limits, sampling), limits, drafter)
+        _run(runner, drafting)
     rounds = range(2 if is_gpu else 1)  # on a GPU the first step of a size compiles kernels
     many_tokens = min(seconds(many) for _ in rounds)
     cost.calibrate(min(seconds(1), seconds(1)), many_tokens, many)
 
 
-def _prompts(
-    count: int, length: int, limits: Limits, sampling: SamplingState | None, drafts: int = 0
-) -> Step:
+def _prompts(count: int, length: int, limits: Limits, sampling: SamplingState | None) -> Step:
     """The cache groups all get the same blocks, since nothing reads the results."""
     step, each = Step(), -(-length // limits.block_size)
-    draws = [Draw(0, after) for after in range(drafts + 1)] if sampling else []
+    draws = [Draw(0)] if sampling else []
     for row in range(count):
         blocks = list(range(row * each, (row + 1) * each))
         step.added.append(NewRow(row, sampling or SamplingState()))
         step.table_edits.append(TableEdit(row, 0, [blocks] * limits.cache_groups))
-        step.spans.append(Span(row, 0, [0] * length, [range(length)], draws, drafts))
+        step.spans.append(Span(row, 0, [0] * length, [range(length)], draws))
     return step
+
+
+def _add_drafts(step: Step, limits: Limits, drafter: DeviceDrafter | None) -> None:
+    """Takes each prompt's last tokens for drafts, and repeats a block for the drafter's reach."""
+    further = -(-drafter.reach // limits.block_size) if drafter else 0
+    for span, edit in zip(step.spans, step.table_edits, strict=True):
+        span.drafts = min(limits.most_drafts, len(span.token_ids) - 1)
+        span.draws = [Draw(0, after) for after in range(span.drafts + 1)]
+        edit.blocks[:] = [blocks + blocks[-1:] * further for blocks in edit.blocks]
 
 
 def _largest_image(layout: TileLayout | GridLayout, start: int) -> PromptImage:

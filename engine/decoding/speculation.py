@@ -1,105 +1,123 @@
-"""Decides how many tokens each sequence should guess, and guesses them by prompt lookup."""
+"""Decides how many tokens each sequence should guess, from how guesses and steps have fared."""
 
-from array import array
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from headrace.engine.cache.context import Context
+from headrace.engine.decoding.step_times import StepTimes
+from headrace.engine.models.drafters.base import Drafter, Guesser
 from headrace.engine.scheduling.cost import CostModel, Work
-from headrace.engine.scheduling.sequence import Sequence
+from headrace.engine.scheduling.sequence import Plan, Sequence
 
-_NGRAM_SIZES = (4, 2)  # the longer match is the better guess
-_PRIOR = 0.6  # the acceptance rate assumed of a new sequence, with the weight of two trials
-_MEMORY = 0.96  # of past trials, per step; so a sequence that backed off tries again in time
+_PRIOR = 0.6  # the acceptance rate assumed of a drafter that has not been tried lately
+_PRIOR_TRIALS = 3  # what an assumed rate weighs
+# Of past trials, per step, so that what has backed off tries again in time.
+_SEQUENCE_MEMORY, _ENGINE_MEMORY = 0.96, 0.99
 
 
 @dataclass(slots=True)
-class _Record:
+class _Trials:
     accepted: float = 0.0
     tried: float = 0.0
-    ngram_ends: dict[bytes, int] = field(default_factory=dict)  # the latest of each
-    indexed: int = 1
 
-    @property
-    def acceptance(self) -> float:
-        return (self.accepted + 2 * _PRIOR) / (self.tried + 2)
+    def fade(self, memory: float) -> None:
+        self.accepted *= memory
+        self.tried *= memory
 
-    def look_up(self, tokens: "array[int]", count: int) -> list[int]:
-        """What followed the sequence's last few tokens when they occurred before."""
-        for end in range(self.indexed, len(tokens)):
-            for size in _NGRAM_SIZES:
-                self.ngram_ends[tokens[max(0, end - size) : end].tobytes()] = end
-        self.indexed = len(tokens)
-        for size in _NGRAM_SIZES:
-            if found := self.ngram_ends.get(tokens[-size:].tobytes()):
-                return (tokens[found : found + count].tolist() * count)[:count]  # a short loop
-        return []
+    def rate(self, prior: float) -> float:
+        return (self.accepted + _PRIOR_TRIALS * prior) / (self.tried + _PRIOR_TRIALS)
+
+
+class _Candidate(NamedTuple):
+    sequence: Sequence
+    rate: float  # of acceptance
+    guess: list[int]
 
 
 class Speculator:
-    """With a draft model the guesses are placeholders, which the runner fills in."""
-
-    def __init__(self, cost: CostModel, most: int, draft_share: float | None) -> None:
+    def __init__(self, cost: CostModel, drafter: Drafter, most: int) -> None:
         self.drafts = 0
         self.drafted = 0
         self.accepted = 0
-        self._cost = cost
+        self.times = StepTimes(cost, drafter)
+        self._drafter = drafter
         self._most = most
-        self.draft_share = draft_share  # a draft model's step, as a part of the target's
-        self._records: WeakKeyDictionary[Context, _Record] = WeakKeyDictionary()
+        self._trials = _Trials()  # of all sequences, which is what a new one starts from
+        self._records: WeakKeyDictionary[Context, tuple[_Trials, Guesser]] = WeakKeyDictionary()
 
-    def propose(self, sequences: list[Sequence]) -> None:
-        """Set the drafts of the sequences that are about to decode.
+    def propose(self, sequences: list[Sequence], room: int) -> None:
+        """Sets the drafts of the sequences that are about to decode, up to `room` tokens in all.
 
         Guessing needs the last token, so while others run ahead, a sequence that guesses sits
         out every other step. It then guesses only if that should win more than one token.
         """
-        self._deepen(sequences)
-        if any(sequence.in_flight and not sequence.drafts for sequence in sequences):
-            for sequence in sequences:
-                if sequence.drafts:
-                    rate = self._records[sequence.context].acceptance
-                    if sum(rate ** (depth + 1) for depth in range(len(sequence.drafts))) <= 1:
-                        sequence.drafts = []
-
-    def _deepen(self, sequences: list[Sequence]) -> None:
-        """One token at a time, while that raises tokens per second."""
-        keys = sum(len(sequence.context.tokens) for sequence in sequences)
-        work = Work(len(sequences), len(sequences), keys, keys)
-        seconds, expected = self._cost.seconds(work), float(len(sequences))
-        draft_step = seconds * (self.draft_share or 0.0)
-        guessing = [self._guess(s) for s in sequences if s.request.may_speculate]
-        for depth in range(1, self._most + 1):
-            guessing = [(s, rate, guess) for s, rate, guess in guessing if len(guess) >= depth]
-            if not guessing:
-                return
-            count, keys = len(guessing), sum(s.scheduled for s, _, _ in guessing)
-            deeper = Work(
-                work.tokens + count, work.logit_rows + count, work.keys, work.pairs + keys
-            )
-            each = (self._cost.seconds(deeper) - self._cost.seconds(work) + draft_step) / count
-            guessing = [
-                entry for entry in guessing if entry[1] ** depth * seconds > expected * each
-            ]
-            for sequence, rate, guess in guessing:
+        if not sequences:
+            return
+        self._trials.fade(_ENGINE_MEMORY)
+        prior = self._trials.rate(_PRIOR)
+        candidates = [self._candidate(s, prior) for s in sequences if s.request.may_speculate]
+        levels = self._best_levels(sequences, candidates, room)
+        for depth, level in enumerate(levels, 1):
+            for sequence, _, guess in level:
                 sequence.drafts = guess[:depth]
-                work = work.plus(1, sequence.scheduled, 1)._replace(keys=work.keys)
-                seconds, expected = seconds + each, expected + rate**depth
+        if levels and any(sequence.in_flight and not sequence.drafts for sequence in sequences):
+            for sequence, rate, _ in levels[0]:
+                if sum(rate ** (depth + 1) for depth in range(len(sequence.drafts))) <= 1:
+                    sequence.drafts = []
 
     def learn(self, sequence: Sequence, drafted: int, accepted: int) -> None:
-        record = self._records[sequence.context]
-        record.accepted += accepted
-        record.tried += min(accepted + 1, drafted)
+        for trials in (self._trials, self._records[sequence.context][0]):
+            trials.accepted += accepted
+            trials.tried += min(accepted + 1, drafted)
         self.drafts += 1
         self.drafted += drafted
         self.accepted += accepted
 
-    def _guess(self, sequence: Sequence) -> tuple[Sequence, float, list[int]]:
-        if (record := self._records.get(sequence.context)) is None:
-            record = self._records[sequence.context] = _Record()
-        record.accepted *= _MEMORY
-        record.tried *= _MEMORY
+    def time_step(self, plan: Plan, seconds: float) -> None:
+        """Hears how long after the step before it this one ended, the host's work included."""
+        if all(chunk.sequence.generated and chunk.end - chunk.start == 1 for chunk in plan.chunks):
+            depth = max((len(chunk.drafts) for chunk in plan.chunks), default=0)
+            self.times.learn(len(plan.decodes) + len(plan.chunks), plan.work, depth, seconds)
+
+    def _best_levels(
+        self, sequences: list[Sequence], candidates: list[_Candidate], room: int
+    ) -> list[list[_Candidate]]:
+        """Returns those that guess a first token, a second and so on, for the most tokens a second.
+
+        The cost model says who could gain at each depth, and measurements say which depth does.
+        """
+        count, times = len(sequences), self.times
+        keys = sum(len(sequence.context.tokens) for sequence in sequences)
+        work, expected = Work(count, count, keys, keys), float(count)
+        seconds = times.estimate(count, work, 0)
+        best, best_depth = expected / (seconds * times.correction(count, 0)), 0
+        levels: list[list[_Candidate]] = []
+        for depth in range(1, self._most + 1):
+            if not (candidates := [each for each in candidates if len(each.guess) >= depth][:room]):
+                break
+            added = times.estimate(count, _deeper(work, candidates), depth) - seconds
+            least = expected * added / len(candidates) / seconds
+            if not (candidates := [each for each in candidates if each.rate**depth > least]):
+                break
+            levels.append(candidates)
+            work, room = _deeper(work, candidates), room - len(candidates)
+            expected += sum(each.rate**depth for each in candidates)
+            seconds = times.estimate(count, work, depth)
+            if (speed := expected / (seconds * times.correction(count, depth))) > best:
+                best, best_depth = speed, depth
+        return levels[:best_depth]
+
+    def _candidate(self, sequence: Sequence, prior: float) -> _Candidate:
+        context = sequence.context
+        if (record := self._records.get(context)) is None:
+            record = self._records[context] = _Trials(), self._drafter.new_guesser()
+        trials, guesser = record
+        trials.fade(_SEQUENCE_MEMORY)
         count = min(self._most, sequence.request.max_tokens - sequence.generated - 1)
-        if self.draft_share is not None:
-            return sequence, record.acceptance, [0] * count
-        return sequence, record.acceptance, record.look_up(sequence.context.tokens, count)
+        return _Candidate(sequence, trials.rate(prior), guesser(context.tokens, count))
+
+
+def _deeper(work: Work, candidates: list[_Candidate]) -> Work:
+    count, keys = len(candidates), sum(each.sequence.scheduled for each in candidates)
+    return Work(work.tokens + count, work.logit_rows + count, work.keys, work.pairs + keys)

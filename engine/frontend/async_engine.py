@@ -32,6 +32,7 @@ class AsyncEngine:
         self.info = client.description.info
         self.limits = client.description.limits
         self.backend = client.description.backend
+        self.drafter = client.description.drafter
         self.warnings = client.description.warnings
         self.tokenizer = client.tokenizer
         self._validator = Validator(self.info, self.limits, options.max_logprobs)

@@ -28,6 +28,7 @@ class Model(ABC):
     lora: AdaptedLinears | None = None  # once they have been given slots
     read_out: Callable[[Tensor], Tensor] | None = None  # does the work of `pool`, if it is set
     image_encoder: ImageEncoder | None = None  # with `info.vision`
+    taps: Sequence[int] = ()  # layers whose outputs a `Decoder` is to hand on; set before `bind`
     usual_sequences: int | None = None  # the default of `max_num_seqs`, if not the device's
 
     def allocate_cache(self, layout: CacheLayout, blocks: int, block_size: int) -> KVCache:
@@ -44,7 +45,7 @@ class Model(ABC):
 
     @abstractmethod
     def forward(self, embeddings: Tensor, batch: StagedBatch) -> Tensor:
-        """[T, H] after the final norm; good until the next call."""
+        """[T, H] after the final norm, and behind that any `taps`; good until the next call."""
 
     @abstractmethod
     def logits(self, hidden: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from headrace.engine.backends.base import Backend
 from headrace.engine.backends.operations import CompiledStack, Operations, StagedBatch
+from headrace.engine.backends.quantized import Weight
 from headrace.engine.checkpoints.checkpoint import Checkpoint
 from headrace.engine.errors import StartupError
 from headrace.engine.info import ModelInfo
@@ -35,13 +36,21 @@ def find_layout(plan: DecoderPlan, checkpoint: Checkpoint) -> tuple[str, str]:
     return body, _LAYOUTS[body]
 
 
+def stored_head(plan: DecoderPlan, checkpoint: Checkpoint) -> Weight:
+    """The head's weight as the checkpoint has it."""
+    body, head = find_layout(plan, checkpoint)
+    if f"{head}.weight" not in checkpoint:
+        head = dotted(body, plan.embedding.table_name)
+    return checkpoint.matrix(f"{head}.weight", plan.config.vocab_size, plan.config.hidden_size)
+
+
 class Decoder(Model):
     _embedding_cache: LayerCache | None = None
 
     def __init__(
         self, plan: DecoderPlan, checkpoint: Checkpoint, backend: Backend, options: EngineOptions
     ) -> None:
-        self.plan, self.backend = plan, backend
+        self.plan, self.checkpoint, self.backend = plan, checkpoint, backend
         self.info = _describe(plan, checkpoint)
         specs = plan.cache_specs()
         self._cached_blocks, self.cache_specs = list(specs), list(specs.values())
@@ -55,6 +64,8 @@ class Decoder(Model):
         }
 
     def bind(self, caches: Sequence[LayerCache]) -> None:
+        self.checkpoint.close_files()  # any drafter has been loaded by now
+        self.caches = dict(zip(self._cached_blocks, caches, strict=True))
         self._stack = self._compile(caches)
         if self.plan.embedding.cache_spec:
             self._embedding_cache = caches[0]
@@ -79,12 +90,14 @@ class Decoder(Model):
 
     def _compile(self, caches: Sequence[LayerCache]) -> CompiledStack:
         by_block = dict(zip(self._cached_blocks, caches, strict=True))
-        ranks = self.backend.shard.size
-        return self.backend.compile(partial(_run_blocks, self.plan.stack(), by_block, ranks))
+        blocks, ranks = self.plan.stack(), self.backend.shard.size
+        tapped = [self.plan.layers[layer][-1] for layer in self.taps]
+        return self.backend.compile(partial(_run_blocks, blocks, tapped, by_block, ranks))
 
 
 def _run_blocks(
     blocks: Sequence[Block],
+    tapped: Sequence[Block],
     caches: dict[Block, LayerCache],
     ranks: int,
     ops: Operations,
@@ -92,9 +105,12 @@ def _run_blocks(
     batch: StagedBatch,
 ) -> Tensor:
     context = ForwardContext(ops, batch, caches, ranks)
+    outputs = {}
     for block in blocks:
         x = block.forward(x, context)
-    return x
+        if block in tapped:
+            outputs[block] = x
+    return ops.concat(x, *(outputs[block] for block in tapped)) if tapped else x
 
 
 def _describe(plan: DecoderPlan, checkpoint: Checkpoint) -> ModelInfo:

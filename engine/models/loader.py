@@ -18,11 +18,10 @@ from headrace.engine.checkpoints.tokenizer import tokenizer_warnings
 from headrace.engine.errors import StartupError
 from headrace.engine.models.base import Model
 from headrace.engine.models.config import UnsupportedError
-from headrace.engine.models.decoder import find_layout
+from headrace.engine.models.decoder import find_layout, stored_head
 from headrace.engine.models.encoder_choice import plan_encoder
 from headrace.engine.models.fallback.pooling import Pooling
 from headrace.engine.models.label_tokens import LabelTokens, restore_architecture
-from headrace.engine.models.parameters import dotted
 from headrace.engine.models.registry import TunedModel, check_rank_count, gguf_catalog, plan_model
 from headrace.engine.options import EngineOptions
 
@@ -34,7 +33,7 @@ _WIDENED = re.compile(r"^model\.(vision_model|connector)\.|\.kv_b_proj\.")
 def load_model(options: EngineOptions, backend: Backend, vocab_size: int | None = None) -> Model:
     """`vocab_size` pads or trims the token tables."""
     checkpoint, tuned = vet_model(options, backend, vocab_size)
-    with _explaining(options), torch.no_grad():
+    with explaining(options), torch.no_grad():
         pooling = Pooling.read(checkpoint, backend.device)
         label_tokens = LabelTokens.read(checkpoint, options)
         if tuned:
@@ -63,7 +62,7 @@ def vet_model(
     options: EngineOptions, backend: Backend, vocab_size: int | None = None
 ) -> tuple[Checkpoint, TunedModel | None]:
     """Makes the refusals that need no weights, and plans the model if it has a tuned path."""
-    with _explaining(options):
+    with explaining(options):
         checkpoint = open_checkpoint(options, vocab_size)
         restore_architecture(checkpoint)
         _check_options(checkpoint, options)
@@ -77,7 +76,9 @@ def vet_model(
 
 
 @contextmanager
-def _explaining(options: EngineOptions) -> Iterator[None]:
+def explaining(options: EngineOptions, what: str | None = None) -> Iterator[None]:
+    """Turns any failure to load the model, or `what` part of it, into a `StartupError`."""
+    what = what or options.model
     try:
         yield
     except StartupError:
@@ -87,10 +88,10 @@ def _explaining(options: EngineOptions) -> Iterator[None]:
             f"{options.model} is a GGUF file, which needs the tuned path, but {reason}"
         ) from reason
     except (MemoryError, torch.OutOfMemoryError) as error:
-        raise StartupError(f"not enough memory for the weights of {options.model}") from error
+        raise StartupError(f"not enough memory for the weights of {what}") from error
     except Exception as error:  # the files can hold anything, and libraries read them too
         cause = f"{error} is missing" if isinstance(error, KeyError) else one_line(error)
-        raise StartupError(f"{options.model} cannot be loaded: {cause}") from error
+        raise StartupError(f"{what} cannot be loaded: {cause}") from error
 
 
 def open_checkpoint(options: EngineOptions, vocab_size: int | None = None) -> Checkpoint:
@@ -103,13 +104,9 @@ def open_checkpoint(options: EngineOptions, vocab_size: int | None = None) -> Ch
 
 def read_head(options: EngineOptions) -> Weight:
     """The head's weight as the files of a tuned model have it."""
-    with _explaining(options):
+    with explaining(options):
         checkpoint = open_checkpoint(options)
-        plan = plan_model(checkpoint.config).plan
-        body, head = find_layout(plan, checkpoint)
-        if f"{head}.weight" not in checkpoint:
-            head = dotted(body, plan.embedding.table_name)
-        return checkpoint.matrix(f"{head}.weight", plan.config.vocab_size, plan.config.hidden_size)
+        return stored_head(plan_model(checkpoint.config).plan, checkpoint)
 
 
 def check_exists(model: str, options: EngineOptions) -> None:
@@ -165,6 +162,11 @@ def _check_options(checkpoint: Checkpoint, options: EngineOptions) -> None:
         )
 
 
+def free_memory(backend: Backend) -> int:
+    on_gpu = backend.device.type == "cuda"
+    return torch.cuda.mem_get_info(backend.device)[0] if on_gpu else available_memory()
+
+
 def _check_memory(checkpoint: Checkpoint, options: EngineOptions, backend: Backend) -> None:
     """Ahead of time, because a process that outgrows the host is killed without a word."""
     itemsize = 1 if options.quantization else backend.dtype.itemsize
@@ -173,8 +175,7 @@ def _check_memory(checkpoint: Checkpoint, options: EngineOptions, backend: Backe
     needed //= options.tensor_parallel_size if on_gpu else 1
     if checkpoint.projector:
         needed += checkpoint.projector.loaded_bytes(itemsize, _WIDENED.search)
-    free = torch.cuda.mem_get_info(backend.device)[0] if on_gpu else available_memory()
-    if needed > free:
+    if needed > (free := free_memory(backend)):
         raise StartupError(
             f"not enough memory: the weights of {options.model} need {needed >> 20} MiB, "
             f"and {max(free, 0) >> 20} MiB are free on {backend.device}"

@@ -37,6 +37,8 @@ class CostModel:
     Reading the weights overlaps with multiplying by them; attention and images come on top.
     """
 
+    learns = True  # if not, no timing changes what is scheduled
+
     def __init__(self, info: ModelInfo, token_bytes: int) -> None:
         head = info.vocab_size * info.hidden_size
         self._weights = 2 * (info.body_parameters + head) / _BYTES_PER_SECOND

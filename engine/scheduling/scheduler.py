@@ -34,7 +34,8 @@ class Scheduler:
         *,
         max_stall: float | None = None,
         whole_prompts: bool = False,
-        propose_drafts: Callable[[list[Sequence]], None] | None = None,
+        propose_drafts: Callable[[list[Sequence], int], None] | None = None,
+        draft_reach: int = 0,
     ) -> None:
         self.queues = queues
         self.cost = cost
@@ -43,6 +44,7 @@ class Scheduler:
         self._max_stall = max_stall
         self._whole_prompts = whole_prompts  # an encoder's tokens all see each other
         self._propose_drafts = propose_drafts
+        self._draft_reach = draft_reach  # see `Drafter.reach`
         self._background_budget = BackgroundBudget(cost)
         backfill = Backfill(queues)
         self.preemptor = Preemptor(queues, backfill)
@@ -108,7 +110,7 @@ class Scheduler:
         running = tenants.running()
         decodes, prefills = _by_phase(running)
         if self._propose_drafts and not prefills:
-            self._propose_drafts(decodes)
+            self._propose_drafts(decodes, self._room_for_drafts(plan, len(decodes)))
         self._add_decodes(plan, decodes)
         allowance = self.step_allowance(self.cost.seconds(plan.work))
         if prefills:
@@ -188,19 +190,22 @@ class Scheduler:
         count = len(plan.decodes) - before
         plan.work = Work(*map(add, plan.work, Work(count, count, keys, keys)))
         for index, sequence in enumerate(special):
-            self._add_special_decode(plan, sequence, still_to_add=len(special) - index)
+            del sequence.drafts[self._room_for_drafts(plan, len(special) - index) :]
+            self._add_special_decode(plan, sequence)
 
-    def _add_special_decode(self, plan: Plan, sequence: Sequence, still_to_add: int) -> None:
+    def _room_for_drafts(self, plan: Plan, still_to_add: int) -> int:
+        room, states = self._token_budget - plan.work.tokens - still_to_add, self._cache.states
+        return max(0, min(room, states.room_for_drafts()) if states else room)
+
+    def _add_special_decode(self, plan: Plan, sequence: Sequence) -> None:
         start, context = sequence.scheduled, sequence.context
-        drafts = sequence.drafts[: self._token_budget - plan.work.tokens - still_to_add]
-        sequence.drafts = []
-        if states := self._cache.states:
-            drafts = drafts[: states.room_for_drafts()]
+        drafts, sequence.drafts = sequence.drafts, []
         if sequence.awaits_mask:
             return
         if not sequence.gap:
             return  # it will guess once its token is known, which is worth a step's wait
-        if drafts and not self._cache.extend(context, start, start + 1 + len(drafts)):
+        end = start + 1 + max(len(drafts), self._draft_reach)
+        if drafts and not self._cache.extend(context, start, end):
             drafts = []  # a guess is not worth a preemption
         if self._cache.extend(context, start, start + 1):
             sequence.checking_drafts = bool(drafts)

@@ -42,9 +42,8 @@ class TierManager:
     ) -> None:
         self.warnings: tuple[str, ...] = ()
         io, cache, limits = runner.block_io(), queues.cache, description.limits
-        hidden = description.info.hidden_size * runner.backend.activation_dtype.itemsize
         self._device = device = DeviceCache(
-            cache, io, layout, hidden * limits.block_size, description.backend.ranks
+            cache, io, layout, runner.hidden.by_block[0].nbytes, description.backend.ranks
         )
         stores = (
             self._host_store(options, io.block_bytes, limits.cache_blocks),

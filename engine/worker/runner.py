@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -14,10 +13,12 @@ from headrace.engine.backends.sampling import SamplerOutput, SampleRow, Sampling
 from headrace.engine.cache.layout import CacheLayout
 from headrace.engine.info import Limits
 from headrace.engine.models.base import Model
+from headrace.engine.models.drafters.base import DeviceDrafter
 from headrace.engine.worker.adapters import AdapterRows
 from headrace.engine.worker.block_io import BlockIO, block_io
 from headrace.engine.worker.caches import Caches, state_bytes
-from headrace.engine.worker.drafter import Drafter
+from headrace.engine.worker.drafting import Computed, Drafts
+from headrace.engine.worker.hidden_states import HiddenStates
 from headrace.engine.worker.images import ImageEmbeddings
 from headrace.engine.worker.persistent_batch import PersistentBatch
 from headrace.engine.worker.step import Decodes, Draw, Scoring, Span, Step, StepOutput
@@ -27,33 +28,31 @@ SCORING_ROWS = 96  # logits held at once while a prompt is scored
 
 class Runner:
     def __init__(
-        self, model: Model, draft: Model | None, layout: CacheLayout, limits: Limits
+        self, model: Model, drafter: DeviceDrafter | None, layout: CacheLayout, limits: Limits
     ) -> None:
         self.model = model
         self.backend = backend = model.backend
         blocks, block_size = limits.cache_blocks, limits.block_size
-        self._block_size = block_size
-        models = [model, draft] if draft else [model]
         self._batch = PersistentBatch(
             limits.max_num_seqs,
             len(layout.windows),
             block_size,
-            recurrent=bool(state_bytes(models)),
+            recurrent=bool(state_bytes(model, drafter)),
             least_tokens=limits.least_tokens,
             vision=model.info.vision,
         )
         self._images = model.image_encoder and ImageEmbeddings(model.image_encoder)
         self._adapters = AdapterRows(model.lora) if model.lora else None
-        self._drafter = draft and Drafter(draft, self._batch)
+        self._drafter = drafter
         self._launched: deque[Callable[[], StepOutput] | Exception] = deque()
         self._last_drawn: Tensor | None = None  # the table that pending tokens refer to
         if model.info.generates:
-            self.caches = Caches(models, layout, blocks, block_size, limits.state_slots)
-            self._draw = backend.compile_draw(model.logits)
-            # Each cached token's final hidden state, in its slot of the first cache group, so
-            # that scoring a cached prompt needs only the head.
-            size = (blocks * block_size, model.info.hidden_size)
-            self._hidden = torch.empty(size, dtype=backend.activation_dtype, device=backend.device)
+            model.taps = drafter.taps if drafter else ()
+            self.caches = Caches(model, layout, blocks, block_size, limits.state_slots, drafter)
+            self.hidden = HiddenStates(model, drafter, blocks, block_size)
+            self._draw = backend.compile_draw(model.logits, 1 + limits.most_drafts)
+        if drafter:
+            self._draw_drafts = backend.compile_draw(drafter.logits, max(1, drafter.reach))
 
     def advance(self, step: Step | None) -> StepOutput | Exception | None:
         """Launch `step`, and collect the oldest in flight unless the device can take another."""
@@ -72,7 +71,7 @@ class Runner:
 
     def block_io(self) -> BlockIO:
         """For other threads, which copy blocks while the steps go on."""
-        views = [self._hidden.view(torch.uint8).unflatten(0, (-1, self._block_size))]
+        views = [self.hidden.by_block.view(torch.uint8)]
         states = self.caches.states
         state_views = [states.view(torch.uint8)] if states.numel() else []
         return block_io(views + self.caches.paged.block_views(), state_views)
@@ -103,14 +102,19 @@ class Runner:
         if self._images:
             for row, task in step.tasks:
                 self._images.encode(row, task)
-        output = StepOutput()
         has_tokens = step.decodes.rows or step.spans
-        tables, embeddings = self._forward(step, output) if has_tokens else ([], [])
+        previous = self._last_drawn if self.backend.overlaps else None
+        drafts = self._draft(step, previous) if has_tokens else None
+        tables, embeddings = self._forward(step, drafts, previous) if has_tokens else ([], [])
         scores = [self._score(scoring) for scoring in step.scorings]
-        wait = self.backend.download(tables + embeddings + scores)
+        guesses = drafts.to_download() if drafts else []
+        wait = self.backend.download(tables + embeddings + scores + guesses)
 
         def collect() -> StepOutput:
             arrays: list[Floats] = wait()
+            output = StepOutput()
+            if drafts:
+                output.drafts = drafts.by_row([arrays.pop() for _ in guesses])
             if tables:
                 output.drawn = SamplerOutput(arrays.pop(0))
             output.embeddings = arrays[: len(embeddings)]
@@ -128,21 +132,27 @@ class Runner:
         self._batch.sampling.record(step)
         if self._drafter:
             for row in step.removed:
-                self._drafter.remove(row)
+                self._drafter.forget(row)
         if step.copies:
             self._copy_blocks(step.copies)
         if step.state_copies:
             self.caches.copy_states(step.state_copies)
 
-    def _forward(self, step: Step, output: StepOutput) -> tuple[list[Tensor], list[Tensor]]:
+    def _draft(self, step: Step, previous: Tensor | None) -> Drafts | None:
+        if self._drafter is None:
+            return None
+        drafts = Drafts(step, self._batch, self.hidden, self._draw_drafts, previous)
+        self._drafter.draft(drafts)
+        return drafts
+
+    def _forward(
+        self, step: Step, drafts: Drafts | None, previous: Tensor | None
+    ) -> tuple[list[Tensor], list[Tensor]]:
         """The sampler's table, if anything is drawn, and the embeddings."""
-        model, backend, spans = self.model, self.backend, step.spans
-        previous = self._last_drawn if backend.overlaps else None
-        if self._drafter:
-            output.drafts = self._drafter.guess(step, previous)
-            spans = [_with_drafts(span, output.drafts.get(span.row)) for span in spans]
+        model, backend = self.model, self.backend
+        spans = drafts.spans() if drafts else step.spans
         batch = self._batch.pack(step.decodes, spans)
-        staged = backend.stage(batch, previous)
+        staged = backend.stage(batch, drafts.table if drafts else previous)
         inputs = model.embed(staged)
         placed = list(zip(spans, _span_tokens(batch, len(spans)), strict=True))
         if self._images:
@@ -153,7 +163,10 @@ class Runner:
         with self._adapted(slots):
             hidden = model.forward(inputs, staged)
         if model.info.generates:
-            backend.store_rows(self._hidden, batch.slots[0], hidden)
+            self.hidden.store(batch, hidden)
+        if self._drafter:
+            hidden, states = self._without_taps(hidden)
+            self._drafter.absorb(Computed(staged, states, self.hidden, self._images, placed))
 
         embeddings = [
             self._pool(span.row, hidden[tokens]) for span, tokens in placed if span.pooled
@@ -170,6 +183,14 @@ class Runner:
             with self._adapted(slots):
                 self._last_drawn = backend.sample(model.logits(hidden), rows, previous)
         return [self._last_drawn], embeddings
+
+    def _without_taps(self, forwarded: Tensor) -> tuple[Tensor, Tensor]:
+        """The final hidden states, and the states that the drafter asked for."""
+        if not self.model.taps:
+            return forwarded, forwarded
+        width = self.model.info.hidden_size
+        final = forwarded[:, :width].to(self.backend.activation_dtype).contiguous()
+        return final, forwarded[:, width:]
 
     def _pool(self, row: int, hidden: Tensor) -> Tensor:
         with self._head_adapted(row, 1):  # a reranker may read the last token's logits
@@ -208,26 +229,19 @@ class Runner:
         tables = []
         for first in range(0, len(scoring.slots), SCORING_ROWS):
             part = slice(first, first + SCORING_ROWS)
-            slots = self.backend.upload(np.array(scoring.slots[part], np.int32))
             rows = [
                 SampleRow(source, top_logprobs=scoring.top_logprobs, target=target)
                 for source, target in enumerate(scoring.targets[part])
             ]
             with self._head_adapted(scoring.row, len(rows)):
-                logits = self.model.logits(self._hidden.index_select(0, slots))
+                logits = self.model.logits(self.hidden.final_states(scoring.slots[part]))
             tables.append(self.backend.sample(logits, SamplingBatch.of(rows)))
         return torch.cat(tables)
 
     def _copy_blocks(self, copies: list[tuple[int, int]]) -> None:
         sources, targets = zip(*copies, strict=True)
         self.caches.paged.copy_blocks(sources, targets)
-        by_block = self._hidden.unflatten(0, (-1, self._block_size))
-        for source, target in copies:
-            by_block[target] = by_block[source]
-
-
-def _with_drafts(span: Span, drafts: list[int] | None) -> Span:
-    return replace(span, token_ids=span.token_ids[: -span.drafts] + drafts) if drafts else span
+        self.hidden.copy_blocks(copies)
 
 
 def _span_tokens(batch: Batch, spans: int) -> list[slice]:

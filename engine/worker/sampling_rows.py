@@ -69,6 +69,9 @@ class SamplingRows:
         self._adjusted.pop(row, None)
         self._histories.pop(row, None)
 
+    def has_penalties(self, row: int) -> bool:
+        return row in self._histories
+
     def record(self, step: Step) -> None:
         """Add the step's tokens to the histories."""
         if not self._histories:

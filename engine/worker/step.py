@@ -132,4 +132,4 @@ class StepOutput:
     drawn: SamplerOutput | None = None  # for the decodes, then for each span's draws
     scores: list[SamplerOutput] = field(default_factory=list)  # for each scoring
     embeddings: list[Floats] = field(default_factory=list)  # for each pooled span
-    drafts: dict[int, list[int]] = field(default_factory=dict)  # a draft model's guesses, by row
+    drafts: dict[int, list[int]] = field(default_factory=dict)  # a drafter's guesses, by row

@@ -153,11 +153,10 @@ class Ledger(Model):
 class FixedCost(CostModel):
     """So many seconds for a step and for a token. It learns nothing."""
 
+    learns = False
+
     def __init__(self, step=0.01, token=0.001):
         self._weights, self._rates = step, [token, 0, 0, 0, 0]
-
-    def learn(self, work, seconds):
-        pass
 
 
 def load_ledger(late, layer_windows, options):

@@ -7,7 +7,8 @@ import torch
 
 from headrace import Engine, SamplingParams
 from tests.architectures import CASES
-from tests.engine.ledger import FixedCost, engine_in_a_child
+from tests.drafters.checks import draft_always
+from tests.engine.ledger import engine_in_a_child
 from tests.models.checks import save_model
 from tests.tiny import SMOL, save_llama
 
@@ -117,9 +118,8 @@ def test_speculation(tiny_llama, tmp_path, drafter, temperature):
     }[drafter]
     usual = {"device": "cpu", "kv_cache_tokens": 4096}
     plain = Engine(tiny_llama, **usual)
-    # Guessing is free, so that timings cannot switch it off.
-    fast = Engine(tiny_llama, cost=FixedCost(token=0), **usual | options)
-    fast.core.speculator.draft_share = fast.core.speculator.draft_share and 0.0
+    fast = Engine(tiny_llama, **usual | options)
+    draft_always(fast)
     params = SamplingParams(
         n=2,
         seed=3,

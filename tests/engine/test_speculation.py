@@ -2,9 +2,12 @@
 
 from headrace.engine.decoding.speculation import Speculator
 from headrace.engine.inputs import Caller
+from headrace.engine.models.drafters.ngram import NgramLookup
 from headrace.engine.params import SamplingParams
 from headrace.engine.scheduling.sequence import Request, Sequence
 from tests.engine.ledger import FixedCost, finish, ledger_engine
+
+ROOM = 512
 
 
 def setting(folder, count):
@@ -15,18 +18,18 @@ def setting(folder, count):
         context.append_prompt([*range(10, 30), 10, 11])
         request = Request(Caller(), order, 22, 100, 22, may_speculate=True)
         sequences.append(Sequence(request, context, scheduled=21, generated=1))
-    return Speculator(FixedCost(), 7, None), sequences
+    return Speculator(FixedCost(), NgramLookup(), 7), sequences
 
 
 def test_a_lone_sequence_guesses_what_followed_last_time(tiny_llama):
     speculator, (sequence,) = setting(tiny_llama, 1)
-    speculator.propose([sequence])
+    speculator.propose([sequence], ROOM)
     assert sequence.drafts[:3] == [12, 13, 14]
 
 
 def test_a_batch_bound_by_arithmetic_does_not_guess(tiny_llama):
     speculator, sequences = setting(tiny_llama, 32)
-    speculator.propose(sequences)
+    speculator.propose(sequences, ROOM)
     assert not any(sequence.drafts for sequence in sequences)
 
 
@@ -35,7 +38,7 @@ def test_guessing_follows_acceptance(tiny_llama):
         speculator, (sequence,) = setting(tiny_llama, 1)
         for _ in range(30):
             sequence.drafts = []
-            speculator.propose([sequence])
+            speculator.propose([sequence], ROOM)
             speculator.learn(sequence, len(sequence.drafts), len(sequence.drafts) * accepts)
         return len(sequence.drafts)
 

@@ -4,7 +4,7 @@ import pytest
 
 from headrace import Engine, SamplingParams
 from headrace.engine.params import Reasoning
-from tests.engine.ledger import FixedCost
+from tests.drafters.checks import draft_always
 
 PROMPT = [9, 10, 11] * 6
 
@@ -14,8 +14,8 @@ def test_the_same_answer_under_load_and_with_speculation(tiny_llama, drafter):
     usual = {"device": "cpu", "kv_cache_tokens": 4096}
     more = {"speculative": "ngram"} if drafter == "ngram" else {"draft_model": tiny_llama}
     plain = Engine(tiny_llama, **usual)
-    guessing = Engine(tiny_llama, cost=FixedCost(token=0), **usual, **more)  # guessing is free
-    guessing.core.speculator.draft_share = None if drafter == "ngram" else 0.0
+    guessing = Engine(tiny_llama, **usual, **more)
+    draft_always(guessing)
     end = plain.tokenizer.encode("</t>")
 
     def answer(engine, prompts, budget):

@@ -35,7 +35,7 @@ class Bound:
         self.rebind()
 
     def rebind(self):
-        self.cache = Caches([self.model], plan_caches([self.model]), 16, 16, 0).paged
+        self.cache = Caches(self.model, plan_caches(self.model), 16, 16, 0).paged
         self.cache.data.zero_()
 
     def logits(self, spans, token_ids=None, previous=None):

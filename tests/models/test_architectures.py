@@ -13,6 +13,7 @@ from headrace.engine.models.footprint import Footprint
 from headrace.engine.models.registry import model_types, plan_model
 from headrace.engine.params import SamplingParams
 from tests.architectures import CASES, QWEN4, save_case, save_uneven
+from tests.drafters.checks import draft_always
 from tests.models.checks import (
     GREEDY,
     assert_agrees,
@@ -60,7 +61,6 @@ def test_a_plan_counts_the_weights_that_transformers_has(case):
 
 @pytest.mark.parametrize("name", MOSTLY_SLOW)
 def test_the_same_answer_under_any_load(tmp_path, name):
-    from tests.engine.ledger import FixedCost
     from tests.engine.test_same_answer import PARAMS, answer
     from tests.engine.test_same_answer import prompts as crowd_of
 
@@ -76,8 +76,8 @@ def test_the_same_answer_under_any_load(tmp_path, name):
     with Engine(folder, **usual | {"kv_cache_tokens": 208, "max_num_batched_tokens": 29}) as tight:
         assert [answer(tight, crowd, each) for each in (params, beams)] == expected
         assert tight.stats().preemptions > 0
-    with Engine(folder, cost=FixedCost(token=0), draft_model=folder, **usual) as fast:
-        fast.core.speculator.draft_share = 0.0
+    with Engine(folder, draft_model=folder, **usual) as fast:
+        draft_always(fast)
         assert answer(fast, crowd[-2:], params) == expected[0]
         assert fast.stats().accepted_tokens > 0
 

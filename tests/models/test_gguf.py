@@ -14,7 +14,7 @@ from headrace.engine.checkpoints.gguf.metadata import Metadata
 from headrace.engine.models.architectures.deepseek import read_gguf_experts
 from headrace.engine.models.blocks.experts import Experts
 from tests.architectures import CASES, MIXTURE, save_case
-from tests.engine.ledger import FixedCost
+from tests.drafters.checks import draft_always
 from tests.models.checks import (
     GREEDY,
     assert_agrees,
@@ -236,8 +236,8 @@ def test_drafts_for_safetensors_with_another_padding(tmp_path, target_rows, draf
     for key, more in (("tokens", padding), ("token_type", [5] * len(padding))):
         file.metadata[f"tokenizer.ggml.{key}"] = file.metadata[f"tokenizer.ggml.{key}"] + more
     path = file.write(tmp_path / "draft.gguf")
-    with start(tmp_path, draft_model=str(path), cost=FixedCost(token=0)) as engine:
-        engine.core.speculator.draft_share = 0.0  # so that guessing is free
+    with start(tmp_path, draft_model=str(path)) as engine:
+        draft_always(engine)
         (result,) = engine.generate(prompts()[:1], GREEDY)
         assert_agrees(result, logprobs_of(target))
         assert engine.stats().accepted_tokens > 0

@@ -5,7 +5,7 @@ import pytest
 from headrace import Engine, SamplingParams
 from headrace.engine.models.fallback.own_cache import OwnCacheDecoder
 from tests.architectures import DELTA
-from tests.engine.ledger import FixedCost
+from tests.drafters.checks import draft_always
 from tests.engine.test_same_answer import answer, prompts
 from tests.models.checks import load, refusal, save_model
 
@@ -59,8 +59,8 @@ def test_each_beam_has_its_own_state(hybrid):
 def test_speculation_changes_no_answer(hybrid, tiny_llama, target, drafter):
     folders = {"hybrid": hybrid, "llama": tiny_llama}
     options = {"speculative": "ngram"} if drafter == "ngram" else {"draft_model": folders[drafter]}
-    fast = Engine(folders[target], cost=FixedCost(token=0), **USUAL | options)
-    fast.core.speculator.draft_share = fast.core.speculator.draft_share and 0.0
+    fast = Engine(folders[target], **USUAL | options)
+    draft_always(fast)
     expected = answer(Engine(folders[target], **USUAL), prompts(3), REPETITIVE)
     for _ in ("cold", "from saved states"):
         assert answer(fast, prompts(3), REPETITIVE) == expected

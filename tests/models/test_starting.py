@@ -11,7 +11,7 @@ from huggingface_hub import constants
 from headrace.engine.checkpoints.overrides import settle_config
 from headrace.engine.models import loader
 from headrace.engine.params import SamplingParams
-from tests.engine.ledger import FixedCost
+from tests.drafters.checks import draft_always
 from tests.models.checks import (
     GREEDY,
     assert_agrees,
@@ -153,9 +153,9 @@ def test_a_draft_may_pad_its_vocabulary_differently(tmp_path, target, draft):
     )
     with start(tmp_path / str(target)) as engine:
         (expected,) = engine.generate([prompt], params)
-    drafting = {"draft_model": str(tmp_path / str(draft)), "cost": FixedCost(token=0)}
+    drafting = {"draft_model": str(tmp_path / str(draft))}
     with start(tmp_path / str(target), **drafting) as engine:
-        engine.core.speculator.draft_share = 0.0  # so that guessing is free
+        draft_always(engine)
         (result,) = engine.generate([prompt], params)
         assert engine.stats().accepted_tokens > 0
     assert result.outputs[0].token_ids == expected.outputs[0].token_ids

@@ -8,7 +8,7 @@ import torch
 from headrace import Engine, SamplingParams
 from tests.app.live import wait_until
 from tests.architectures import CASES, DELTA, save_case, save_uneven
-from tests.engine.ledger import FixedCost
+from tests.drafters.checks import draft_always
 from tests.engine.test_same_answer import PARAMS, answer
 from tests.engine.test_same_answer import prompts as crowd_of
 from tests.models.checks import (
@@ -112,9 +112,9 @@ def test_a_draft_model_stays_whole_and_changes_no_answer(followers, tiny_llama, 
     params = SamplingParams(seed=3, max_tokens=16, logprobs=2, logit_bias={50: 20, 51: 20})
     with (
         Engine(tiny_llama, **usual) as plain,
-        Engine(tiny_llama, cost=FixedCost(token=0), draft_model=str(tmp_path), **usual) as fast,
+        Engine(tiny_llama, draft_model=str(tmp_path), **usual) as fast,
     ):
-        fast.core.speculator.draft_share = 0.0
+        draft_always(fast)
         assert answer(fast, crowd_of(2), params) == answer(plain, crowd_of(2), params)
         assert fast.stats().accepted_tokens > 0
 

@@ -47,7 +47,7 @@ async def test_no_rank_exports_the_hidden_states_of_a_blocks_last_holder(followe
     with on_ranks(tmp_path, kv_offload_gib=0.001) as engine:
         await ask(engine, PROMPT, params=SamplingParams(max_tokens=1))
         for runner in (engine.core.runner, *followers):
-            runner._hidden.fill_(1)
+            runner.hidden.table.fill_(1)
         pool, device = engine.core.cache.pool, engine.core.tiers._device
         key = next(key for key in map(pool.key_of, range(pool.total)) if key and key.group)
         assert device.export(key, row := device.new_row())

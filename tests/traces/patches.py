@@ -1,20 +1,15 @@
 """Changes that a server's process makes to itself before it starts."""
 
 from headrace.engine.cache.manager import KVCacheManager
-from headrace.engine.decoding.speculation import Speculator
+from headrace.engine.decoding import speculation
 from headrace.engine.tiers.restorer import Restorer
+from tests.drafters.checks import FreeDrafts
 
 
 def make_shortcuts_pay():
     """A tiny model computes so quickly that the engine would seldom choose to restore or draft."""
     Restorer._time_saved = lambda self, plan: 1.0
-    propose = Speculator.propose
-
-    def propose_as_if_free(self, sequences):
-        self.draft_share = self.draft_share and 0.01
-        propose(self, sequences)
-
-    Speculator.propose = propose_as_if_free
+    speculation.StepTimes = lambda cost, drafter: FreeDrafts()
 
 
 def ignore_adapters_in_block_hashes():

@@ -104,6 +104,7 @@ class Server:
 def plain_server(model, adapters, folder):
     """It has no prefix cache and room for everything, and is given one request at a time."""
     flags = "--no-engine-process --no-enable-prefix-caching --kv-cache-tokens 4096 --max-num-seqs 4"
+    flags += " --speculative none"
     named = [f"{name}={adapters / name}" for name in ADAPTERS]
     return Server(model, folder, [*flags.split(), "--lora-modules", *named])
 
@@ -113,10 +114,12 @@ def stressed_server(model, adapters, folder, setup, patches=()):
     flags += ["--block-size", setup.block_size, "--kv-cache-tokens", setup.kv_cache_tokens]
     flags += ["--max-num-batched-tokens", setup.max_num_batched_tokens]
     flags += ["--max-num-seqs", setup.max_num_seqs, "--max-loras", setup.max_loras]
+    drafter = model.with_name("drafter")
     flags += {
         None: [],
         "ngram": ["--speculative", "ngram"],
         "draft": ["--draft-model", model, "--num-speculative-tokens", 3],
+        "own": ["--draft-model", drafter] if drafter.exists() else [],
     }[setup.speculation]
     if "host" in setup.tiers:
         flags += ["--kv-offload-gib", 0.002]

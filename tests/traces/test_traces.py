@@ -12,6 +12,7 @@ from dataclasses import replace
 import pytest
 
 from tests.architectures import CASES
+from tests.drafters.cases import DRAFTERS
 from tests.traces import patches
 from tests.traces.generator import ROOMY_CACHE, TraceGenerator, draw_setup
 from tests.traces.models import WITH_IMAGES, save_with_adapters
@@ -88,6 +89,16 @@ async def test_a_few_traces(bench, seed, tmp_path):
 )
 async def test_every_architecture(bench, seed, tmp_path):
     await play_traces(bench, seed, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("bench", "seed"),
+    [(name, seed) for name in DRAFTERS for seed in seeds_of(name)],
+    indirect=["bench"],
+)
+async def test_every_drafter(bench, seed, tmp_path):
+    await play_traces(bench, seed, tmp_path, speculation="own")
 
 
 @pytest.mark.slow

@@ -77,8 +77,6 @@ class CudaBackend(CudaOperations):
             self._buckets = sorted(
                 self._buckets + mixed, key=lambda b: (b.tokens, b.chunks, b.decodes)
             )
-        drafts = options.num_speculative_tokens if options.speculative or options.draft_model else 0
-        self._most_draws = sequences * (1 + drafts)
 
     def pack(self, weight: Weight, bias: Tensor | None = None, *, lookup: bool = False) -> Linear:
         if packed := self._loader.pack([weight], bias, lookup=lookup):
@@ -137,10 +135,10 @@ class CudaBackend(CudaOperations):
         graphed = partial(GraphedStack, eager, self._buckets, self.warn, self.unanimous)
         return self._lora.either(graphed) if self._lora else graphed()
 
-    def compile_draw(self, head: Callable[[Tensor], Tensor]) -> DrawTokens:
+    def compile_draw(self, head: Callable[[Tensor], Tensor], draws: int = 1) -> DrawTokens:
         if self.paths.graphs != "mixed":
             return super().compile_draw(head)
-        return GraphedDraw(head, self._sampler, self._most_draws, self.warn, self.unanimous)
+        return GraphedDraw(head, self._sampler, self._sequences * draws, self.warn, self.unanimous)
 
     def download(self, tensors: list[Tensor]) -> Callable[[], list[Floats]]:
         return transfer.download(tensors)

@@ -39,7 +39,7 @@ def read_config(model_type: str, translation: GgufTranslation, meta: Metadata) -
     if (embedding := tensors.get("token_embd.weight")) is None:
         raise meta.header.error("has no tensor named token_embd.weight")
     hidden = meta.size("embedding_length")
-    # The last blocks may be heads that draft further tokens, which we do not run.
+    # The last blocks may be heads that draft further tokens.
     layers = meta.size("block_count") - meta.size("nextn_predict_layers", 0, least=0)
     if not 0 < layers <= len(tensors):
         raise meta.header.error(f"has {len(tensors)} tensors for {layers} layers")

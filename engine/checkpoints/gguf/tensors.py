@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from headrace.engine.checkpoints.gguf.translation import (
     GgufTranslation,
     Order,
     Source,
+    TensorNames,
 )
 
 # What the configuration has taken in, the rotation tables that early converters wrote, and the
@@ -65,6 +66,16 @@ class TensorMap:
         self._left = {name for name in header.tensors if not _NOT_WEIGHTS.fullmatch(name)}
 
     def build(self, skipped_layers: range) -> dict[str, Piece]:
+        pieces = self.find()
+        for name in sorted(self._left):
+            block = _THEIRS.match(name)
+            if not block or not (
+                int(block[1]) in skipped_layers or block[2] in self._translation.unused
+            ):
+                raise self._header.error(f"has the tensor {name!r}, which its model has no use for")
+        return pieces
+
+    def find(self, renamed: Mapping[str, str] = {}) -> dict[str, Piece]:
         """By our names. Experts come one by one, so that each is mapped alone and stays packed."""
         pieces = {}
         for tensor, place, source in self._wanted:
@@ -73,13 +84,8 @@ class TensorMap:
                     continue
                 raise self._header.error(f"has no tensor named {place}")
             for number, piece in enumerate(found):
-                pieces[tensor.name.format(number)] = self._restored(piece, source)
-        for name in sorted(self._left):
-            block = _THEIRS.match(name)
-            if not block or not (
-                int(block[1]) in skipped_layers or block[2] in self._translation.unused
-            ):
-                raise self._header.error(f"has the tensor {name!r}, which its model has no use for")
+                name = renamed.get(tensor.name, tensor.name)
+                pieces[name.format(number)] = self._restored(piece, source)
         return pieces
 
     def _locate(self, name: str) -> tuple[_Place, Source]:
@@ -147,6 +153,25 @@ class TensorMap:
             rows = pairs.swapaxes(1, 2).ravel()
         columns = source.columns if len(piece.shape) > 1 else None  # a bias has none
         return replace(piece, order=_moved(rows), columns=_moved(columns), adjust=source.adjust)
+
+
+def find_head(
+    header: Header,
+    translation: GgufTranslation,
+    config: GgufConfig,
+    expected: Mapping[str, ExpectedTensor],
+    own_names: TensorNames,
+) -> dict[str, Piece]:
+    """Returns the weights of the MTP head, if there is one. See `Checkpoint.open_head`."""
+    layer, usual = config["num_hidden_layers"], translation.tensors
+    if not any(name.startswith(f"blk.{layer}.nextn.") for name in header.tensors):
+        return {}
+    names = dict(usual(config) if callable(usual) else usual)
+    names |= {f"layers.{module}": source for module, source in own_names.items()}
+    as_layer = {f"layers.{layer}.{name}": tensor for name, tensor in expected.items()}
+    wanted = [tensor._replace(name=name) for name, tensor in as_layer.items()]
+    tensors = TensorMap(header, replace(translation, tensors=names), config, wanted)
+    return tensors.find({name: tensor.name for name, tensor in as_layer.items()})
 
 
 def _moved(order: Order | None) -> Order | None:

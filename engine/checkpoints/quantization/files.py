@@ -23,9 +23,12 @@ class OpenFiles:
 
     def read(self, name: str) -> Tensor:
         if self._bytes > _MAPPED_BYTES:
-            self._open, self._bytes = {}, 0
+            self.close()
         if (file := self._open.get(path := self._paths[name])) is None:
             file = self._open[path] = safe_open(path, "pt")
         tensor: Tensor = file.get_tensor(name)
         self._bytes += tensor.nbytes
         return tensor
+
+    def close(self) -> None:
+        self._open, self._bytes = {}, 0

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from headrace.engine.backends.base import Backend
+from headrace.engine.backends.layers import Linear
 from headrace.engine.backends.operations import StagedBatch
 from headrace.engine.backends.parallel.backend import ShardedTable
 from headrace.engine.backends.quantized import Weight, dequantize
@@ -70,8 +71,9 @@ class Head:
         rows = every_row(self._shape[0])[backend.shard.tokens(self._shape[0])]
         return Target(own, [Part(HEAD, self._shape, rows, slice(None))])
 
-    def logits(self, backend: Backend, hidden: Tensor) -> Tensor:
-        logits = backend.logits(hidden, self.linear)
+    def logits(self, backend: Backend, hidden: Tensor, linear: Linear | None = None) -> Tensor:
+        """`linear` takes the place of its own weights."""
+        logits = backend.logits(hidden, linear or self.linear)
         return logits.div_(self.cap).tanh_().mul_(self.cap) if self.cap else logits
 
 

@@ -23,6 +23,7 @@ class Drafter:
     name: str  # for the ready message
     most_drafts: int | None = None  # if it has a limit of its own
     reach = 0  # it writes the cache at so many positions after the newest token, at any depth
+    warnings: tuple[str, ...] = ()  # about its checkpoint
 
     def relative_cost(self, depth: int) -> float:
         """Estimates the time to draft so deep, in the target's steps. Measurements correct it."""
@@ -96,7 +97,6 @@ class DeviceDrafter(Drafter, ABC):
     taps: Sequence[int] = ()
     state_width = 0  # of `previous_states`; 0 if it never asks for them, so that none are kept
     folder: Path | None = None  # or file, if its weights are not among the target's
-    warnings: tuple[str, ...] = ()
 
     @abstractmethod
     def bind(self, caches: Sequence[LayerCache]) -> None:
