@@ -31,6 +31,7 @@ from headrace.engine.transport.process import Launch, ProcessClient
 
 SERVER = [sys.executable, "-m", "benchmarks.simulated_gpu"]
 PLACES = 256
+WORDS = range(1000, 40000)
 
 
 class Workload(NamedTuple):
@@ -40,6 +41,7 @@ class Workload(NamedTuple):
     output: int
     sampling: dict[str, Any] = {"temperature": 0}  # noqa: RUF012
     shared: int = 0  # tokens that every prompt starts with, before its own
+    tokens: range = WORDS  # of which prompts are made
 
     @property
     def limit(self) -> float:
@@ -50,7 +52,8 @@ class Workload(NamedTuple):
 
     def body(self, prefix: Sequence[int] = ()) -> bytes:
         fields = {"max_tokens": self.output, "ignore_eos": True, "stream": True, **self.sampling}
-        return orjson.dumps({"prompt": [*prefix, *random_prompt(self.prompt)], **fields})
+        prompt = [*prefix, *random_prompt(self.prompt, self.tokens)]
+        return orjson.dumps({"prompt": prompt, **fields})
 
 
 WORKLOADS = {
@@ -62,8 +65,8 @@ WORKLOADS = {
 }
 
 
-def random_prompt(length: int) -> list[int]:
-    return random.choices(range(1000, 40000), k=length)
+def random_prompt(length: int, tokens: range = WORDS) -> list[int]:
+    return random.choices(tokens, k=length)
 
 
 async def stream(url: str, body: bytes) -> int:

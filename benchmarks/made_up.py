@@ -3,6 +3,7 @@
 import json
 import math
 import random
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from tokenizers import Tokenizer, models
 from torch import Tensor
 
 from headrace.engine.checkpoints.checkpoint import Checkpoint, Stored
+from headrace.engine.checkpoints.gguf.translation import ExpectedTensor
 from headrace.engine.models.registry import plan_model
 
 
@@ -19,12 +21,17 @@ class RandomCheckpoint(Checkpoint):
     """Has every weight of a configuration, and makes each up as it is read."""
 
     def __init__(
-        self, folder: Path, config: dict[str, Any], device: torch.device, dtype: torch.dtype
+        self,
+        folder: Path,
+        config: dict[str, Any],
+        device: torch.device,
+        dtype: torch.dtype,
+        more: Iterable[ExpectedTensor] = (),
     ) -> None:
         self.folder, self.config, self._absent = folder, config, False
         self._noise, self._starts = torch.empty(0, dtype=dtype, device=device), random.Random(0)
         self._stored = {}
-        for name, shape, optional in plan_model(config).plan.tensors():
+        for name, shape, optional in [*plan_model(config).plan.tensors(), *more]:
             count, own = (shape[0], shape[1:]) if "{}" in name else (1, shape)
             for number in range(0 if optional else count):
                 self._stored[name.format(number)] = Stored(folder, own, "BF16")

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.simulated_gpu import STEP_SECONDS, TOKEN_SECONDS, VOCABULARY
-from headrace.engine.backends.batch import Batch, Floats, Ints
+from headrace.engine.backends.batch import Floats, Ints
 from headrace.engine.backends.cuda.backend import CudaBackend
 from headrace.engine.backends.cuda.paths import Paths
 from headrace.engine.backends.cuda.sampler import Sampler
@@ -55,11 +55,12 @@ class SimulatedBackend(CudaBackend):
     def __init__(self, options: EngineOptions) -> None:
         super().__init__(torch.device("cpu"), torch.bfloat16, options, Paths.asked_for(options))
         self.is_gpu, self.instruction_set = True, "simulated"
-        self._samplers[VOCABULARY] = SimulatedSampler(
-            VOCABULARY, self._sequences, self.device, shared=True
-        )
-        self._tokens = 0  # of the step being launched
+        self.use_sampler(SimulatedSampler)
+        self.seconds = 0.0  # that the step being launched takes, on top of `STEP_SECONDS`
         self._busy_until = 0.0
+
+    def use_sampler(self, kind: type[Sampler]) -> None:
+        self._samplers[VOCABULARY] = kind(VOCABULARY, self._sequences, self.device, shared=True)
 
     def allocate_cache(self, layout: CacheLayout, blocks: int, block_size: int) -> KVCache:
         return DenseCache(layout, blocks, block_size, self.dtype, torch.device("meta"))
@@ -67,17 +68,16 @@ class SimulatedBackend(CudaBackend):
     def cache_budget(self, largest_step: Callable[[], None]) -> tuple[int, int]:
         return _CACHE_BYTES, _CACHE_BYTES
 
-    def stage(self, batch: Batch, previous: Tensor | None = None) -> StagedBatch:
-        self._tokens += len(batch.token_ids)
-        return super().stage(batch, previous)
-
     def store_rows(self, table: Tensor, indices: Ints, rows: Tensor) -> None:
         self.upload(indices)
 
+    def load_rows(self, table: Tensor, indices: Ints) -> Tensor:
+        return torch.zeros(len(self.upload(indices)), 1)
+
     def download(self, tensors: list[Tensor]) -> Callable[[], list[Floats]]:
-        copied, seconds = super().download(tensors), STEP_SECONDS + TOKEN_SECONDS * self._tokens
+        copied, seconds = super().download(tensors), STEP_SECONDS + self.seconds
         ends_at = self._busy_until = max(self._busy_until, time.monotonic()) + seconds
-        self._tokens = 0
+        self.seconds = 0.0
 
         def wait() -> list[Floats]:
             time.sleep(max(0.0, ends_at - time.monotonic()))
@@ -88,6 +88,8 @@ class SimulatedBackend(CudaBackend):
 
 class SimulatedModel(Model):
     """Llama-3.1-8B's sizes, with activations one number wide. `options.model` has its tokenizer."""
+
+    backend: SimulatedBackend
 
     def __init__(self, options: EngineOptions) -> None:
         self.backend = SimulatedBackend(options)
@@ -110,6 +112,7 @@ class SimulatedModel(Model):
         return torch.empty(len(batch.token_ids), 1)
 
     def forward(self, embeddings: Tensor, batch: StagedBatch) -> Tensor:
+        self.backend.seconds += TOKEN_SECONDS * len(embeddings)
         return self._stack(embeddings, batch)
 
     def logits(self, hidden: Tensor) -> Tensor:

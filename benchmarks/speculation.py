@@ -132,7 +132,7 @@ def main() -> None:
         with ExitStack() as stack:
             plain, drafting = (
                 stack.enter_context(Engine(model, kv_cache_tokens=2048, max_model_len=2048, **how))
-                for how in ({}, drafts)
+                for how in ({"speculative": "none"}, drafts)
             )
             compare(name, plain, drafting, args)
 

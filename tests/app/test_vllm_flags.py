@@ -69,6 +69,12 @@ def run(monkeypatch):
         ),
         ("m --speculative-model d", {"draft_model": "d"}),
         (
+            """m --speculative-config '{"method": "mtp", "num_speculative_tokens": 3}'""",
+            {"speculative": "mtp", "num_speculative_tokens": 3},
+        ),
+        ("m --speculative-config.method qwen3_next_mtp", {"speculative": "mtp"}),
+        ("m --speculative none", {"speculative": "none"}),
+        (
             """m --speculative-config '{"method": "ngram", "num_speculative_tokens": 3}'""",
             {"speculative": "ngram", "num_speculative_tokens": 3},
         ),

@@ -3,6 +3,7 @@
 import re
 from functools import partial
 
+import gguf
 import torch
 from safetensors.torch import load_file, save_file
 from transformers.modeling_layers import MtpModel
@@ -18,6 +19,7 @@ _QWEN_NAMES = {
     "post_norm": "norm",
     "mtp_block": "layers.0",
 }
+_NEXTN = {ours: theirs for theirs, ours in _QWEN_NAMES.items()} | {"norm": "shared_head_norm"}
 
 
 def save_qwen(case, folder, **changes):
@@ -76,3 +78,18 @@ def draft_logits(model, head, known, depth):
         logits.append(head.shared_head(last))
         ids, states = torch.cat([ids, logits[-1].argmax(-1)], 1), torch.cat([states, last], 1)
     return torch.cat(logits, 1)[0]
+
+
+def with_gguf_head(file, folder):
+    """Adds a dense checkpoint's head to its converted `file`, as llama.cpp's converter does."""
+    block = file.metadata[".block_count"]
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN35, block + 1)
+    tensors = {}
+    for name, weight in load_file(folder / "model.safetensors").items():
+        if name.startswith("mtp."):
+            module, _, ending = name.removeprefix("mtp.").removeprefix("layers.0.").rpartition(".")
+            usual = names.get_name(f"model.layers.{block}.{module}")
+            theirs = f"blk.{block}.nextn.{_NEXTN[module]}" if module in _NEXTN else usual
+            tensors[f"{theirs}.{ending}"] = weight.numpy() + ("norm" in module)
+    by_layer = {k: [*v, False] for k, v in file.metadata.items() if "recurrent_layers" in k}
+    return file.changed(by_layer | {".block_count": block + 1, ".nextn_predict_layers": 1}, tensors)

@@ -1,10 +1,17 @@
 """When guessing is worth it. That it changes no answer is tested in test_same_answer.py."""
 
+import random
+from itertools import takewhile
+
+import pytest
+
 from headrace.engine.decoding.speculation import Speculator
 from headrace.engine.inputs import Caller
+from headrace.engine.models.drafters.base import Drafter
 from headrace.engine.models.drafters.ngram import NgramLookup
 from headrace.engine.params import SamplingParams
-from headrace.engine.scheduling.sequence import Request, Sequence
+from headrace.engine.scheduling.cost import Work
+from headrace.engine.scheduling.sequence import Chunk, Plan, Request, Sequence
 from tests.engine.ledger import FixedCost, finish, ledger_engine
 
 ROOM = 512
@@ -58,3 +65,39 @@ async def test_a_request_that_does_not_guess_still_runs_ahead_beside_one_that_do
     await looping.results()
     assert engine.stats().accepted_tokens > 20
     assert model.backend.pending_tokens >= 2 * 39
+
+
+def depths_chosen(folder, count, seconds, rate, steps=400):
+    """Runs made-up steps that take `seconds(depth)`, with a drafter that claims to be free."""
+    _, sequences = setting(folder, count)
+    speculator, chance, depths = Speculator(FixedCost(token=0), Drafter(), 7), random.Random(0), []
+    for _ in range(steps):
+        speculator.propose(sequences, ROOM)
+        plan = Plan(work=Work(count, count))
+        for sequence in sequences:
+            drafts, sequence.drafts = sequence.drafts, []
+            plan.chunks.append(Chunk(sequence, 21, 22, True, drafts))
+            if drafts:
+                right = takewhile(lambda _: chance.random() < rate, drafts)
+                speculator.learn(sequence, len(drafts), len(list(right)))
+        depths.append(max(len(chunk.drafts) for chunk in plan.chunks))
+        speculator.time_step(plan, seconds(depths[-1]))
+    return depths
+
+
+@pytest.mark.parametrize(
+    ("count", "rate", "seconds"),
+    [
+        (1, 0.8, lambda depth: 1 + 0.15 * depth),
+        (1, 0.0, lambda depth: 1 + 0.15 * depth),  # a useless drafter
+        (16, 0.8, lambda depth: 1 + 1.1 * depth),  # as if each draft read experts of its own
+        (1, 0.9, lambda depth: 2 + 0.05 * depth if depth else 1),  # only deep drafts pay
+    ],
+)
+def test_measured_times_lead_to_nearly_the_best_depth(tiny_llama, count, rate, seconds):
+    def tokens(depth):
+        return sum(rate**power for power in range(depth + 1))
+
+    depths = depths_chosen(tiny_llama, count, seconds, rate)
+    best = max(tokens(depth) / seconds(depth) for depth in range(8))
+    assert sum(map(tokens, depths)) / sum(map(seconds, depths)) > 0.9 * best

@@ -8,7 +8,8 @@ import torch
 from headrace import Engine, SamplingParams
 from tests.app.live import wait_until
 from tests.architectures import CASES, DELTA, save_case, save_uneven
-from tests.drafters.checks import draft_always
+from tests.drafters.cases import DRAFTERS
+from tests.drafters.checks import assert_drafts_match, draft_always
 from tests.engine.test_same_answer import PARAMS, answer
 from tests.engine.test_same_answer import prompts as crowd_of
 from tests.models.checks import (
@@ -160,3 +161,10 @@ def test_a_rank_holds_its_share(followers, tmp_path, size):
         for runner in (engine.core.runner, *followers):
             assert weight_bytes(runner.model) / whole == pytest.approx(1 / size, abs=0.01)
             assert runner.model.cache_specs[0].kv_heads == 4 // size
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", DRAFTERS)
+def test_every_drafter(followers, tmp_path, name):
+    drafted = DRAFTERS[name](tmp_path)
+    assert_drafts_match(drafted.start(tensor_parallel_size=2), drafted.oracle)
