@@ -62,7 +62,7 @@ class _CycleModel(SimulatedModel):
 
 
 class _SimulatedHead(MtpHead):
-    def __init__(self, options: EngineOptions, target: _CycleModel) -> None:
+    def __init__(self, options: EngineOptions, target: _CycleModel, file: None) -> None:
         self._backend, self._share = target.backend, _DRAFT_SHARE
         self._hidden = self.state_width = 1
         self.cache_specs = [PagedKV(8, 128)]

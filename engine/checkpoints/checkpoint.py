@@ -211,12 +211,17 @@ class Checkpoint:
         return None
 
     def open_head(
-        self, expected: Mapping[str, ExpectedTensor], gguf_names: TensorNames
+        self, expected: Mapping[str, ExpectedTensor], gguf_names: TensorNames, file: Path | None
     ) -> "Checkpoint | None":
         """The checkpoint that holds these weights of an MTP head, if the model has one.
 
-        `expected` goes by the names that they would have within a layer of the model.
+        `expected` goes by the names that they would have within a layer of the model. `file` is a
+        GGUF file to take the head from.
         """
+        if file:
+            raise StartupError(
+                f"{file.name} is the head of a GGUF file, so the model must be one too"
+            )
         return self if next(iter(expected.values())).name in self else None
 
     def _read_config(self, folder: Path) -> tuple[dict[str, Any], Format | None]:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 from gguf import LlamaFileType, PoolingType
@@ -133,11 +134,11 @@ class GgufCheckpoint(Checkpoint):
         return GgufProjector(source, translations, self._header, self.config["hidden_size"])
 
     def open_head(
-        self, expected: Mapping[str, ExpectedTensor], gguf_names: TensorNames
+        self, expected: Mapping[str, ExpectedTensor], gguf_names: TensorNames, file: Path | None
     ) -> Checkpoint | None:
         """It is the block after the model's last."""
-        pieces = find_head(self._header, self._translation, self.config, expected, gguf_names)
-        if not pieces:
+        header = read_if_readable(GgufSource(str(file))) if file else self._header
+        if not (pieces := find_head(header, self._translation, self.config, expected, gguf_names)):
             return None
         self._download()
         head = copy.copy(self)
@@ -184,6 +185,17 @@ class GgufCheckpoint(Checkpoint):
             f"The GGUF file's {kinds} weights, {share:.0%} of all, are widened to floats, which "
             "take more memory and time. The Q2_K to Q8_0 and IQ2 to IQ4 types stay packed.",
         )
+
+
+def head_file(source: GgufSource) -> Path | None:
+    """Returns the file, downloaded if need be, if it holds an MTP head without its model."""
+    header = read_if_readable(source)
+    layers = [name for name in header.tensors if name.startswith("blk.")]
+    if not any(".nextn." in name for name in layers) or any(".0." in name for name in layers):
+        return None
+    if source.repository:
+        source.repository.download(source.first)
+    return header.path
 
 
 def _describe(pieces: Mapping[str, Piece]) -> dict[str, Stored]:

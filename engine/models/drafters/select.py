@@ -6,9 +6,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache
 from importlib import import_module
+from pathlib import Path
 
 import torch
 
+from headrace.engine.checkpoints.gguf.locate import find_gguf
 from headrace.engine.checkpoints.tokenizer import Tokenizer
 from headrace.engine.errors import StartupError
 from headrace.engine.models import drafters
@@ -33,12 +35,13 @@ def load_drafter(options: EngineOptions, target: Model, tokenizer: Tokenizer) ->
         raise StartupError("speculation needs a decoder that runs at full depth on paged attention")
     if options.speculative == "ngram":
         return NgramLookup()
-    if options.draft_model:
+    file = _head_file(options)
+    if options.draft_model and not file:
         return _load_draft_model(options, options.draft_model, target, tokenizer)
     with explaining(options, f"the MTP head of {options.model}"), torch.no_grad():
-        head = _load_head(options, target)
-    if head is None and options.speculative == "mtp":
-        raise StartupError(f"{options.model} has no MTP head that can be run")
+        head = _load_head(options, target, file)
+    if head is None and options.names_drafter:
+        raise StartupError(f"{file or options.model} has no MTP head that runs with this model")
     return head
 
 
@@ -50,18 +53,30 @@ def head_plans() -> Mapping[str, Callable[[ModelConfig], MtpPlan]]:
     return {model_type: plan for heads in listed for model_type, plan in heads.items()}
 
 
-def _load_head(options: EngineOptions, target: Model) -> MtpHead | None:
+def _head_file(options: EngineOptions) -> Path | None:
+    """Returns `draft_model` if it is a GGUF file of only a head, whose name then says so."""
+    name = options.draft_model or ""
+    if "mtp" not in name.lower() or not (source := find_gguf(name, None, options.download_dir)):
+        return None
+    from headrace.engine.checkpoints.gguf_checkpoint import head_file  # and gguf itself
+
+    return head_file(source)
+
+
+def _load_head(options: EngineOptions, target: Model, file: Path | None) -> MtpHead | None:
     if not isinstance(target, Decoder) or target.info.is_embedder or target.info.classifier:
         return None
     config = target.plan.config
     if (build := head_plans().get(config["model_type"])) is None:
         return None
     plan = build(config)
-    if (own := target.checkpoint.open_head(plan.tensors(), plan.gguf_names)) is None:
+    if (own := target.checkpoint.open_head(plan.tensors(), plan.gguf_names, file)) is None:
         return None
     if not options.names_drafter:
         _check_room(plan, target)
-    return MtpHead(plan, own, target, CoarseHead(target, target.checkpoint))
+    head = MtpHead(plan, own, target, CoarseHead(target, target.checkpoint))
+    head.folder = file
+    return head
 
 
 def _check_room(plan: MtpPlan, target: Decoder) -> None:
