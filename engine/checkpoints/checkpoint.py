@@ -219,9 +219,7 @@ class Checkpoint:
         GGUF file to take the head from.
         """
         if file:
-            raise StartupError(
-                f"{file.name} is the head of a GGUF file, so the model must be one too"
-            )
+            raise StartupError(f"{file.name} is a GGUF file, so its model must be one too")
         return self if next(iter(expected.values())).name in self else None
 
     def _read_config(self, folder: Path) -> tuple[dict[str, Any], Format | None]:

@@ -12,7 +12,7 @@ from headrace.engine.scheduling.cost import CostModel, Work
 
 _LEARNING_RATE = 0.2
 _STALE_STEPS = 50  # after so many, a correction counts for nothing beside a new measurement
-_OPTIMISM = 0.998  # a depth looks so much cheaper for each step without it, until it is tried again
+_OPTIMISM = 0.999  # a depth looks so much cheaper for each step without it, until it is tried again
 
 
 @dataclass(slots=True)
@@ -34,11 +34,15 @@ class StepTimes:
         return self._cost.seconds(work) + plain * self._drafter.relative_cost(depth)
 
     def correction(self, sequences: int, depth: int) -> float:
-        """Returns what to multiply an estimate by. An untried depth gets the best that is known."""
+        """Returns what to multiply an estimate by.
+
+        An untried depth gets the least that is plausible, so that it is tried if it could pay.
+        """
         known = self._corrections[sequences.bit_length()]
         if own := known.get(depth):
             return float(own.factor * _OPTIMISM**own.age)
-        return min((each.factor for each in known.values()), default=1.0)
+        shallower = (each.factor for own_depth, each in known.items() if own_depth < depth)
+        return min(shallower, default=min([1.0, *(each.factor for each in known.values())]))
 
     def learn(self, sequences: int, work: Work, depth: int, seconds: float) -> None:
         known = self._corrections[sequences.bit_length()]

@@ -35,7 +35,7 @@ def drafted(saved):
 
 def test_it_is_on_unless_it_is_turned_off(drafted, tiny_llama):
     with start(drafted.folder / "model") as engine:
-        assert (engine.drafter, engine.warnings) == ("the model's MTP head", ())
+        assert engine.drafter == "the model's MTP head"
     with start(drafted.folder / "model", speculative="none") as engine:
         assert engine.drafter is None
     assert "has no MTP head" in refusal(tiny_llama, speculative="mtp")

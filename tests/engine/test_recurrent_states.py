@@ -8,7 +8,8 @@ import pytest
 from headrace.engine.errors import InvalidRequestError, OverloadedError, StartupError
 from headrace.engine.inputs import Caller
 from headrace.engine.params import SamplingParams
-from tests.engine.ledger import RECURRENT, FixedCost, finish, ledger_engine
+from tests.drafters.checks import draft_always
+from tests.engine.ledger import RECURRENT, finish, ledger_engine
 from tests.engine.test_workloads import assert_all_blocks_free, calm_engine
 from tests.tiny import EOS
 
@@ -109,7 +110,7 @@ async def test_a_flush_forgets_states(tiny_llama, ask):
 @pytest.mark.parametrize("late", [False, True])
 async def test_rejected_drafts_are_undone(tiny_llama, ask, late):
     engine, _ = hybrid(tiny_llama, late, speculative="ngram", max_num_seqs=1)
-    engine.core.speculator._cost = FixedCost(token=0)
+    draft_always(engine)
     greedy = SamplingParams(temperature=0, max_tokens=120, ignore_eos=True, logprobs=0)
     reply = (await ask(engine, TEXT[:9], greedy)).outputs[0].token_ids
     stats = engine.stats()
