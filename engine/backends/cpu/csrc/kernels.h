@@ -48,6 +48,18 @@ struct PanelLayout {
   bool takes_floats;   // the operand is the float32 row itself
   bool integers;       // weights are whole multiples of one scale for each column
   int zero_point;      // added to int8 weights where the instruction wants them unsigned
+  // So many rows of the operand are interleaved: [row / n][input / input_multiple][row % n].
+  // It has room for whole sets of them, and `multiply` starts at the first row of one.
+  int packed_rows = 1;
+  int block_bytes = 256 << 10;  // of the operand, that stay in the L2 cache: half of a small one
+  int slice_inputs = 0;         // of the longest Slice, if `multiply` takes slices
+};
+
+// Some of a linear's inputs. The sums wait in float32 for the next slice, which changes no bit.
+struct Slice {
+  int first, end;
+  float* sums;  // [packed panel][row][column], or null to take all the inputs at once
+  ptrdiff_t rows;
 };
 
 struct LinearJob {
@@ -64,6 +76,7 @@ struct LinearJob {
   const char* operand;
   ptrdiff_t operand_stride;  // bytes
   Rows y;
+  Slice slice;  // only the last one writes to `y`
 };
 
 struct LinearKernels {
@@ -267,5 +280,16 @@ struct Kernels {
 
 extern const Kernels kAvx512Bf16Kernels, kAvx512VnniKernels, kAvx512Kernels, kAvx2Kernels,
     kPortableKernels;
+
+// The kernels that multiply on AMX tiles.
+struct TileKernels {
+  LinearKernels bfloat16;
+  int int8_rows;  // `multiply_int8` takes multiples of this, in the layout of AVX-512 VNNI
+  decltype(LinearKernels::multiply) multiply_int8;
+  AttentionKernels attention;  // for bfloat16
+};
+
+// Visible, so that the tests can preload a copy whose instructions are emulated.
+extern const TileKernels kAmxKernels __attribute__((visibility("default")));
 
 }  // namespace headrace

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "amx_set.h"
 #include "check.h"
 
 namespace headrace {
@@ -18,11 +19,12 @@ std::vector<InstructionSet> instruction_sets() {
   const bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                       __builtin_cpu_supports("avx512vl");
   const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
-  if (kEmulatesAvx512 || (vnni && __builtin_cpu_supports("avx512bf16")))
-    sets.push_back({"avx512bf16", &kAvx512Bf16Kernels});
+  const bool bf16 = kEmulatesAvx512 || (vnni && __builtin_cpu_supports("avx512bf16"));
+  if (bf16) sets.push_back({"avx512bf16", &kAvx512Bf16Kernels});
   if (kEmulatesAvx512 || vnni) sets.push_back({"avx512vnni", &kAvx512VnniKernels});
   // Intel's cores run vpdpwssd on both of their vector ports, which vdpbf16ps cannot beat.
   if (sets.size() == 2 && __builtin_cpu_is("intel")) std::swap(sets[0], sets[1]);
+  if (const Kernels* amx = bf16 ? request_amx() : nullptr) sets.insert(sets.begin(), {"amx", amx});
   if (kEmulatesAvx512 || avx512) sets.push_back({"avx512", &kAvx512Kernels});
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
     sets.push_back({"avx2", &kAvx2Kernels});

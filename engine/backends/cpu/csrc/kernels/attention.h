@@ -11,6 +11,7 @@ template <class Dot>
 class Attender {
   using Weight = typename Dot::Weight;
   using Input = typename Dot::Input;
+  static constexpr int kRows = kQueryRows<Dot>;
 
   // The pages of one tile that some token of a run may see.
   struct Pages {
@@ -86,10 +87,14 @@ class Attender {
         else if (next.count)
           upcoming.aim(job, job.tokens[next.tokens[0]], 0, next.kv_head);
         const int rows = (to - from) * group;
-        PagePrefetcher ahead(upcoming, job.layer.page_bytes,
-                             ceil_div(rows, kQueryRows) * pages.count);
-        for_row_tiles<kQueryRows>(from * group, rows,
-                                  [&]<int R>(int row) { advance<R>(row, pages, ahead); });
+        PagePrefetcher ahead(upcoming, job.layer.page_bytes, ceil_div(rows, kRows) * pages.count);
+        if constexpr (kMatrices<Dot>) {
+          for (int row = from * group; row < to * group; row += kRows)
+            advance<kRows>(row, min(kRows, to * group - row), pages, ahead);
+        } else {
+          for_row_tiles<kRows>(from * group, rows,
+                               [&]<int R>(int row) { advance<R>(row, R, pages, ahead); });
+        }
       }
     }
     return write_results();
@@ -156,40 +161,55 @@ class Attender {
     }
   }
 
+  // Vectors take exactly R rows, and matrices up to R.
   template <int R>
-  __attribute__((noinline)) void advance(int row, const Pages& pages, PagePrefetcher& ahead) {
+  __attribute__((noinline)) void advance(int row, int height, const Pages& pages,
+                                         PagePrefetcher& ahead) {
+    const int rows = kMatrices<Dot> ? height : R;
     constexpr int V = R * 4 + 5 <= kRegisters - 2 ? 4 : 2;
     alignas(kCacheLine) float scores[R][kKeyTile + 4 * kLanes];
     alignas(kCacheLine) Input weights[R][kKeyTile];
-    score<R, V>(queries + row * dim, pages, pages.count * kPage, scores, ahead);
+    score<R, V>(queries + row * dim, rows, pages, pages.count * kPage, scores, ahead);
     if (const int sinks = min(token(row / group).sinks - pages.start, pages.count * kPage);
         sinks > 0) {
       alignas(kCacheLine) float sink_scores[R][kKeyTile + 4 * kLanes];
-      score<R, V>(sink_queries + row * dim, pages, sinks, sink_scores, ahead);
-      for (int r = 0; r < R; r++)
+      score<R, V>(sink_queries + row * dim, rows, pages, sinks, sink_scores, ahead);
+      for (int r = 0; r < rows; r++)
         __builtin_memcpy(scores[r], sink_scores[r], sinks * sizeof(float));
     }
     float tops[R], decays[R];
     const int columns = pages.count * kPage;
-    for (int r = 0; r < R; r++)
+    for (int r = 0; r < rows; r++)
       tops[r] = softmax[row + r].hide_and_find_top(sight((row + r) / group), pages.start, columns,
                                                    scores[r]);
-    for (int r = 0; r < R; r++)
+    for (int r = 0; r < rows; r++)
       decays[r] =
           softmax[row + r].template exponentiate<Dot>(tops[r], scores[r], columns, weights[r]);
-    int d = 0;
-    for (; d + V * kLanes <= dim; d += V * kLanes) mix<R, V>(row, d, pages, weights, decays, ahead);
-    for (; d < dim; d += kLanes) mix<R, 1>(row, d, pages, weights, decays, ahead);
+    if constexpr (kMatrices<Dot>) {
+      const auto decay = [&](int r) { return decays[r]; };
+      Dot::mix(weights[0], kKeyTile, rows, decay, pages.values, pages.count, dim,
+               {outputs + row * dim, dim}, ahead);
+    } else {
+      int d = 0;
+      for (; d + V * kLanes <= dim; d += V * kLanes)
+        mix<R, V>(row, d, pages, weights, decays, ahead);
+      for (; d < dim; d += kLanes) mix<R, 1>(row, d, pages, weights, decays, ahead);
+    }
   }
 
   template <int R, int V, int kWidth>
-  void score(const Input* rows, const Pages& pages, int columns, float (&scores)[R][kWidth],
-             PagePrefetcher& prefetcher) const {
-    PagePrefetcher ahead = prefetcher;  // a copy can stay in registers
+  void score(const Input* from, int rows, const Pages& pages, int columns,
+             float (&scores)[R][kWidth], PagePrefetcher& prefetcher) const {
     const int dim = this->dim;
-    for (int first = 0; first * kLanes < columns; first += V)
-      score_tile<Dot, R, V>(rows, dim, pages.keys, first, scores[0], kWidth, ahead);
-    prefetcher = ahead;
+    if constexpr (kMatrices<Dot>) {
+      Dot::score(from, rows, dim, pages.keys, ceil_div(columns, kPage), {scores[0], kWidth},
+                 prefetcher);
+    } else {
+      PagePrefetcher ahead = prefetcher;  // a copy can stay in registers
+      for (int first = 0; first * kLanes < columns; first += V)
+        score_tile<Dot, R, V>(from, dim, pages.keys, first, scores[0], kWidth, ahead);
+      prefetcher = ahead;
+    }
   }
 
   // Adds weighted values to V vectors of each output.

@@ -75,7 +75,7 @@ template <class Dot>
 class LatentAttender {
   using Weight = typename Dot::Weight;
   using Input = typename Dot::Input;
-  static constexpr int kVectors = kRegisters >= 32 ? 4 : 2;
+  static constexpr int kVectors = kRegisters >= 32 ? 4 : 2, kRows = kQueryRows<Dot>;
 
   // What one row keeps of the tile at hand.
   struct alignas(kCacheLine) Row {
@@ -134,7 +134,7 @@ class LatentAttender {
       upcoming.aim(job.layer, owner, seen, tile + kLatentTile, kLatentTile, 0);
       // Each tile of rows reads all of a page for its scores, and most of it again.
       PagePrefetcher ahead(upcoming, job.layer.page_bytes,
-                           ceil_div(count, kQueryRows) * pages * (dim + job.latent_dim) / dim);
+                           ceil_div(count, kRows) * pages * (dim + job.latent_dim) / dim);
       weigh(min(seen.sinks_end - start, pages * kPage), ahead);
       int d = 0;
       for (; d + kVectors * kLanes <= job.latent_dim; d += kVectors * kLanes)
@@ -175,13 +175,17 @@ class LatentAttender {
   // A page stays in the first-level cache while all the rows pass it.
   void score(const Input* from, int columns, float* to, PagePrefetcher& prefetcher) const {
     constexpr ptrdiff_t kStride = sizeof(Row) / sizeof(float);
-    for (int first = 0; first * kLanes < columns; first += kVectors)
-      for_row_tiles<kQueryRows>(0, count, [&]<int R>(int row) __attribute__((noinline)) {
-        PagePrefetcher ahead = prefetcher;  // a copy can stay in registers
-        score_tile<Dot, R, kVectors>(from + row * dim, dim, keys, first, to + row * kStride,
-                                     kStride, ahead);
-        prefetcher = ahead;
-      });
+    if constexpr (kMatrices<Dot>) {
+      Dot::score(from, count, dim, keys, ceil_div(columns, kPage), {to, kStride}, prefetcher);
+    } else {
+      for (int first = 0; first * kLanes < columns; first += kVectors)
+        for_row_tiles<kRows>(0, count, [&]<int R>(int row) __attribute__((noinline)) {
+          PagePrefetcher ahead = prefetcher;  // a copy can stay in registers
+          score_tile<Dot, R, kVectors>(from + row * dim, dim, keys, first, to + row * kStride,
+                                       kStride, ahead);
+          prefetcher = ahead;
+        });
+    }
   }
 
   // Adds weighted values to V vectors of each output, from the dimension `first` on.
@@ -196,7 +200,22 @@ class LatentAttender {
           keys_to_values<Dot>(from + d * kPage, panel + at * kColumns + d * kDepth, kColumns);
     }
     if (wipe) wipe_hidden_values(panel, kColumns);
-    for_row_tiles<kQueryRows>(0, count, [&]<int R>(int row) __attribute__((noinline)) {
+    if constexpr (kMatrices<Dot>) {
+      const Weight* values[kLatentTile / kPage];
+      for (int p = 0; p < pages; p++) values[p] = panel + p * kPage * kColumns;
+      const auto decay = [&](int row) { return rows[row].decay; };
+      Dot::mix(rows->weights, sizeof(Row) / sizeof(Input), count, decay, values, pages, kColumns,
+               {outputs + first, dim}, prefetcher);
+    } else {
+      mix_vectors<V>(first, panel, prefetcher);
+    }
+  }
+
+  template <int V>
+  void mix_vectors(int first, const Weight* panel, PagePrefetcher& prefetcher) const {
+    constexpr int kColumns = V * kLanes, kDepth = Dot::kDepth;
+    const int positions = pages * kPage;
+    for_row_tiles<kRows>(0, count, [&]<int R>(int row) __attribute__((noinline)) {
       PagePrefetcher ahead = prefetcher;
       const ptrdiff_t dim = this->dim;
       float* corner = outputs + row * dim + first;

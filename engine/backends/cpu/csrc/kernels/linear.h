@@ -70,6 +70,13 @@ struct Prefetcher {
   ptrdiff_t pace;
 };
 
+// The first tile reads the whole panel while the prefetcher moves a fraction as far.
+template <class Dot>
+ALWAYS_INLINE Prefetcher panel_prefetcher(const LinearJob& job, const char* panel, int tiles) {
+  return {panel + job.panel_bytes - job.panel_bytes / tiles + kPrefetchLead,
+          ceil_div(kStepBytes<Dot>, tiles)};
+}
+
 template <class Dot, int R>
 ALWAYS_INLINE void multiply_tile(const LinearJob& job, const char* panel, int row,
                                  Prefetcher& prefetcher, Floats (&out)[R][kPanelVectors]) {
@@ -114,12 +121,12 @@ ALWAYS_INLINE void multiply_tile(const LinearJob& job, const char* panel, int ro
 }
 
 // `y` is the tile's corner. A gating epilogue finds the gate's own result there.
-template <Epilogue kEpilogue>
-void finish_tile(const LinearJob& job, const Floats (*sums)[kPanelVectors], int rows, int panel,
-                 float* y, int columns) {
+template <Epilogue kEpilogue, int V>
+void finish_tile(const LinearJob& job, const Floats (*sums)[V], int rows, int panel, float* y,
+                 int columns) {
   const ptrdiff_t stride = job.y.stride;
-  for (int v = 0; v < kPanelVectors && v * kLanes < columns; v++) {
-    const int packed = panel * kPanelColumns + v * kLanes, left = columns - v * kLanes;
+  for (int v = 0; v < V && v * kLanes < columns; v++) {
+    const int packed = (panel * V + v) * kLanes, left = columns - v * kLanes;
     const Floats scale = job.scales ? load(job.scales + packed) : splat(1);
     const Floats bias = job.bias ? load(job.bias + packed) : Floats{};
     for (int r = 0; r < rows; r++) {
@@ -134,30 +141,28 @@ void finish_tile(const LinearJob& job, const Floats (*sums)[kPanelVectors], int 
   }
 }
 
-constexpr decltype(&finish_tile<kStore>) kFinish[] = {
-    finish_tile<kStore>, finish_tile<kAdd>, finish_tile<kSiluGate>, finish_tile<kGeluGate>,
-    finish_tile<kClampedGate>};
+template <int V>
+constexpr decltype(&finish_tile<kStore, V>) kFinish[] = {
+    finish_tile<kStore, V>, finish_tile<kAdd, V>, finish_tile<kSiluGate, V>,
+    finish_tile<kGeluGate, V>, finish_tile<kClampedGate, V>};
 
 template <class Dot>
 void multiply_panel(const LinearJob& job, int panel, int column, Epilogue epilogue, int first_row,
                     int rows) {
   const char* weights = job.panels + panel * job.panel_bytes;
-  // The first tile reads the whole panel while the prefetcher moves a fraction as far.
-  const int tiles = ceil_div(rows, kTileRows);
-  Prefetcher prefetcher{weights + job.panel_bytes - job.panel_bytes / tiles + kPrefetchLead,
-                        ceil_div(kStepBytes<Dot>, tiles)};
+  Prefetcher prefetcher = panel_prefetcher<Dot>(job, weights, ceil_div(rows, kTileRows));
   for_row_tiles<kTileRows>(first_row, rows, [&]<int R>(int row) __attribute__((noinline)) {
     float* y = job.y.data + row * job.y.stride + column;
     UNROLL for (int r = 0; r < R; r++) prefetch<kPanelColumns * 4>(y + r * job.y.stride);
     Floats sums[R][kPanelVectors];
     multiply_tile<Dot>(job, weights, row, prefetcher, sums);
-    kFinish[epilogue](job, sums, R, panel, y, job.outputs - column);
+    kFinish<kPanelVectors>[epilogue](job, sums, R, panel, y, job.outputs - column);
   });
 }
 
-template <auto kMultiplyPanel>
+template <auto kMultiplyPanel, int kColumns = kPanelColumns>
 void multiply(const LinearJob& job, int output_panel, int first_row, int rows) {
-  const int column = output_panel * kPanelColumns;
+  const int column = output_panel * kColumns;
   const bool gated = job.epilogue >= kSiluGate;
   if (gated) kMultiplyPanel(job, 2 * output_panel, column, kStore, first_row, rows);
   const int panel = gated ? 2 * output_panel + 1 : output_panel;

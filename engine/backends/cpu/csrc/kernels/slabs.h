@@ -148,7 +148,7 @@ void multiply_slabs(const LinearJob& job, int panel, int column, Epilogue epilog
     }
     for (int i = job.first_slabs[panel]; i < job.first_slabs[panel + 1]; i++)
       kAddSlab(job.slabs[i], x, job.operand_stride, count, out);
-    kFinish[epilogue](job, out, count, panel, y, job.outputs - column);
+    kFinish<kPanelVectors>[epilogue](job, out, count, panel, y, job.outputs - column);
   }
 }
 

@@ -10,7 +10,17 @@ namespace headrace {
 namespace {
 
 constexpr int kPageVectors = kPage / kLanes;
+
+// A Dot with kMatrixRows has a unit that multiplies matrices, and its own `score` and `mix`.
+template <class Dot>
+constexpr bool kMatrices = requires { Dot::kMatrixRows; };
+
+// The rows that are multiplied at once.
+template <class Dot>
 constexpr int kQueryRows = 6;
+template <class Dot>
+  requires kMatrices<Dot>
+constexpr int kQueryRows<Dot> = Dot::kMatrixRows;
 
 // R queries against V vectors of keys, from vector number `first` of these pages on.
 template <class Dot, int R, int V>

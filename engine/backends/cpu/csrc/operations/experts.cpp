@@ -26,15 +26,21 @@ size_t result_stride(const Weights& weights) {
 class MixExperts : public Operation {
  public:
   MixExperts(Experts experts, int chosen)
-      : experts_(std::move(experts)), up_(*experts_.up), down_(*experts_.down), chosen_(chosen) {}
+      : experts_(std::move(experts)),
+        up_(*experts_.up),
+        down_(*experts_.down),
+        chosen_(chosen),
+        packed_rows_(
+            std::max(up_[0].kernels.layout.packed_rows, down_[0].kernels.layout.packed_rows)) {}
 
   void plan(Replay& replay) override {
     const size_t sorted = size_t(replay.rows) * chosen_;
-    require(sorted <= INT32_MAX, "too many tokens for these experts");
+    const size_t padded = sorted + std::min(sorted, up_.each.size()) * (packed_rows_ - 1);
+    require(padded <= INT32_MAX, "too many tokens for these experts");
     // The two linears use these in turn: each operand and result is used up before the next.
     operand_ =
-        replay.reserve(std::max(gathered_stride(up_[0]), gathered_stride(down_[0])) * sorted);
-    results_ = replay.reserve(std::max(result_stride(up_[0]), result_stride(down_[0])) * sorted);
+        replay.reserve(std::max(gathered_stride(up_[0]), gathered_stride(down_[0])) * padded);
+    results_ = replay.reserve(std::max(result_stride(up_[0]), result_stride(down_[0])) * padded);
     choices_ = replay.reserve(sorted * sizeof(Choice));
     blocks_ = replay.reserve(sorted * sizeof(Block));
     replay.reserve_for_each_thread(up_.each.size() * sizeof(int));
@@ -85,9 +91,9 @@ class MixExperts : public Operation {
     for (int expert = 0, row = 0; expert < int(next_row.size()); expert++) {
       int left = std::exchange(next_row[expert], row);
       for (int parts = ceil_div(left, height); parts > 0; parts--) {
-        const int rows = left / parts;
+        const int room = int(round_up(left / parts, packed_rows_)), rows = std::min(room, left);
         thread.shared<Block>(blocks_)[block_count_++] = {expert, row, rows};
-        row += rows, left -= rows;
+        row += room, left -= rows;
       }
     }
     for (Choice& choice : choices_of(thread, 0, thread.replay.rows))
@@ -101,8 +107,8 @@ class MixExperts : public Operation {
       const char* common = nullptr;  // the row, converted with its inputs in their own order
       for (const Choice& choice : choices_of(thread, row)) {
         const Weights& own = up_[choice.expert];
-        char* operand = thread.shared(operand_) + choice.row * stride;
-        if (common && !own.reorders())
+        char* operand = thread.shared(operand_) + row_offset(own, stride, choice.row);
+        if (common && !own.reorders() && own.kernels.layout.packed_rows == 1)
           std::memcpy(operand, common, stride);
         else
           gather(own, row_of(x, row), operand);
@@ -119,7 +125,8 @@ class MixExperts : public Operation {
       for (int row = block.first; row < block.first + block.rows; row++) {
         float* x = row_of(inner, row);
         if (experts_.ungated) thread.kernels.activate(*experts_.ungated, x, up_[0].outputs, x);
-        gather(down_[block.expert], x, thread.shared(operand_) + row * stride);
+        const Weights& own = down_[block.expert];
+        gather(own, x, thread.shared(operand_) + row_offset(own, stride, row));
       }
     });
   }
@@ -140,6 +147,7 @@ class MixExperts : public Operation {
   const Experts experts_;
   const WeightList &up_, &down_;
   const int chosen_;
+  const int packed_rows_;  // every block starts at a multiple of this
   size_t operand_, results_, choices_, blocks_;  // in scratch
   int block_count_;  // not in scratch: a late thread counts these tasks after others have moved on
 };

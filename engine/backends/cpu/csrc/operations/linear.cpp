@@ -24,7 +24,13 @@ class Linear : public Operation {
     const size_t rows = replay.rows;
     replay.will_read(*weights_);
     replay.add_work(rows * weights_->inputs * weights_->outputs);
-    operand_ = replay.reserve(operand_stride(*weights_) * rows);
+    operand_ = replay.reserve(operand_stride(*weights_) * padded_rows(*weights_, rows));
+    slices_ = slice_count(*weights_, replay.rows);
+    if (slices_ > 1) {
+      const size_t panels = size_t(weights_->parts) * weights_->output_panels;
+      const size_t columns = panels * weights_->kernels.layout.columns;
+      sums_ = replay.reserve(columns * padded_rows(*weights_, rows) * sizeof(float));
+    }
     if (!adapted()) return;
     require(lora_->bank->rows == rows, "the adapters were selected for another batch");
     ranks_ = replay.reserve(lora_->rank_width() * rows * sizeof(float));
@@ -45,16 +51,29 @@ class Linear : public Operation {
     if (adds) job.epilogue = kAdd;
     if (const size_t stride = operand_stride(weights)) {
       char* operand = thread.shared(operand_);
-      thread.each_row(kConvertStage,
-                      [&](int row) { weights.prepare(row_of(x, row), operand + row * stride); });
+      thread.each_row(kConvertStage, [&](int row) {
+        weights.prepare(row_of(x, row), operand + row_offset(weights, stride, row));
+      });
       job.operand = operand, job.operand_stride = stride;
     } else {
       job.operand = reinterpret_cast<char*>(x.data), job.operand_stride = x.stride * sizeof(float);
     }
 
-    const int all = thread.replay.rows, panels = weights.output_panels;
-    const int height = block_height(weights, gathered_stride(weights), all);
     thread.expect_next_weights();
+    for (int slice = 0; slice < slices_; slice++) {
+      if (slices_ > 1)
+        job.slice = {slice_start(weights, slice, slices_), slice_start(weights, slice + 1, slices_),
+                     thread.shared<float>(sums_),
+                     ptrdiff_t(padded_rows(weights, thread.replay.rows))};
+      multiply(thread, job, slice + 1 == slices_ ? lora : nullptr, ranks);
+    }
+  }
+
+ private:
+  void multiply(Thread& thread, const LinearJob& job, const LoraSlots* lora, Rows ranks) const {
+    const Weights& weights = *weights_;
+    const int all = thread.replay.rows, panels = weights.output_panels;
+    const int height = block_height(weights, gathered_stride(weights) / slices_, all);
     thread.phase(kLinearStage, int64_t(ceil_div(all, height)) * panels, [&](int64_t task) {
       const int first = int(task / panels) * height;
       const int panel = int(task % panels), rows = std::min(height, all - first);
@@ -63,12 +82,12 @@ class Linear : public Operation {
     });
   }
 
- private:
   bool adapted() const { return lora_ && lora_->in_use(); }
 
   const SharedWeights weights_;
   const Lora lora_;
-  size_t operand_, ranks_;  // in scratch
+  int slices_;
+  size_t operand_, sums_, ranks_;  // in scratch
 };
 
 class GroupedLinear : public Operation {
@@ -82,18 +101,19 @@ class GroupedLinear : public Operation {
   void plan(Replay& replay) override {
     const size_t rows = size_t(replay.rows) * groups_;
     replay.add_work(rows * first_.inputs * first_.outputs);
-    operand_ = replay.reserve(stride_ * rows);
+    operand_ = replay.reserve(stride_ * padded_rows(first_, replay.rows) * groups_);
   }
 
   void run(Thread& thread) override {
     const WeightList& weights = *weights_;
     const Rows x = thread.rows_of(operands[0]), y = thread.rows_of(result);
     const int all = thread.replay.rows, panels = first_.output_panels;
-    const auto operand = [&](int group) { return thread.shared(operand_) + group * stride_ * all; };
+    const size_t group_bytes = stride_ * padded_rows(first_, all);
+    const auto operand = [&](int group) { return thread.shared(operand_) + group * group_bytes; };
     thread.phase(kConvertStage, groups_, [&](int group) {
       for (int row = 0; row < all; row++)
         gather(weights[group], row_of(x, row) + group * first_.inputs,
-               operand(group) + row * stride_);
+               operand(group) + row_offset(first_, stride_, row));
     });
     const int height = block_height(first_, stride_, all), blocks = ceil_div(all, height);
     thread.phase(kLinearStage, int64_t(groups_) * blocks * panels, [&](int64_t task) {
