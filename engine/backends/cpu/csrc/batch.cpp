@@ -8,7 +8,15 @@
 namespace headrace {
 
 constexpr int kMostPosition = INT32_MAX - 4 * kKeyTile;
-constexpr int kBundleRows = 48;
+constexpr int kBundleRows = 48, kSharedBundleRows = 128;
+constexpr int kMostDecodeTokens = 8;  // of one sequence in a step: its next one, and drafts
+
+// Whether the first half of all that two sequences see is one prefix. That is worth reading once.
+static bool share_half(const Token& a, const Token& b, int block_size) {
+  if (a.blocks == b.blocks || a.dropped || b.dropped) return false;
+  const int middle = std::max(a.position, b.position) / 2, block = middle / block_size;
+  return middle <= std::min(a.position, b.position) && a.blocks[block] == b.blocks[block];
+}
 
 Batch::Batch(const BatchArrays& in)
     : tables_(in.block_tables.begin(), in.block_tables.end()),
@@ -99,13 +107,13 @@ const Recurrence& Batch::recurrence_of(int row) const {
   return *std::ranges::upper_bound(recurrences, row, {}, &Recurrence::end);
 }
 
-const Bundles& Batch::bundles(int group, int kv_heads, int threads) const {
-  const auto [entry, fresh] = bundles_.try_emplace({group, kv_heads, threads});
-  if (fresh) entry->second = bundle(group, kv_heads, threads);
+const Bundles& Batch::bundles(int group, int kv_heads, int block_size, int threads) const {
+  const auto [entry, fresh] = bundles_.try_emplace({group, kv_heads, block_size, threads});
+  if (fresh) entry->second = bundle(group, kv_heads, block_size, threads);
   return entry->second;
 }
 
-Bundles Batch::bundle(int group, int kv_heads, int threads) const {
+Bundles Batch::bundle(int group, int kv_heads, int block_size, int threads) const {
   // Sorting by table brings sequences with a common prefix together.
   std::vector<int> sequences(starts_.size() - 1);
   std::iota(sequences.begin(), sequences.end(), 0);
@@ -116,21 +124,32 @@ Bundles Batch::bundle(int group, int kv_heads, int threads) const {
     return std::ranges::lexicographical_compare(table(a), table(b));
   });
 
-  // As large as they can be while every thread still gets a few tasks.
-  const int wanted = (3 * threads + kv_heads - 1) / kv_heads, count = int(tokens.size());
-  const int most = std::max(1, std::min(kBundleRows / group, (count + wanted - 1) / wanted));
+  // As large as they can be while every thread still gets a few tasks. But each bundle reads its
+  // prefix anew, so sequences that share one are parted only to give all threads equally many.
+  const int count = int(tokens.size()), wanted = (3 * threads + kv_heads - 1) / kv_heads;
+  const auto even_size = [&](int parts, int most_rows) {
+    return std::max(1, std::min(most_rows / group, (count + parts - 1) / parts));
+  };
+  const int usual = even_size(wanted, kBundleRows);
+  const int sharing =
+      even_size(std::min(wanted, threads / std::gcd(threads, kv_heads)), kSharedBundleRows);
   Bundles bundles;
+  const auto last_size = [&] { return int(bundles.tokens.size()) - bundles.starts.back(); };
+  const auto has_room = [&](int s, const Token& token) {
+    if (bundles.tokens.empty()) return false;
+    const Token& first = tokens[bundles.tokens[bundles.starts.back()]];
+    const bool decodes = starts_[s + 1] - starts_[s] <= kMostDecodeTokens;
+    const int most = decodes && share_half(first, token, block_size) ? sharing : usual;
+    return first.blocks[0] == token.blocks[0] && last_size() < most;
+  };
   for (const int s : sequences) {
     for (int t = starts_[s]; t < starts_[s + 1]; t++) {
-      const int size =
-          bundles.starts.empty() ? most : int(bundles.tokens.size()) - bundles.starts.back();
-      if (size == most || tokens[bundles.tokens.back()].blocks[0] != tokens[t].blocks[0])
-        bundles.starts.push_back(int(bundles.tokens.size()));
+      if (!has_room(s, tokens[t])) bundles.starts.push_back(int(bundles.tokens.size()));
       bundles.tokens.push_back(t);
+      bundles.largest = std::max(bundles.largest, last_size());
     }
   }
   bundles.starts.push_back(count);
-  bundles.largest = most;
   return bundles;
 }
 

@@ -35,7 +35,7 @@ class Batch {
   void check_fits(const Cache&) const;
 
   // For attention with so many query heads for each KV head.
-  const Bundles& bundles(int group, int kv_heads, int threads) const;
+  const Bundles& bundles(int group, int kv_heads, int block_size, int threads) const;
 
   // Three numbers for each token, as `image_places` has them.
   void set_image_places(std::span<const int32_t> places);
@@ -54,14 +54,14 @@ class Batch {
   size_t held_positions = 0;  // summed over the tokens
 
  private:
-  Bundles bundle(int group, int kv_heads, int threads) const;
+  Bundles bundle(int group, int kv_heads, int block_size, int threads) const;
 
   std::vector<int32_t> tables_, starts_;
   std::vector<Offsets> offsets_;
   size_t table_width_;
   // What one layer has worked out serves the others.
   mutable std::array<int, 2> fitted_{};  // the blocks and the block size of a cache
-  mutable std::map<std::array<int, 3>, Bundles> bundles_;
+  mutable std::map<std::array<int, 4>, Bundles> bundles_;
 };
 
 using Batches = std::vector<const Batch*>;  // for each cache group; they differ only in blocks

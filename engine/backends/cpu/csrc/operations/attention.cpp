@@ -62,7 +62,7 @@ class Attend : public OnHeads {
     Paged::plan(replay);
     const Attention& a = attention_;
     const int group = a.heads / a.kv_heads;
-    bundles_ = &batch_->bundles(group, a.kv_heads, replay.machine.threads);
+    bundles_ = &batch_->bundles(group, a.kv_heads, view_.block_size, replay.machine.threads);
     replay.reserve_for_each_thread(
         kernels_.scratch_bytes(bundles_->largest * group, view_.padded_dim));
     replay.add_work(batch_->held_positions * a.heads * a.head_dim);
