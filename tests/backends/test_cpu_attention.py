@@ -148,12 +148,12 @@ def test_a_window_changes_no_bit_until_it_is_full(isa, scheme, spec):
 
 
 @every_cache
-@pytest.mark.parametrize("shared_blocks", [3, 16, 33])
+@pytest.mark.parametrize(("shared_blocks", "threads"), [(3, 1), (16, 2), (33, 1)])
 @either_kind(attention(3, 1, 32), latent(3, 32, 4))
-def test_sharing_a_prefix_changes_no_bit(isa, scheme, spec, shared_blocks):
+def test_sharing_a_prefix_changes_no_bit(isa, scheme, spec, shared_blocks, threads):
     torch.manual_seed(2)
     shared = shared_blocks * 16
-    layer = Layered(backends(isa, scheme, threads=1)[0], spec)
+    layer = Layered(backends(isa, scheme, threads)[0], spec)
     prefix, own = qkv_for(spec, shared), [qkv_for(spec, 1 + i % 3) for i in range(12)]
     table = list(range(shared_blocks))
     spans = [([*table, 70 - i], shared, len(rows)) for i, rows in enumerate(own)]

@@ -67,6 +67,16 @@ def test_kernels_that_fail_their_check_are_passed_over(native, monkeypatch):
         select()
 
 
+def test_kernels_whose_bits_depend_on_the_batch_fail_their_check(native, monkeypatch):
+    from headrace.engine.backends.cpu.backend import CpuBackend
+
+    linear = CpuBackend.linear
+    monkeypatch.setattr(CpuBackend, "linear", lambda *given: linear(*given) + len(given[1]) * 1e-5)
+    monkeypatch.setenv("HEADRACE_CPU_ISA", native.instruction_sets()[0])
+    with pytest.raises(StartupError, match="the bits of a row alone"):
+        select()
+
+
 def test_without_the_extension_the_reference_runs_and_says_so(monkeypatch):
     monkeypatch.setitem(sys.modules, "headrace.engine.backends.cpu.startup", None)
     backend = select()

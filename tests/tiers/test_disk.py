@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from headrace.engine.backends.cpu._native import instruction_sets
 from headrace.engine.cache.events import BlockKey
 from headrace.engine.errors import GenerationError, StartupError
 from headrace.engine.inputs import Caller
@@ -159,7 +160,7 @@ def test_settings_that_cannot_work_are_refused(tiny_llama, tmp_path):
     assert "prefix caching" in refusal(tiny_llama, kv_offload_gib=1, enable_prefix_caching=False)
 
 
-def test_only_the_same_weights_flags_and_kernels_get_a_block(tmp_path):
+def test_only_the_same_weights_flags_and_kernels_get_a_block(tmp_path, monkeypatch):
     save_llama(model := tmp_path / "model")
     save_llama(draft := tmp_path / "draft", seed=2)
 
@@ -175,6 +176,10 @@ def test_only_the_same_weights_flags_and_kernels_get_a_block(tmp_path):
     assert run(quantization="int8")[0] == 0
     assert run(hf_overrides={"rms_norm_eps": 0.1})[0] == 0
     assert run(backend="reference")[0] == 0
+    if other_sets := instruction_sets()[1:]:
+        with monkeypatch.context() as patch:
+            patch.setenv("HEADRACE_CPU_ISA", other_sets[0])
+            assert run()[0] == 0
     assert [run(draft_model=str(draft)) for _ in range(2)] == [(0, cold), (64, cold)]
     edit_config(draft, rms_norm_eps=0.1)
     assert run(draft_model=str(draft))[0] == 0

@@ -36,11 +36,12 @@ _TOLERANCE = 0.03  # of the largest value: bfloat16 rounds to 0.002, a wrong ker
 
 def first_disagreement(backend: Backend, reference: Backend) -> str | None:
     """The name of an operation on which the two differ, if there is one."""
-    expected = _results(reference)
-    for name, result in _results(backend).items():
+    results, expected = _results(backend), _results(reference)
+    for name, result in results.items():
         if not (result - expected[name]).abs().max() <= _TOLERANCE * expected[name].abs().max():
             return name
-    return None
+    alone = torch.equal(results["a long linear"][-1:], results["its last row"])
+    return None if alone else "the bits of a row alone"
 
 
 def _results(ops: Backend) -> dict[str, Tensor]:
@@ -55,10 +56,14 @@ def _results(ops: Backend) -> dict[str, Tensor]:
     layer = ops.compile(lambda ops, x, _: ops.add(x, ops.linear(ops.norm(x, norm), packed)))
     batch = ops.stage(simple_batch([([0] * _TOKENS, 0, [0, 1])], block_size=16))
     row = SampleRow(uniform=0.5, temperature=0.8, top_k=50, top_p=0.9, top_logprobs=3)
+    # Enough rows and inputs for several tiles of AMX, whose sums leave them and come back.
+    long_x, long = x.repeat(2, 8), ops.pack(weight.repeat(1, 8))
     draws = ops.sample(random(1, 300), SamplingBatch.of([row]))
     return {
         "embed": ops.embed(linear, torch.tensor([0, _OUTPUTS - 1])),
         "linear": ops.linear(x, linear),
+        "a long linear": ops.linear(long_x, long),
+        "its last row": ops.linear(long_x[-1:], long),
         "gated_linear": ops.gated_linear(x[:1], ops.pack_gated(weight, weight.flip(0), "silu")),
         "grouped_linear": ops.grouped_linear(x, ops.pack_grouped(weight.chunk(2, dim=1))),
         "a residual layer": layer(x.clone(), batch),
