@@ -39,6 +39,7 @@ nanobind_add_module(_native NOMINSIZE
   ${source}/slab_module.cpp
   ${source}/slab_part.cpp
   ${source}/slab_weights.cpp
+  ${source}/thread_pool.cpp
   ${source}/weights.cpp
   ${source}/isa/portable.cpp)
 
@@ -65,7 +66,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 # On Linux this resolves to the libgomp that torch has loaded. On macOS a second OpenMP runtime
-# would abort the process, so the kernels run on one thread there.
+# would abort the process, so the kernels start threads of their own there.
+find_package(Threads REQUIRED)
+target_link_libraries(_native PRIVATE Threads::Threads)
 if(NOT APPLE)
   find_package(OpenMP COMPONENTS CXX)
 endif()

@@ -4,7 +4,6 @@ import asyncio
 import random
 import sys
 from collections.abc import Coroutine, Sequence
-from contextlib import suppress
 from datetime import UTC, datetime
 from itertools import islice
 from pathlib import Path
@@ -129,13 +128,11 @@ def _run_loop(work: Coroutine[Any, Any, None]) -> None:
     if sys.platform == "win32":
         asyncio.run(work)
         return
-    import resource
-
     import uvloop
 
-    with suppress(ValueError, OSError):  # a socket for each request, and 1024 is a common limit
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    from headrace.app.open_files import raise_open_file_limit
+
+    raise_open_file_limit()
     uvloop.run(work)
 
 

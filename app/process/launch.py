@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from headrace.app.http.listener import bind
 from headrace.app.http.tls import check_certificate
+from headrace.app.open_files import raise_open_file_limit
 from headrace.app.settings import Settings
 from headrace.app.telemetry.logs import configure_logging
 from headrace.engine.options import EngineOptions
@@ -30,7 +31,7 @@ def launch(settings: Settings, load_model: Callable[[EngineOptions], Any] | None
         signal.signal(number, lambda number, _: exit_now(128 + number))
     set_up_logging = partial(configure_logging, settings.log_level)
     set_up_logging()
-    _raise_open_file_limit()
+    raise_open_file_limit()  # or it runs out before the queue is full, and refusals need a socket
     check_certificate(settings)
     gc.disable()  # importing makes millions of objects, and next to no garbage
     engine = Launch(EngineOptions(**settings.engine_options()), set_up_logging, load_model)
@@ -96,12 +97,3 @@ async def _serve(service: "Service") -> None:
         print(message, flush=True)
 
     await service.run(on_ready)
-
-
-def _raise_open_file_limit() -> None:
-    """The usual 1024 would run out before the queue is full, and refusals need a socket too."""
-    if sys.platform == "linux":
-        import resource
-
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

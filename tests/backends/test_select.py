@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from headrace.engine.backends.cpu.threads import default_threads
+from headrace.engine.backends.memory import available_memory
 from headrace.engine.backends.select import select_backend
 from headrace.engine.errors import StartupError
 from headrace.engine.options import EngineOptions
@@ -124,6 +125,13 @@ def test_a_cuda_device_goes_to_the_cuda_backend(native, monkeypatch):
     assert select(device="auto", backend="cpu").name == "cpu"
     with pytest.raises(StartupError, match="not the cuda backend"):
         select(device="cuda", quantization="int8")
+
+
+def test_sizing_needs_nothing_that_only_linux_has(tmp_path, monkeypatch):
+    monkeypatch.delattr("os.sched_getaffinity", raising=False)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 6)  # a Mac's performance cores
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=5 << 30))
+    assert (default_threads(tmp_path / "no"), available_memory(tmp_path / "no")) == (6, 5 << 30)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from headrace.engine.backends.batch import Floats, Ints
 from headrace.engine.backends.sampling import Adjustment
 
-THREADED: bool
+HAS_OPENMP: bool
 PAGE: int
 NO_VALUE: int
 
@@ -137,7 +137,7 @@ class Indexer:
     ) -> None: ...
 
 class Machine:
-    def __init__(self, instruction_set: str, threads: int, /) -> None: ...
+    def __init__(self, instruction_set: str, threads: int, openmp: bool, /) -> None: ...
     def pack(
         self, format: Format, parts: Sequence[NDArray[Any]], bias: Floats | None, epilogue: Epilogue
     ) -> Weights: ...

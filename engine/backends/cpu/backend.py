@@ -68,12 +68,13 @@ class CpuBackend(Backend):
         instruction_set: str,
         threads: int,
         quantization: Literal["int8"] | None = None,
+        openmp: bool = _native.HAS_OPENMP,
     ) -> None:
         self.device = torch.device("cpu")
         self.dtype = dtype
         self.activation_dtype = torch.float32
         self.instruction_set = instruction_set
-        self.machine = _native.Machine(instruction_set, threads)
+        self.machine = _native.Machine(instruction_set, threads, openmp)
         self._weight_format = _native.Format.int8 if quantization else _FORMATS[dtype]
 
     def pack(self, weight: Weight, bias: Tensor | None = None, *, lookup: bool = False) -> Linear:

@@ -14,6 +14,8 @@ from headrace.engine.backends.reference.backend import ReferenceBackend
 from headrace.engine.errors import StartupError
 
 ISA_VARIABLE = "HEADRACE_CPU_ISA"
+THREADING_VARIABLE = "HEADRACE_CPU_THREADING"
+_THREADINGS = ["openmp", "pool"] if _native.HAS_OPENMP else ["pool"]
 
 
 def create_backend(
@@ -24,10 +26,9 @@ def create_backend(
     if dtype == torch.float16:  # the same memory and speed, which is what it is chosen for
         dtype = torch.bfloat16
         warnings.append("the cpu backend has no float16, and runs in bfloat16")
-    if threads > 1 and not _native.THREADED:
-        warnings.append("the native kernels were built without OpenMP, and run on one thread")
-    for instruction_set in _candidates():
-        backend = CpuBackend(dtype, instruction_set, threads, quantization)
+    openmp = _candidates(THREADING_VARIABLE, _THREADINGS)[0] == "openmp"
+    for instruction_set in _candidates(ISA_VARIABLE, _native.instruction_sets()):
+        backend = CpuBackend(dtype, instruction_set, threads, quantization, openmp)
         wrong = first_disagreement(backend, oracle(backend.device, dtype))
         if wrong is None:
             backend.warnings = tuple(warnings)
@@ -36,11 +37,12 @@ def create_backend(
     raise StartupError(f"{'; '.join(warnings)}: use backend reference")
 
 
-def _candidates() -> list[str]:
-    supported, wanted = _native.instruction_sets(), os.environ.get(ISA_VARIABLE) or "auto"
+def _candidates(variable: str, supported: list[str]) -> list[str]:
+    """All that are supported, the best first, unless the environment variable names one."""
+    wanted = os.environ.get(variable) or "auto"
     if wanted == "auto":
         return supported
     if wanted not in supported:
         choices = ", ".join(["auto", *supported])
-        raise StartupError(f"{ISA_VARIABLE} must be one of {choices} here, not {wanted!r}")
+        raise StartupError(f"{variable} must be one of {choices} here, not {wanted!r}")
     return [wanted]

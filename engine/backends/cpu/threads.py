@@ -12,6 +12,7 @@ _QUOTA_FILES = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))
 def default_threads(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     """torch's choice (physical cores, or OMP_NUM_THREADS), within affinity and a CPU quota.
 
+    On Apple silicon torch counts only the performance cores.
     A quota is rounded down: threads that overrun it are all frozen until the next period.
     """
     threads = torch.get_num_threads()

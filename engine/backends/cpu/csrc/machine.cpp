@@ -1,9 +1,9 @@
 #include "machine.h"
 
+#include <stdexcept>
 #include <utility>
 
 #include "amx_set.h"
-#include "check.h"
 
 namespace headrace {
 
@@ -39,9 +39,7 @@ static const Kernels& find_kernels(const std::string& name) {
   throw std::invalid_argument("this processor cannot run the kernels for " + name);
 }
 
-Machine::Machine(const std::string& instruction_set, int threads)
-    : kernels(find_kernels(instruction_set)), threads(threads) {
-  require(threads > 0, "there must be at least one thread");
-}
+Machine::Machine(const std::string& instruction_set, int threads, bool openmp)
+    : kernels(find_kernels(instruction_set)), threads(threads), pool(threads, openmp) {}
 
 }  // namespace headrace

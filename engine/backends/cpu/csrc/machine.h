@@ -8,6 +8,7 @@
 
 #include "kernels.h"
 #include "memory.h"
+#include "thread_pool.h"
 
 namespace headrace {
 
@@ -32,10 +33,11 @@ constexpr const char* kStageNames[kStages] = {"convert", "linear", "norm",
                                               "store",   "attend", "recur"};
 
 struct Machine {
-  Machine(const std::string& instruction_set, int threads);
+  Machine(const std::string& instruction_set, int threads, bool openmp);
 
   const Kernels& kernels;
   const int threads;
+  ThreadPool pool;
   Arena weights;  // used with the GIL held
 
   std::mutex running;  // guards what follows

@@ -48,7 +48,7 @@ std::shared_ptr<Weights> pack(Machine& machine, Format format, const std::vector
   auto weights = std::make_shared<DenseWeights>(
       machine, format, parts, bias ? span_of(*bias) : std::span<const float>(), epilogue);
   const nb::gil_scoped_release unlocked;
-  weights->fill(parts, arrays[0].size() < 1 << 17 ? 1 : machine.threads);
+  weights->fill(parts, machine.pool);
   return weights;
 }
 
@@ -194,11 +194,7 @@ void bind_data(nb::module_& m) {
 
 NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);  // a daemon thread may hold a model to the very end
-#ifdef _OPENMP
-  m.attr("THREADED") = true;
-#else
-  m.attr("THREADED") = false;
-#endif
+  m.attr("HAS_OPENMP") = ThreadPool::kHasOpenMp;
   m.attr("PAGE") = kPage;
   m.def("instruction_sets", [] {
     std::vector<std::string> names;
@@ -209,7 +205,7 @@ NB_MODULE(_native, m) {
   bind_slabs(m);
   bind_lora(m);
   nb::class_<Machine>(m, "Machine")
-      .def(nb::init<const std::string&, int>())
+      .def(nb::init<const std::string&, int, bool>())
       .def("pack", pack, "format"_a, "parts"_a, "bias"_a.none(), "epilogue"_a)
       .def("sample", sample_rows, "logits"_a, "params"_a, "adjustments"_a, "table"_a.noconvert())
       .def("take_profile", take_profile);

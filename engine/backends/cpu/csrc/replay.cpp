@@ -32,7 +32,7 @@ Replay::Replay(const Program& program, const std::vector<Matrix>& arrays, const 
 
 void Replay::run() {
   lap_ = Clock::now();
-  run_team(work_ < kParallelWork ? 1 : machine.threads,
+  run_team(machine.pool, work_ >= kParallelWork,
            [&](Worker& worker) { Thread(*this, worker).run(); });
 }
 

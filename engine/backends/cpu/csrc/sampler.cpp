@@ -287,14 +287,13 @@ void sample(Machine& machine, const Matrix& logits, std::span<const SampleRow> r
   const int size = int(logits.width);
   const std::lock_guard lock(machine.running);
   char* scratch = machine.scratch.reserve(Workspace::bytes(size) * machine.threads);
-  run_team(
-      rows.size() > 1 && rows.size() * size > 1 << 16 ? machine.threads : 1, [&](Worker& worker) {
-        const Workspace work(scratch + worker.index * Workspace::bytes(size), size);
-        worker.share(rows.size(), [&](int64_t i) {
-          sample_row(machine.kernels.logits, rows[i], logits.data + rows[i].source * logits.width,
-                     size, work, {table.data + i * table.width, table.width});
-        });
-      });
+  run_team(machine.pool, rows.size() > 1 && rows.size() * size > 1 << 16, [&](Worker& worker) {
+    const Workspace work(scratch + worker.index * Workspace::bytes(size), size);
+    worker.share(rows.size(), [&](int64_t i) {
+      sample_row(machine.kernels.logits, rows[i], logits.data + rows[i].source * logits.width, size,
+                 work, {table.data + i * table.width, table.width});
+    });
+  });
 }
 
 }  // namespace headrace

@@ -89,7 +89,7 @@ std::shared_ptr<Weights> pack_slabs(Machine& machine, Format format,
       machine, format, stacks, inputs, std::vector<int>(order.data(), order.data() + order.size()),
       std::span(bias.data(), bias.size()), epilogue);
   const nb::gil_scoped_release unlocked;
-  weights->fill(stacks, size_t(inputs) * weights->outputs < 1 << 17 ? 1 : machine.threads);
+  weights->fill(stacks, machine.pool);
   return weights;
 }
 

@@ -62,8 +62,8 @@ SlabWeights::SlabWeights(Machine& machine, Format format, std::span<const Stack>
   }
 }
 
-void SlabWeights::fill(std::span<const Stack> stacks, int threads) {
-  run_team(threads, [&](Worker& worker) {
+void SlabWeights::fill(std::span<const Stack> stacks, ThreadPool& pool) {
+  run_team(pool, is_large(), [&](Worker& worker) {
     worker.share(slabs_.size(), [&](int i) {
       const Source& source = sources_[i];
       fill_slab(stacks[source.stack][source.part], source.first_row, slabs_[i], kernels.layout);

@@ -16,7 +16,7 @@ class SlabWeights : public Weights {
               std::span<const float> bias, Epilogue);
 
   // Apart from the constructor, so that it can run without the GIL.
-  void fill(std::span<const Stack> stacks, int threads);
+  void fill(std::span<const Stack> stacks, ThreadPool&);
 
   void prepare(const float* x, char* operand) const override;
   bool reorders() const override { return !order_.empty(); }

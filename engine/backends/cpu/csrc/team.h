@@ -4,20 +4,13 @@
 // late, or loses its core between tasks, holds nobody up: the others take its share.
 #pragma once
 
-#ifdef _OPENMP
-#include <omp.h>
-#endif
-
 #include <atomic>
-#include <chrono>
 #include <cstdint>
 #include <vector>
 
-#include "kernels.h"
+#include "thread_pool.h"
 
 namespace headrace {
-
-using Clock = std::chrono::steady_clock;
 
 // Tasks are numbered on from phase to phase, so no counter is ever reset.
 struct Team {
@@ -65,9 +58,6 @@ class Worker {
   const int index, threads;
 
  private:
-  // Longer than a task takes, unless its thread has lost its core. Sleeping then offers it ours.
-  static constexpr std::chrono::microseconds kSpin{200};
-
   bool finished(uint32_t done) const { return int32_t(done - uint32_t(total_)) >= 0; }
 
   int64_t claim(int owner, int64_t first, int64_t end) {
@@ -83,14 +73,7 @@ class Worker {
     for (; expected_ < expected_end_ && !finished(team_.done.load()); expected_ += kCacheLine)
       for (int stream = 0; stream < streams_; stream++)
         __builtin_prefetch(expected_ + stream * stream_bytes_, 0, 2);
-    if (finished(team_.done.load())) return;
-    const auto patience = Clock::now() + kSpin;
-    for (uint32_t done, polls = 1; !finished(done = team_.done.load()); polls++) {
-      if (polls % 64 == 0 && Clock::now() > patience) team_.done.wait(done);
-#ifdef __x86_64__
-      __builtin_ia32_pause();
-#endif
-    }
+    wait_until(team_.done, [&](uint32_t done) { return finished(done); });
   }
 
   Team& team_;
@@ -100,22 +83,15 @@ class Worker {
   size_t stream_bytes_ = 0;
 };
 
-// Runs body(worker) on each thread. It must not throw.
+// Runs body(worker) on the pool's threads, or on this one alone. It must not throw.
 template <class Body>
-void run_team(int threads, Body body) {
-  Team team(threads);
-#ifdef _OPENMP
-  if (threads > 1) {
-#pragma omp parallel num_threads(threads)
-    {
-      Worker worker(team, omp_get_thread_num());
-      body(worker);
-    }
-    return;
-  }
-#endif
-  Worker worker(team, 0);
-  body(worker);
+void run_team(ThreadPool& pool, bool parallel, Body body) {
+  Team team(parallel ? pool.size : 1);
+  const auto work = [&](int thread) {
+    Worker worker(team, thread);
+    body(worker);
+  };
+  team.cursors.size() > 1 ? pool.run(work) : work(0);
 }
 
 }  // namespace headrace

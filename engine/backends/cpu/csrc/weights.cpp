@@ -132,9 +132,9 @@ void DenseWeights::fill_mxfp4_column(const char* row, int column) {
   }
 }
 
-void DenseWeights::fill(std::span<const DenseMatrix> matrices, int threads) {
+void DenseWeights::fill(std::span<const DenseMatrix> matrices, ThreadPool& pool) {
   const int width = kernels.layout.columns;
-  run_team(threads, [&](Worker& worker) {
+  run_team(pool, is_large(), [&](Worker& worker) {
     worker.share(parts * output_panels, [&](int panel) {
       const int part = panel % parts, first = panel / parts * width;
       const DenseMatrix& matrix = matrices[part];

@@ -58,6 +58,9 @@ class Weights {
 
   int packed_column(int part, int output) const;
 
+  // Whether packing it is worth waking threads for.
+  bool is_large() const { return size_t(inputs) * outputs >= 1 << 17; }
+
  private:
   std::vector<float> bias_;
 };
@@ -68,7 +71,7 @@ class DenseWeights : public Weights {
                Epilogue);
 
   // Apart from the constructor, so that it can run without the GIL.
-  void fill(std::span<const DenseMatrix> parts, int threads);
+  void fill(std::span<const DenseMatrix> parts, ThreadPool&);
 
   void read_row(int output, float scale, float* to) const override;
   LinearJob job() const override;
