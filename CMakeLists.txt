@@ -65,6 +65,18 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   endforeach()
 endif()
 
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  set(dotprod_flags -march=armv8.2-a+dotprod)
+  set(i8mm_flags -march=armv8.2-a+dotprod+i8mm+bf16)
+  target_sources(_native PRIVATE ${source}/arm_features.cpp)
+  # GCC would move loads ahead until the sums spill, which it never does on x86.
+  target_compile_options(_native PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
+  foreach(isa dotprod i8mm)
+    target_sources(_native PRIVATE ${source}/isa/${isa}.cpp)
+    set_source_files_properties(${source}/isa/${isa}.cpp PROPERTIES COMPILE_OPTIONS "${${isa}_flags}")
+  endforeach()
+endif()
+
 # On Linux this resolves to the libgomp that torch has loaded. On macOS a second OpenMP runtime
 # would abort the process, so the kernels start threads of their own there.
 find_package(Threads REQUIRED)

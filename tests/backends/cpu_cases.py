@@ -31,7 +31,7 @@ def backends(isa, scheme, threads=2):
 
 def assert_close(result, expected, ops, tolerance=2e-5):
     """Within a share of the largest value. Only these sets round activations to bfloat16."""
-    if ops.instruction_set in ("amx", "avx512bf16") and ops.dtype == torch.bfloat16:
+    if ops.instruction_set in ("amx", "avx512bf16", "i8mm") and ops.dtype == torch.bfloat16:
         tolerance = 0.015
     torch.testing.assert_close(result, expected, rtol=0, atol=tolerance * expected.abs().max())
 

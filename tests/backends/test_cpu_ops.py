@@ -12,8 +12,8 @@ every_scheme = pytest.mark.parametrize("scheme", SCHEMES)
 
 
 def linear_tolerance(isa, scheme):
-    """With bfloat16 weights, every set but the portable one rounds activations to 16 bits."""
-    return 5e-4 if scheme == "bfloat16" and isa != "portable" else 2e-5
+    """With bfloat16 weights, a set that does not widen them rounds activations to 16 bits."""
+    return 5e-4 if scheme == "bfloat16" and isa not in ("portable", "dotprod") else 2e-5
 
 
 @every_scheme

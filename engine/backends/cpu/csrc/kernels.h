@@ -280,6 +280,7 @@ struct Kernels {
 
 extern const Kernels kAvx512Bf16Kernels, kAvx512VnniKernels, kAvx512Kernels, kAvx2Kernels,
     kPortableKernels;
+extern const Kernels kI8mmKernels, kDotprodKernels;
 
 // The kernels that multiply on AMX tiles.
 struct TileKernels {

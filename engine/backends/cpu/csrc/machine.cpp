@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "amx_set.h"
+#include "arm_features.h"
 
 namespace headrace {
 
@@ -28,6 +29,13 @@ std::vector<InstructionSet> instruction_sets() {
   if (kEmulatesAvx512 || avx512) sets.push_back({"avx512", &kAvx512Kernels});
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
     sets.push_back({"avx2", &kAvx2Kernels});
+#endif
+#ifdef __aarch64__
+  const ArmFeatures arm = arm_features();
+  if (arm.dotprod && arm.i8mm && arm.bf16) sets.push_back({"i8mm", &kI8mmKernels});
+  if (arm.dotprod) sets.push_back({"dotprod", &kDotprodKernels});
+  // Apple's cores get no more products a cycle from the matrix instructions.
+  if (sets.size() == 2 && arm.apple) std::swap(sets[0], sets[1]);
 #endif
   sets.push_back({"portable", &kPortableKernels});
   return sets;

@@ -2,8 +2,10 @@
 //
 // A CodeDot multiplies the unsigned bytes of `codes` by four signed ones, in each lane. It `add`s
 // products to a Partial, which holds kCapacity without overflow, and can `widen` that to a sum.
+// One that is kSigned reads the codes as signed too. One that pairs rows is as in pairs.h.
 #pragma once
 
+#include "pairs.h"
 #include "slabs.h"
 
 namespace headrace {
@@ -64,31 +66,35 @@ struct PairedCodeDot {
 template <class Dot, Code kCode>
 constexpr int kPassesOf = Dot::kCapacity <= 32767 && kCodeBits[kCode] == 8 ? 2 : 1;
 
+template <class Dot>
+constexpr bool kSignedCodes = requires { Dot::kSigned; };
+
+// Taken from codes that would not fit a signed byte, and from their zero.
+template <class Dot, Code kCode>
+constexpr uint32_t kShiftOf = kSignedCodes<Dot> && kCodeBits[kCode] == 8 ? 128 : 0;
+
 // What one pass multiplies of a step.
-template <int kPasses, class Codes>
+template <class Dot, Code kCode, class Codes>
 ALWAYS_INLINE Words in_pass(const Codes& codes, int pass, int step, int v) {
-  if constexpr (kPasses == 2) return codes.nibbles(step, v, pass);
-  return codes.step(step, v);
+  const auto shifted = [&](int step) INLINE_LAMBDA {
+    return codes.step(step, v) ^ kShiftOf<Dot, kCode> * 0x01010101;
+  };
+  if constexpr (kPassesOf<Dot, kCode> == 2) return codes.nibbles(step, v, pass);
+  if constexpr (PairsRows<Dot>)  // two steps of two columns, in place of one step of four
+    return shuffle(shifted(step & ~1), shifted(step | 1),
+                   [&](int i) INLINE_LAMBDA { return i % 2 * kLanes + step % 2 * 2 + i / 2; });
+  return shifted(step);
 }
 
-// out[r][v] += one least group of weights times row r of the operand, from its input `k`. A weight
-// is scale * code - offset, and the codes are codes(pass, step, v).
-template <class Dot, Code kCode, int R, class Codes>
-ALWAYS_INLINE void multiply_group(Codes codes, const Floats* scale, const Floats* offset,
-                                  const char* x, ptrdiff_t stride, unsigned k,
-                                  Floats (&out)[R][kPanelVectors]) {
-  constexpr int V = kPanelVectors, kInputs = kLeastGroup[kCode], kSteps = kInputs / 4;
+// sums[r][v] = one least group of codes(pass, step, v) times levels(r). Where the Partial is wide,
+// a sum starts from the bits of kRounder, so it is a float already, and needs no converting.
+template <class Dot, Code kCode, int R, class Codes, class Row>
+ALWAYS_INLINE void sum_group(Codes codes, Row levels, Ints (&sums)[R][kPanelVectors]) {
+  constexpr int V = kPanelVectors, kSteps = kLeastGroup[kCode] / 4;
   constexpr bool kWide = Dot::kCapacity > 32767;
   constexpr int kPasses = kPassesOf<Dot, kCode>, kBits = kCodeBits[kCode] / kPasses;
   constexpr int kFitting = Dot::kCapacity / (127 * ((1 << kBits) - 1));
   constexpr int kRun = kFitting < kSteps ? kFitting : kSteps;
-  const int half = k % kOperandBlock / (kOperandBlock / 2);
-  const OperandBlock* blocks[R];
-  UNROLL for (int r = 0; r < R; r++) blocks[r] =
-      opaque(reinterpret_cast<const OperandBlock*>(x + r * stride) + k / kOperandBlock);
-
-  // Started from the bits of kRounder, a sum is a float already, and needs no converting.
-  Ints sums[R][V];
   UNROLL for (int i = 0; i < R * V; i++) sums[i / V][i % V] = Ints(splat(kWide ? kRounder : 0));
   UNROLL for (int run = 0; run < kPasses * kSteps; run += kRun) {
     const int shift = run / kSteps * 4;
@@ -99,8 +105,7 @@ ALWAYS_INLINE void multiply_group(Codes codes, const Floats* scale, const Floats
       Words weights[V];
       UNROLL for (int v = 0; v < V; v++) weights[v] = codes(run / kSteps, step, v);
       UNROLL for (int r = 0; r < R; r++) {
-        const int8_t* levels = blocks[r]->levels + (kInputs < kOperandBlock ? half * kInputs : 0);
-        const Ints input = Ints{} + load<int32_t>(levels + 4 * step);
+        const Ints input = Ints{} + load<int32_t>(levels(r) + 4 * step);
         UNROLL for (int v = 0; v < V; v++) partials[r][v] =
             Dot::add(partials[r][v], weights[v], input);
       }
@@ -112,6 +117,36 @@ ALWAYS_INLINE void multiply_group(Codes codes, const Floats* scale, const Floats
         sums[i / V][i % V] += Dot::widen(partials[i / V][i % V]) << shift;
     }
   }
+}
+
+template <PairsRows Dot, Code kCode, int R, class Codes, class Row>
+ALWAYS_INLINE void sum_group(Codes codes, Row levels, Ints (&sums)[R][kPanelVectors]) {
+  constexpr int V = kPanelVectors;
+  PairTile<Dot, R> tile(Ints(splat(kRounder)));
+  UNROLL for (int step = 0; step < kLeastGroup[kCode] / 4; step += 2)
+      tile.add([&](int r) INLINE_LAMBDA { return levels(r) + 4 * step; },
+               [&](int c) INLINE_LAMBDA { return codes(0, step + c % 2, c / 2); });
+  UNROLL for (int i = 0; i < R * V; i++) sums[i / V][i % V] = tile.sums(i / V, i % V);
+}
+
+// out[r][v] += one least group of weights times row r of the operand, from its input `k`. A weight
+// is scale * code - offset, and the codes are codes(pass, step, v).
+template <class Dot, Code kCode, int R, class Codes>
+ALWAYS_INLINE void multiply_group(Codes codes, const Floats* scale, const Floats* offset,
+                                  const char* x, ptrdiff_t stride, unsigned k,
+                                  Floats (&out)[R][kPanelVectors]) {
+  constexpr int V = kPanelVectors, kInputs = kLeastGroup[kCode];
+  constexpr bool kWide = Dot::kCapacity > 32767;
+  const int half = k % kOperandBlock / (kOperandBlock / 2);
+  const OperandBlock* blocks[R];
+  UNROLL for (int r = 0; r < R; r++) blocks[r] =
+      opaque(reinterpret_cast<const OperandBlock*>(x + r * stride) + k / kOperandBlock);
+
+  const auto levels = [&](int r) INLINE_LAMBDA {
+    return blocks[r]->levels + (kInputs < kOperandBlock ? half * kInputs : 0);
+  };
+  Ints sums[R][V];
+  sum_group<Dot, kCode>(codes, levels, sums);
   UNROLL for (int r = 0; r < R; r++) {
     const Floats own_scale = splat(blocks[r]->scale), start = splat(blocks[r]->start);
     const Floats total = splat(blocks[r]->totals[kInputs < kOperandBlock ? half : 2]);
@@ -123,8 +158,9 @@ ALWAYS_INLINE void multiply_group(Codes codes, const Floats* scale, const Floats
   }
 }
 
+template <class Dot, Code kCode>
 ALWAYS_INLINE Floats offset_of(const ScaleReader& scales, int v) {
-  return mul_add(scales.scale[v], scales.zero[v], scales.min[v]);
+  return mul_add(scales.scale[v], scales.zero[v] - float(kShiftOf<Dot, kCode>), scales.min[v]);
 }
 
 // Adds to `out`, with the codes unpacked in registers.
@@ -140,9 +176,9 @@ __attribute__((noinline)) void multiply_slab(const Slab& slab, const char* x, pt
     unit.prefetch_ahead();
     scales.read(unit, k, [&](const auto& codes, int first) INLINE_LAMBDA {
       const auto own = [&](int pass, int step, int v) INLINE_LAMBDA {
-        return in_pass<kPassesOf<Dot, kCode>>(codes, pass, first + step, v);
+        return in_pass<Dot, kCode>(codes, pass, first + step, v);
       };
-      UNROLL for (int v = 0; v < V; v++) offset[v] = offset_of(scales, v);
+      UNROLL for (int v = 0; v < V; v++) offset[v] = offset_of<Dot, kCode>(scales, v);
       const unsigned start = unsigned(k) / kUnitInputs[kCode] * kUnitInputs[kCode] + 4 * first;
       multiply_group<Dot, kCode>(own, scales.scale, offset, x, stride, start, sums);
     });
@@ -166,9 +202,9 @@ class Unpacker {
     for (int k = first_, end = end_; k < end; k += kUnit, unit.start += kStreamStep) {
       scales_.read(unit, k, [&](const auto& codes, int first) INLINE_LAMBDA {
         UNROLL for (int v = 0; v < V; v++) {
-          to->scale[v] = scales_.scale[v], to->offset[v] = offset_of(scales_, v);
+          to->scale[v] = scales_.scale[v], to->offset[v] = offset_of<Dot, kCode>(scales_, v);
           UNROLL for (int i = 0; i < kPasses * kSteps; i++) to->codes[i % kPasses][i / kPasses][v] =
-              in_pass<kPasses>(codes, i % kPasses, first + i / kPasses, v);
+              in_pass<Dot, kCode>(codes, i % kPasses, first + i / kPasses, v);
         }
         to++;
       });
@@ -216,22 +252,24 @@ class Unpacker {
   int unfetched_;  // streams
 };
 
-template <class Dot>
+// The two sum exactly, so a row gets the same bits from either.
+template <class Dot, class ManyRowsDot>
 void add_codes(const Slab& slab, const char* x, ptrdiff_t stride, int rows,
                Floats (*out)[kPanelVectors]) {
   x += slab.coding->first_input / kOperandBlock * sizeof(OperandBlock);
   with_code<kLastInteger>(slab.coding->code, [&]<Code kCode>() {
     // A grid's entries leave no registers for the sums of several rows.
     constexpr int kMost = kHasGrid<kCode> ? 1 : kCodeRows;
-    if (rows > kMost) return add_in_stages<Unpacker<Dot, kCode>>(slab, x, stride, rows, out);
+    if (rows > kMost)
+      return add_in_stages<Unpacker<ManyRowsDot, kCode>>(slab, x, stride, rows, out);
     with_rows<kMost>(rows, [&]<int R>() { multiply_slab<Dot, kCode, R>(slab, x, stride, out); });
   });
 }
 
-template <class Dot>
+template <class Dot, class ManyRowsDot = Dot>
 constexpr LinearKernels code_kernels() {
   return {slab_layout(sizeof(OperandBlock)), quantize_blocks,
-          multiply<multiply_slabs<add_codes<Dot>>>};
+          multiply<multiply_slabs<add_codes<Dot, ManyRowsDot>>>};
 }
 
 }  // namespace

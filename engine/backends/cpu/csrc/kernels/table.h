@@ -28,11 +28,12 @@ constexpr AttentionKernels attention_kernels() {
 }
 
 // The first two are for bfloat16: in the cache, and in the weights.
-template <class CacheDot, class WeightDot, class Int8Dot, class CodeDot>
+template <class CacheDot, class WeightDot, class Int8Dot, class CodeDot,
+          class ManyRowsDot = CodeDot>
 constexpr Kernels kernel_table() {
   return {
       {linear_kernels<Float32Dot>(), linear_kernels<WeightDot>(), linear_kernels<Int8Dot>(),
-       mxfp4_kernels(), code_kernels<CodeDot>(), widened_kernels()},
+       mxfp4_kernels(), code_kernels<CodeDot, ManyRowsDot>(), widened_kernels()},
       {attention_kernels<Float32Dot>(), attention_kernels<CacheDot>()},
       {largest, weigh, gather},
       lora_kernels(),
