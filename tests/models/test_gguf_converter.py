@@ -1,0 +1,51 @@
+"""Files that llama.cpp's own converter writes. `LLAMA_CPP` must name a checkout of it."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.models.checks import edit_config, start
+from tests.models.image_models import PLAIN, assert_close, oracle_for, prompt_with, save_family
+from tests.models.pictures import noise
+
+CHECKOUT = os.environ.get("LLAMA_CPP")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHECKOUT, reason="LLAMA_CPP is not set")]
+
+NAMES = ["qwen3_5", "qwen4-exp", "gemma4-small", "gemma4", "gemma4-unified"]
+
+
+def spell_as_published(folder):
+    """The converter reads these files itself, and expects what the published ones have."""
+    (folder / "merges.txt").write_text("no token")  # a file without any is refused
+    path = folder / "config.json"
+    path.write_text(path.read_text().replace("indexed_attention", "full_attention"))
+    if json.loads(path.read_text())["model_type"] == "gemma4_unified":
+        edit_config(folder, audio_config={"audio_embed_dim": 8})
+
+
+@pytest.fixture(scope="module")
+def converted(tmp_path_factory):
+    models, commands = {}, []
+    for name in NAMES:
+        saved = models[name] = save_family(folder := tmp_path_factory.mktemp(name), name)
+        spell_as_published(folder)
+        usual = [str(folder), "--outtype", "f32", "--outfile"]
+        commands.append([*usual, str(folder / "mmproj-F32.gguf"), "--mmproj"])
+        commands.append([*usual, str(folder / "m-F32.gguf"), *["--no-mtp"] * saved.is_qwen])
+    script = Path(__file__).with_name("run_converter.py")
+    subprocess.run([sys.executable, script, CHECKOUT, *map(json.dumps, commands)], check=True)
+    return models
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_text_and_images_match_transformers(converted, name):
+    saved, images = converted[name], [noise(0, 120, 60)]
+    limit = 80 if saved.is_qwen else 70  # the processor's, which these files do not state
+    with start(saved.folder / "m-F32.gguf", max_image_tokens=limit) as engine:
+        assert not engine.info.warnings
+        (result,) = engine.generate([prompt_with(engine, "See @ here.", images)], PLAIN)
+    assert_close(result, oracle_for(saved, images))
