@@ -48,6 +48,16 @@ SHAPES: dict[str, dict[str, Any]] = {
         "ple_layer_ids": [2],
         "ngram_vocab_size_base": 20_000,
     },
+    # transformers' default sizes, with a quarter of the experts. Half the layers loop.
+    "inkling-2-mini": {
+        "model_type": "inkling2_loop_text",
+        "num_hidden_layers": 4,
+        "layer_types": ["hybrid_sliding"] * 2 + ["hybrid", "hybrid_sliding"],
+        "n_layers_per_attn_res_block": 1,
+        "loop_config": {"core_start": 1, "core_end": 3},
+        "n_routed_experts": 32,
+        "unpadded_vocab_size": _COMMON["vocab_size"],
+    },
 }
 SINGLE, BATCH = Workload(1, 3, 128, 128), Workload(16, 16, 128, 128)
 

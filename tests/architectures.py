@@ -81,6 +81,15 @@ QWEN4 |= {"indexer_n_heads": 14, "indexer_kv_heads": 1, "indexer_head_dim": 20}
 QWEN4 |= {"indexer_budget": 8, "indexer_compress_ratio": 4}
 NGRAMS = {"ple_layer_ids": [3], "ple_embed_dim": 24, "heads_per_ngram": 2}
 NGRAMS |= {"ngram_vocab_size_base": 50, "split_ngram_parts": 4}
+# Two blocks of two layers run three times. The limits are low enough to clip some heads.
+INKLING = {"num_hidden_layers": 7, "n_layers_per_attn_res_block": 2, "unpadded_vocab_size": VOCAB}
+INKLING |= {"layer_types": ["hybrid_sliding", "hybrid"] * 3 + ["hybrid_sliding"]}
+INKLING |= {"loop_layer_index_start": 2, "loop_layer_index_end": 6, "loop_gate_rank": 6}
+INKLING |= {"head_dim": 12, "swa_head_dim": 20, "sliding_window_size": 11, "rel_extent": 21}
+INKLING |= {"swa_num_attention_heads": 6, "swa_num_key_value_heads": 2, "d_rel": 5}
+INKLING |= {"qk_l2_clip_threshold": 4.5, "rel_l2_clip_threshold": 3.0, "log_scaling_n_floor": 6}
+INKLING |= {"n_routed_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+INKLING |= {"intermediate_size": 24, "route_scale": 1.5, "final_logit_softcapping": 6.0}
 
 # By name: the model type, and the settings of its configuration.
 CASES = {
@@ -144,6 +153,7 @@ CASES = {
     "lfm2-moe": ("lfm2_moe", LFM2 | QWEN_MIXTURE | {"num_dense_layers": 1}),
     "ministral3": ("ministral3", {"head_dim": 18, "rope_parameters": MINISTRAL}),
     "gemma4-unified": ("gemma4_unified_text", GEMMA4 | {"layer_types": KINDS}),
+    "inkling2": ("inkling2_loop_text", INKLING),
 }
 
 UNEVEN = {"hidden_size": 72, "intermediate_size": 77}  # no multiple of a vector or a tile
@@ -169,5 +179,7 @@ def touch_up(model):
             weight += 1
         elif name.endswith(("correction_bias", "expert_bias")):
             weight.copy_(torch.randn(weight.shape, generator=generator) * 0.2)
+        elif name.endswith(".query"):
+            weight *= 4  # or every softmax over depths would be nearly even
         elif name.endswith("q_norm.weight") and "gemma4" in model.config.model_type:
             weight *= 0.3  # its scores have no other scale

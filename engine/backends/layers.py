@@ -8,11 +8,16 @@ from torch import Tensor
 from headrace.engine.backends.lora import LoraSlots
 from headrace.engine.backends.quantized import Weight
 
-Activation = Literal["silu", "gelu_tanh", "sigmoid", "relu2", "clamped_swiglu"]
-"""A gated linear takes the first two or the last, and `activate` any but the last.
+Activation = Literal[
+    "silu", "gelu_tanh", "sigmoid", "relu2", "tanh", "clamped_swiglu", "softcapped_swiglu"
+]
+"""A gated linear takes the first two or the last two, and `activate` any but the last two.
 
-The last is for gpt-oss's experts: g * sigmoid(1.702 g) * (u + 1), with g <= 7 and |u| <= 7.
+gpt-oss's experts are clamped: g * sigmoid(1.702 g) * (u + 1), with g <= 7 and |u| <= 7.
+Inkling's are soft-capped: 4 tanh(g / 4) * sigmoid(g) * 25 tanh(u / 25).
 """
+
+GATE_SOFTCAP, UP_SOFTCAP = 4.0, 25.0
 
 CONVOLUTION_TAPS = 4  # of a gated delta layer
 
@@ -42,6 +47,32 @@ class Norm:
     weight: Tensor  # float32, on the device, as wide as the input
     eps: float
     groups: int = 1  # equal runs of columns, each with a mean of its own
+
+
+@dataclass(frozen=True, eq=False)
+class Clip:
+    """Shortens each head of x * weight that is too long: by min(1, limit / (length + 1e-6)).
+
+    The result is then multiplied by 1 + alpha * ln(max(1, (rotary position + 1) / floor)).
+    """
+
+    heads: int
+    limit: float
+    weight: Tensor | None = None  # float32, on the device, as wide as the input
+    alpha: float = 0.0
+    floor: int = 1
+
+
+@dataclass(frozen=True, eq=False)
+class DepthQueries:
+    """Each attends to one token's states at several depths of the model.
+
+    The states are RMS-normed without a gain, and serve as both keys and values. A score is
+    query . state / sqrt(H).
+    """
+
+    weight: Tensor  # float32 [Q, H], on the device
+    eps: float = 1e-6
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,6 +149,16 @@ class Attention:
 
 
 @dataclass(frozen=True, eq=False)
+class RelativeBias:
+    """A query head adds a mix of these profiles to its scores, by the distance of each key.
+
+    Attention's `scale` does not apply. Keys that are `extent` away or more get no bias.
+    """
+
+    profiles: Tensor  # float32 [P, extent], on the device
+
+
+@dataclass(frozen=True, eq=False)
 class LatentHeads:
     """Heads that all attend to one latent vector and one rotated key for each token.
 
@@ -157,6 +198,7 @@ class Convolution:
     weight: Tensor  # [taps, channels], the oldest tap first; at least two taps
     bias: Tensor | None = None  # [channels]
     silu: bool = False  # applied to the result
+    float32: bool = False  # the result has that type on every backend, as a residual stream needs
 
     @property
     def state_size(self) -> int:

@@ -20,7 +20,9 @@ from headrace.engine.backends.kv_cache import CacheLayer
 from headrace.engine.backends.layers import (
     Activation,
     Attention,
+    Clip,
     Convolution,
+    DepthQueries,
     GatedDelta,
     GroupedLinear,
     Indexer,
@@ -29,6 +31,7 @@ from headrace.engine.backends.layers import (
     Norm,
     PackedExperts,
     PackedRouter,
+    RelativeBias,
     Rope,
     SelectiveScan,
 )
@@ -73,6 +76,9 @@ class Operations(ABC):
 
     @abstractmethod
     def norm(self, x: Tensor, norm: Norm) -> Tensor: ...
+
+    @abstractmethod
+    def clip(self, x: Tensor, clip: Clip, batch: StagedBatch) -> Tensor: ...
 
     @abstractmethod
     def linear(self, x: Tensor, weight: Linear) -> Tensor:
@@ -126,6 +132,22 @@ class Operations(ABC):
         """
 
     @abstractmethod
+    def attend_relative(
+        self,
+        queries: Tensor,
+        mixes: Tensor,
+        sinks: Tensor,
+        attention: Attention,
+        bias: RelativeBias,
+        cache: CacheLayer,
+        batch: StagedBatch,
+    ) -> Tensor:
+        """As `attend`, with each head's own mix of the bias's profiles [T, heads * P].
+
+        `sinks` [T, heads] takes the place of `Attention.sinks`. The layer must not be two-way.
+        """
+
+    @abstractmethod
     def store_latent(
         self,
         latent: Tensor,
@@ -157,6 +179,10 @@ class Operations(ABC):
     @abstractmethod
     def add_to_streams(self, x: Tensor, branch: Tensor, gates: Tensor) -> Tensor:
         """Adds `branch` [T, H] times 2 sigmoid(gates [T, streams]) to each stream. Float32."""
+
+    @abstractmethod
+    def mix_depths(self, earlier: Tensor, x: Tensor, queries: DepthQueries) -> Tensor:
+        """Float32 [T, Q * H]: each query's mix of the states `earlier` [T, n * H] and x [T, H]."""
 
     @abstractmethod
     def gate_by_match(self, value: Tensor, keys: Tensor, queries: Tensor) -> Tensor:
@@ -209,6 +235,15 @@ class Operations(ABC):
         self, x: Tensor, convolution: Convolution, states: Tensor, batch: StagedBatch
     ) -> Tensor:
         """[T, channels] to the same. `states` is as for `gated_delta`."""
+
+    @abstractmethod
+    def convolve_dynamic(
+        self, x: Tensor, taps: Tensor, convolution: Convolution, states: Tensor, batch: StagedBatch
+    ) -> Tensor:
+        """As `convolve`, with each token's own `taps` [T, heads * taps] added to the weight.
+
+        A head is an equal run of channels. Its taps come newest first, unlike the weight's.
+        """
 
     @abstractmethod
     def selective_scan(

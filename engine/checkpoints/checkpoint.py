@@ -45,11 +45,15 @@ from headrace.engine.options import EngineOptions
 _FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
 _BY_TOKEN = re.compile(r"embed|wte|lm_head")  # weights that may have a row for each token
 
+Renaming = Mapping[str, str | Callable[[re.Match[str]], str]]
+"""Patterns and their replacements, which are applied to a name one after another."""
+
 
 class Stored(NamedTuple):
     path: Path
     shape: tuple[int, ...]
     dtype: str  # as safetensors spells it
+    alias: str | None = None  # its name in the file, if that is another
 
 
 class Checkpoint:
@@ -90,7 +94,7 @@ class Checkpoint:
         if self._absent and not options.tokenizer:
             Tokenizer(self.folder)  # raises now, if it is ever going to
         if vocab_size:
-            self._resize_vocabulary(vocab_size)
+            self.resize_vocabulary(vocab_size, self.text_config.get("vocab_size"))
 
     @cached_property
     def tensors(self) -> dict[str, Stored]:
@@ -115,7 +119,7 @@ class Checkpoint:
         stored = self.tensors[name]
         if name in self.quantized:
             return self._read_quantized(name).dequantize().reshape(stored.shape)
-        tensor = read_tensor(stored.path, name)
+        tensor = read_tensor(stored.path, stored.alias or name)
         if tensor.shape != stored.shape:  # a token table that has been resized
             whole, tensor = tensor, tensor.new_zeros(stored.shape)
             tensor[: len(whole)] = whole[: len(tensor)]
@@ -160,6 +164,22 @@ class Checkpoint:
             width * dtype.itemsize,
             lambda data: torch.from_numpy(data).view(dtype).float() * scale,
         )
+
+    def rename(self, rules: Renaming) -> None:
+        def renamed(name: str) -> str:
+            for pattern, replacement in rules.items():
+                name = re.sub(pattern, replacement, name)
+            return name
+
+        self.quantized = {renamed(name): entry for name, entry in self.quantized.items()}
+        self._stored = {renamed(name): s._replace(alias=name) for name, s in self._stored.items()}
+
+    def resize_vocabulary(self, size: int, rows: int | None) -> None:
+        """Pads or trims the token tables, which have so many `rows`."""
+        self.text_config["vocab_size"] = size
+        for name, stored in self._stored.items():
+            if stored.shape[:1] == (rows,) and _BY_TOKEN.search(name):
+                self._stored[name] = stored._replace(shape=(size, *stored.shape[1:]))
 
     def pretrained_config(self, **options: Any) -> Any:
         """`config` as transformers' class. Only reading a file does all of its conversions."""
@@ -272,12 +292,6 @@ class Checkpoint:
             raise StartupError(f"{name} of {self._repository.name} is corrupt") from error
         entries.pop("__metadata__", None)
         return {key: Stored(path, tuple(e["shape"]), e["dtype"]) for key, e in entries.items()}
-
-    def _resize_vocabulary(self, size: int) -> None:
-        rows, self.text_config["vocab_size"] = self.text_config.get("vocab_size"), size
-        for name, stored in self._stored.items():
-            if stored.shape[:1] == (rows,) and _BY_TOKEN.search(name):
-                self._stored[name] = stored._replace(shape=(size, *stored.shape[1:]))
 
 
 def read_header(path: Path) -> dict[str, Stored]:

@@ -87,7 +87,7 @@ class GgufCheckpoint(Checkpoint):
             self._pieces = TensorMap(header, translation, config, expected).build(skipped)
         mapped = [name for name in self._pieces if MAPPED.search(name)]
         self._mapped = {name: self._pieces.pop(name).tensor for name in mapped}
-        if vocab_size:
+        if vocab_size := vocab_size or config.get("unpadded_vocab_size"):
             self._resize_vocabulary(vocab_size)
         self._stored = _describe(self._pieces)
         if not is_bert:

@@ -24,6 +24,8 @@ class Architecture:
     gguf: Sequence[GgufTranslation] = ()
     load: LoadDecoder = Decoder
     synonyms: Mapping[str, str] = field(default_factory=dict)  # its own keys, and the usual ones
+    # Gives a checkpoint in safetensors the names and shapes that the blocks declare.
+    prepare: Callable[[Checkpoint], None] = lambda checkpoint: None
 
     def complete(self, stored: Config) -> Config:
         """A configuration with its defaults, and with the usual key beside each synonym."""

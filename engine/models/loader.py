@@ -22,7 +22,13 @@ from headrace.engine.models.decoder import find_layout, stored_head
 from headrace.engine.models.encoder_choice import plan_encoder
 from headrace.engine.models.fallback.pooling import Pooling
 from headrace.engine.models.label_tokens import LabelTokens, restore_architecture
-from headrace.engine.models.registry import TunedModel, check_rank_count, gguf_catalog, plan_model
+from headrace.engine.models.registry import (
+    TunedModel,
+    check_rank_count,
+    gguf_catalog,
+    plan_model,
+    prepare_checkpoint,
+)
 from headrace.engine.options import EngineOptions
 
 _WITH_A_HEAD = ("ForCausalLM", "ForConditionalGeneration", "Model")
@@ -99,7 +105,8 @@ def open_checkpoint(options: EngineOptions, vocab_size: int | None = None) -> Ch
         from headrace.engine.checkpoints.gguf_checkpoint import GgufCheckpoint  # and gguf itself
 
         return GgufCheckpoint(source, options, gguf_catalog(), vocab_size)
-    return Checkpoint(options, vocab_size)
+    prepare_checkpoint(checkpoint := Checkpoint(options, vocab_size))
+    return checkpoint
 
 
 def read_head(options: EngineOptions) -> Weight:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from headrace.engine.backends.shard import Shard, UnshareableError
 from headrace.engine.cache.specs import RecurrentState
+from headrace.engine.checkpoints.checkpoint import Checkpoint
 from headrace.engine.checkpoints.gguf.translation import GgufCatalog
 from headrace.engine.errors import StartupError
 from headrace.engine.models import architectures
@@ -39,11 +40,8 @@ def plan_model(
     image_encoder: ImageEncoder | None = None,
 ) -> TunedModel:
     """Raises `UnsupportedError` for a model that must run on transformers' modules."""
-    found = model_types().get(stored["model_type"])
-    if isinstance(found, Wrapper):
-        stored = found.text_config(stored)
-        found = model_types().get(stored["model_type"])
-    if not isinstance(found, Architecture):
+    found, stored = _find(stored)
+    if not found:
         raise UnsupportedError(f"there are no blocks for the model type {stored['model_type']}")
     both_ways = stored.get("use_bidirectional_attention")
     if (both_ways and both_ways != "vision") or stored.get("is_causal") is False:
@@ -56,6 +54,21 @@ def plan_model(
     if all(isinstance(spec, RecurrentState) for spec in plan.cache_specs().values()):
         raise UnsupportedError("none of its layers has attention")
     return TunedModel(plan, found.load, image_encoder)
+
+
+def prepare_checkpoint(checkpoint: Checkpoint) -> None:
+    """Applies `Architecture.prepare`, if the checkpoint has an architecture here."""
+    if architecture := _find(checkpoint.config)[0]:
+        architecture.prepare(checkpoint)
+
+
+def _find(stored: Config) -> tuple[Architecture | None, Config]:
+    """With the decoder's own configuration."""
+    found = model_types().get(stored["model_type"])
+    if isinstance(found, Wrapper):
+        stored = found.text_config(stored)
+        found = model_types().get(stored["model_type"])
+    return found if isinstance(found, Architecture) else None, stored
 
 
 def check_rank_count(stored: Config, size: int) -> None:

@@ -27,6 +27,7 @@ from tests.gpu.support import CPU, Span, make_batch, make_cache, tuned
 from tests.gpu.test_attention import make_attention, store_and_attend
 from tests.gpu.test_latent_attention import Layer
 from tests.gpu.test_recurrent import convolution, delta, scan
+from tests.relative import RelativeLayer
 from tests.sparse import SparseLayer
 
 # Between them they take every branch of the packed kernels.
@@ -78,6 +79,7 @@ def compile_all(capability, every_tile):
     launch_elementwise(ops)
     launch_sparse(ops)
     launch_streams(ops)
+    launch_relative(ops, every_tile)
     kinds = dict.fromkeys(compiled)  # of the quantized weight that each binary was made for
     for kind in KINDS if every_tile else KINDS[:1]:
         launch_packed(backend(), kind, every_tile and kind in WITH_EVERY_TILE)
@@ -202,6 +204,16 @@ def launch_sparse(ops):
     layer = SparseLayer(ops, heads=16, size=256, index_heads=4, dim=128, chosen=512, blocks=1)
     for count, batch in attention_batches(ops):
         layer(torch.zeros(count, layer.width, dtype=ops.dtype), batch)
+
+
+def launch_relative(ops, every_tile):
+    layer = RelativeLayer(ops, heads=6, size=128, profiles=16, extent=1024, blocks=1)
+    for first, count in ((900, 1), (0, 32))[: 1 + every_tile]:
+        host = make_batch([Span([0] * 64, first, count)])
+        host.states, host.saves = np.zeros(1, np.int32), np.full(count, -1, np.int32)
+        x = torch.zeros(count, layer.width, dtype=ops.dtype)
+        layer(x, ops.stage(host))
+    ops.gated_linear(x, ops.pack_gated(x, x, "softcapped_swiglu"))
 
 
 def launch_streams(ops):

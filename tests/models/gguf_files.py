@@ -10,6 +10,7 @@ from gguf import GGMLQuantizationType as Type
 from gguf import TokenType
 from tokenizers import pre_tokenizers
 
+from tests.models.gguf_inkling import renamed_for_inkling
 from tests.models.gguf_settings import architecture_of, settings_of
 from tests.tiny import CHAT_TEMPLATE, EOS, SPECIAL
 
@@ -29,7 +30,7 @@ QWEN4_NAMES = {
     r"layernorm": "norm",
     r"ple\.(\w+?)(?:_proj)?\.": r"ple_\1.",
 }
-ALWAYS_FLOATS = r"gate_inp|conv1d|\.conv\.|norm"
+ALWAYS_FLOATS = r"gate_inp|conv1d|\.conv\.|norm|_conv\.|_clip|_query|rel_bias|_ctrl_"
 # Where a block has its float16 scales, and a size for them that makes its values about 1.
 SCALES = {
     Type.Q2_K: {80: 0.08, 82: 0.12},
@@ -107,7 +108,7 @@ def convert(model, architecture=None, type_of=lambda name: None, metadata=()):
     """A matrix is quantized to `type_of` its name, and `model` is left with what that keeps."""
     config, architecture = model.config, architecture or architecture_of(model.config)
     file = File(architecture, BYTE_VOCABULARY | settings_of(model, architecture))
-    known = "qwen35moe" if architecture == "qwen4exp" else architecture
+    known = {"qwen4exp": "qwen35moe", "inkling2_loop": "llama"}.get(architecture, architecture)
     (arch,) = (key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == known)
     names = gguf.get_tensor_name_map(arch, file.metadata[".block_count"])
     for ours, weight in model.state_dict().items():
@@ -134,6 +135,8 @@ def _is_matrix(name, values):
 def _renamed(name, values, names, file):
     """The tensors that one of transformers' weights becomes."""
     at, sizes = "blk." + "".join(re.findall(r"layers\.(\d+)", name)), file.metadata
+    if file.architecture == "inkling2_loop":
+        return renamed_for_inkling(name, values, sizes)
     suffix = "bias" if name.endswith("bias") else "weight"
     shared = "_shexp" if sizes.get(".expert_count") else ""
     if file.architecture == "gpt-oss" and values.ndim == 3:

@@ -1,5 +1,7 @@
 """The settings that llama.cpp's converter writes for each of transformers' configurations."""
 
+from tests.models.gguf_inkling import inkling_settings
+
 SIGMOID = 2
 _ARCHITECTURES = {
     **dict.fromkeys(["mistral", "mixtral"], "llama"),
@@ -8,6 +10,7 @@ _ARCHITECTURES = {
     "ministral3": "mistral3",
     "qwen4_moe_text": "qwen4exp",
     "gpt_oss": "gpt-oss",
+    "inkling2_loop_text": "inkling2_loop",
 }
 
 
@@ -265,6 +268,7 @@ _OWN = [
     ("phi3", _phi3),
     ("qwen35 qwen35moe qwen4exp", _sections),
     ("qwen4exp", _qwen4),
+    ("inkling2_loop", inkling_settings),
     (
         f"{_LIKE_LLAMA} nemotron_h nemotron_h_moe deepseek2 lfm2 lfm2moe",
         lambda c: {"vocab_size": c["vocab_size"]},

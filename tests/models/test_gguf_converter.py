@@ -10,7 +10,9 @@ import pytest
 
 from tests.models.checks import edit_config, start
 from tests.models.image_models import PLAIN, assert_close, oracle_for, prompt_with, save_family
+from tests.models.inkling import save_published
 from tests.models.pictures import noise
+from tests.models.test_gguf import assert_right
 
 CHECKOUT = os.environ.get("LLAMA_CPP")
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHECKOUT, reason="LLAMA_CPP is not set")]
@@ -36,6 +38,10 @@ def converted(tmp_path_factory):
         usual = [str(folder), "--outtype", "f32", "--outfile"]
         commands.append([*usual, str(folder / "mmproj-F32.gguf"), "--mmproj"])
         commands.append([*usual, str(folder / "m-F32.gguf"), *["--no-mtp"] * saved.is_qwen])
+    folder = tmp_path_factory.mktemp("inkling2")
+    models["inkling2"] = folder, save_published(folder, quantized=False)
+    spell_as_published(folder)
+    commands.append([str(folder), "--outtype", "f32", "--outfile", str(folder / "m-F32.gguf")])
     script = Path(__file__).with_name("run_converter.py")
     subprocess.run([sys.executable, script, CHECKOUT, *map(json.dumps, commands)], check=True)
     return models
@@ -49,3 +55,8 @@ def test_text_and_images_match_transformers(converted, name):
         assert not engine.info.warnings
         (result,) = engine.generate([prompt_with(engine, "See @ here.", images)], PLAIN)
     assert_close(result, oracle_for(saved, images))
+
+
+def test_inkling_matches_transformers(converted):
+    folder, model = converted["inkling2"]
+    assert_right(folder / "m-F32.gguf", model)

@@ -75,7 +75,7 @@ CASES = {
     "llama4_text": {"attention_chunk_size": 8, "intermediate_size_mlp": 32, "head_dim": 16},
     "deepseek_v3": LATENT | GROUPED | EXPERTS | {"v_head_dim": 12, "num_key_value_heads": 4},
     "qwen4_text": DELTA | INDEXER,
-    "inkling2_loop_text": INKLING,  # Inkling-2-Mini
+    "inkling2_loop_text": INKLING | {"mlp_up_softcap": 2.0},  # not the tuned kernels' cap
     "qwen3_5_text": DELTA | {"linear_conv_kernel_dim": 3},  # which the tuned kernels do not take
 }
 MORE_CASES = {

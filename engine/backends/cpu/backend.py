@@ -33,7 +33,9 @@ from headrace.engine.backends.kv_cache import CacheLayer, KVCache
 from headrace.engine.backends.layers import (
     Activation,
     Attention,
+    Clip,
     Convolution,
+    DepthQueries,
     Expert,
     GatedDelta,
     GroupedLinear,
@@ -43,6 +45,7 @@ from headrace.engine.backends.layers import (
     Norm,
     PackedExperts,
     PackedRouter,
+    RelativeBias,
     Rope,
     Router,
     SelectiveScan,
@@ -154,6 +157,9 @@ class CpuBackend(Backend):
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return self._apply(Program.norm, [x], norm)
 
+    def clip(self, x: Tensor, clip: Clip, batch: StagedBatch) -> Tensor:
+        return self._apply(Program.clip, [x], clip, batch=batch)
+
     def linear(self, x: Tensor, weight: Linear) -> Tensor:
         return self._apply(Program.linear, [x], weight)
 
@@ -184,6 +190,19 @@ class CpuBackend(Backend):
     ) -> Tensor:
         return self._apply(Program.attend, [queries], attention, cache, batch=batch)
 
+    def attend_relative(
+        self,
+        queries: Tensor,
+        mixes: Tensor,
+        sinks: Tensor,
+        attention: Attention,
+        bias: RelativeBias,
+        cache: CacheLayer,
+        batch: StagedBatch,
+    ) -> Tensor:
+        inputs = [queries, mixes, sinks]
+        return self._apply(Program.attend_relative, inputs, attention, bias, cache, batch=batch)
+
     def store_latent(
         self, latent: Tensor, key: Tensor, heads: LatentHeads, cache: CacheLayer, batch: StagedBatch
     ) -> None:
@@ -205,6 +224,9 @@ class CpuBackend(Backend):
 
     def add_to_streams(self, x: Tensor, branch: Tensor, gates: Tensor) -> Tensor:
         return self._apply(Program.add_to_streams, [x, branch, gates])
+
+    def mix_depths(self, earlier: Tensor, x: Tensor, queries: DepthQueries) -> Tensor:
+        return self._apply(Program.mix_depths, [earlier, x], queries)
 
     def gate_by_match(self, value: Tensor, keys: Tensor, queries: Tensor) -> Tensor:
         return self._apply(Program.gate_by_match, [value, keys, queries])
@@ -243,6 +265,11 @@ class CpuBackend(Backend):
         self, x: Tensor, convolution: Convolution, states: Tensor, batch: StagedBatch
     ) -> Tensor:
         return self._apply(Program.convolve, [x], convolution, states, batch=batch)
+
+    def convolve_dynamic(
+        self, x: Tensor, taps: Tensor, convolution: Convolution, states: Tensor, batch: StagedBatch
+    ) -> Tensor:
+        return self._apply(Program.convolve_dynamic, [x, taps], convolution, states, batch=batch)
 
     def selective_scan(
         self, x: Tensor, steps: Tensor, scan: SelectiveScan, states: Tensor, batch: StagedBatch

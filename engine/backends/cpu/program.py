@@ -16,7 +16,9 @@ from headrace.engine.backends.kv_cache import CacheLayer
 from headrace.engine.backends.layers import (
     Activation,
     Attention,
+    Clip,
     Convolution,
+    DepthQueries,
     GatedDelta,
     GroupedLinear,
     Indexer,
@@ -25,6 +27,7 @@ from headrace.engine.backends.layers import (
     Norm,
     PackedExperts,
     PackedRouter,
+    RelativeBias,
     Rope,
     SelectiveScan,
 )
@@ -105,6 +108,12 @@ class Program:
     def norm(self, x: int, norm: Norm, onto: int = NO_VALUE) -> int:
         return self._native.norm(x, _norm(norm), norm.groups, onto)
 
+    def clip(self, x: int, clip: Clip, batch: object) -> int:
+        native = _native.Clip(
+            clip.heads, clip.limit, flat_floats(clip.weight), clip.alpha, clip.floor
+        )
+        return self._native.clip(x, native)
+
     def linear(self, x: int, weight: Linear, onto: int = NO_VALUE) -> int:
         assert isinstance(weight, CpuLinear)
         lora = weight.lora.native if isinstance(weight.lora, CpuSlots) else None
@@ -135,6 +144,20 @@ class Program:
         turns = self._turns_of(attention.rope)
         return self._native.attend(queries, turns, _attention(attention), _layer(cache))
 
+    def attend_relative(
+        self,
+        queries: int,
+        mixes: int,
+        sinks: int,
+        attention: Attention,
+        bias: RelativeBias,
+        cache: CacheLayer,
+        batch: object,
+    ) -> int:
+        inputs = (queries, mixes, sinks, self._turns_of(attention.rope))
+        native = _native.RelativeBias(len(bias.profiles), flat_floats(bias.profiles))
+        return self._native.attend_relative(*inputs, _attention(attention), native, _layer(cache))
+
     def store_latent(
         self, latent: int, key: int, heads: LatentHeads, cache: CacheLayer, batch: object
     ) -> None:
@@ -152,6 +175,10 @@ class Program:
 
     def add_to_streams(self, x: int, branch: int, gates: int) -> int:
         return self._native.add_to_streams(x, branch, gates)
+
+    def mix_depths(self, earlier: int, x: int, queries: DepthQueries) -> int:
+        native = _native.DepthQueries(flat_floats(queries.weight), queries.eps)
+        return self._native.mix_depths(earlier, x, native)
 
     def gate_by_match(self, value: int, keys: int, queries: int) -> int:
         return self._native.gate_by_match(value, keys, queries)
@@ -182,7 +209,12 @@ class Program:
         return self._native.attend_groups(queries, groups, ratio, turns, heads, _layer(cache))
 
     def convolve(self, x: int, convolution: Convolution, states: Tensor, batch: object) -> int:
-        return self._native.convolve(x, _convolution(convolution), states.numpy())
+        return self._native.convolve(x, NO_VALUE, _convolution(convolution), states.numpy())
+
+    def convolve_dynamic(
+        self, x: int, taps: int, convolution: Convolution, states: Tensor, batch: object
+    ) -> int:
+        return self._native.convolve(x, taps, _convolution(convolution), states.numpy())
 
     def selective_scan(
         self, x: int, steps: int, scan: SelectiveScan, states: Tensor, batch: object

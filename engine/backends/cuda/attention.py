@@ -6,6 +6,7 @@ from torch import Tensor
 from headrace.engine.backends.cuda.agreement import FEW_DECODES, AttentionTrial, splits_for
 from headrace.engine.backends.cuda.cache import DeviceCache, Pages, keys_and_values
 from headrace.engine.backends.cuda.kernels.attention import padded_head, paged_attention
+from headrace.engine.backends.cuda.kernels.relative_bias import relative_scores
 from headrace.engine.backends.cuda.kernels.rotary import rotate_and_store
 from headrace.engine.backends.cuda.kernels.rows import aligned_rows
 from headrace.engine.backends.cuda.kernels.segmented_attention import segmented_attention
@@ -20,7 +21,7 @@ from headrace.engine.backends.cuda.tiles import (
     shipped_latent_attention,
 )
 from headrace.engine.backends.kv_cache import CacheLayer
-from headrace.engine.backends.layers import Attention, LatentHeads
+from headrace.engine.backends.layers import Attention, LatentHeads, RelativeBias
 from headrace.engine.backends.operations import StagedBatch
 
 _PROGRAMS_PER_PROCESSOR = 4  # beside cuBLAS, attention splits its keys until it has about this many
@@ -54,6 +55,7 @@ class PagedAttention:
         *,
         new: tuple[Tensor, Tensor] | None = None,  # keys and values to store first
         latent_queries: Tensor | None = None,
+        relative: tuple[Tensor, Tensor, RelativeBias] | None = None,  # with the mixes and sinks
     ) -> Tensor:
         assert isinstance(layer.cache, DeviceCache) and isinstance(batch, DeviceBatch)
         pages, group = layer.cache.pages[layer.index], batch.groups[layer.group]
@@ -63,14 +65,21 @@ class PagedAttention:
         assert ready is not None
         if latent_queries is not None:
             ready = ready._replace(latent=aligned_rows(latent_queries, self._dtype))
+        if relative and len(relative[0]) != len(queries):
+            raise ValueError("each query needs a mix of the relative bias")
+        scores = relative_scores(*relative, attention, self._dtype) if relative else None
         out = ready.rotated.new_empty(len(queries), attention.heads * values.shape[3])
         for tiles in group.tiles:
             work = (ready, keys, values, out, tiles, batch.block_tables, attention)
-            if self._tiles.backend.paths.kernels == "cublas" and latent_queries is None:
+            if (
+                self._tiles.backend.paths.kernels == "cublas"
+                and latent_queries is None
+                and not scores
+            ):
                 # How far the keys are split depends on the batch, and changes the order of a sum.
                 paged_attention(*work, self._wanted_programs)
             else:
-                segmented_attention(*work, *self._tile_and_splits(attention, pages, tiles))
+                segmented_attention(*work, *self._tile_and_splits(attention, pages, tiles), scores)
         return out
 
     def attend_groups(

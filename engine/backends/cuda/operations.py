@@ -17,12 +17,17 @@ from headrace.engine.backends.cuda.kernels.delta import gated_delta
 from headrace.engine.backends.cuda.kernels.experts import mix
 from headrace.engine.backends.cuda.kernels.grouped import StackedGroups, grouped_linear
 from headrace.engine.backends.cuda.kernels.indexer import choose_groups, store_index, with_turns
-from headrace.engine.backends.cuda.kernels.norm import ResidualAdd, rms_norm
+from headrace.engine.backends.cuda.kernels.norm import ResidualAdd, clip_heads, rms_norm
 from headrace.engine.backends.cuda.kernels.packed import PackedLinear, packed_linear
 from headrace.engine.backends.cuda.kernels.routing import Listing, list_pairs, route
 from headrace.engine.backends.cuda.kernels.rows import aligned_rows
 from headrace.engine.backends.cuda.kernels.scan import selective_scan
-from headrace.engine.backends.cuda.kernels.streams import add_to_streams, gate_by_match, mix_streams
+from headrace.engine.backends.cuda.kernels.streams import (
+    add_to_streams,
+    gate_by_match,
+    mix_depths,
+    mix_streams,
+)
 from headrace.engine.backends.cuda.lora import adapted
 from headrace.engine.backends.cuda.paths import Paths
 from headrace.engine.backends.cuda.shape_check import checked
@@ -33,7 +38,9 @@ from headrace.engine.backends.kv_cache import CacheLayer
 from headrace.engine.backends.layers import (
     Activation,
     Attention,
+    Clip,
     Convolution,
+    DepthQueries,
     GatedDelta,
     GroupedLinear,
     Indexer,
@@ -42,6 +49,7 @@ from headrace.engine.backends.layers import (
     Norm,
     PackedExperts,
     PackedRouter,
+    RelativeBias,
     Rope,
     SelectiveScan,
 )
@@ -100,6 +108,11 @@ class CudaOperations(Backend):
         if not (in_place and residual.dtype == dtype and residual.is_contiguous()):
             total = residual.new_empty(residual.shape, dtype=dtype)
         return total, self._norm(branch, norm, ResidualAdd(residual, branch_norm, total))
+
+    @checked
+    def clip(self, x: Tensor, clip: Clip, batch: StagedBatch) -> Tensor:
+        assert isinstance(batch, DeviceBatch)
+        return clip_heads(x, clip, batch.groups[0].tokens, self.dtype)
 
     def linear(self, x: Tensor, weight: Linear) -> Tensor:
         if isinstance(weight, PackedLinear):
@@ -161,6 +174,21 @@ class CudaOperations(Backend):
     ) -> Tensor:
         return self.attention.attend(queries, attention, cache, batch)
 
+    @checked
+    def attend_relative(
+        self,
+        queries: Tensor,
+        mixes: Tensor,
+        sinks: Tensor,
+        attention: Attention,
+        bias: RelativeBias,
+        cache: CacheLayer,
+        batch: StagedBatch,
+    ) -> Tensor:
+        return self.attention.attend(
+            queries, attention, cache, batch, relative=(mixes, sinks, bias)
+        )
+
     def store_and_attend(
         self,
         queries: Tensor,
@@ -198,6 +226,10 @@ class CudaOperations(Backend):
     @checked
     def add_to_streams(self, x: Tensor, branch: Tensor, gates: Tensor) -> Tensor:
         return add_to_streams(x, branch, gates)
+
+    @checked
+    def mix_depths(self, earlier: Tensor, x: Tensor, queries: DepthQueries) -> Tensor:
+        return mix_depths(earlier, x, queries)
 
     @checked
     def gate_by_match(self, value: Tensor, keys: Tensor, queries: Tensor) -> Tensor:
@@ -242,7 +274,13 @@ class CudaOperations(Backend):
     def convolve(
         self, x: Tensor, convolution: Convolution, states: Tensor, batch: StagedBatch
     ) -> Tensor:
-        return convolve(x, convolution, states, _state_tables(batch), self.dtype)
+        return convolve(x, None, convolution, states, _state_tables(batch), self.dtype)
+
+    @checked
+    def convolve_dynamic(
+        self, x: Tensor, taps: Tensor, convolution: Convolution, states: Tensor, batch: StagedBatch
+    ) -> Tensor:
+        return convolve(x, taps, convolution, states, _state_tables(batch), self.dtype)
 
     @checked
     def selective_scan(

@@ -1,5 +1,7 @@
 """Paged attention in plain torch, a sequence at a time."""
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -11,6 +13,13 @@ from headrace.engine.backends.reference.cache import DenseCache
 
 Choice = tuple[Tensor, int]
 """What each query of sparse attention sees: its groups [T, chosen], and the tokens in a group."""
+
+
+class Relative(NamedTuple):
+    """What each query of relative attention brings to its softmax."""
+
+    bias: Tensor  # [T, heads, extent], by distance
+    sinks: Tensor  # [T, heads]
 
 
 def store(
@@ -27,10 +36,11 @@ def attend(
     layer: CacheLayer,
     batch: Batch,
     choice: Choice | None = None,
+    relative: Relative | None = None,
 ) -> Tensor:
     queries = _heads(queries, attention.head_dim, attention.query_norm)
     keys, values = _pages(layer)
-    return _attend_each(queries, 0, keys, values, attention, layer.group, batch, choice)
+    return _attend_each(queries, 0, keys, values, attention, layer.group, batch, choice, relative)
 
 
 def with_turns(x: Tensor, rope: Rope, batch: Batch) -> Tensor:
@@ -110,6 +120,7 @@ def _attend_each(
     group: int,
     batch: Batch,
     choice: Choice | None = None,
+    relative: Relative | None = None,
 ) -> Tensor:
     positions, rotary = _longs(batch.positions, queries), _rotary(batch, attention.rope, queries)
     newest = positions
@@ -146,8 +157,20 @@ def _attend_each(
             visible &= distance < attention.window
         if choice:
             visible &= _chosen(choice[0][own], choice[1], at, key_positions)
-        results.append(_weigh(scores * attention.scale, visible, v, attention))
+        scores = scores * attention.scale
+        learned = None if attention.sinks is None else attention.sinks[:, None]
+        if relative:
+            scores += _by_distance(relative.bias[own], distance).reshape(scores.shape)
+            learned = relative.sinks[own].T
+        results.append(_weigh(scores, visible, v, learned))
     return torch.cat(results).flatten(1)
+
+
+def _by_distance(bias: Tensor, distance: Tensor) -> Tensor:
+    """[Q, heads, extent] and [Q, keys] to [heads, Q, keys]."""
+    _, heads, extent = bias.shape
+    places = distance.clamp(0, extent).expand(heads, -1, -1)
+    return F.pad(bias, (0, 1)).transpose(0, 1).gather(2, places)
 
 
 def _chosen(groups: Tensor, ratio: int, positions: Tensor, key_positions: Tensor) -> Tensor:
@@ -158,12 +181,12 @@ def _chosen(groups: Tensor, ratio: int, positions: Tensor, key_positions: Tensor
     return seen[:, key_positions // ratio + 1]
 
 
-def _weigh(scores: Tensor, visible: Tensor, values: Tensor, attention: Attention) -> Tensor:
-    """The softmax's mix of the visible values, as [Q, heads, size]."""
+def _weigh(scores: Tensor, visible: Tensor, values: Tensor, sinks: Tensor | None) -> Tensor:
+    """The softmax's mix of the visible values, as [Q, heads, size]. `sinks`: [heads, Q or 1]."""
     scores = scores.masked_fill(~visible, -torch.inf)
     weights = scores.softmax(dim=-1)
-    if attention.sinks is not None:  # the keys share what the learned sink leaves
-        learned = attention.sinks.view(attention.kv_heads, -1, 1, 1)
+    if sinks is not None:  # the keys share what the learned sink leaves
+        learned = sinks.reshape(*scores.shape[:2], -1, 1)
         weights *= (scores.logsumexp(dim=-1, keepdim=True) - learned).sigmoid()
     values = values.masked_fill(~visible.any(dim=0)[:, None], 0)
     return torch.matmul(weights, values).flatten(0, 1).transpose(0, 1)

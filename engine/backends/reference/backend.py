@@ -13,9 +13,13 @@ from headrace.engine.backends.base import Backend
 from headrace.engine.backends.batch import Batch
 from headrace.engine.backends.kv_cache import CacheLayer, KVCache, dense_token_bytes
 from headrace.engine.backends.layers import (
+    GATE_SOFTCAP,
+    UP_SOFTCAP,
     Activation,
     Attention,
+    Clip,
     Convolution,
+    DepthQueries,
     Expert,
     GatedDelta,
     GroupedLinear,
@@ -25,6 +29,7 @@ from headrace.engine.backends.layers import (
     Norm,
     PackedExperts,
     PackedRouter,
+    RelativeBias,
     Rope,
     Router,
     SelectiveScan,
@@ -38,6 +43,7 @@ from headrace.engine.backends.reference.cache import DenseCache
 from headrace.engine.backends.reference.recurrent import (
     convolution_step,
     delta_step,
+    dynamic_convolution_step,
     recur,
     scan_step,
 )
@@ -51,6 +57,7 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
     "relu2": lambda x: F.relu(x).square(),
 }
 
@@ -174,6 +181,15 @@ class ReferenceBackend(Backend):
         runs = x.float().unflatten(-1, (norm.groups, -1))
         return F.rms_norm(runs, runs.shape[-1:], eps=norm.eps).flatten(-2) * norm.weight
 
+    def clip(self, x: Tensor, clip: Clip, batch: StagedBatch) -> Tensor:
+        weighted = x.float() if clip.weight is None else x * clip.weight
+        heads = weighted.unflatten(1, (clip.heads, -1))
+        heads = heads * (clip.limit / (heads.norm(dim=2, keepdim=True) + 1e-6)).clamp(max=1)
+        counts = torch.from_numpy(batch.host.rotary + 1).to(self.device, torch.float32)
+        return (
+            heads.flatten(1) * (1 + clip.alpha * (counts / clip.floor).clamp(min=1).log())[:, None]
+        )
+
     def linear(self, x: Tensor, weight: Linear) -> Tensor:
         y = self._multiply(x, weight)
         if isinstance(weight.lora, ReferenceSlots):
@@ -191,6 +207,9 @@ class ReferenceBackend(Backend):
         if weight.activation == "clamped_swiglu":
             gate = gate.clamp(max=7)
             return gate * torch.sigmoid(1.702 * gate) * (up.clamp(-7, 7) + 1)
+        if weight.activation == "softcapped_swiglu":
+            capped = GATE_SOFTCAP * torch.tanh(gate / GATE_SOFTCAP) * gate.sigmoid()
+            return capped * UP_SOFTCAP * torch.tanh(up / UP_SOFTCAP)
         return self.activate(gate, weight.activation) * up
 
     def grouped_linear(self, x: Tensor, weight: GroupedLinear) -> Tensor:
@@ -231,6 +250,20 @@ class ReferenceBackend(Backend):
     ) -> Tensor:
         return paged.attend(queries, attention, cache, batch.host)
 
+    def attend_relative(
+        self,
+        queries: Tensor,
+        mixes: Tensor,
+        sinks: Tensor,
+        attention: Attention,
+        bias: RelativeBias,
+        cache: CacheLayer,
+        batch: StagedBatch,
+    ) -> Tensor:
+        by_distance = mixes.float().unflatten(1, (attention.heads, -1)) @ bias.profiles
+        relative = paged.Relative(by_distance, sinks.float())
+        return paged.attend(queries, attention, cache, batch.host, relative=relative)
+
     def store_latent(
         self, latent: Tensor, key: Tensor, heads: LatentHeads, cache: CacheLayer, batch: StagedBatch
     ) -> None:
@@ -251,6 +284,13 @@ class ReferenceBackend(Backend):
 
     def add_to_streams(self, x: Tensor, branch: Tensor, gates: Tensor) -> Tensor:
         return x + (2 * gates.float().sigmoid()[:, :, None] * branch[:, None]).flatten(1)
+
+    def mix_depths(self, earlier: Tensor, x: Tensor, queries: DepthQueries) -> Tensor:
+        width = x.shape[1]
+        states = self.concat(earlier, x).float().unflatten(1, (-1, width))
+        states = F.rms_norm(states, (width,), eps=queries.eps)
+        weights = torch.softmax(queries.weight @ states.mT * width**-0.5, dim=2)
+        return (weights @ states).flatten(1)
 
     def gate_by_match(self, value: Tensor, keys: Tensor, queries: Tensor) -> Tensor:
         width = value.shape[1]
@@ -291,6 +331,12 @@ class ReferenceBackend(Backend):
         self, x: Tensor, convolution: Convolution, states: Tensor, batch: StagedBatch
     ) -> Tensor:
         return recur(partial(convolution_step, convolution), x, states, batch.host)
+
+    def convolve_dynamic(
+        self, x: Tensor, taps: Tensor, convolution: Convolution, states: Tensor, batch: StagedBatch
+    ) -> Tensor:
+        step = partial(dynamic_convolution_step, convolution)
+        return recur(step, self.concat(x, taps), states, batch.host)
 
     def selective_scan(
         self, x: Tensor, steps: Tensor, scan: SelectiveScan, states: Tensor, batch: StagedBatch

@@ -1,6 +1,7 @@
 """The recurrent operations in plain torch, a sequence and a token at a time."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -32,6 +33,14 @@ def convolution_step(convolution: Convolution, state: Tensor, token: Tensor) -> 
     if convolution.bias is not None:
         mixed += convolution.bias
     return F.silu(mixed) if convolution.silu else mixed
+
+
+def dynamic_convolution_step(convolution: Convolution, state: Tensor, token: Tensor) -> Tensor:
+    """`token` has its own taps behind its channels."""
+    taps, channels = convolution.weight.shape
+    own = token[channels:].view(-1, taps).flip(1).T  # [taps, heads]
+    weight = convolution.weight + own.repeat_interleave(channels // own.shape[1], dim=1)
+    return convolution_step(replace(convolution, weight=weight), state, token[:channels])
 
 
 def scan_step(scan: SelectiveScan, state: Tensor, token: Tensor) -> Tensor:

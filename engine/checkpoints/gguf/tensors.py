@@ -61,7 +61,10 @@ class TensorMap:
         names = translation.tensors
         self._names = names(config) if callable(names) else names
         self._wanted = [(tensor, *self._locate(tensor.name)) for tensor in expected]
-        self._shapes = {place: tensor.shape for tensor, place, _ in self._wanted}
+        self._shapes = {
+            place: tensor.shape[::-1] if source.transposed else tensor.shape
+            for tensor, place, source in self._wanted
+        }
         self._expected = set(map(str, self._shapes))
         self._left = {name for name in header.tensors if not _NOT_WEIGHTS.fullmatch(name)}
 
@@ -151,6 +154,8 @@ class TensorMap:
         if self._translation.pairs_neighbours and source.name in ("attn_q", "attn_k"):
             pairs = np.arange(piece.shape[0]).reshape(-1, self._config["head_dim"] // 2, 2)
             rows = pairs.swapaxes(1, 2).ravel()
+        if source.transposed:
+            piece = replace(piece, shape=piece.shape[::-1])
         columns = source.columns if len(piece.shape) > 1 else None  # a bias has none
         return replace(piece, order=_moved(rows), columns=_moved(columns), adjust=source.adjust)
 

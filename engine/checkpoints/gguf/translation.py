@@ -36,6 +36,7 @@ class Source:
     columns: Order | None = None
     adjust: Callable[[Tensor], Tensor] | None = None  # takes float32 values to ours
     in_block: bool = True  # if not, the file keeps this weight of a layer outside its blocks
+    transposed: bool = False  # the file has its shape reversed, which `adjust` must undo
 
 
 TensorNames = Mapping[str, str | Source | tuple[str | Source, ...]]

@@ -64,6 +64,7 @@ _SPLITTINGS = {
         "qwen35": _Splitting((_words("", r"\p{L}\p{M}"),)),
         "tekken pixtral": _Splitting((_cased_words(""),), whole_words=True, adds_bos=True),
         "gpt-4o llama4 kanana2": _Splitting((_cased_words("{1,3}", f"{_CONTRACTION}?"),)),
+        "inkling2": _Splitting((_cased_words("{1,3}", f"{_CONTRACTION}?"),), whole_words=True),
     }.items()
     for name in names.split()
 }

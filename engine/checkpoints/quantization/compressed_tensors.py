@@ -94,7 +94,7 @@ class CompressedTensors(Format):
             tensors.shape(f"{weight}_zero_point", "I8", "F8_E4M3", ranks=None)
         if scheme.is_float and scheme.bits == 4:
             codes, levels, scale = (f"{weight}_{n}" for n in ("packed", "scale", "global_scale"))
-            return nvfp4_entry(codes, levels, scale, tensors, divides=True)
+            return nvfp4_entry(codes, levels, tensors, over=scale)
         if scheme.is_float:
             return fp8_entry(weight, f"{weight}_scale", tensors, scheme.rows, scheme.group)
         stored = _Integers(weight, scheme, tensors)

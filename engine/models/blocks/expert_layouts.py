@@ -15,7 +15,9 @@ from headrace.engine.models.weights import Weights
 # The names that a block declares them by. The others are the same weights, stored otherwise.
 GATE, UP, DOWN = (f"experts.{{}}.{part}_proj" for part in ("gate", "up", "down"))
 _SEPARATE = {GATE: "experts.{}.w1", UP: "experts.{}.w3", DOWN: "experts.{}.w2"}
+_INTERLEAVED = ("experts.w13_weight", "experts.w2_weight")  # Inkling's
 _STACKED = (
+    _INTERLEAVED,
     ("experts.gate_up_proj", "experts.down_proj"),
     ("experts.up_proj", "experts.down_proj"),
     ("input_linear.weight", "output_linear.weight"),
@@ -27,7 +29,7 @@ _Each = Callable[[int], Weight]  # by the expert's number
 
 class ExpertReader:
     def __init__(self, weights: Weights, *, interleaved: bool) -> None:
-        self._weights, self._interleaved = weights, interleaved
+        self._weights = weights
         self._inputs = [name for name in (GATE, UP) if name in weights.parameters]
         up = weights.parameters[UP]
         assert isinstance(up, Matrix)
@@ -36,6 +38,7 @@ class ExpertReader:
             pair for pair in _STACKED if pair[0] in weights or f"{pair[0]}_blocks" in weights
         )
         self._stacked_names = next(stacked, None)
+        self._interleaved = interleaved or self._stacked_names == _INTERLEAVED
         self._stacks = self._open_stacks(*self._stacked_names) if self._stacked_names else None
 
     def read(self, number: int) -> Expert:

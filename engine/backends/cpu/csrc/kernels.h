@@ -25,8 +25,8 @@ constexpr float kSmallestRange = 1e-30f;                // keeps the inverse of 
 constexpr float kRounder = 0x1.8p23f;
 
 enum Format { kFloat32, kBfloat16, kInt8, kMxfp4, kIntegerSlabs, kWidenedSlabs, kFormats };
-enum Epilogue { kStore, kAdd, kSiluGate, kGeluGate, kClampedGate };
-enum Activation { kSilu, kGeluTanh, kSigmoid, kRelu2 };
+enum Epilogue { kStore, kAdd, kSiluGate, kGeluGate, kClampedGate, kSoftcappedGate };
+enum Activation { kSilu, kGeluTanh, kSigmoid, kRelu2, kTanh };
 
 struct Rows {
   float* data;
@@ -135,6 +135,14 @@ struct Turns {
   int pairs;  // of dimensions that rotate
 };
 
+// A profile is [stride]: a page of zeros, its bias from the greatest distance down to 0, and
+// another page of zeros. So a vector of consecutive keys finds its bias with one load.
+struct RelativeView {
+  const float* profiles;  // [count][stride], as exponents of two; null: attention is not relative
+  int count, extent, stride;
+  Rows mixes, sinks;  // [heads][count] and [heads] for each token
+};
+
 struct AttentionJob {
   int heads, kv_heads, head_dim;
   float scale;
@@ -147,6 +155,7 @@ struct AttentionJob {
   LayerView layer;
   Rows keys, values;  // for `store`
   Rows queries, y;    // for `attend`
+  RelativeView relative;
 };
 
 struct AttentionTask {
@@ -218,6 +227,7 @@ struct ConvolutionJob {
   bool silu;
   StateView history;  // [taps - 1][channels], the oldest first
   Rows x, y;
+  Rows dynamic;  // [heads][taps] for each token, the newest first; null: there are none
 };
 
 struct ScanJob {
@@ -274,6 +284,7 @@ struct Kernels {
   void (*norm)(const float* x, int width, NormView, bool add, float* y);
   // y += x * weight
   void (*add_scaled)(const float* x, int width, float weight, float* y);
+  float (*dot)(const float* x, const float* y, int width);
   void (*activate)(Activation, const float* x, int width, float* y);
   RecurrentKernels recurrent;
 };

@@ -153,7 +153,8 @@ void bind_data(nb::module_& m) {
       .value("none", kStore)
       .value("silu", kSiluGate)
       .value("gelu_tanh", kGeluGate)
-      .value("clamped_swiglu", kClampedGate);
+      .value("clamped_swiglu", kClampedGate)
+      .value("softcapped_swiglu", kSoftcappedGate);
   nb::class_<Weights>(m, "Weights").def("embed", embed, "ids"_a, "scale"_a, "result"_a.noconvert());
   nb::class_<LayerShape>(m, "LayerShape")
       .def(nb::init<int, int, bool>())

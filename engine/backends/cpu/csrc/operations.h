@@ -21,6 +21,19 @@ struct Norm {
   NormView view() const { return {weight.empty() ? nullptr : weight.data(), eps}; }
 };
 
+struct Clip {
+  int heads;
+  float limit;
+  std::vector<float> weight;  // one for each column, or none
+  float alpha;
+  int floor;
+};
+
+struct DepthQueries {
+  std::vector<float> weight;
+  float eps;
+};
+
 // Weights of one shape and format, so that one kernel and one size of operand serve them all.
 struct WeightList {
   explicit WeightList(std::vector<SharedWeights>);
@@ -50,6 +63,11 @@ struct Attention {
   Norm query_norm, key_norm;
   std::vector<float> learned_sinks;  // one for each head, or none
   bool two_way;
+};
+
+struct RelativeBias {
+  int count;
+  std::vector<float> profiles;
 };
 
 struct LatentHeads {
@@ -100,6 +118,7 @@ int norm(Program&, int x, Norm, int groups, int onto);
 // positions.cpp. The first makes the `turns` that attention takes; kNoValue there rotates nothing.
 int turns(Program&, std::vector<double> frequencies, double scale, std::vector<int> axes);
 int scale_by_position(Program&, int x, float beta, int period);
+int clip(Program&, int x, Clip);
 
 // linear.cpp. Packed weights carry their gate.
 int linear(Program&, int x, SharedWeights, Lora, int onto);
@@ -112,6 +131,8 @@ int mix_experts(Program&, int x, int routes, Experts, int onto);
 // attention.cpp and latent.cpp
 void store(Program&, int keys, int values, int turns, Attention, CacheLayer);
 int attend(Program&, int queries, int turns, Attention, CacheLayer);
+int attend_relative(Program&, int queries, int mixes, int sinks, int turns, Attention, RelativeBias,
+                    CacheLayer);
 void store_latent(Program&, int latent, int key, int turns, LatentHeads, CacheLayer);
 int attend_latent(Program&, int latent_queries, int rope_queries, int turns, LatentHeads,
                   CacheLayer);
@@ -124,10 +145,11 @@ int attend_groups(Program&, int queries, int groups, int ratio, int turns, Atten
 // streams.cpp
 int mix_streams(Program&, int x, int gates, int streams);
 int add_to_streams(Program&, int x, int branch, int gates);
+int mix_depths(Program&, int earlier, int x, DepthQueries);
 int gate_by_match(Program&, int value, int keys, int queries);
 
 // recurrent.cpp. `states` has a row for each slot, and Python owns its memory.
-int convolve(Program&, int x, Convolution, Matrix states);
+int convolve(Program&, int x, int taps, Convolution, Matrix states);  // `taps` may be kNoValue
 int selective_scan(Program&, int x, int steps, SelectiveScan, Matrix states);
 int gated_delta(Program&, int x, GatedDelta, Matrix states);
 

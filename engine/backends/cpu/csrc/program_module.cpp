@@ -49,14 +49,18 @@ void bind_layers(nb::module_& m) {
       .value("silu", kSilu)
       .value("gelu_tanh", kGeluTanh)
       .value("sigmoid", kSigmoid)
-      .value("relu2", kRelu2);
+      .value("relu2", kRelu2)
+      .value("tanh", kTanh);
   using List = std::shared_ptr<const WeightList>;
   nb::class_<WeightList>(m, "WeightList").def(nb::init<std::vector<SharedWeights>>());
   nb::class_<Experts>(m, "Experts")
       .def(nb::init<List, List, std::optional<Activation>>(), "up"_a, "down"_a, "ungated"_a.none());
   bind_layer<Norm, Floats, float>(m, "Norm");
+  bind_layer<Clip, int, float, Floats, float, int>(m, "Clip");
+  bind_layer<DepthQueries, Floats, float>(m, "DepthQueries");
   bind_layer<Router, int, bool, bool, float, int, int, Floats, Floats>(m, "Router");
   bind_layer<Attention, int, int, int, float, int, Norm, Norm, Floats, bool>(m, "Attention");
+  bind_layer<RelativeBias, int, Floats>(m, "RelativeBias");
   bind_layer<LatentHeads, int, int, int, float>(m, "LatentHeads");
   bind_layer<CacheLayer, std::shared_ptr<const Cache>, int, int>(m, "CacheLayer");
   bind_layer<Convolution, int, Floats, Floats, bool>(m, "Convolution");
@@ -88,12 +92,14 @@ void bind_program(nb::module_& m) {
       .def("norm", op::norm)
       .def("turns", op::turns)
       .def("scale_by_position", op::scale_by_position)
+      .def("clip", op::clip)
       .def("linear", op::linear, "x"_a, "weights"_a, "lora"_a.none(), "onto"_a)
       .def("grouped_linear", op::grouped_linear)
       .def("route", op::route)
       .def("mix_experts", op::mix_experts)
       .def("store", op::store)
       .def("attend", op::attend)
+      .def("attend_relative", op::attend_relative)
       .def("store_latent", op::store_latent)
       .def("attend_latent", op::attend_latent)
       .def("store_index", op::store_index)
@@ -101,14 +107,15 @@ void bind_program(nb::module_& m) {
       .def("attend_groups", op::attend_groups)
       .def("mix_streams", op::mix_streams)
       .def("add_to_streams", op::add_to_streams)
+      .def("mix_depths", op::mix_depths)
       .def("gate_by_match", op::gate_by_match)
       // The program keeps the states alive.
       .def(
           "convolve",
-          [](Program& self, int x, Convolution convolution, const StridedRows& states) {
-            return op::convolve(self, x, std::move(convolution), matrix_of(states));
+          [](Program& self, int x, int taps, Convolution convolution, const StridedRows& states) {
+            return op::convolve(self, x, taps, std::move(convolution), matrix_of(states));
           },
-          "x"_a, "convolution"_a, "states"_a.noconvert(), nb::keep_alive<1, 4>())
+          "x"_a, "taps"_a, "convolution"_a, "states"_a.noconvert(), nb::keep_alive<1, 5>())
       .def(
           "selective_scan",
           [](Program& self, int x, int steps, SelectiveScan scan, const StridedRows& states) {

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from headrace.engine.backends.cuda.kernels.launch import launch
 from headrace.engine.backends.cuda.kernels.rows import as_rows
-from headrace.engine.backends.layers import Activation
+from headrace.engine.backends.layers import GATE_SOFTCAP, UP_SOFTCAP, Activation
 
 _COLUMNS = 1024
+_GATE_CAP, _UP_CAP = tl.constexpr(GATE_SOFTCAP), tl.constexpr(UP_SOFTCAP)
 
 
 def activate(gate: Tensor, activation: Activation, up: Tensor | None = None) -> Tensor:
@@ -113,8 +114,18 @@ def apply_gate(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.t
         gate = tl.sigmoid(gate)
     elif ACTIVATION == "relu2":
         gate = tl.where(gate < 0, 0.0, gate * gate)
+    elif ACTIVATION == "tanh":
+        gate = _tanh(gate)
+    elif ACTIVATION == "softcapped_swiglu":
+        gate = _GATE_CAP * _tanh(gate / _GATE_CAP) * tl.sigmoid(gate)
+        up = _UP_CAP * _tanh(up / _UP_CAP)
     else:
         tl.static_assert(ACTIVATION == "clamped_swiglu")
         gate, up = tl.minimum(gate, 7.0), tl.minimum(tl.maximum(up, -7.0), 7.0) + 1
         gate *= tl.sigmoid(1.702 * gate)
     return gate * up
+
+
+@triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    return 2 * tl.sigmoid(2 * x) - 1

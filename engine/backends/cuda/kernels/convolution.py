@@ -8,7 +8,7 @@ from torch import Tensor
 
 from headrace.engine.backends.cuda.kernels.launch import launch
 from headrace.engine.backends.cuda.kernels.recurrent import check_fit, load_sequence
-from headrace.engine.backends.cuda.kernels.rows import as_rows
+from headrace.engine.backends.cuda.kernels.rows import strided
 from headrace.engine.backends.cuda.staging import StateTables
 from headrace.engine.backends.layers import Convolution
 
@@ -16,17 +16,25 @@ _CHANNELS = 256  # for one program
 
 
 def convolve(
-    x: Tensor, convolution: Convolution, states: Tensor, tables: StateTables, dtype: torch.dtype
+    x: Tensor,
+    dynamic: Tensor | None,  # each token's own taps, as `convolve_dynamic` takes them
+    convolution: Convolution,
+    states: Tensor,
+    tables: StateTables,
+    dtype: torch.dtype,
 ) -> Tensor:
     taps, channels = convolution.weight.shape
     check_fit(x, channels, states, convolution.state_size)
-    x, out = as_rows(x), x.new_empty(x.shape, dtype=dtype)
+    heads, rest = (1, 0) if dynamic is None else divmod(dynamic.shape[1], taps)
+    if rest or channels % heads or (dynamic is not None and len(dynamic) != len(x)):
+        raise ValueError("the dynamic taps do not fit the convolution")
+    out = x.new_empty(x.shape, dtype=torch.float32 if convolution.float32 else dtype)
     launch(
         _convolve_kernel,
         (triton.cdiv(channels, _CHANNELS), len(tables.sequences)),
         out,
-        x,
-        x.stride(0),
+        *strided(x),
+        *((None, 0) if dynamic is None else strided(dynamic)),
         states,
         states.stride(0),
         *tables,
@@ -34,6 +42,7 @@ def convolve(
         convolution.bias,
         TAPS=taps,
         CHANNELS=channels,
+        HEAD=channels // heads,
         SILU=convolution.silu,
         BLOCK=_CHANNELS,
         num_warps=2,
@@ -47,6 +56,8 @@ def _convolve_kernel(
     out: tl.tensor,
     x: tl.tensor,
     stride: tl.tensor,
+    dynamic: tl.tensor,
+    dynamic_stride: tl.tensor,
     states: tl.tensor,
     slot_stride: tl.tensor,
     sequences: tl.tensor,
@@ -55,6 +66,7 @@ def _convolve_kernel(
     bias: tl.tensor,
     TAPS: tl.constexpr,
     CHANNELS: tl.constexpr,
+    HEAD: tl.constexpr,  # channels that share their dynamic taps
     SILU: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -71,7 +83,11 @@ def _convolve_kernel(
     for token in tl.range(first, end, num_stages=4):
         row = tl.cast(token, tl.int64)
         newest = tl.load(x + row * stride + channels, mask=inside, other=0.0).to(tl.float32)
-        y, history = _advance(history, newest, weights, TAPS)
+        if dynamic is None:
+            y, history = _advance(history, newest, weights, TAPS)
+        else:
+            own_taps = dynamic + row * dynamic_stride + channels // HEAD * TAPS
+            y, history = _advance(history, newest, _add_taps(weights, own_taps, inside, TAPS), TAPS)
         if bias is not None:
             y += shift
         if SILU:
@@ -96,6 +112,16 @@ def _advance(
         kept += (history[tap],)
     kept += (newest,)
     return tl.fma(newest, weights[TAPS - 1], y), kept
+
+
+@triton.jit
+def _add_taps(weights: tl.tuple, own: tl.tensor, mask: tl.tensor, TAPS: tl.constexpr) -> tl.tuple:
+    """`own` points at a token's taps, the newest first."""
+    sums: tl.tuple = ()
+    for tap in tl.static_range(TAPS):
+        added = tl.load(own + (TAPS - 1 - tap), mask=mask, other=0.0).to(tl.float32)
+        sums += (weights[tap] + added,)
+    return sums
 
 
 @triton.jit

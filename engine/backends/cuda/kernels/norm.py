@@ -1,5 +1,5 @@
 # mypy: disable-error-code="untyped-decorator"
-"""RMS norm, alone or fused with the add to the residual stream."""
+"""RMS norm, alone or fused with the add to the residual stream, and the clip of heads' lengths."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from torch import Tensor
 from headrace.engine.backends.cuda.kernels.fp8 import Quantized, store_quantized
 from headrace.engine.backends.cuda.kernels.launch import launch
 from headrace.engine.backends.cuda.kernels.rows import as_rows
-from headrace.engine.backends.layers import Norm
+from headrace.engine.backends.layers import Clip, Norm
 
 
 class ResidualAdd(NamedTuple):
@@ -59,6 +59,29 @@ def rms_norm(
     return out
 
 
+def clip_heads(x: Tensor, clip: Clip, tokens: Tensor, dtype: torch.dtype) -> Tensor:
+    """Does `Operations.clip`, with the positions in `GroupTables.tokens`."""
+    size, rest = divmod(x.shape[1], clip.heads)
+    if rest or (clip.weight is not None and clip.weight.shape != x.shape[1:]):
+        raise ValueError(f"the clip does not fit its input {tuple(x.shape)}")
+    x, out = as_rows(x), x.new_empty(x.shape, dtype=dtype)
+    launch(
+        _clip_kernel,
+        (len(x), clip.heads),
+        out,
+        x,
+        x.stride(0),
+        None if clip.weight is None else clip.weight.contiguous(),
+        tokens,
+        *map(float, (clip.limit, clip.alpha, clip.floor)),
+        HEADS=clip.heads,
+        SIZE=size,
+        PADDED=triton.next_power_of_2(size),
+        num_warps=1,
+    )
+    return out
+
+
 @triton.jit
 def _norm_kernel(
     source: tl.tensor,
@@ -95,3 +118,28 @@ def _norm_kernel(
     tl.store(out + at, rounded, mask=inside)
     if values is not None:  # from the rounded row, for the bits that `quantize` would give
         store_quantized(rounded.to(tl.float32), values, scales, WIDTH)
+
+
+@triton.jit
+def _clip_kernel(
+    out: tl.tensor,
+    source: tl.tensor,
+    stride: tl.tensor,
+    weight: tl.tensor,
+    tokens: tl.tensor,
+    limit: tl.tensor,
+    alpha: tl.tensor,
+    floor: tl.tensor,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> None:
+    row, inside = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED) < SIZE
+    columns = tl.program_id(1) * SIZE + tl.arange(0, PADDED)
+    x = tl.load(source + row * stride + columns, mask=inside, other=0.0).to(tl.float32)
+    if weight is not None:
+        x *= tl.load(weight + columns, mask=inside, other=0.0)
+    x *= tl.minimum(limit / (tl.sqrt(tl.sum(x * x, 0)) + 1e-6), 1.0)
+    count = tl.load(tokens + 3 * row + 1).to(tl.float32) + 1
+    x *= 1 + alpha * tl.log(tl.maximum(count / floor, 1.0))
+    tl.store(out + row * (HEADS * SIZE) + columns, x.to(out.dtype.element_ty), mask=inside)

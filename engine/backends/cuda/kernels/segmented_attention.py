@@ -22,6 +22,7 @@ from torch import Tensor
 
 from headrace.engine.backends.cuda.kernels.attention import keys_per_tile, padded_head
 from headrace.engine.backends.cuda.kernels.launch import launch
+from headrace.engine.backends.cuda.kernels.relative_bias import RelativeScores
 from headrace.engine.backends.cuda.kernels.rotary import Queries
 from headrace.engine.backends.cuda.staging import Tiles
 from headrace.engine.backends.cuda.tiles import AttentionTile
@@ -43,6 +44,7 @@ def segmented_attention(
     attention: Attention,
     tile: AttentionTile,
     splits: int = 1,  # programs that share a context; only for tiles of one token
+    relative: RelativeScores | None = None,
 ) -> None:
     """Fill the rows of `out` that `tiles` covers."""
     size, group = values.shape[3], attention.heads // attention.kv_heads
@@ -53,9 +55,14 @@ def segmented_attention(
     if splits > 1:
         count = records * attention.heads * most
         shares = tuple(out.new_empty(count, width, dtype=torch.float32) for width in (2, size))
-    shared = (*(shares or (None, None)), tiles.records, attention.sinks)
+    shared = (
+        *(shares or (None, None)),
+        tiles.records,
+        relative.sinks if relative else attention.sinks,
+    )
     shared_sizes = (attention.window or _UNLIMITED.value, most)
     constants = {"HEADS": attention.heads, "SIZE": size, "PADDED_SIZE": padded_head(size)}
+    constants["SINK_STRIDE"] = attention.heads if relative else 0  # from one token's to the next's
     launch(
         _segments_kernel,
         (attention.kv_heads * parts, records, splits),
@@ -69,6 +76,7 @@ def segmented_attention(
         keys.stride(0),
         block_tables,
         tiles.looking_ahead(attention),
+        relative.bias if relative else None,
         attention.scale * _LOG2_E.value,
         GROUP=group,
         BLOCK_SIZE=keys.shape[1],
@@ -77,6 +85,7 @@ def segmented_attention(
         PADDED_KEY=padded_head(attention.head_dim),
         ROWS=tile.rows,
         KEYS=keys_per_tile(size, out.itemsize),
+        EXTENT=relative.bias.shape[2] if relative else 0,
         **constants,
         num_warps=tile.warps,
         num_stages=tile.stages,
@@ -114,6 +123,7 @@ def _segments_kernel(
     block_stride: tl.tensor,
     block_tables: tl.tensor,
     image_places: tl.tensor,
+    relative_bias: tl.tensor,
     scale: tl.tensor,  # for exp2
     GROUP: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
@@ -122,9 +132,11 @@ def _segments_kernel(
     PADDED_KEY: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    EXTENT: tl.constexpr,  # of the relative bias
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,  # of a value
     PADDED_SIZE: tl.constexpr,
+    SINK_STRIDE: tl.constexpr,
 ) -> None:
     """A program takes `ROWS` of the tile's pairs of a token and a query head of one KV head."""
     KV_HEADS: tl.constexpr = HEADS // GROUP
@@ -147,9 +159,12 @@ def _segments_kernel(
         latent_q = tl.load(latent_queries + latent_at, mask=dims < SIZE, other=0.0)
     table = block_tables + tl.load(record + 3)
     paged = (keys + kv_head * KEY_SIZE, values + kv_head * SIZE, block_stride, table)
-    SHAPE: tl.constexpr = (BLOCK_SIZE, SLOT_STRIDE, KEYS, KEY_SIZE, SIZE)
+    SHAPE: tl.constexpr = (BLOCK_SIZE, SLOT_STRIDE, KEYS, KEY_SIZE, SIZE, EXTENT)
     shares = (tl.program_id(1) * HEADS + head).to(tl.int64) * most
-    sums = _opening(learned_sinks, head, PADDED_SIZE)
+    sums = _opening(learned_sinks, token * SINK_STRIDE + head, PADDED_SIZE)
+    bias = None
+    if relative_bias is not None:
+        bias = relative_bias + (token * HEADS + head) * EXTENT
 
     if (sinks > 0) & (split == 0):
         q = tl.load(sink_queries + query_at, mask=key_dims < KEY_SIZE, other=0.0)
@@ -157,7 +172,7 @@ def _segments_kernel(
         seen = (tl.maximum(near - layer_window + 1, 0), tl.minimum(position, sinks - 1))
         span, own = (tl.min(seen[0], 0), tl.max(seen[1], 0) + 1), _opening(None, head, PADDED_SIZE)
         if span[0] < span[1]:
-            own = _walk(q, latent_q, own, paged, seen, span, 0, scale, True, SHAPE)
+            own = _walk(q, latent_q, bias, near, own, paged, seen, span, 0, scale, True, SHAPE)
         sums = _hand_in(sums, own, share_sums, share_mixes, shares, real, SIZE)
 
     q = tl.load(queries + query_at, mask=key_dims < KEY_SIZE, other=0.0)
@@ -185,10 +200,36 @@ def _segments_kernel(
                 tl.where(latest_begin <= segment * SEGMENT, open_to_all, segment * SEGMENT),
             )
             if whole[0] < whole[1]:
-                own = _walk(q, latent_q, own, paged, seen, whole, dropped, scale, False, SHAPE)
+                own = _walk(
+                    q,
+                    latent_q,
+                    bias,
+                    position,
+                    own,
+                    paged,
+                    seen,
+                    whole,
+                    dropped,
+                    scale,
+                    False,
+                    SHAPE,
+                )
                 low = whole[1]
         if low < high:
-            own = _walk(q, latent_q, own, paged, seen, (low, high), dropped, scale, True, SHAPE)
+            own = _walk(
+                q,
+                latent_q,
+                bias,
+                position,
+                own,
+                paged,
+                seen,
+                (low, high),
+                dropped,
+                scale,
+                True,
+                SHAPE,
+            )
         share = shares + 1 + segment - begin // SEGMENT
         sums = _hand_in(sums, own, share_sums, share_mixes, share, real, SIZE)
 
@@ -211,6 +252,7 @@ def _fold_kernel(
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED_SIZE: tl.constexpr,
+    SINK_STRIDE: tl.constexpr,
 ) -> None:
     record = records + 7 * tl.program_id(1)
     if tl.load(record + 1) == 0:
@@ -219,7 +261,7 @@ def _fold_kernel(
     position = tl.load(record + 2)
     begin = _oldest(record, position, layer_window)
     segments = tl.where(begin <= position, position // SEGMENT - begin // SEGMENT + 1, 0)
-    sums = _opening(learned_sinks, head, PADDED_SIZE)
+    sums = _opening(learned_sinks, tl.load(record) * SINK_STRIDE + head, PADDED_SIZE)
     for place in tl.range(
         tl.where(tl.load(record + 4) > 0, 0, 1), segments + 1, loop_unroll_factor=8
     ):
@@ -241,18 +283,20 @@ def _oldest(record: tl.tensor, position: tl.tensor, layer_window: tl.tensor) -> 
 
 
 @triton.jit
-def _opening(learned_sinks: tl.tensor, head: tl.tensor, PADDED_SIZE: tl.constexpr) -> tl.tuple:
+def _opening(learned_sinks: tl.tensor, rows: tl.tensor, PADDED_SIZE: tl.constexpr) -> tl.tuple:
     """A softmax before any key: peak [rows], total [rows], and the mix of values [rows, size]."""
-    peak, total = tl.full(head.shape, _NO_PEAK, tl.float32), tl.zeros(head.shape, tl.float32)
+    peak, total = tl.full(rows.shape, _NO_PEAK, tl.float32), tl.zeros(rows.shape, tl.float32)
     if learned_sinks is not None:  # a score with no value
-        peak, total = tl.load(learned_sinks + head) * _LOG2_E, total + 1
-    return peak, total, tl.zeros([head.shape[0], PADDED_SIZE], tl.float32)
+        peak, total = tl.load(learned_sinks + rows) * _LOG2_E, total + 1
+    return peak, total, tl.zeros([rows.shape[0], PADDED_SIZE], tl.float32)
 
 
 @triton.jit
 def _walk(
     q: tl.tensor,  # [rows, key size]
     latent_q: tl.tensor,  # [rows, size], or None
+    bias: tl.tensor,  # [rows] where each one's relative bias starts, or None
+    origin: tl.tensor,  # [rows] the position from which distances are counted
     sums: tl.tuple,
     paged: tl.tuple,  # this head's keys and values, their blocks' stride, and the block table
     seen: tl.tuple,  # [rows] each: the oldest and the newest position that a row sees
@@ -267,6 +311,7 @@ def _walk(
     KEYS: tl.constexpr = SHAPE[2]
     KEY_SIZE: tl.constexpr = SHAPE[3]
     SIZE: tl.constexpr = SHAPE[4]
+    EXTENT: tl.constexpr = SHAPE[5]
     peak, total, mix = sums
     keys, values, block_stride, table = paged
     low, high = span
@@ -282,6 +327,10 @@ def _walk(
         if latent_q is not None:
             v = _load_heads(values + at, SIZE, mix.shape[1]).to(q.dtype)
             scores = tl.dot(latent_q, tl.trans(v), scores, input_precision="ieee")
+        if bias is not None:
+            distance = origin[:, None] - positions[None, :]
+            within = (distance >= 0) & (distance < EXTENT)
+            scores += tl.load(bias[:, None] + distance, mask=within, other=0.0).to(tl.float32)
         if MASKED:
             after, before = (
                 positions[None, :] >= seen[0][:, None],

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from headrace.engine.backends.cuda.kernels.launch import launch
 from headrace.engine.backends.cuda.kernels.rows import strided
+from headrace.engine.backends.layers import DepthQueries
 
 _COLUMNS = 512  # for one program
 
@@ -27,6 +28,18 @@ def add_to_streams(x: Tensor, branch: Tensor, gates: Tensor) -> Tensor:
         raise ValueError("the branch does not fit the streams")
     out, grid = x.new_empty(x.shape, dtype=torch.float32), (len(x), triton.cdiv(width, _COLUMNS))
     launch(_add_to_streams_kernel, grid, out, *strided(x, branch, gates), streams, width, _COLUMNS)
+    return out
+
+
+def mix_depths(earlier: Tensor, x: Tensor, queries: DepthQueries) -> Tensor:
+    count, width = queries.weight.shape
+    depths, rest = divmod(earlier.shape[1], width)
+    if rest or x.shape != (len(earlier), width):
+        raise ValueError("the earlier states or the queries do not fit the latest state")
+    out = x.new_empty(len(x), count * width, dtype=torch.float32)
+    inputs = (*strided(earlier, x), queries.weight.contiguous(), queries.eps)
+    sizes = (depths, count, width, triton.next_power_of_2(width))
+    launch(_mix_depths_kernel, (len(x), count), out, *inputs, *sizes, num_warps=8)
     return out
 
 
@@ -83,6 +96,42 @@ def _add_to_streams_kernel(
         gate = 2 * tl.sigmoid(tl.load(gates + row * gate_stride + stream).to(tl.float32))
         own = tl.load(x + row * x_stride + at, mask=inside, other=0.0).to(tl.float32)
         tl.store(out + row * (STREAMS * WIDTH) + at, own + gate * added, mask=inside)
+
+
+@triton.jit
+def _mix_depths_kernel(
+    out: tl.tensor,
+    earlier: tl.tensor,
+    earlier_stride: tl.tensor,
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    queries: tl.tensor,
+    eps: tl.tensor,
+    DEPTHS: tl.constexpr,  # of the earlier states
+    QUERIES: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> None:
+    """A running softmax, which starts from the latest state."""
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
+    at, inside = tl.program_id(1) * WIDTH + columns, columns < WIDTH
+    query = tl.load(queries + at, mask=inside, other=0.0) * WIDTH**-0.5
+    mix = _load_normed(x + row * x_stride + columns, inside, eps, WIDTH)
+    peak, total = tl.sum(query * mix, 0), 1.0
+    for depth in tl.static_range(DEPTHS):
+        own = earlier + row * earlier_stride + depth * WIDTH + columns
+        state = _load_normed(own, inside, eps, WIDTH)
+        score = tl.sum(query * state, 0)
+        higher = tl.maximum(peak, score)
+        fade, weight = tl.exp(peak - higher), tl.exp(score - higher)
+        peak, total, mix = higher, total * fade + weight, mix * fade + state * weight
+    tl.store(out + row * (QUERIES * WIDTH) + at, mix / total, mask=inside)
+
+
+@triton.jit
+def _load_normed(at: tl.tensor, mask: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    x = tl.load(at, mask=mask, other=0.0).to(tl.float32)
+    return x * tl.rsqrt(tl.sum(x * x, 0) / WIDTH + eps)
 
 
 @triton.jit

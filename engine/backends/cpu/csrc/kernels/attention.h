@@ -50,12 +50,29 @@ class Attender {
 
   const Token& token(int i) const { return job.tokens[tokens[i]]; }
   Sight sight(int i) const { return Sight(token(i), job.window, job.two_way); }
-  int head_offset(int row) const { return (kv_head * group + row % group) * job.head_dim; }
+  int head(int row) const { return kv_head * group + row % group; }
+  int head_offset(int row) const { return head(row) * job.head_dim; }
 
   // A learned sink is a score that comes before all the keys.
   Softmax first_softmax(int row) const {
-    if (!job.learned_sinks) return {};
-    return {Floats{1}, job.learned_sinks[kv_head * group + row % group] * kLog2E};
+    const float* sinks =
+        job.relative.profiles ? row_of(job.relative.sinks, tokens[row / group]) : job.learned_sinks;
+    if (!sinks) return {};
+    return {Floats{1}, sinks[head(row)] * kLog2E};
+  }
+
+  // Adds the relative bias to a row's scores, as they are seen from the position `origin`.
+  void add_bias(int row, int origin, int start, int columns, float* scores) const {
+    const RelativeView& bias = job.relative;
+    const float* mix = row_of(bias.mixes, tokens[row / group]) + head(row) * bias.count;
+    const int oldest = origin - bias.extent + 1, end = min(start + columns, origin + 1);
+    for (int at = max(start, oldest - oldest % kLanes); at < end; at += kLanes) {
+      const float* profile = bias.profiles + kPage + (at - oldest);
+      Floats sum = load(scores + (at - start));
+      for (int p = 0; p < bias.count; p++, profile += bias.stride)
+        sum = mul_add(splat(mix[p]), load(profile), sum);
+      store(scores + (at - start), sum);
+    }
   }
 
   // Returns whether the results are free of NaN.
@@ -170,10 +187,16 @@ class Attender {
     alignas(kCacheLine) float scores[R][kKeyTile + 4 * kLanes];
     alignas(kCacheLine) Input weights[R][kKeyTile];
     score<R, V>(queries + row * dim, rows, pages, pages.count * kPage, scores, ahead);
+    for (int r = 0; job.relative.profiles && r < rows; r++)
+      add_bias(row + r, token((row + r) / group).position, pages.start, pages.count * kPage,
+               scores[r]);
     if (const int sinks = min(token(row / group).sinks - pages.start, pages.count * kPage);
         sinks > 0) {
       alignas(kCacheLine) float sink_scores[R][kKeyTile + 4 * kLanes];
       score<R, V>(sink_queries + row * dim, rows, pages, sinks, sink_scores, ahead);
+      for (int r = 0; job.relative.profiles && r < rows; r++)
+        add_bias(row + r, token((row + r) / group).sink_position, pages.start, sinks,
+                 sink_scores[r]);
       for (int r = 0; r < rows; r++)
         __builtin_memcpy(scores[r], sink_scores[r], sinks * sizeof(float));
     }

@@ -14,8 +14,9 @@ const float* input_at(const ConvolutionJob& job, const Recurrence& sequence, int
   return row_of(job.history.slots, sequence.slot) + kept * job.channels;
 }
 
+// `own_taps`, the newest first, are added to the weights of all these channels.
 void convolve_row(const ConvolutionJob& shared, const Recurrence& sequence, int row, int first,
-                  int channels) {
+                  int channels, const float* own_taps = nullptr) {
   const ConvolutionJob job = shared;  // which no store can alias
   const float* inputs[kMostTaps];
   for (int tap = 0; tap < job.taps; tap++)
@@ -25,7 +26,8 @@ void convolve_row(const ConvolutionJob& shared, const Recurrence& sequence, int 
     Floats sum{};
     for (ptrdiff_t tap = 0; tap < job.taps; tap++) {
       const Floats x = inputs[tap] ? load_up_to(inputs[tap] + at, left) : Floats{};
-      sum = mul_add(x, load_up_to(job.weight + tap * job.channels + at, left), sum);
+      const Floats weight = load_up_to(job.weight + tap * job.channels + at, left);
+      sum = mul_add(x, own_taps ? weight + own_taps[job.taps - 1 - tap] : weight, sum);
     }
     if (job.bias) sum += load_up_to(job.bias + at, left);
     store_up_to(row_of(job.y, row) + at, left, job.silu ? silu(sum) : sum);
@@ -49,9 +51,12 @@ void write_histories(const ConvolutionJob& job, const Recurrence& sequence, int 
   write(sequence.end - 1, sequence.slot);
 }
 
+// With dynamic taps, the channels are those of one head.
 void convolve(const ConvolutionJob& job, const Recurrence& sequence, int first, int channels) {
+  const int head_taps = first / channels * job.taps;
   for (int row = sequence.first; row < sequence.end; row++)
-    convolve_row(job, sequence, row, first, channels);
+    convolve_row(job, sequence, row, first, channels,
+                 job.dynamic.data ? row_of(job.dynamic, row) + head_taps : nullptr);
   write_histories(job, sequence, first, channels);
 }
 

@@ -136,6 +136,8 @@ void finish_tile(const LinearJob& job, const Floats (*sums)[V], int rows, int pa
       if constexpr (kEpilogue == kSiluGate) value *= silu(load_up_to(to, left));
       if constexpr (kEpilogue == kGeluGate) value *= gelu_tanh(load_up_to(to, left));
       if constexpr (kEpilogue == kClampedGate) value = clamped_swiglu(load_up_to(to, left), value);
+      if constexpr (kEpilogue == kSoftcappedGate)
+        value = softcapped_swiglu(load_up_to(to, left), value);
       store_up_to(to, left, value);
     }
   }
@@ -143,8 +145,8 @@ void finish_tile(const LinearJob& job, const Floats (*sums)[V], int rows, int pa
 
 template <int V>
 constexpr decltype(&finish_tile<kStore, V>) kFinish[] = {
-    finish_tile<kStore, V>, finish_tile<kAdd, V>, finish_tile<kSiluGate, V>,
-    finish_tile<kGeluGate, V>, finish_tile<kClampedGate, V>};
+    finish_tile<kStore, V>,    finish_tile<kAdd, V>,         finish_tile<kSiluGate, V>,
+    finish_tile<kGeluGate, V>, finish_tile<kClampedGate, V>, finish_tile<kSoftcappedGate, V>};
 
 template <class Dot>
 void multiply_panel(const LinearJob& job, int panel, int column, Epilogue epilogue, int first_row,

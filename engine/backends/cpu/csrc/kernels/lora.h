@@ -66,6 +66,7 @@ void apply_gate(Epilogue epilogue, const float* gates, const float* ups, int cou
   for_vectors(count, [&](ptrdiff_t i, int left) INLINE_LAMBDA {
     const Floats gate = load_up_to(gates + i, left), up = load_up_to(ups + i, left);
     if (epilogue == kClampedGate) return store_up_to(y + i, left, clamped_swiglu(gate, up));
+    if (epilogue == kSoftcappedGate) return store_up_to(y + i, left, softcapped_swiglu(gate, up));
     store_up_to(y + i, left, up * (epilogue == kSiluGate ? silu(gate) : gelu_tanh(gate)));
   });
 }

@@ -27,6 +27,15 @@ void add_scaled(const float* x, int width, float weight, float* y) {
   });
 }
 
+float dot(const float* x, const float* y, int width) {
+  Floats sums[2] = {};  // taking turns, as in `norm`
+  for_vectors(width, [&](ptrdiff_t i, int left) INLINE_LAMBDA {
+    const Floats sum = mul_add(load_up_to(x + i, left), load_up_to(y + i, left), sums[0]);
+    sums[0] = sums[1], sums[1] = sum;
+  });
+  return sum_lanes(sums[0] + sums[1]);
+}
+
 void activate(Activation activation, const float* x, int width, float* y) {
   const auto apply = [&](auto function) INLINE_LAMBDA {
     for_vectors(width, [&](ptrdiff_t i, int left) INLINE_LAMBDA {
@@ -36,6 +45,7 @@ void activate(Activation activation, const float* x, int width, float* y) {
   if (activation == kSilu) apply([](Floats v) { return silu(v); });
   if (activation == kGeluTanh) apply([](Floats v) { return gelu_tanh(v); });
   if (activation == kSigmoid) apply([](Floats v) { return sigmoid(v); });
+  if (activation == kTanh) apply([](Floats v) { return tanh(v); });
   if (activation == kRelu2) apply([](Floats v) { return v < 0.0f ? Floats{} : v * v; });
 }
 

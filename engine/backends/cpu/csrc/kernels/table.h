@@ -40,6 +40,7 @@ constexpr Kernels kernel_table() {
       read_column,
       norm,
       add_scaled,
+      dot,
       activate,
       {kStripColumns, convolve, scan, {prepare_delta, recur, conclude}},
   };

@@ -139,6 +139,12 @@ ALWAYS_INLINE Floats clamped_swiglu(Floats gate, Floats up) {
   return capped * sigmoid(1.702f * capped) * (max(-limit, min(limit, up)) + 1.0f);
 }
 
+ALWAYS_INLINE Floats tanh(Floats x) { return 2.0f * sigmoid(2.0f * x) - 1.0f; }
+
+ALWAYS_INLINE Floats softcapped_swiglu(Floats gate, Floats up) {
+  return 4.0f * tanh(gate * 0.25f) * sigmoid(gate) * 25.0f * tanh(up * 0.04f);
+}
+
 ALWAYS_INLINE Floats gelu_tanh(Floats x) {
   return x * sigmoid(1.5957691216f * x * mul_add(0.044715f * x, x, splat(1)));
 }

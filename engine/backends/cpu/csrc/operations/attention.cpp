@@ -1,4 +1,6 @@
 // Storing keys and values, and attending to them.
+#include <numbers>
+
 #include "paged.h"
 
 namespace headrace::operations {
@@ -78,6 +80,7 @@ class Attend : public OnHeads {
   void run(Thread& thread) override {
     AttentionJob job = this->job(thread);
     job.queries = thread.rows_of(operands[0]), job.y = thread.rows_of(result);
+    job.relative = relative(thread);
     const int64_t own_end = thread.worker.share_start(tasks(), thread.worker.index + 1);
     thread.phase(kAttendStage, tasks(), [&](int64_t i) {
       const bool last = i + 1 == own_end || i + 1 == tasks();
@@ -86,6 +89,8 @@ class Attend : public OnHeads {
   }
 
  private:
+  virtual RelativeView relative(const Thread&) const { return {}; }
+
   int64_t tasks() const { return (bundles_->starts.size() - 1) * attention_.kv_heads; }
 
   // Later tokens cost more, so they go first, and short tasks are left to even out the end.
@@ -96,6 +101,31 @@ class Attend : public OnHeads {
   }
 
   const Bundles* bundles_;
+};
+
+class AttendRelative : public Attend {
+ public:
+  AttendRelative(const Program& program, CacheLayer layer, int turns, Attention attention,
+                 const RelativeBias& bias)
+      : Attend(program, std::move(layer), turns, std::move(attention)),
+        count_(bias.count),
+        extent_(int(bias.profiles.size() / bias.count)),
+        stride_(extent_ + 2 * kPage),
+        profiles_(size_t(count_) * stride_) {
+    for (size_t p = 0; p < size_t(count_); p++)
+      for (int distance = 0; distance < extent_; distance++)
+        profiles_[p * stride_ + kPage + extent_ - 1 - distance] =
+            bias.profiles[p * extent_ + distance] * std::numbers::log2e_v<float>;
+  }
+
+ private:
+  RelativeView relative(const Thread& thread) const override {
+    return {profiles_.data(), count_, extent_, stride_, thread.rows_of(operands[1]),
+            thread.rows_of(operands[2])};
+  }
+
+  const int count_, extent_, stride_;
+  std::vector<float> profiles_;
 };
 
 }  // namespace
@@ -115,6 +145,20 @@ int attend(Program& program, int queries, int turns, Attention attention, CacheL
   auto attend = std::make_unique<Attend>(program, std::move(layer), turns, std::move(attention));
   require(program.width(queries) == width, "the queries have the wrong width");
   auto operands = attend->with_turns({queries});
+  return program.append(std::move(attend), std::move(operands), width);
+}
+
+int attend_relative(Program& program, int queries, int mixes, int sinks, int turns,
+                    Attention attention, RelativeBias bias, CacheLayer layer) {
+  const int64_t heads = attention.heads, width = heads * attention.head_dim;
+  require(bias.count > 0 && !bias.profiles.empty() && bias.profiles.size() % bias.count == 0,
+          "a relative bias needs profiles of one length");
+  require(program.width(queries) == width && program.width(mixes) == heads * bias.count &&
+              program.width(sinks) == heads,
+          "the queries, their mixes or their sinks have the wrong width");
+  auto attend =
+      std::make_unique<AttendRelative>(program, std::move(layer), turns, std::move(attention), bias);
+  auto operands = attend->with_turns({queries, mixes, sinks});
   return program.append(std::move(attend), std::move(operands), width);
 }
 

@@ -70,6 +70,41 @@ class ScaleByPosition : public Operation {
   const Token* tokens_;
 };
 
+class ClipHeads : public Operation {
+ public:
+  ClipHeads(int width, Clip clip) : width_(width), clip_(std::move(clip)) {}
+
+  void plan(Replay& replay) override {
+    tokens_ = replay.batch().tokens.data();
+    replay.add_work(size_t(replay.rows) * width_);
+  }
+
+  void run(Thread& thread) override {
+    const Rows x = thread.rows_of(operands[0]), y = thread.rows_of(result);
+    const int size = width_ / clip_.heads;
+    thread.each_row(kNormStage, [&](int row) {
+      const float* from = row_of(x, row);
+      float* to = row_of(y, row);
+      if (!clip_.weight.empty()) {
+        std::transform(from, from + width_, clip_.weight.data(), to, std::multiplies());
+        from = to;
+      }
+      const float past_floor = std::max(1.0f, (tokens_[row].rotary + 1.0f) / clip_.floor);
+      const float growth = 1 + clip_.alpha * std::log(past_floor);
+      for (int at = 0; at < width_; at += size) {
+        const float length = std::sqrt(thread.kernels.dot(from + at, from + at, size));
+        const float factor = std::min(clip_.limit / (length + 1e-6f), 1.0f) * growth;
+        std::transform(from + at, from + at + size, to + at, [=](float v) { return v * factor; });
+      }
+    });
+  }
+
+ private:
+  const int width_;
+  const Clip clip_;
+  const Token* tokens_;
+};
+
 }  // namespace
 
 int turns(Program& program, std::vector<double> frequencies, double scale, std::vector<int> axes) {
@@ -84,6 +119,15 @@ int scale_by_position(Program& program, int x, float beta, int period) {
   require(period > 0, "the period must be positive");
   const int width = program.width(x);
   return program.append(std::make_unique<ScaleByPosition>(width, beta, period), {x}, width);
+}
+
+int clip(Program& program, int x, Clip clip) {
+  const int width = program.width(x);
+  require(clip.heads > 0 && width % clip.heads == 0 &&
+              (clip.weight.empty() || clip.weight.size() == size_t(width)),
+          "the clip does not fit its input");
+  require(clip.floor > 0, "the floor must be positive");
+  return program.append(std::make_unique<ClipHeads>(width, std::move(clip)), {x}, width);
 }
 
 }  // namespace headrace::operations

@@ -71,22 +71,26 @@ class Recurrent : public Operation {
 
 class Convolve : public Recurrent {
  public:
-  Convolve(Convolution convolution, Matrix states, size_t state_size)
-      : Recurrent(states, state_size), convolution_(std::move(convolution)) {}
+  Convolve(Convolution convolution, Matrix states, size_t state_size, int task_channels)
+      : Recurrent(states, state_size),
+        convolution_(std::move(convolution)),
+        task_channels_(task_channels) {}
 
   void run(Thread& thread) override {
-    const ConvolutionJob job = convolution_job(convolution_, states(), thread.rows_of(operands[0]),
-                                               thread.rows_of(result));
-    each_strip(thread, ceil_div(job.channels, kTaskChannels), 1,
+    ConvolutionJob job = convolution_job(convolution_, states(), thread.rows_of(operands[0]),
+                                         thread.rows_of(result));
+    if (operands.size() > 1) job.dynamic = thread.rows_of(operands[1]);
+    each_strip(thread, ceil_div(job.channels, task_channels_), 1,
                [&](const Recurrence& sequence, int part, int) {
-                 const int first = part * kTaskChannels;
+                 const int first = part * task_channels_;
                  thread.kernels.recurrent.convolve(job, sequence, first,
-                                                   std::min(kTaskChannels, job.channels - first));
+                                                   std::min(task_channels_, job.channels - first));
                });
   }
 
  private:
   const Convolution convolution_;
+  const int task_channels_;
 };
 
 class Scan : public Recurrent {
@@ -163,11 +167,19 @@ class Delta : public Recurrent {
 
 }  // namespace
 
-int convolve(Program& program, int x, Convolution convolution, Matrix states) {
+int convolve(Program& program, int x, int taps, Convolution convolution, Matrix states) {
   const int channels = program.width(x);
   const size_t history = check_convolution(convolution, channels);
-  return program.append(std::make_unique<Convolve>(std::move(convolution), states, history), {x},
-                        channels);
+  std::vector<int> operands{x};
+  int task_channels = kTaskChannels;
+  if (taps != kNoValue) {
+    const int heads = program.width(taps) / convolution.taps;
+    require(program.width(taps) % convolution.taps == 0 && channels % heads == 0,
+            "the dynamic taps do not fit the convolution");
+    operands.push_back(taps), task_channels = channels / heads;
+  }
+  auto convolve = std::make_unique<Convolve>(std::move(convolution), states, history, task_channels);
+  return program.append(std::move(convolve), std::move(operands), channels);
 }
 
 int selective_scan(Program& program, int x, int steps, SelectiveScan scan, Matrix states) {

@@ -9,6 +9,7 @@ namespace headrace::operations {
 namespace {
 
 constexpr int kRun = 256;  // columns that are worked on at once, on the stack
+constexpr int kMostDepths = 256;
 
 float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
 
@@ -42,6 +43,34 @@ int add_to_streams(Program& program, int x, int branch, int gates) {
                                                 2 * sigmoid(read(thread, gates, row)[s]),
                                                 to + s * width);
                   });
+}
+
+int mix_depths(Program& program, int earlier, int x, DepthQueries queries) {
+  const int width = program.width(x), depths = program.width(earlier) / width + 1;
+  const size_t all = queries.weight.size();
+  require(program.width(earlier) % width == 0 && all > 0 && all % width == 0,
+          "the earlier states or the queries do not fit the latest state");
+  require(depths <= kMostDepths, "there are too many states to mix");
+  auto pass = [=, queries = std::move(queries)](Thread& thread, int row, float* to) {
+    const Kernels& kernels = thread.kernels;
+    const float* states[kMostDepths];
+    float norms[kMostDepths], scores[kMostDepths];
+    for (int d = 0; d < depths; d++) {
+      states[d] = d + 1 < depths ? read(thread, earlier, row) + d * width : read(thread, x, row);
+      norms[d] = 1 / std::sqrt(kernels.dot(states[d], states[d], width) / width + queries.eps);
+    }
+    std::fill_n(to, all, 0.0f);
+    for (size_t at = 0; at < all; at += width) {
+      for (int d = 0; d < depths; d++)
+        scores[d] = kernels.dot(&queries.weight[at], states[d], width) * norms[d] / std::sqrt(width);
+      const float top = *std::max_element(scores, scores + depths);
+      float total = 0;
+      for (int d = 0; d < depths; d++) total += scores[d] = std::exp(scores[d] - top);
+      for (int d = 0; d < depths; d++)
+        kernels.add_scaled(states[d], width, scores[d] / total * norms[d], to + at);
+    }
+  };
+  return row_wise(program, {earlier, x}, all, std::move(pass));
 }
 
 int gate_by_match(Program& program, int value, int keys, int queries) {
