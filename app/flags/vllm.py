@@ -163,8 +163,8 @@ def _speculation(texts: list[str]) -> Values:
     is_mtp = method.rpartition("_")[2] == "mtp"  # older names have the family first
     if method == "ngram" or (is_mtp and not model):
         return values | {"speculative": "mtp" if is_mtp else "ngram"}
-    if not (is_mtp or method == "draft_model") or not model or config.get("revision"):
-        advice = "use mtp, ngram, or a draft model by its name or folder"
+    if not (is_mtp or method in ("draft_model", "dflash")) or not model or config.get("revision"):
+        advice = "use mtp, ngram, dflash, or a draft model by its name or folder"
         raise _lacking(f"--speculative-config with the method {method}", advice)
     return values | {"draft_model": str(model)}
 

@@ -32,6 +32,7 @@ from headrace.engine.models.registry import (
 from headrace.engine.options import EngineOptions
 
 _WITH_A_HEAD = ("ForCausalLM", "ForConditionalGeneration", "Model")
+_ONLY_DRAFTS = ("AssistantForCausalLM", "DraftModel")
 # Held as floats even if they come quantized: a vision tower, and latent attention's keys.
 _WIDENED = re.compile(r"^model\.(vision_model|connector)\.|\.kv_b_proj\.")
 
@@ -77,7 +78,7 @@ def vet_model(
         except UnsupportedError as reason:
             tuned = None
             _check_untuned(checkpoint, options, reason)
-        _check_memory(checkpoint, options, backend)
+        check_memory(checkpoint, options, backend)
         return checkpoint, tuned
 
 
@@ -158,6 +159,10 @@ def check_context(options: EngineOptions, context: int) -> None:
 
 def _check_options(checkpoint: Checkpoint, options: EngineOptions) -> None:
     is_draft = options.model == options.draft_model  # and the options are its target's
+    for name in checkpoint.config.get("architectures") or ():
+        if name.endswith(_ONLY_DRAFTS):
+            advice = "which is not supported" if is_draft else "so give it as --draft-model"
+            raise StartupError(f"{options.model} only drafts, as a {name}, {advice}")
     context = checkpoint.text_config.get("max_position_embeddings")
     if isinstance(context, int) and not is_draft:
         check_context(options, context)
@@ -174,7 +179,7 @@ def free_memory(backend: Backend) -> int:
     return torch.cuda.mem_get_info(backend.device)[0] if on_gpu else available_memory()
 
 
-def _check_memory(checkpoint: Checkpoint, options: EngineOptions, backend: Backend) -> None:
+def check_memory(checkpoint: Checkpoint, options: EngineOptions, backend: Backend) -> None:
     """Ahead of time, because a process that outgrows the host is killed without a word."""
     itemsize = 1 if options.quantization else backend.dtype.itemsize
     needed = checkpoint.loaded_bytes(itemsize, _WIDENED.search)

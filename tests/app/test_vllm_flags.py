@@ -73,6 +73,10 @@ def run(monkeypatch):
             {"speculative": "mtp", "num_speculative_tokens": 3},
         ),
         ("m --speculative-config.method qwen3_next_mtp", {"speculative": "mtp"}),
+        (
+            """m --speculative-config '{"method": "dflash", "model": "owner/draft"}'""",
+            {"draft_model": "owner/draft"},
+        ),
         ("m --speculative none", {"speculative": "none"}),
         (
             """m --speculative-config '{"method": "ngram", "num_speculative_tokens": 3}'""",

@@ -1,7 +1,8 @@
-"""Tiny models with transformers' own MTP head, under Qwen3.5's names."""
+"""Tiny models with transformers' own MTP head, under their makers' names."""
 
 import re
 from functools import partial
+from unittest.mock import patch
 
 import gguf
 import torch
@@ -18,6 +19,9 @@ _QWEN_NAMES = {
     "eh_proj": "fc",
     "post_norm": "norm",
     "mtp_block": "layers.0",
+    "e_proj": "fc_embedding",
+    "h_proj": "fc_hidden",
+    "hyper_connection_mixer": "hyper_connection_mixer",
 }
 _NEXTN = {ours: theirs for theirs, ours in _QWEN_NAMES.items()} | {"norm": "shared_head_norm"}
 
@@ -39,20 +43,44 @@ def qwen_weights(head):
     return {renamed(name): weight for name, weight in head.layers.state_dict().items()}
 
 
+def save_deepseek(case, folder, **changes):
+    model = save_case(folder / "model", case, num_nextn_predict_layers=1, **changes)
+    model.requires_grad_(False)
+    model.config.num_mtp_layers, model.config.mtp_mlp_layer_types = 1, ["sparse"]
+    head, at = taught_head(model), f"model.layers.{model.config.num_hidden_layers}."
+    weights = {"embed_tokens.weight": head.embed_tokens.weight.clone()}
+    weights["shared_head.head.weight"] = head.shared_head.weight.clone()
+    for name, weight in head.layers[0].state_dict().items():
+        weights[name.removeprefix("mtp_block.").replace("post_norm", "shared_head.norm")] = weight
+    add_weights(folder / "model", {at + name: weight for name, weight in weights.items()})
+    return Drafted(folder, model, partial(draft_logits, model, head))
+
+
+def save_qwen4(case, folder, **changes):
+    """The head's indexer has a budget for all tokens, since our head attends to all."""
+    model = save_case(folder / "model", case, **changes).requires_grad_(False)
+    config = model.config
+    config.num_mtp_layers, config.mtp_layer_types = 1, ["indexed_attention"]
+    with patch.object(config, "indexer_budget", 128):
+        head = MtpModel(model, 1)
+    add_weights(folder / "model", qwen_weights(taught_head(model, head)))
+    return Drafted(folder, model, partial(draft_logits, model, head))
+
+
 def add_weights(folder, weights):
     path = folder / "model.safetensors"
     stored = {name: weight.clone() for name, weight in load_file(path).items()}
     save_file(stored | weights, path, {"format": "pt"})
 
 
-def taught_head(model):
-    head = MtpModel(model, 1).eval()
+def taught_head(model, head=None):
+    head = (head or MtpModel(model, 1)).eval()
     sharpen(head.layers, seed=1)
     texts = [(ids, length, final_states(model, ids)) for ids, length in greedy_texts(model)]
 
     def lessons():
         for ids, length, states in texts:
-            hidden = run_head(head, ids[:, 1:-1], states[:, :-2])
+            hidden, _ = run_head(head, ids[:, 1:-1], states[:, :-2])
             yield head.shared_head(hidden[0, length - 1 :]), ids[0, length + 1 :]
 
     teach(head.layers.parameters(), lessons)
@@ -60,13 +88,23 @@ def taught_head(model):
 
 
 def final_states(model, ids):
-    return model.get_decoder()(ids).last_hidden_state
+    body = model.get_decoder()
+    return with_state(body, lambda: body(ids).last_hidden_state)[1]
+
+
+def with_state(module, run):
+    """Returns the result of `run` and the state: the same, or the streams before their mixer."""
+    if (mixer := getattr(module, "hyper_connection_mixer", None)) is None:
+        return (result := run()), result
+    streams = []
+    with mixer.register_forward_pre_hook(lambda _, inputs: streams.extend(inputs)):
+        return run(), streams[0]
 
 
 def run_head(head, ids, states):
     """`ids` are from the second token on, and each of `states` is from one position earlier."""
     positions = torch.arange(1, 1 + ids.shape[1])[None]
-    return head.forward_layer(0, states, positions, None, input_ids=ids)
+    return with_state(head.layers[0], partial(head.forward_layer, 0, states, positions, None, ids))
 
 
 def draft_logits(model, head, known, depth):
@@ -74,8 +112,8 @@ def draft_logits(model, head, known, depth):
     ids = torch.tensor([known])
     ids, states, logits = ids[:, 1:], final_states(model, ids[:, :-1]), []
     for _ in range(depth):
-        last = run_head(head, ids, states)[:, -1:]
-        logits.append(head.shared_head(last))
+        hidden, last = (each[:, -1:] for each in run_head(head, ids, states))
+        logits.append(head.shared_head(hidden))
         ids, states = torch.cat([ids, logits[-1].argmax(-1)], 1), torch.cat([states, last], 1)
     return torch.cat(logits, 1)[0]
 

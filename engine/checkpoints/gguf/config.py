@@ -7,6 +7,7 @@ from gguf import PoolingType
 from headrace.engine.checkpoints.gguf.container import Header
 from headrace.engine.checkpoints.gguf.metadata import REQUIRED, Metadata, shortest
 from headrace.engine.checkpoints.gguf.translation import GgufCatalog, GgufConfig, GgufTranslation
+from headrace.engine.checkpoints.gguf.vocabulary import Vocabulary
 from headrace.engine.checkpoints.overrides import has_right_type
 
 _SAMPLING = {
@@ -36,11 +37,12 @@ def read_config(model_type: str, translation: GgufTranslation, meta: Metadata) -
     if meta.get("pooling_type", PoolingType.NONE) not in (PoolingType.NONE, PoolingType.LAST):
         raise meta.unusable("pooling_type")
     tensors = meta.header.tensors
-    if (embedding := tensors.get("token_embd.weight")) is None:
+    if (embedding := tensors.get("token_embd.weight")) is None and not translation.only_drafts:
         raise meta.header.error("has no tensor named token_embd.weight")
     hidden = meta.size("embedding_length")
     # The last blocks may be heads that draft further tokens.
-    layers = meta.size("block_count") - meta.size("nextn_predict_layers", 0, least=0)
+    drafting = meta.size("nextn_predict_layers", 0, least=0)
+    layers = meta.size("block_count") - (0 if translation.only_drafts else drafting)
     if not 0 < layers <= len(tensors):
         raise meta.header.error(f"has {len(tensors)} tensors for {layers} layers")
 
@@ -54,7 +56,7 @@ def read_config(model_type: str, translation: GgufTranslation, meta: Metadata) -
     expert_size = meta.size("expert_feed_forward_length", 0, least=0)
     config: GgufConfig = {
         "model_type": model_type,
-        "vocab_size": embedding.rows,
+        "vocab_size": embedding.rows if embedding else len(Vocabulary(meta.header).tokens),
         "hidden_size": hidden,
         "intermediate_size": of_a_layer("feed_forward_length", expert_size or REQUIRED),
         "num_hidden_layers": layers,

@@ -72,9 +72,9 @@ class TensorMap:
         pieces = self.find()
         for name in sorted(self._left):
             block = _THEIRS.match(name)
-            if not block or not (
-                int(block[1]) in skipped_layers or block[2] in self._translation.unused
-            ):
+            is_skipped = block and int(block[1]) in skipped_layers
+            module = block[2] if block else name.partition(".")[0]
+            if not is_skipped and module not in self._translation.unused:
                 raise self._header.error(f"has the tensor {name!r}, which its model has no use for")
         return pieces
 

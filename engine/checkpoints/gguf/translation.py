@@ -57,7 +57,8 @@ class GgufTranslation:
     rotates: bool = True  # if not, what the file says of RoPE is there for nothing
     rope_theta: float = 1e4  # if the file has none
     varies_by_layer: bool = False  # so may the KV heads and the MLP's width; the first is taken
-    unused: Sequence[str] = ()  # modules that a block of the file may have for nothing
+    unused: Sequence[str] = ()  # modules that the file may have for nothing
+    only_drafts: bool = False  # all its blocks do, for a model whose token table it may lack
 
 
 @dataclass(frozen=True)

@@ -25,12 +25,13 @@ def feed_forward(config: ModelConfig, layer: int) -> Block:
     return Experts(config, Routing.grouped_sigmoid(config), width, shared=shared)
 
 
-def _build(config: ModelConfig) -> DecoderPlan:
-    def layer(index: int) -> list[Block]:
-        attention = LatentAttention(config, by_head=config.get("kv_b_by_head", False))
-        return pre_norm_layer(config, attention, feed_forward(config, index))
+def layer(config: ModelConfig, index: int) -> list[Block]:
+    attention = LatentAttention(config, by_head=config.get("kv_b_by_head", False))
+    return pre_norm_layer(config, attention, feed_forward(config, index))
 
-    return DecoderPlan(config, [layer(index) for index in range(config.layers)])
+
+def _build(config: ModelConfig) -> DecoderPlan:
+    return DecoderPlan(config, [layer(config, index) for index in range(config.layers)])
 
 
 def read_gguf_experts(meta: Metadata, config: GgufConfig) -> None:

@@ -1,5 +1,6 @@
 """Gemma 4: Gemma 3 with heads whose size differs by layer, and what its variants add to that."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
@@ -133,11 +134,12 @@ def _head_shape(config: ModelConfig, layer: int) -> tuple[int, int]:
     return kv_heads, config.size("global_head_dim")
 
 
-def build(config: ModelConfig) -> DecoderPlan:
+def build(config: ModelConfig, lent: Mapping[int, SelfAttention] | None = None) -> DecoderPlan:
+    """`lent` has layers of another model whose keys it may share, by its own windows."""
     scale, size = config.hidden_size**0.5, config.get("hidden_size_per_layer_input", 0)
     embedding = PerLayerEmbedding(config, size, scale) if size else Embedding(config, scale=scale)
     first_sharing = config.layers - config.get("num_kv_shared_layers", 0)
-    owners: dict[int, SelfAttention] = {}  # by window: the last layer that has keys of its own
+    owners = dict(lent or {})  # by window: the last layer that has keys of its own
 
     def norm(name: str) -> Block:
         return RMSNorm(config, name)
@@ -172,7 +174,7 @@ def build(config: ModelConfig) -> DecoderPlan:
     return DecoderPlan(config, layers, embedding=embedding, head=head)
 
 
-_GGUF_NAMES: TensorNames = {
+GGUF_NAMES: TensorNames = {
     **gemma3.GGUF_NAMES,
     "embed_tokens_per_layer": "per_layer_token_embd",
     "per_layer_model_projection": "per_layer_model_proj",
@@ -190,7 +192,7 @@ _GGUF_NAMES: TensorNames = {
 }
 
 
-def _read_gguf(meta: Metadata, config: GgufConfig) -> None:
+def read_gguf(meta: Metadata, config: GgufConfig) -> None:
     layers, full_size = config["num_hidden_layers"], config["head_dim"]
     factors = config["rope_parameters"].get("long_factor") or [1]  # 1e30 where it stands still
     config["rope_parameters"] = {
@@ -243,8 +245,8 @@ DEFAULTS = {
 }
 _GGUF = GgufTranslation(
     "gemma4",
-    _GGUF_NAMES,
-    _read_gguf,
+    GGUF_NAMES,
+    read_gguf,
     rope_theta=1e6,
     varies_by_layer=True,
     unused=("attn_k", "attn_v", "attn_k_norm"),  # some files keep them in layers that share

@@ -4,7 +4,7 @@ from headrace.engine.models.architecture import Architecture, Wrapper
 from headrace.engine.models.architectures import gemma4
 from headrace.engine.models.media.gemma4_unified import UNIFIED_VISION
 
-_DEFAULTS = gemma4.DEFAULTS | {
+DEFAULTS = gemma4.DEFAULTS | {
     "hidden_size_per_layer_input": 0,
     "max_position_embeddings": 262144,
     "sliding_window": 1024,
@@ -12,7 +12,7 @@ _DEFAULTS = gemma4.DEFAULTS | {
 }
 
 ARCHITECTURES = [
-    Architecture("gemma4_unified_text", "Gemma4UnifiedForCausalLM", gemma4.build, _DEFAULTS),
+    Architecture("gemma4_unified_text", "Gemma4UnifiedForCausalLM", gemma4.build, DEFAULTS),
     Wrapper(
         "gemma4_unified", "gemma4_unified_text", vision=UNIFIED_VISION, gguf_text_type="gemma4_text"
     ),

@@ -11,14 +11,14 @@ from headrace.engine.models.gguf_names import USUAL_NAMES
 from headrace.engine.models.plan import DecoderPlan
 
 
-def _build(config: ModelConfig) -> DecoderPlan:
+def layer(config: ModelConfig, index: int) -> list[Block]:
     head_norms = ("q_norm", "k_norm") if config.get("use_qk_norm") else None
+    attention = SelfAttention(config, head_norms=head_norms)
+    return pre_norm_layer(config, attention, deepseek.feed_forward(config, index))
 
-    def layer(index: int) -> list[Block]:
-        attention = SelfAttention(config, head_norms=head_norms)
-        return pre_norm_layer(config, attention, deepseek.feed_forward(config, index))
 
-    return DecoderPlan(config, [layer(index) for index in range(config.layers)])
+def _build(config: ModelConfig) -> DecoderPlan:
+    return DecoderPlan(config, [layer(config, index) for index in range(config.layers)])
 
 
 def _read_gguf(meta: Metadata, config: GgufConfig) -> None:

@@ -70,6 +70,7 @@ def _read_gguf(meta: Metadata, config: GgufConfig) -> None:
         "indexer_budget": meta.size("attention.indexer.top_k"),
         "indexer_compress_ratio": max(ratios),
         "split_indexer": True,
+        "joined_mtp_inputs": True,
     }
     if meta.get("ple.layers", None):
         _read_gguf_table(meta, config)

@@ -47,6 +47,14 @@ class Run(NamedTuple):
         return self.start + len(self.token_ids)
 
 
+def deeper(runs: Sequence[Run], drafts: Sequence[int]) -> list[Run]:
+    """Takes each run's latest draft, and returns those that a further one is to follow."""
+    pairs = zip(runs, drafts, strict=True)
+    return [
+        Run(run.row, run.end, [draft], run.drafts - 1) for run, draft in pairs if run.drafts > 1
+    ]
+
+
 class BeforeTarget(Protocol):
     """A step that the target has yet to run."""
 

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from headrace.engine.backends.quantized import Bits, IntegerWeight, Scales, concat
+from headrace.engine.backends.base import Backend
+from headrace.engine.backends.quantized import Bits, IntegerWeight, Scales, Weight, concat
 from headrace.engine.checkpoints.checkpoint import Checkpoint
 from headrace.engine.models.decoder import Decoder, stored_head
 
@@ -18,18 +19,21 @@ class CoarseHead:
     def __init__(self, target: Decoder, checkpoint: Checkpoint) -> None:
         """`checkpoint` is the target's."""
         backend, self._target = target.backend, target
-        self._linear = target.plan.head.linear
-        self.cost = float(target.info.vocab_size * target.info.hidden_size)  # in 16-bit weights
-        if self.cost < _SMALLEST or backend.dtype.itemsize > 2 or backend.name == "reference":
-            return
         weight = stored_head(target.plan, checkpoint)
-        if isinstance(weight, Tensor) and weight.shape[1] % _GROUP == 0:
-            rounded = concat([in_four_bits(rows) for rows in weight.split(_ROWS)])
-            self._linear = backend.pack_table(rounded)
-            self.cost *= 4.5 / 16
+        rounded, self.cost = coarsened(weight, backend)
+        self._linear = target.plan.head.linear if rounded is weight else backend.pack_table(rounded)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._target.plan.head.logits(self._target.backend, hidden, self._linear)
+
+
+def coarsened(head: Weight, backend: Backend) -> tuple[Weight, float]:
+    """Returns a head in four bits, if that gains anything, and its size in 16-bit weights."""
+    tokens, width = head.shape
+    is_exact = backend.dtype.itemsize > 2 or backend.name == "reference"
+    if is_exact or tokens * width < _SMALLEST or width % _GROUP or not isinstance(head, Tensor):
+        return head, tokens * width
+    return concat([in_four_bits(rows) for rows in head.split(_ROWS)]), tokens * width * 4.5 / 16
 
 
 def in_four_bits(weight: Tensor) -> IntegerWeight:

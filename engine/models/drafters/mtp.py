@@ -20,7 +20,7 @@ from headrace.engine.models.blocks.base import Block, ForwardContext
 from headrace.engine.models.blocks.norm import RMSNorm
 from headrace.engine.models.config import ModelConfig
 from headrace.engine.models.decoder import Decoder
-from headrace.engine.models.drafters.base import AfterTarget, BeforeTarget, DeviceDrafter, Run
+from headrace.engine.models.drafters.base import AfterTarget, BeforeTarget, DeviceDrafter, deeper
 from headrace.engine.models.drafters.coarse_head import CoarseHead
 from headrace.engine.models.parameters import Matrix, dotted
 from headrace.engine.models.weights import Weights
@@ -113,12 +113,7 @@ class MtpHead(DeviceDrafter):
             staged = step.stage(batch)
             result = self._predict(torch.cat([self._embed(staged), states.float()], 1), staged)
             tokens = step.draw(result[:, : self._hidden], [(run.row, run.end) for run in runs])
-            states = result[:, -self.state_width :]
-            runs = [
-                Run(run.row, run.end, [token], run.drafts - 1)
-                for run, token in zip(runs, tokens, strict=True)
-                if run.drafts > 1
-            ]
+            runs, states = deeper(runs, tokens), result[:, -self.state_width :]
 
     def absorb(self, step: AfterTarget) -> None:
         """Stores the keys of all tokens, and so redoes those that drafting made from guesses."""

@@ -19,7 +19,10 @@ from headrace.engine.models.config import ModelConfig
 from headrace.engine.models.decoder import Decoder
 from headrace.engine.models.drafters.base import DeviceDrafter, Drafter
 from headrace.engine.models.drafters.coarse_head import CoarseHead
+from headrace.engine.models.drafters.companion import load_companion
+from headrace.engine.models.drafters.dflash import DFlash
 from headrace.engine.models.drafters.draft_model import DraftModel
+from headrace.engine.models.drafters.gemma4 import Gemma4Assistant
 from headrace.engine.models.drafters.mtp import MtpHead, MtpPlan
 from headrace.engine.models.drafters.ngram import NgramLookup
 from headrace.engine.models.loader import explaining, free_memory, load_model
@@ -92,7 +95,6 @@ def _check_room(plan: MtpPlan, target: Decoder) -> None:
 def _load_draft_model(
     options: EngineOptions, name: str, target: Model, tokenizer: Tokenizer
 ) -> DeviceDrafter:
-    """Whole on every rank: it is too small to gain from sharing."""
     own = replace(
         options,
         model=name,
@@ -102,7 +104,11 @@ def _load_draft_model(
         tensor_parallel_size=1,
         language_model_only=True,
     )
-    # Sizes of one family often pad their token tables differently.
+    with explaining(own), torch.no_grad():
+        shared = replace(own, tensor_parallel_size=options.tensor_parallel_size)
+        if companion := load_companion(shared, target, [Gemma4Assistant, DFlash]):
+            return companion
+    # Every rank has all of it. Sizes of one family often pad their token tables differently.
     draft = load_model(own, target.backend, vocab_size=target.info.vocab_size)
     info = draft.info
     if not info.generates or info.passes > 1 or not info.rotary:
