@@ -77,7 +77,7 @@ class GridCodes:
         count = self.signs.shape[1] * 8 // self.UNIT
 
         def take(own: list[Tensor]) -> Tensor:
-            return own[0].unflatten(1, (count, -1))[:, units].flatten(1)
+            return torch.unflatten(own[0], 1, (count, -1))[:, units].flatten(1)
 
         taken: GridCodes = _combine([self], take, lambda order: order)
         return taken

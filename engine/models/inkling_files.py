@@ -14,7 +14,7 @@ from headrace.engine.checkpoints.gguf.translation import (
     TensorNames,
 )
 from headrace.engine.models.blocks.messages import MESSAGES, PAIRED_QUERIES
-from headrace.engine.models.gguf_names import USUAL_NAMES
+from headrace.engine.models.gguf_names import SIGMOID_GATING, USUAL_NAMES
 
 SLIDING, FULL = "hybrid_sliding", "hybrid"  # in `layer_types`
 
@@ -78,6 +78,8 @@ def _read_gguf(meta: Metadata, config: GgufConfig, *, by_visit: bool) -> None:
     start, end, passes = map(
         meta.size, keys if by_visit else ("loop.start", "loop.end", "loop.count")
     )
+    if meta.get("expert_gating_func", SIGMOID_GATING) != SIGMOID_GATING:
+        raise meta.unusable("expert_gating_func")
     listed, repeats = config["num_hidden_layers"], (passes - 1) * (end - start) * by_visit
 
     def by_layer(key: str) -> list[int]:
@@ -104,7 +106,7 @@ def _read_gguf(meta: Metadata, config: GgufConfig, *, by_visit: bool) -> None:
 
 def _gguf_names(gates: Sequence[str]) -> TensorNames:
     """`gates` is what the format calls the four message gates."""
-    attention = {
+    attention: TensorNames = {
         **{f"{part}_proj.linear": f"attn_{part}" for part in "qkv"},
         **{f"{part}_proj.sconv.conv1d": f"attn_{part}_conv" for part in "kv"},
         **{f"{part}_proj.sconv.weight_proj": f"attn_{part}_conv_proj" for part in "kv"},

@@ -41,7 +41,7 @@ class Runner:
             least_tokens=limits.least_tokens,
             vision=model.info.vision,
         )
-        self._images = model.image_encoder and ImageEmbeddings(model.image_encoder)
+        self._images = ImageEmbeddings(model.image_encoder) if model.image_encoder else None
         self._adapters = AdapterRows(model.lora) if model.lora else None
         self._drafter = drafter
         self._launched: deque[Callable[[], StepOutput] | Exception] = deque()

@@ -17,8 +17,9 @@ ROOT = HERE.parents[2]
 SOURCE = ROOT / "engine/backends/cpu/csrc"
 GCC, CLANG = ["aarch64-linux-gnu-g++"], ["clang++", "--target=aarch64-linux-gnu"]
 QEMU = "qemu-aarch64"
-SHARED = """batch cache lora machine memory program replay slab_part slab_weights thread_pool weights
-operations/attention operations/latent operations/linear operations/positions isa/portable"""
+SHARED = """batch cache lora machine memory program replay slab_part slab_weights thread_pool
+weights isa/portable
+operations/attention operations/latent operations/linear operations/positions"""
 CMAKE = (ROOT / "CMakeLists.txt").read_text()
 OPTIONS = re.search(r"target_compile_options\(_native PRIVATE (.+)\)", CMAKE)[1].split()
 ARCHITECTURES = dict(re.findall(r"set\((dotprod|i8mm)_flags (\S+)\)", CMAKE))

@@ -24,12 +24,12 @@ _QWEN_NAMES = {
     "hyper_connection_mixer": "hyper_connection_mixer",
 }
 _NEXTN = {ours: theirs for theirs, ours in _QWEN_NAMES.items()} | {"norm": "shared_head_norm"}
+# transformers builds the head's norms like those of the last layer.
+_ATTENTION_LAST = {"layer_types": ["linear_attention", "linear_attention", "full_attention"]}
 
 
 def save_qwen(case, folder, **changes):
-    settings = {"num_mtp_layers": 1, "mtp_layer_types": ["full_attention"]}
-    # transformers builds the head's norms like those of the last layer.
-    settings["layer_types"] = ["linear_attention", "linear_attention", "full_attention"]
+    settings = _ATTENTION_LAST | {"num_mtp_layers": 1, "mtp_layer_types": ["full_attention"]}
     model = save_case(folder / "model", case, **settings | changes).requires_grad_(False)
     head = taught_head(model)
     add_weights(folder / "model", qwen_weights(head))
@@ -52,13 +52,18 @@ def save_deepseek(case, folder, **changes):
     weights["shared_head.head.weight"] = head.shared_head.weight.clone()
     for name, weight in head.layers[0].state_dict().items():
         weights[name.removeprefix("mtp_block.").replace("post_norm", "shared_head.norm")] = weight
+    stacked = (weights.pop(f"mlp.experts.{part}_proj") for part in ("gate_up", "down"))
+    for expert, (gate_up, down) in enumerate(zip(*stacked, strict=True)):  # published one by one
+        for part, weight in zip(("gate", "up", "down"), (*gate_up.chunk(2), down), strict=True):
+            weights[f"mlp.experts.{expert}.{part}_proj.weight"] = weight.clone()
     add_weights(folder / "model", {at + name: weight for name, weight in weights.items()})
     return Drafted(folder, model, partial(draft_logits, model, head))
 
 
 def save_qwen4(case, folder, **changes):
     """The head's indexer has a budget for all tokens, since our head attends to all."""
-    model = save_case(folder / "model", case, **changes).requires_grad_(False)
+    settings = _ATTENTION_LAST | {"ple_layer_ids": [1, 2]} | changes
+    model = save_case(folder / "model", case, **settings).requires_grad_(False)
     config = model.config
     config.num_mtp_layers, config.mtp_layer_types = 1, ["indexed_attention"]
     with patch.object(config, "indexer_budget", 128):

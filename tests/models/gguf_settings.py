@@ -255,7 +255,7 @@ _OWN = [
     ("gemma3 gemma4 gpt-oss", lambda c: {"attention.sliding_window": c["sliding_window"]}),
     ("gpt-oss", lambda c: {"expert_feed_forward_length": c["intermediate_size"]}),
     ("smollm3", lambda c: {"attention.rope_pattern": [*map(bool, c["no_rope_layers"])]}),
-    ("glm4moe lfm2moe", lambda c: {"expert_gating_func": SIGMOID}),
+    ("glm4moe lfm2moe inkling2_loop", lambda c: {"expert_gating_func": SIGMOID}),
     ("granite granitemoe granitehybrid", _granite),
     ("granite granitehybrid", _granite4),
     ("nemotron_h nemotron_h_moe", _nemotron),

@@ -10,12 +10,15 @@ import sys
 def main(checkout, *commands):
     sys.path.insert(0, checkout)
     import convert_hf_to_gguf
+    from conversion import base
     from conversion.base import TextModel
     from conversion.gemma import Gemma4Model
 
     # It knows only published tokenizers, and the tests' is a plain byte-level one.
     TextModel.get_vocab_base_pre = lambda self, tokenizer: "smollm"
-    Gemma4Model.set_vocab = TextModel._set_vocab_gpt2
+    Gemma4Model.set_vocab = TextModel._set_vocab_glm = TextModel._set_vocab_gpt2
+    # It then reads config.json itself. Our transformers would rename Qwen4's kinds of layer.
+    base.AutoConfig = None
     for command in commands:
         sys.argv[1:] = json.loads(command)
         convert_hf_to_gguf.main()

@@ -27,7 +27,8 @@ def spell_as_published(folder):
     """The converter reads these files itself, and expects what the published ones have."""
     (folder / "merges.txt").write_text("no token")  # a file without any is refused
     path = folder / "config.json"
-    path.write_text(path.read_text().replace("indexed_attention", "full_attention"))
+    text = path.read_text().replace("indexed_attention", "full_attention")
+    path.write_text(text.replace("Qwen4Moe", "Qwen4Exp"))
     if json.loads(path.read_text())["model_type"] == "gemma4_unified":
         edit_config(folder, audio_config={"audio_embed_dim": 8})
 
@@ -62,6 +63,8 @@ def converted_drafters(tmp_path_factory):
     saved, commands = {}, []
     for name, save in DRAFTERS.items():
         changes = WRITABLE.get(save.args[0], {})
+        if "clusters" in save.keywords:  # the converter drops them
+            changes = {"clusters": False}
         drafted = saved[name] = save(folder := tmp_path_factory.mktemp("drafted"), **changes)
         spell_as_published(target := folder / "model")
         own = Path(drafted.options.get("draft_model", target))
@@ -88,7 +91,12 @@ def test_inkling_matches_transformers(converted):
     assert_right(folder / "m-F32.gguf", model)
 
 
-@pytest.mark.parametrize("name", DRAFTERS)
+def test_deepseek_v3_is_written_without_its_head(converted_drafters):
+    drafted = converted_drafters["deepseek-mtp"]
+    assert_right(drafted.folder / "m.gguf", drafted.model)
+
+
+@pytest.mark.parametrize("name", [name for name in DRAFTERS if name != "deepseek-mtp"])
 def test_drafts_are_the_oracles(converted_drafters, name):
     drafted = converted_drafters[name]
     file = {"draft_model" if drafted.options else "model": str(drafted.folder / "m.gguf")}

@@ -186,9 +186,8 @@ class ReferenceBackend(Backend):
         heads = weighted.unflatten(1, (clip.heads, -1))
         heads = heads * (clip.limit / (heads.norm(dim=2, keepdim=True) + 1e-6)).clamp(max=1)
         counts = torch.from_numpy(batch.host.rotary + 1).to(self.device, torch.float32)
-        return (
-            heads.flatten(1) * (1 + clip.alpha * (counts / clip.floor).clamp(min=1).log())[:, None]
-        )
+        scales = 1 + clip.alpha * (counts / clip.floor).clamp(min=1).log()
+        return torch.mul(heads.flatten(1), scales[:, None])
 
     def linear(self, x: Tensor, weight: Linear) -> Tensor:
         y = self._multiply(x, weight)

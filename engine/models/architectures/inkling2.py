@@ -22,7 +22,7 @@ from headrace.engine.models.blocks.relative_attention import RelativeAttention
 from headrace.engine.models.blocks.residual import Chain
 from headrace.engine.models.blocks.residual_convolution import ResidualConvolution
 from headrace.engine.models.blocks.revisit import Revisit
-from headrace.engine.models.config import ModelConfig, UnsupportedError
+from headrace.engine.models.config import Config, ModelConfig, UnsupportedError
 from headrace.engine.models.inkling_files import FULL, GGUF_TRANSLATIONS, PUBLISHED_NAMES, SLIDING
 from headrace.engine.models.plan import DecoderPlan
 
@@ -172,8 +172,8 @@ def _build(stated: ModelConfig) -> DecoderPlan:
     config = ModelConfig({**stated.values, **flat}, stated.shard)
     for key, value in _REQUIRED.items():
         config.require(key, value)
-    for key, value in _BUILT.items():
-        if config.get(key, value) != value:
+    for key, built in _BUILT.items():
+        if config.get(key, built) != built:
             raise UnsupportedError(f"its {key} is {config[key]}")
     config.require_layer_types(SLIDING, FULL)
     looped, history = _looped(config), BlockHistory()
@@ -204,7 +204,7 @@ def _looped(config: ModelConfig) -> range:
     return range(start, end)
 
 
-_DEFAULTS = {
+_DEFAULTS: Config = {
     "vocab_size": 201024,
     "unpadded_vocab_size": 200058,
     "hidden_size": 2304,

@@ -85,9 +85,9 @@ def _kind_of(
 ) -> type[Companion] | None:
     """Goes by `architectures`, since the `model_type` may be that of an ordinary model."""
     if source:
-        from headrace.engine.checkpoints.gguf_checkpoint import read_source
+        from headrace.engine.checkpoints.gguf.readable import read_if_readable
 
-        stated = read_source(source).metadata.get("general.architecture")
+        stated = read_if_readable(source).metadata.get("general.architecture")
         return next((kind for kind in kinds if kind.gguf.name == stated), None)
     folder = Repository(options.model, cache=options.download_dir).locate_file("config.json")
     names = read_json(folder / "config.json").get("architectures") or ()

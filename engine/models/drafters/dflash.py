@@ -97,7 +97,7 @@ class DFlash(Companion):
         self.most_drafts = self.reach = config.size("block_size") - 1
 
         self._attentions = [BlockAttention(config, layer) for layer in range(config.layers)]
-        self.cache_specs = [attention.cache_spec for attention in self._attentions]
+        self.cache_specs = [each.cache_spec for each in self._attentions if each.cache_spec]
         plan = DecoderPlan(
             config, [pre_norm_layer(config, a, MLP(config)) for a in self._attentions]
         )

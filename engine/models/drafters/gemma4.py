@@ -93,8 +93,9 @@ class Gemma4Assistant(Companion):
 
     def load(self, checkpoint: Checkpoint) -> None:
         super().load(checkpoint)
-        (name, shape, _), backend = self._head_tensor, self.target.backend
-        weight, self._head_cost = coarsened(checkpoint.matrix(name, *shape), backend)
+        backend, shape = self.target.backend, (self.target.info.vocab_size, self._hidden)
+        stored = checkpoint.matrix(self._head_tensor.name, *shape)
+        weight, self._head_cost = coarsened(stored, backend)
         self._head = backend.pack_table(weight)
         is_clustered = checkpoint.config.get("use_ordered_embeddings")
         self._clusters = _Clusters(checkpoint, *shape, backend.device) if is_clustered else None
@@ -168,6 +169,7 @@ def _key_shape(block: SelfAttention) -> list[int]:
 
 def _without_own_key(batch: Batch) -> Batch:
     """Ends each token's sight one position earlier, and leaves its start and its rotation."""
-    batch.rotary_positions, batch.positions = batch.rotary, batch.positions - 1
+    batch.rotary_positions = batch.rotary
+    batch.positions = np.maximum(batch.positions - 1, 0)  # a trial step may draft from position 0
     batch.windows = np.where(batch.windows > 1, batch.windows - 1, batch.windows)
     return batch

@@ -25,7 +25,8 @@ def gated_delta(
     check_fit(projected, delta.inputs, states, delta.state_size)
     projected, tokens, heads = as_rows(projected), len(projected), delta.value_heads
     convolution, history = Convolution(delta.convolution, silu=True), states[:, delta.matrix_size :]
-    mixed = convolve(projected[:, : delta.channels], convolution, history, tables, torch.float32)
+    inputs = projected[:, : delta.channels]
+    mixed = convolve(inputs, None, convolution, history, tables, torch.float32)
     read = projected.new_empty(tokens, delta.outputs, dtype=torch.float32)
     out = torch.empty_like(read, dtype=dtype)
     launch(
