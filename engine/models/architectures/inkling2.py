@@ -233,7 +233,7 @@ _DEFAULTS: Config = {
 def _prepare(checkpoint: Checkpoint) -> None:
     """The tables have rows of padding, which are no tokens and must never be drawn."""
     checkpoint.rename(PUBLISHED_NAMES)
-    config = _DEFAULTS | checkpoint.text_config
+    config = {**_DEFAULTS, **checkpoint.text_config}
     if config["unpadded_vocab_size"] < config["vocab_size"]:
         checkpoint.resize_vocabulary(config["unpadded_vocab_size"], config["vocab_size"])
 
