@@ -89,7 +89,8 @@ INKLING |= {"head_dim": 12, "swa_head_dim": 20, "sliding_window_size": 11, "rel_
 INKLING |= {"swa_num_attention_heads": 6, "swa_num_key_value_heads": 2, "d_rel": 5}
 INKLING |= {"qk_l2_clip_threshold": 4.5, "rel_l2_clip_threshold": 3.0, "log_scaling_n_floor": 6}
 INKLING |= {"n_routed_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
-INKLING |= {"intermediate_size": 24, "route_scale": 1.5, "final_logit_softcapping": 6.0}
+# With this scale no two experts come within 1e-4 of a tie on the usual prompts.
+INKLING |= {"intermediate_size": 24, "route_scale": 1.75, "final_logit_softcapping": 6.0}
 
 # By name: the model type, and the settings of its configuration.
 CASES = {

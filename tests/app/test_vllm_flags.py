@@ -102,7 +102,7 @@ def test_a_checkpoints_own_format_is_accepted_with_a_note(run):
 def test_a_recipe_for_a_hybrid_model_starts(run):
     line = "-O3 m --enable-prefix-caching --mamba-cache-mode align --mm-processor-cache-type shm"
     result = run(f"{line} -cc.mode=3 -cc.backend eager --language-model-only")
-    assert result.settings == Settings(model="m", max_images=0)
+    assert result.settings == Settings(model="m", language_model_only=True)
     assert "--mamba-cache-mode has no effect" in result.stderr
 
 

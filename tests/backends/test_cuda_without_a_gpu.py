@@ -88,7 +88,7 @@ def test_every_kernel_compiles_in_bfloat16_and_fits(outputs, target):
     # One for each tile, whatever the batch: none is left to compile under load.
     counts = Counter(name for name, *_ in binaries)
     assert [counts[f"_packed_{name}_kernel"] for name in ("matmul", "rows")] == [1, 1]
-    assert [counts[f"_{name}_kernel"] for name in ("segments", "attention", "cut")] == [3, 2, 2]
+    assert [counts[f"_{name}_kernel"] for name in ("segments", "attention", "cut")] == [4, 2, 2]
     once = ("recur", "gated_norm", "scan", "grouped", "position_scale", "choose", "sparse")
     assert [counts[f"_{name}_kernel"] for name in (*once, "convolve")] == [1] * len(once) + [2]
 

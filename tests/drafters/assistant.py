@@ -1,7 +1,6 @@
 """Tiny Gemma 4 models with transformers' own assistant."""
 
 from functools import partial
-from types import SimpleNamespace
 
 import torch
 import transformers
@@ -9,7 +8,6 @@ import transformers
 from tests.architectures import CASES, save_case, touch_up
 from tests.drafters.checks import Drafted, greedy_texts, teach
 from tests.models.checks import EAGER
-from tests.models.gguf_files import convert
 from tests.tiny import SIZES, VOCAB, sharpen
 
 KINDS = ["sliding_attention", "sliding_attention", "full_attention"]
@@ -86,19 +84,3 @@ def draft_logits(model, assistant, known, depth):
         logits.append(output.logits)
         token, state = output.logits.argmax(-1), output.last_hidden_state
     return torch.cat(logits, 1)[0]
-
-
-def converted(folder):
-    """As llama.cpp's converter writes an assistant."""
-    assistant = transformers.AutoModelForCausalLM.from_pretrained(folder)
-    weights, text = assistant.state_dict(), assistant.config.text_config
-    own = {name: weight for name, weight in weights.items() if name.startswith("model.")}
-    file = convert(SimpleNamespace(config=text, model=assistant.model, state_dict=lambda: own))
-    return file.changed(
-        {
-            ".embedding_length_out": assistant.config.backbone_hidden_size,
-            ".nextn_predict_layers": text.num_hidden_layers,
-        },
-        {f"nextn.{name}": w.numpy() for name, w in weights.items() if "_projection" in name},
-        "gemma4-assistant",
-    )

@@ -1,17 +1,14 @@
 """Tiny models with a DFlash drafter, in plain torch on the modules of transformers' Qwen3."""
 
-import json
 from functools import partial
 
-import gguf
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm, apply_rotary_pos_emb
 
 from tests.architectures import save_case
 from tests.drafters.checks import Drafted, greedy_texts, teach
-from tests.models.gguf_files import BYTE_VOCABULARY, File
 from tests.tiny import SIZES, sharpen
 
 BLOCK, MASK = 6, 200
@@ -90,31 +87,3 @@ def save(case, taps, folder, window=None):
     config.save_pretrained(folder / "drafter")
     save_file(drafter.state_dict(), folder / "drafter" / "model.safetensors")
     return Drafted(folder, model, draft_logits)
-
-
-def converted(folder):
-    """As llama.cpp's converter writes a DFlash model."""
-    config = json.loads((folder / "config.json").read_text())
-    settings = {
-        ".block_count": config["num_hidden_layers"],
-        ".context_length": config["max_position_embeddings"],
-        ".embedding_length": config["hidden_size"],
-        ".feed_forward_length": config["intermediate_size"],
-        ".attention.head_count": config["num_attention_heads"],
-        ".attention.head_count_kv": config["num_key_value_heads"],
-        ".attention.key_length": config["head_dim"],
-        ".attention.layer_norm_rms_epsilon": config["rms_norm_eps"],
-        ".attention.sliding_window": config["sliding_window"] or ...,
-        ".attention.sliding_window_pattern": ["sliding" in kind for kind in config["layer_types"]],
-        ".rope.freq_base": config["rope_parameters"]["rope_theta"],
-        ".block_size": BLOCK,
-        ".target_layers": [layer + 1 for layer in config["dflash_config"]["target_layer_ids"]],
-        "tokenizer.ggml.mask_token_id": MASK,
-    }
-    usual = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, config["num_hidden_layers"])
-    own = {"fc.weight": "fc.weight", "hidden_norm.weight": "enc.output_norm.weight"}
-    tensors = {
-        own.get(name) or usual.get_name(f"model.{name}", [".weight"]): weight.numpy()
-        for name, weight in load_file(folder / "model.safetensors").items()
-    }
-    return File("dflash", BYTE_VOCABULARY, tensors).changed(settings)

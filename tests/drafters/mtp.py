@@ -4,7 +4,6 @@ import re
 from functools import partial
 from unittest.mock import patch
 
-import gguf
 import torch
 from safetensors.torch import load_file, save_file
 from transformers.modeling_layers import MtpModel
@@ -13,7 +12,7 @@ from tests.architectures import save_case
 from tests.drafters.checks import Drafted, greedy_texts, teach
 from tests.tiny import sharpen
 
-_QWEN_NAMES = {
+QWEN_NAMES = {
     "enorm": "pre_fc_norm_embedding",
     "hnorm": "pre_fc_norm_hidden",
     "eh_proj": "fc",
@@ -23,7 +22,6 @@ _QWEN_NAMES = {
     "h_proj": "fc_hidden",
     "hyper_connection_mixer": "hyper_connection_mixer",
 }
-_NEXTN = {ours: theirs for theirs, ours in _QWEN_NAMES.items()} | {"norm": "shared_head_norm"}
 # transformers builds the head's norms like those of the last layer.
 _ATTENTION_LAST = {"layer_types": ["linear_attention", "linear_attention", "full_attention"]}
 
@@ -38,7 +36,7 @@ def save_qwen(case, folder, **changes):
 
 def qwen_weights(head):
     def renamed(name):
-        return re.sub(r"^0\.(\w+)", lambda found: f"mtp.{_QWEN_NAMES[found[1]]}", name)
+        return re.sub(r"^0\.(\w+)", lambda found: f"mtp.{QWEN_NAMES[found[1]]}", name)
 
     return {renamed(name): weight for name, weight in head.layers.state_dict().items()}
 
@@ -121,18 +119,3 @@ def draft_logits(model, head, known, depth):
         logits.append(head.shared_head(hidden))
         ids, states = torch.cat([ids, logits[-1].argmax(-1)], 1), torch.cat([states, last], 1)
     return torch.cat(logits, 1)[0]
-
-
-def with_gguf_head(file, folder):
-    """Adds a dense checkpoint's head to its converted `file`, as llama.cpp's converter does."""
-    block = file.metadata[".block_count"]
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN35, block + 1)
-    tensors = {}
-    for name, weight in load_file(folder / "model.safetensors").items():
-        if name.startswith("mtp."):
-            module, _, ending = name.removeprefix("mtp.").removeprefix("layers.0.").rpartition(".")
-            usual = names.get_name(f"model.layers.{block}.{module}")
-            theirs = f"blk.{block}.nextn.{_NEXTN[module]}" if module in _NEXTN else usual
-            tensors[f"{theirs}.{ending}"] = weight.numpy() + ("norm" in module)
-    by_layer = {k: [*v, False] for k, v in file.metadata.items() if "recurrent_layers" in k}
-    return file.changed(by_layer | {".block_count": block + 1, ".nextn_predict_layers": 1}, tensors)

@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from tests.drafters import assistant, dflash
 from tests.drafters.checks import assert_drafts_match
+from tests.drafters.gguf_files import convert_assistant, convert_dflash
 from tests.models.checks import edit_config, refusal
 
 pytestmark = pytest.mark.slow
@@ -14,9 +14,9 @@ pytestmark = pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "convert"),
     [
-        ("gemma4-unified-assistant", assistant.converted),
-        ("qwen3.5-dflash", dflash.converted),
-        ("gemma4-dflash-window", dflash.converted),
+        ("gemma4-unified-assistant", convert_assistant),
+        ("qwen3.5-dflash", convert_dflash),
+        ("gemma4-dflash-window", convert_dflash),
     ],
 )
 def test_from_a_gguf_file(saved, tmp_path, name, convert):

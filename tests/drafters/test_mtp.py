@@ -20,7 +20,8 @@ from tests.drafters.checks import (
     draft_always,
     record_drafts,
 )
-from tests.drafters.mtp import add_weights, draft_logits, qwen_weights, with_gguf_head
+from tests.drafters.gguf_files import with_gguf_head
+from tests.drafters.mtp import add_weights, draft_logits, qwen_weights
 from tests.models.checks import load, refusal, start
 from tests.models.gguf_files import convert
 from tests.models.image_models import prompt_with, save_family

@@ -43,7 +43,7 @@ async def test_it_stretches_live_steps_by_a_fifth_and_still_advances(tiny_llama)
     cost = FixedCost(step=0.01, token=0.001)
     engine, _ = ledger_engine(tiny_llama, cost=cost, max_num_seqs=64)
     seconds = []
-    cost.learn = lambda work, _: seconds.append(cost.seconds(work))
+    cost.learns, cost.learn = True, lambda work, _: seconds.append(cost.seconds(work))
     await finish(engine.submit([[4]], tokens(100)))
     alone = sum(seconds)
     seconds.clear()

@@ -112,7 +112,7 @@ def convert(model, architecture=None, type_of=lambda name: None, metadata=()):
     (arch,) = (key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == known)
     names = gguf.get_tensor_name_map(arch, file.metadata[".block_count"])
     for ours, weight in model.state_dict().items():
-        if ours == "lm_head.weight" and config.tie_word_embeddings:
+        if ours == "lm_head.weight" and getattr(config, "tie_word_embeddings", False):
             continue
         if not weight.is_floating_point():  # the constants of a hash, which are settings
             continue

@@ -52,9 +52,10 @@ def test_later_passes_skip_the_tokens_that_left(ouro, monkeypatch):
     folder, weights = ouro
     rows, run_blocks = [], decoder._run_blocks
 
-    def counted(blocks, caches, ranks, ops, residual, batch):
+    def counted(*arguments):
+        *_, residual, _ = arguments
         rows.append(len(residual))
-        return run_blocks(blocks, caches, ranks, ops, residual, batch)
+        return run_blocks(*arguments)
 
     monkeypatch.setattr(decoder, "_run_blocks", counted)
     oracle, passes = Ouro(weights, THRESHOLD), 0
