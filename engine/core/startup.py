@@ -69,7 +69,7 @@ def start_runtime(
     threading.Thread(target=lambda: tokenizer.whole_texts).start()
 
     context = options.max_model_len or info.context_length
-    drafter, layout, limits, notes = _size_with_drafter(options, model, tokenizer)
+    drafter, layout, limits, notes = _size_with_drafter(options, model, backend, tokenizer)
     on_device = drafter if isinstance(drafter, DeviceDrafter) else None
     if limits.state_slots and not limits.saved_states:
         info = replace(info, prefix_cacheable=False)
@@ -92,12 +92,12 @@ def start_runtime(
 
 
 def _size_with_drafter(
-    options: EngineOptions, model: Model, tokenizer: Tokenizer
+    options: EngineOptions, model: Model, backend: Backend, tokenizer: Tokenizer
 ) -> tuple[Drafter | None, CacheLayout, Limits, tuple[str, ...]]:
     """Returns warnings as well. A head that was not asked for gives way if it does not fit."""
     context, drafter = options.max_model_len or model.info.context_length, None
     try:
-        if drafter := load_drafter(options, model, tokenizer):
+        if drafter := load_drafter(options, model, backend, tokenizer):
             layout, limits = size_caches(options, model, drafter)
             is_cut = limits.max_model_len < context and not options.kv_cache_tokens
             if is_cut and not options.names_drafter:

@@ -141,7 +141,7 @@ def test_the_same_answer_about_an_image(tmp_path):
     head = MtpModel(save_family(tmp_path, "qwen3_5", text).model, 1)
     sharpen(head.layers)
     add_weights(tmp_path, qwen_weights(head))
-    params, answers = replace(GREEDY, logit_bias={9: 5}), []
+    params, answers = replace(GREEDY, logit_bias={9: 12}), []
     for speculative in ("none", "mtp"):
         with start(tmp_path, speculative=speculative) as engine:
             if engine.drafter:

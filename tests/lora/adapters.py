@@ -18,9 +18,12 @@ def load_base(folder):
 
 
 def adaptable_linears(model):
-    """All but the head, routers, routed experts, and one of Mamba's that PEFT refuses."""
+    """All but the head, routers and routed experts.
+
+    PEFT refuses one of Mamba's, and loses Inkling's `weight_proj` as it loads an adapter.
+    """
     linears = (name for name, each in model.named_modules() if type(each) is torch.nn.Linear)
-    left_out = re.compile(r"\b(lm_head|router|gate|experts|mixer\.out_proj)\b")
+    left_out = re.compile(r"\b(lm_head|router|gate|experts|mixer\.out_proj|weight_proj)\b")
     return [name for name in linears if not left_out.search(name)]
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from headrace.engine.backends.base import Backend
 from headrace.engine.checkpoints.gguf.locate import find_gguf
 from headrace.engine.checkpoints.tokenizer import Tokenizer
 from headrace.engine.errors import StartupError
@@ -29,7 +30,10 @@ from headrace.engine.models.loader import explaining, free_memory, load_model
 from headrace.engine.options import EngineOptions
 
 
-def load_drafter(options: EngineOptions, target: Model, tokenizer: Tokenizer) -> Drafter | None:
+def load_drafter(
+    options: EngineOptions, target: Model, local: Backend, tokenizer: Tokenizer
+) -> Drafter | None:
+    """`local` is this rank's own backend, which cuts nothing."""
     info = target.info
     can_speculate = info.generates and info.output_cacheable
     if options.speculative == "none" or not (options.names_drafter or can_speculate):
@@ -40,7 +44,7 @@ def load_drafter(options: EngineOptions, target: Model, tokenizer: Tokenizer) ->
         return NgramLookup()
     file = _head_file(options)
     if options.draft_model and not file:
-        return _load_draft_model(options, options.draft_model, target, tokenizer)
+        return _load_draft_model(options, options.draft_model, target, local, tokenizer)
     with explaining(options, f"the MTP head of {options.model}"), torch.no_grad():
         head = _load_head(options, target, file)
     if head is None and options.names_drafter:
@@ -93,7 +97,7 @@ def _check_room(plan: MtpPlan, target: Decoder) -> None:
 
 
 def _load_draft_model(
-    options: EngineOptions, name: str, target: Model, tokenizer: Tokenizer
+    options: EngineOptions, name: str, target: Model, local: Backend, tokenizer: Tokenizer
 ) -> DeviceDrafter:
     own = replace(
         options,
@@ -109,7 +113,7 @@ def _load_draft_model(
         if companion := load_companion(shared, target, [Gemma4Assistant, DFlash]):
             return companion
     # Every rank has all of it. Sizes of one family often pad their token tables differently.
-    draft = load_model(own, target.backend, vocab_size=target.info.vocab_size)
+    draft = load_model(own, local, vocab_size=target.info.vocab_size)
     info = draft.info
     if not info.generates or info.passes > 1 or not info.rotary:
         raise StartupError("the draft model must be a plain decoder with rotary positions")
