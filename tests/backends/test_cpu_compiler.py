@@ -1,5 +1,6 @@
 """Recorded stacks: what is fused, and that no fusion or reuse of memory loses a value."""
 
+from functools import partial
 from random import Random
 from types import SimpleNamespace
 
@@ -48,6 +49,22 @@ def test_an_add_stays_apart_if_it_would_overwrite_what_is_needed():
         lambda ops, x: ops.add(y := branch(ops, x), y),
     ]:
         assert "add" in fused(stack)
+
+
+def test_reading_a_layers_output_changes_no_bit_of_the_next():
+    ops, _ = backends(BEST, "float32")
+    router, each = random_experts(WIDTH, 8)
+    router, experts = ops.pack_router(router), ops.pack_experts(each, "silu")
+
+    def layers(ops, x, batch, tap=False):
+        first = ops.add(x, x)
+        normed = ops.norm(first, NORM)
+        last = ops.add(first, ops.mix_experts(normed, ops.route(normed, router), experts))
+        return ops.concat(last, first) if tap else last
+
+    x, batch = random(9, WIDTH), ops.stage(make_batch([([0], 0, 9)], 16))
+    plain, tapped = (ops.compile(partial(layers, tap=tap))(x.clone(), batch) for tap in (0, 1))
+    assert torch.equal(tapped, torch.cat([plain, 2 * x], dim=1))
 
 
 def test_a_stack_may_use_only_the_operations():

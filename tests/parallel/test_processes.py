@@ -66,7 +66,8 @@ def test_a_step_that_fails_on_another_rank_stops_the_engine(tiny_llama):
 
 @pytest.mark.slow
 def test_a_real_model_on_three_ranks():
-    usual = {"device": "cpu", "kv_cache_tokens": 1024}
+    # In bfloat16 the distance between one rank and three would depend on the processor.
+    usual = {"device": "cpu", "kv_cache_tokens": 1024, "dtype": "float32"}
     text = "Rivers meander because water runs faster on the outside of a bend, and"
     greedy = SamplingParams(temperature=0, max_tokens=4, logprobs=0, prompt_logprobs=0)
     with Engine(SMOL, **usual) as alone:
@@ -74,7 +75,7 @@ def test_a_real_model_on_three_ranks():
     with Engine(SMOL, tensor_parallel_size=3, **usual) as engine:
         (result,) = engine.generate(text, greedy)
         assert result.outputs[0].token_ids == expected.outputs[0].token_ids
-        assert scores(result) == pytest.approx(scores(expected), abs=0.05)
+        assert scores(result) == pytest.approx(scores(expected), abs=1e-3)
         drawn = SamplingParams(n=2, seed=1, max_tokens=3, logprobs=3, prompt_logprobs=1)
         crowd = prompts(4, length=20)
         cold = answer(engine, crowd[-1:], drawn)

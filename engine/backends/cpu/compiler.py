@@ -49,7 +49,25 @@ def fuse(recording: Recording) -> Recording:
             return None
         return Call(branch.operation, (*branch.arguments, residual), add.results)
 
-    return recording.fused(add_in_place)
+    return _with_outputs_copied(recording).fused(add_in_place)
+
+
+def _with_outputs_copied(recording: Recording) -> Recording:
+    """Copies each residual that is joined into the stack's result as soon as it exists.
+
+    Adding in place rounds otherwise than adding apart. A drafter that reads a layer's output would
+    change the answer, if that kept the next layer from adding in place.
+    """
+    if not recording.calls or (last := recording.calls[-1]).operation != "concat":
+        return recording
+    calls, copies = [], {}
+    for call in recording.calls[:-1]:
+        calls.append(call)
+        if call.result in last.arguments[1:]:
+            copies[call.result] = Value()
+            calls.append(Call("scale", (call.result, 1.0), (copies[call.result],)))
+    calls.append(last._replace(arguments=tuple(copies.get(each, each) for each in last.arguments)))
+    return Recording(recording.inputs, calls, recording.result)
 
 
 class _Stretch:
