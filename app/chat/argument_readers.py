@@ -18,6 +18,7 @@ Write = Callable[[str], None]
 
 _TEXT = frozenset({"string"})
 _JSON_SYNTAX = re.compile(r'[][{}"\\]')
+_QUOTE_OR_ESCAPE = re.compile(r'"|\\.')
 _FILLER = re.compile(r"[\s,:=]*")
 _BARE_KEY = re.compile(r"[^][(){},:=]*")
 _BARE_VALUE = re.compile(r"[^])},]*")
@@ -96,6 +97,7 @@ class TagReader:
         self._seen: set[str] = set()
         self._types: frozenset[str] | None = None  # of the open value
         self._value: list[str] = []  # unless it is a string
+        self._scanned = 0  # how many of its parts have had their quotes counted
         self._own_lines = False  # the open value began on a new line, and so should its end tag
         self.done = False
 
@@ -135,6 +137,8 @@ class TagReader:
         ends = self._tags.exact if self._bound else self._tags.lenient
         end, marker = ends.find(text, at, last=last)
         closing = self._closing(text, end, marker, last) if marker else Match(end, "", False)
+        if marker and self._bound and "string" not in self._types and self._is_quoted(text[at:end]):
+            closing = None
         end += 0 if closing else 1
         if self._types == _TEXT:
             self._write(_quoted(text[at:end])[1:-1])
@@ -143,8 +147,15 @@ class TagReader:
         if not (closing and closing.whole):
             return end
         self._write('"' if self._types == _TEXT else as_json("".join(self._value), self._types))
-        self._types, self._value = None, []
+        self._types, self._value, self._scanned = None, [], 0
         return closing.end
+
+    def _is_quoted(self, latest: str) -> bool:
+        """Tells whether the open JSON value is inside a string after its `latest` part."""
+        unread = "".join(self._value[self._scanned :]) + latest
+        was_quoted = self._scanned > 0  # or the last end tag would have closed it
+        self._scanned = len(self._value) + 1
+        return was_quoted != bool(_QUOTE_OR_ESCAPE.findall(unread).count('"') % 2)
 
     def _closing(self, text: str, at: int, marker: str, last: bool) -> Match | None:
         """Tells whether the value ends at this marker, and where the rest of the call begins."""

@@ -166,6 +166,10 @@ def test_any_call_that_the_grammar_allows_parses_back(reply, with_tokens, specia
         if layout.arguments and not layout.arguments.escapes:  # a string stands as it is
             assert all(values.get("code", "") in text for _, values in calls)
 
+    if layout.arguments and (end := layout.arguments.end.strip()):  # JSON may hold the end tag
+        calls = [("fs.read-file", {"digits": "7", "inner": {"items": [f'"{end}', end]}})]
+        assert parse(reply, [*write(reply, calls)], bound=True)[1] == calls
+
     for _ in range(8):
         code = "".join(generator.choices([*"ab \n\"'\\{}[](),:=<>é", "null", "True"], k=12))
         calls = [("fs.read-file", {"code": code, "digits": "7", "inner": {"items": [code]}})]
