@@ -72,6 +72,8 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 COPY --from=cuda-packages /opt/headrace /opt/headrace
 ENV HEADRACE_DEVICE=cuda NVIDIA_DRIVER_CAPABILITIES=compute,utility TRITON_CACHE_DIR=/models/triton
+# GKE mounts the driver here, and does not add it to the linker's cache.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64
 USER 10001:10001
 
 

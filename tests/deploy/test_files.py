@@ -152,3 +152,8 @@ def test_the_autoscalers_metric_is_the_mean_wait_and_zero_when_idle(tmp_path):
     }
     (tmp_path / "test.json").write_text(json.dumps({"tests": [case]}))
     run("promtool", "test", "rules", tmp_path / "test.json")
+
+
+def test_the_cuda_image_finds_the_driver_where_gke_mounts_it():
+    stage = (ROOT / "Dockerfile").read_text().split(" AS cuda\n")[1].split("\nFROM ")[0]
+    assert re.search(r"LD_LIBRARY_PATH=\S*/usr/local/nvidia/lib64", stage)
