@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.simulated_gpu import STEP_SECONDS, TOKEN_SECONDS, VOCABULARY
+from headrace.engine.backends.base import TrialStep
 from headrace.engine.backends.batch import Floats, Ints
 from headrace.engine.backends.cuda.backend import CudaBackend
 from headrace.engine.backends.cuda.paths import Paths
@@ -65,7 +66,7 @@ class SimulatedBackend(CudaBackend):
     def allocate_cache(self, layout: CacheLayout, blocks: int, block_size: int) -> KVCache:
         return DenseCache(layout, blocks, block_size, self.dtype, torch.device("meta"))
 
-    def cache_budget(self, largest_step: Callable[[], None]) -> tuple[int, int]:
+    def cache_budget(self, largest_step: TrialStep) -> tuple[int, int]:
         return _CACHE_BYTES, _CACHE_BYTES
 
     def store_rows(self, table: Tensor, indices: Ints, rows: Tensor) -> None:

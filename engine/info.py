@@ -142,6 +142,7 @@ class BackendInfo:
     device: str
     precision: str  # of the weights
     ranks: int = 1  # of tensor parallelism; `device` is the first's
+    placement: str | None = None  # which experts are in host memory
 
 
 @dataclass(frozen=True)

@@ -62,6 +62,9 @@ class EngineOptions:
     gpu_memory_utilization: float = setting(
         0.9, "Device", "Share of the GPU's memory to use.", SHARE
     )
+    n_cpu_moe: int | None = setting(
+        None, "Device", "First layers whose experts stay in host memory; else chosen.", NOT_NEGATIVE
+    )
     enforce_eager: bool = setting(False, "Device", "Do not use CUDA graphs.")
     batch_invariant: bool = setting(
         True, "Device", "On CUDA, give the same answer under any load; else use cuBLAS."
@@ -172,6 +175,8 @@ class EngineOptions:
                 raise StartupError(f"{name} must be a dict")
         if self.speculative and self.draft_model:
             raise StartupError("speculative and draft_model are two ways to draft: choose one")
+        if self.n_cpu_moe and self.tensor_parallel_size > 1:
+            raise StartupError("n_cpu_moe is for one GPU, and not for tensor parallelism")
         self._check_transfer()
 
     @property

@@ -117,7 +117,10 @@ _NOTED = {
 _ONLY = {
     "--pipeline-parallel-size": (("1",), "use --tensor-parallel-size"),
     "--data-parallel-size": (("1",), "start a server for each replica, behind a router"),
-    "--cpu-offload-gb": (("0", "0.0"), "the weights must fit on the device"),
+    "--cpu-offload-gb": (
+        ("0", "0.0"),
+        "experts stay on the host as needed; see --n-cpu-moe",
+    ),
     "--kv-offloading-backend": (("native",), "use native, or --kv-cache-dir for a disk"),
     "--load-format": (("auto", "safetensors", "gguf"), "use safetensors or a GGUF file"),
     "--config-format": (("auto", "hf"), _TRANSFORMERS),

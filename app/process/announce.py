@@ -31,6 +31,7 @@ def ready_message(service: Service) -> str:
         **({"file": engine.info.folder.name} if engine.info.folder.is_file() else {}),
         "path": engine.info.path,
         "backend": f"{kernels} on {place}, {backend.precision}",
+        **({"experts": backend.placement} if backend.placement else {}),
     }
     if engine.info.generates and model.chat_template.source:
         facts["replies"] = describe(model.chat_template.reply_format)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from headrace.engine.backends.batch import Batch, Floats, Ints
+from headrace.engine.backends.block_tables import BlockTables
 from headrace.engine.backends.kv_cache import KVCache, dense_token_bytes
 from headrace.engine.backends.layers import (
     Activation,
@@ -28,10 +29,15 @@ from headrace.engine.backends.shard import Shard
 from headrace.engine.cache.layout import CacheLayout
 from headrace.engine.cache.specs import TokenSpec
 
+GPU_LIMITS = 256, 8192
 _CPU_CACHE_BYTES = 4 << 30
 
 DrawTokens = Callable[[Tensor, SamplingBatch, Tensor | None], Tensor]
 """`Backend.sample`, but from final hidden states [R, H] in place of logits."""
+
+
+TrialStep = Callable[[], int]
+"""Runs the most demanding step in caches of its own, frees those, and returns their bytes."""
 
 
 class Collectives(Protocol):
@@ -53,10 +59,16 @@ class Backend(Operations):
     is_gpu = False  # sets the default limits
     overlaps = False  # operations return before they finish, so steps can be prepared ahead
     warnings: tuple[str, ...] = ()  # why a faster path was passed over; shown when ready
+    placement: str | None = None  # which experts are in host memory, beside a GPU
     shard = Shard()  # the part of a model that is loaded here
     collectives: Collectives  # only under tensor parallelism
     # Whether this is true on every rank. A fallback that changes a step's collectives asks first.
     unanimous: Callable[[bool], bool] = bool
+
+    @property
+    def usual_limits(self) -> tuple[int, int]:
+        """The defaults of `max_num_seqs` and `max_num_batched_tokens`."""
+        return GPU_LIMITS if self.is_gpu else (32, 512)
 
     @abstractmethod
     def pack(self, weight: Weight, bias: Tensor | None = None, *, lookup: bool = False) -> Linear:
@@ -82,6 +94,21 @@ class Backend(Operations):
     @abstractmethod
     def pack_experts(self, experts: Sequence[Expert], activation: Activation) -> PackedExperts:
         """Take over experts of one shape."""
+
+    def card_memory(self) -> int | None:
+        """Returns the bytes that it may take of a card, if it can leave experts on the host."""
+        return None
+
+    def pack_host_experts(self, experts: Sequence[Expert], activation: Activation) -> PackedExperts:
+        """As `pack_experts`, but they stay in host memory."""
+        return self.pack_experts(experts, activation)
+
+    def add_ranks(self, parts: Tensor) -> Tensor:
+        """Adds every rank's term [ranks, ...] in float32, from the first on."""
+        total = parts[0].float()
+        for part in parts[1:]:
+            total += part
+        return total.to(parts.dtype)
 
     @abstractmethod
     def allocate_cache(self, layout: CacheLayout, blocks: int, block_size: int) -> KVCache:
@@ -127,6 +154,10 @@ class Backend(Operations):
         """
         return lambda hidden, rows, previous: self.sample(head(hidden), rows, previous)
 
+    def block_tables(self, groups: int, rows: int, width: int) -> BlockTables:
+        """Returns empty tables for a runner, whose sequences have up to `width` blocks."""
+        return BlockTables(groups, rows)
+
     def upload(self, indices: Ints) -> Tensor:
         """Indices to the device as int64, without waiting for it."""
         tensor = torch.from_numpy(indices.astype("int64"))
@@ -153,10 +184,10 @@ class Backend(Operations):
     def plan_cache(self, specs: Sequence[TokenSpec], context: int | None = None) -> CacheLayout:
         return CacheLayout.plan(specs, self.token_bytes, context)
 
-    def cache_budget(self, largest_step: Callable[[], None]) -> tuple[int, int]:
+    def cache_budget(self, largest_step: TrialStep) -> tuple[int, int]:
         """The bytes that the cache should take by default, and the most that it may take.
 
-        `largest_step` runs the most demanding step, for a backend that must see its peak.
+        `largest_step` is for a backend that must see its peak.
         """
         available = available_memory()
         return min(_CPU_CACHE_BYTES, available // 4), available * 9 // 10

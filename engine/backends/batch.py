@@ -2,9 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from headrace.engine.backends.block_tables import BlockTables
 
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
@@ -47,6 +51,14 @@ class Batch:
     # `Rope` with axes turns it further, and how many later positions a two-way layer lets it see.
     # Those are stored in this step, or were before it.
     image_places: Ints | None = None
+    # Only on a backend that keeps the tables itself. `block_tables` is then all of `kept_tables`,
+    # and sequence s has the row `table_rows[s]` of it.
+    table_rows: Ints | None = None
+    kept_tables: "BlockTables | None" = None
+
+    def rows_of(self, sequences: Ints) -> Ints:
+        """Returns where these sequences stand in `block_tables`."""
+        return sequences if self.table_rows is None else self.table_rows[sequences]
 
     @property
     def rotary(self) -> Ints:
@@ -60,6 +72,7 @@ def build_batch(
     block_tables: Ints,  # [G, S, blocks]
     windows: Ints,  # [3, S] sinks, windows and dropped
     block_size: int,
+    table_rows: Ints | None = None,
 ) -> Batch:
     sequences = len(firsts)
     if len(token_ids) == sequences:
@@ -71,8 +84,11 @@ def build_batch(
         owners = np.repeat(np.arange(sequences), counts)
         positions = np.arange(len(token_ids), dtype=np.int32) + (firsts - starts[:-1])[owners]
     index, offset = np.divmod(positions - windows[2][owners], block_size)
-    slots = np.ascontiguousarray(block_tables[:, owners, index] * block_size + offset)
-    return Batch(np.array(token_ids, np.int32), positions, slots, starts, block_tables, *windows)
+    rows = owners if table_rows is None else table_rows[owners]
+    slots = np.ascontiguousarray(block_tables[:, rows, index] * block_size + offset)
+    batch = Batch(np.array(token_ids, np.int32), positions, slots, starts, block_tables, *windows)
+    batch.table_rows = table_rows
+    return batch
 
 
 def simple_batch(sequences: Sequence[tuple[list[int], int, list[int]]], block_size: int) -> Batch:

@@ -91,13 +91,14 @@ def _needed(calls: Sequence[Call], result: Value) -> list[Call]:
     """The calls that lead to the result, or to a change of a cache or a state."""
     kept, read = [], {result}
     for call in reversed(calls):
-        if call.result in read or _has_effect(call):
+        if call.result in read or has_effect(call):
             kept.append(call)
             read.update(call.operands())
     return kept[::-1]
 
 
-def _has_effect(call: Call) -> bool:
+def has_effect(call: Call) -> bool:
+    """Whether it changes a cache or a state."""
     takes_states = any(isinstance(each, Tensor) for each in call.arguments)
     return call.operation.startswith("store") or takes_states
 

@@ -189,17 +189,17 @@ class Checkpoint:
                 folder, trust_remote_code=False, **options
             )
 
-    def loaded_bytes(self, itemsize: int, is_widened: Callable[[str], object]) -> int:
-        """What the weights will take, where floats have this size. Bytes, as of MXFP4, stay bytes.
+    def loaded_bytes(self, itemsize: int, is_widened: Callable[[str], object]) -> dict[str, int]:
+        """What each weight will take, where floats have this size. Bytes, as of MXFP4, stay bytes.
 
         `is_widened` tells by its name whether a quantized weight will be held as floats.
         """
         packed = {name: e.nbytes for name, e in self.quantized.items() if not is_widened(name)}
-        return sum(packed.values()) + sum(
-            math.prod(stored.shape) * (1 if stored.dtype == "U8" else itemsize)
+        return packed | {
+            name: math.prod(stored.shape) * (1 if stored.dtype == "U8" else itemsize)
             for name, stored in self._stored.items()
             if name not in packed and not MAPPED.search(name)
-        )
+        }
 
     def eos_token_ids(self) -> frozenset[int]:
         """The tokenizer adds those that end a turn of its chat template."""

@@ -113,13 +113,13 @@ class GgufCheckpoint(Checkpoint):
         widen = partial(blocks.widen, kind=own.type)
         return MappedTable([(own.path, own.offset, rows)], own.row_bytes, widen)
 
-    def loaded_bytes(self, itemsize: int, is_widened: Callable[[str], object]) -> int:
-        return sum(
-            piece.size * itemsize
+    def loaded_bytes(self, itemsize: int, is_widened: Callable[[str], object]) -> dict[str, int]:
+        return {
+            name: piece.size * itemsize
             if self._is_bert or is_widened(name)
             else piece.loaded_bytes(itemsize)
             for name, piece in self._pieces.items()
-        )
+        }
 
     def eos_token_ids(self) -> frozenset[int]:
         return super().eos_token_ids() or frozenset(Vocabulary(self._header).end_token_ids())

@@ -89,8 +89,8 @@ class GgufProjector(Checkpoint):
             return self._pieces[name].matrix()
         return self.weight(name, outputs, inputs)
 
-    def loaded_bytes(self, itemsize: int, is_widened: Callable[[str], object]) -> int:
-        return sum(piece.loaded_bytes(itemsize) for piece in self._pieces.values())
+    def loaded_bytes(self, itemsize: int, is_widened: Callable[[str], object]) -> dict[str, int]:
+        return {name: piece.loaded_bytes(itemsize) for name, piece in self._pieces.items()}
 
     def image_preprocessing(self) -> dict[str, Any]:
         keys = {"image_mean": "image_mean", "image_std": "image_std"}

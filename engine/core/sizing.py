@@ -11,6 +11,7 @@ from headrace.engine.errors import StartupError
 from headrace.engine.info import Limits
 from headrace.engine.models.base import Model
 from headrace.engine.models.drafters.base import DeviceDrafter, Drafter
+from headrace.engine.models.placement import USUAL_CONTEXT
 from headrace.engine.options import EngineOptions
 from headrace.engine.worker.caches import plan_caches, state_bytes
 from headrace.engine.worker.hidden_states import kept_width
@@ -39,8 +40,9 @@ def _size_limits(
 ) -> Limits:
     backend, info, block_size = model.backend, model.info, options.block_size
     context, groups = options.max_model_len or info.context_length, len(layout.windows)
-    sequences = options.max_num_seqs or model.usual_sequences or (256 if backend.is_gpu else 32)
-    budget = options.max_num_batched_tokens or max(8192 if backend.is_gpu else 512, sequences)
+    usual_sequences, usual_budget = backend.usual_limits
+    sequences = options.max_num_seqs or model.usual_sequences or usual_sequences
+    budget = options.max_num_batched_tokens or max(usual_budget, sequences)
     sequences = min(sequences, budget)  # every running sequence gets a token in every step
     if info.vision and info.vision.unsplit_tokens:
         budget = max(budget, sequences + info.vision.unsplit_tokens)
@@ -59,7 +61,9 @@ def _size_limits(
     block_bytes = (layout.token_bytes + hidden_bytes) * block_size
     usual, most = backend.cache_budget(lambda: run_largest_step(model, drafter, layout, limits))
     if size := state_bytes(model, drafter):
-        limits = _with_states(options, replace(limits, state_bytes=size), usual, most)
+        wanted = blocks_for(options.max_model_len or min(context, USUAL_CONTEXT)) * block_bytes
+        spare = min(usual, max(most - wanted, usual // 4))  # states must not crowd the context out
+        limits = _with_states(options, replace(limits, state_bytes=size), spare, most)
         taken = limits.state_slots * size
         usual, most = min(max(usual - taken, usual // 8), most - taken), most - taken
     if options.kv_cache_tokens:

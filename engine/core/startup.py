@@ -83,7 +83,8 @@ def start_runtime(
         warnings += (f"The cache limits the context to {limits.max_model_len} tokens.",)
 
     precision = info.precision or options.quantization or str(backend.dtype).removeprefix("torch.")
-    facts = BackendInfo(backend.name, backend.instruction_set, str(backend.device), precision)
+    kernels = backend.name, backend.instruction_set, str(backend.device)
+    facts = BackendInfo(*kernels, precision, placement=backend.placement)
     description = EngineDescription(
         info, limits, facts, warnings, drafter.name if drafter else None
     )

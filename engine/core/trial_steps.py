@@ -13,6 +13,7 @@ from headrace.engine.inputs import PromptImage
 from headrace.engine.models.base import Model
 from headrace.engine.models.drafters.base import DeviceDrafter
 from headrace.engine.scheduling.cost import CostModel
+from headrace.engine.worker.caches import Caches
 from headrace.engine.worker.runner import SCORING_ROWS, Runner
 from headrace.engine.worker.step import (
     Draw,
@@ -31,8 +32,8 @@ _DEMANDING = SamplingState(temperature=1.0, top_k=50, top_p=0.9, top_logprobs=20
 
 def run_largest_step(
     model: Model, drafter: DeviceDrafter | None, layout: CacheLayout, limits: Limits
-) -> None:
-    """A full budget of tokens, from as many sequences as may run, in a cache just big enough."""
+) -> int:
+    """Is a `TrialStep`: a full budget of tokens, from as many sequences as may run."""
     sequences = limits.max_num_seqs
     length = min(-(-limits.max_num_batched_tokens // sequences), limits.max_model_len)
     blocks = sequences * -(-length // limits.block_size)
@@ -48,6 +49,9 @@ def run_largest_step(
     runner = Runner(model, drafter, layout, limits)
     _run(runner, step)
     _run_adapted(runner, step)
+    own_caches = blocks * limits.block_size * layout.token_bytes + runner.hidden.table.nbytes
+    Caches(model, layout, 1, limits.block_size, 1, drafter)  # so that both let go of the runner's
+    return own_caches
 
 
 def calibrate(
@@ -55,7 +59,7 @@ def calibrate(
 ) -> None:
     """Time two steps, in blocks that nobody holds yet."""
     is_gpu = runner.backend.is_gpu
-    many = 32 * _CALIBRATION_TOKENS if is_gpu else _CALIBRATION_TOKENS
+    many = _CALIBRATION_TOKENS * (32 if is_gpu and not runner.backend.placement else 1)
     many = min(many, limits.max_model_len, limits.max_num_batched_tokens)
     sampling = SamplingState() if runner.model.info.generates else None
 

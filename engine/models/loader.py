@@ -22,6 +22,8 @@ from headrace.engine.models.decoder import find_layout, stored_head
 from headrace.engine.models.encoder_choice import plan_encoder
 from headrace.engine.models.fallback.pooling import Pooling
 from headrace.engine.models.label_tokens import LabelTokens, restore_architecture
+from headrace.engine.models.placement import WeightBytes, count_host_layers, keep_on_host
+from headrace.engine.models.plan import DecoderPlan
 from headrace.engine.models.registry import (
     TunedModel,
     check_rank_count,
@@ -78,7 +80,8 @@ def vet_model(
         except UnsupportedError as reason:
             tuned = None
             _check_untuned(checkpoint, options, reason)
-        check_memory(checkpoint, options, backend)
+        if not (tuned and _place_experts(tuned.plan, checkpoint, options, backend)):
+            check_memory(checkpoint, options, backend)
         return checkpoint, tuned
 
 
@@ -181,14 +184,33 @@ def free_memory(backend: Backend) -> int:
 
 def check_memory(checkpoint: Checkpoint, options: EngineOptions, backend: Backend) -> None:
     """Ahead of time, because a process that outgrows the host is killed without a word."""
-    itemsize = 1 if options.quantization else backend.dtype.itemsize
-    needed = checkpoint.loaded_bytes(itemsize, _WIDENED.search)
-    on_gpu = backend.device.type == "cuda"
-    needed //= options.tensor_parallel_size if on_gpu else 1
-    if checkpoint.projector:
-        needed += checkpoint.projector.loaded_bytes(itemsize, _WIDENED.search)
+    needed = sum(_loaded_bytes(checkpoint, options, backend).values())
+    needed //= options.tensor_parallel_size if backend.device.type == "cuda" else 1
+    needed += sum(_loaded_bytes(checkpoint.projector, options, backend).values())
     if needed > (free := free_memory(backend)):
         raise StartupError(
             f"not enough memory: the weights of {options.model} need {needed >> 20} MiB, "
             f"and {max(free, 0) >> 20} MiB are free on {backend.device}"
         )
+
+
+def _place_experts(
+    plan: DecoderPlan, checkpoint: Checkpoint, options: EngineOptions, backend: Backend
+) -> bool:
+    """Returns whether any stay in host memory. Both memories have then been checked."""
+    if options.tensor_parallel_size > 1 or (card := backend.card_memory()) is None:
+        return False
+    sizes = _loaded_bytes(checkpoint.projector, options, backend)
+    sizes |= _loaded_bytes(checkpoint, options, backend)
+    if not (weights := WeightBytes.of(sizes, find_layout(plan, checkpoint)[0])).experts:
+        return False
+    layers = count_host_layers(plan, weights, options, card, available_memory())
+    keep_on_host(plan, layers)
+    return layers > 0
+
+
+def _loaded_bytes(
+    checkpoint: Checkpoint | None, options: EngineOptions, backend: Backend
+) -> dict[str, int]:
+    itemsize = 1 if options.quantization else backend.dtype.itemsize
+    return checkpoint.loaded_bytes(itemsize, _WIDENED.search) if checkpoint else {}

@@ -142,14 +142,16 @@ def _part_of(batch: Batch, rows: Rows) -> Batch:
     """Each run of consecutive tokens becomes a sequence, on the blocks of the one it came from."""
     owners = np.searchsorted(batch.starts, rows, side="right") - 1
     firsts = np.flatnonzero(np.r_[True, (np.diff(rows) > 1) | (np.diff(owners) > 0)])
-    owners = owners[firsts]
+    owners, is_kept = owners[firsts], batch.table_rows is not None
     return Batch(
         token_ids=np.zeros(len(rows), np.int32),  # they have been embedded already
         positions=batch.positions[rows],
         slots=batch.slots.take(rows, axis=1),
         starts=np.append(firsts, len(rows)).astype(np.int32),
-        block_tables=batch.block_tables.take(owners, axis=1),
+        block_tables=batch.block_tables if is_kept else batch.block_tables.take(owners, axis=1),
         sinks=batch.sinks[owners],
         windows=batch.windows[owners],
         dropped=batch.dropped[owners],
+        table_rows=batch.rows_of(owners) if is_kept else None,
+        kept_tables=batch.kept_tables,
     )

@@ -21,7 +21,7 @@ from headrace.engine.options import EngineOptions
 # Every other option counts, so a new one is safe until it is listed here.
 _WITHOUT_EFFECT = {
     *("model", "revision", "draft_model", "download_dir", "mmproj"),  # their files count
-    *("device", "backend", "dtype"),  # what they came to counts
+    *("device", "backend", "dtype", "n_cpu_moe"),  # what they came to counts
     *("tokenizer", "tokenizer_revision", "max_image_tiles"),  # a digest covers tokens and pixels
     "max_image_tokens",
     *("enable_lora", "lora_modules", "lora_dir", "max_loras", "max_lora_rank"),  # and adapters
@@ -59,6 +59,7 @@ def fingerprint(
         contents,
         {name: getattr(options, name) for name in names},
         [backend.name, backend.instruction_set, backend.device.type, backend.dtype],
+        backend.placement,
         backend.warnings,  # they name each faster path that was passed over
         layout,
         [_version(library) for library in _LIBRARIES],

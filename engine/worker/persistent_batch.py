@@ -5,27 +5,28 @@ from collections.abc import Sequence
 import numpy as np
 
 from headrace.engine.backends.batch import Batch, Ints, build_batch
+from headrace.engine.backends.block_tables import BlockTables
 from headrace.engine.info import VisionInfo
 from headrace.engine.worker.image_positions import ImagePositions
 from headrace.engine.worker.sampling_rows import SamplingRows
-from headrace.engine.worker.step import Decodes, Span, Step, TableEdit
+from headrace.engine.worker.step import Decodes, Span, Step
 
 
 class PersistentBatch:
     def __init__(
         self,
-        rows: int,
-        cache_groups: int,
+        tables: BlockTables,
         block_size: int,
         *,
         recurrent: bool = False,
         least_tokens: int = 0,
         vision: VisionInfo | None = None,
     ) -> None:
+        rows = tables.array.shape[1]
         self.sampling = SamplingRows(rows)
         self._block_size = block_size
         self._least_width = -(-least_tokens // block_size)  # a model's own cache claims so many
-        self._tables = np.zeros((cache_groups, rows, 1), np.int32)  # widened as needed
+        self._tables = tables
         self._windows = np.zeros((3, rows), np.int32)  # sinks, window, dropped
         self._states = np.zeros(rows, np.int32) if recurrent else None
         self._state_saves: dict[int, dict[int, int]] = {}  # of the latest step
@@ -38,7 +39,7 @@ class PersistentBatch:
                 self._images.set_row(row, ())
         for new in step.added:
             self.sampling.add(new)
-            self._tables[:, new.row] = 0
+            self._tables.clear(new.row)
             self._windows[:, new.row] = new.sinks, new.window, 0
             if self._states is not None:
                 self._states[new.row] = new.state
@@ -46,7 +47,8 @@ class PersistentBatch:
                 self._images.set_row(new.row, new.images)
         self._state_saves = step.state_saves
         for edit in step.table_edits:
-            self._edit_tables(edit)
+            self._tables.write(edit.row, edit.first, edit.blocks)
+            self._windows[2, edit.row] = edit.dropped
 
     def pack(self, decodes: Decodes, spans: Sequence[Span]) -> Batch:
         """The decodes' tokens come first."""
@@ -63,8 +65,9 @@ class PersistentBatch:
             token_ids += span.token_ids
         windows = self._windows.take(rows, axis=1)
         width = (int((firsts + counts - windows[2]).max()) - 1) // self._block_size + 1
-        tables = np.ascontiguousarray(self._tables[:, rows, : max(width, self._least_width)])
-        batch = build_batch(token_ids, firsts, counts, tables, windows, self._block_size)
+        tables, own = self._tables.select(rows, max(width, self._least_width))
+        batch = build_batch(token_ids, firsts, counts, tables, windows, self._block_size, own)
+        batch.kept_tables = None if own is None else self._tables
 
         batch.sampled = np.ones(len(token_ids), np.bool_)
         for span, first in zip(spans, batch.starts[len(decodes.rows) :].tolist(), strict=False):
@@ -83,11 +86,3 @@ class PersistentBatch:
                 own = slice(batch.starts[index], batch.starts[index + 1])
                 saves[own][batch.positions[own] == position - 1] = slot
         return saves
-
-    def _edit_tables(self, edit: TableEdit) -> None:
-        end = edit.first + max(map(len, edit.blocks))
-        if end > (width := self._tables.shape[2]):
-            self._tables = np.pad(self._tables, ((0, 0), (0, 0), (0, max(width, end - width))))
-        for group, blocks in enumerate(edit.blocks):
-            self._tables[group, edit.row, edit.first : edit.first + len(blocks)] = blocks
-        self._windows[2, edit.row] = edit.dropped

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from headrace.engine.backends.batch import Batch, Floats, Ints
+from headrace.engine.backends.block_tables import BlockTables
 from headrace.engine.backends.sampling import SamplerOutput, SampleRow, SamplingBatch
 from headrace.engine.cache.layout import CacheLayout
 from headrace.engine.info import Limits
@@ -34,8 +35,7 @@ class Runner:
         self.backend = backend = model.backend
         blocks, block_size = limits.cache_blocks, limits.block_size
         self._batch = PersistentBatch(
-            limits.max_num_seqs,
-            len(layout.windows),
+            _block_tables(model, drafter, len(layout.windows), limits),
             block_size,
             recurrent=bool(state_bytes(model, drafter)),
             least_tokens=limits.least_tokens,
@@ -248,3 +248,14 @@ def _span_tokens(batch: Batch, spans: int) -> list[slice]:
     """Where in the batch the tokens of its last `spans` sequences are."""
     bounds = batch.starts[-1 - spans :].tolist()
     return list(map(slice, bounds, bounds[1:]))
+
+
+def _block_tables(
+    model: Model, drafter: DeviceDrafter | None, groups: int, limits: Limits
+) -> BlockTables:
+    if model.info.own_cache:  # it reads them on the host, by sequence
+        return BlockTables(groups, limits.max_num_seqs)
+    # A session's window is trimmed only after a chunk, and a drafter writes further ahead.
+    ahead = limits.max_num_batched_tokens + (drafter.reach if drafter else 0)
+    tokens = limits.max_model_len + ahead
+    return model.backend.block_tables(groups, limits.max_num_seqs, tokens // limits.block_size + 3)

@@ -1,7 +1,8 @@
-"""Mends the two places where Triton's interpreter does not round as a GPU does.
+"""Makes Triton's interpreter round as a GPU does, and be as unforgiving.
 
 Its dot is numpy's, whose order of summing depends on the shapes. A tensor core adds up each 16 or
 32 products, and then adds that to the accumulator. Its conversions to FP8 do not round to even.
+It runs programs in order, and the CPU's fresh memory is mostly zeros, which both hide faults.
 """
 
 from functools import cache
@@ -10,6 +11,8 @@ import numpy as np
 import torch
 import triton.language as tl
 from triton.runtime import interpreter
+
+from tests.gpu.frozen_graphs import freeze_graphs
 
 _FP8_VALUES = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().numpy()
 
@@ -43,9 +46,23 @@ def _patch_once_a_launch():
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
 
 
+def _shuffle_programs():
+    builder = interpreter.InterpreterBuilder
+    set_index = builder.set_grid_idx
+
+    @cache
+    def order(grid):
+        return np.random.default_rng(0).permutation(list(np.ndindex(grid))).reshape(*grid, 3)
+
+    builder.set_grid_idx = lambda self, *at: set_index(self, *order(self.grid_dim)[at].tolist())
+
+
 @cache
 def act_like_a_gpu():
     _patch_once_a_launch()
+    _shuffle_programs()
+    freeze_graphs()
+    torch.use_deterministic_algorithms(True, warn_only=True)  # then `empty` is full of NaN
     builder = interpreter.InterpreterBuilder
     convert = builder.create_fp_to_fp
 

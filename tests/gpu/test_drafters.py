@@ -35,7 +35,8 @@ def test_drafts_are_the_oracles_and_stay_on_the_device(tmp_path, name, monkeypat
 
         monkeypatch.setattr(GraphedStack, "__call__", replay)
         engine.generate(PROMPTS[1:2], replace(GREEDY, max_tokens=7))
-        assert len(downloads) == engine.stats().steps
+        has_table = model.plan.mapped_count > 0  # whose rows the host reads, for the drafts too
+        assert len(downloads) == (1 + has_table) * engine.stats().steps
     assert any(each.accepted for each in seen)
     for known, drafts, _ in seen:
         assert drafts == drafted.oracle(known, len(drafts)).argmax(-1).tolist()

@@ -8,6 +8,7 @@ import torch
 
 from headrace.engine.backends.batch import pending_token
 from headrace.engine.backends.cuda import graphs
+from headrace.engine.backends.cuda.capture import CaptureError
 from headrace.engine.backends.sampling import Penalties, SampleRow, SamplingBatch
 from headrace.engine.models.loader import load_model
 from headrace.engine.options import EngineOptions
@@ -98,7 +99,7 @@ def test_a_graph_that_cannot_be_recorded_is_named_and_done_without(monkeypatch, 
     def fragile(device):
         def record(step):
             if step.args[0].rows > most:
-                raise RuntimeError("capture failed")
+                raise CaptureError("capture failed")
             return recorder(device)(step)
 
         return record
@@ -110,8 +111,21 @@ def test_a_graph_that_cannot_be_recorded_is_named_and_done_without(monkeypatch, 
     assert ("with a prompt run without" if most else "no step replays") in ops.warnings[-1]
 
 
+def test_a_step_that_fails_before_its_capture_is_not_put_to_a_vote(monkeypatch):
+    """The other ranks would be waiting in a collective, and never come to vote."""
+    monkeypatch.setattr(graphs, "recorder", lambda device: lambda step: 1 / 0)
+    ops, votes = tuned(), []
+    ops.unanimous = votes.append
+    with pytest.raises(ZeroDivisionError):
+        rows_run(ops)([Span([0], 0)])
+    assert not votes
+
+
 def test_a_sampler_that_cannot_be_recorded_runs_eagerly(monkeypatch):
-    monkeypatch.delattr("headrace.engine.backends.cuda.sampler.recorder")
+    def fail(step):
+        raise CaptureError("capture failed")
+
+    monkeypatch.setattr("headrace.engine.backends.cuda.sampler.recorder", lambda device: fail)
     ops = tuned()
     draw, hidden = ops.compile_draw(torch.neg), torch.tensor([[2.0, 1, 3]], device=ops.device)
     assert draw(hidden, SamplingBatch.of([SampleRow()]), None)[0, 0] == 1

@@ -209,3 +209,8 @@ def test_a_head_too_large_is_refused_at_load(spec):
     ops = tuned()
     with pytest.raises(StartupError, match=r"up to (512|64) .* have 1024"):
         ops.allocate_cache(ops.plan_cache([spec]), 4, 16)
+
+
+def test_ranks_are_added_in_order():
+    parts = (randn(5, 3, 400) * torch.logspace(-2, 2, 5)[:, None, None]).to(HALF)
+    assert torch.equal(tuned().add_ranks(parts.to(DEVICE)).cpu(), reference().add_ranks(parts))

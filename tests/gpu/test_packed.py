@@ -104,8 +104,11 @@ def test_quantization_fp8_multiplies_stored_fp8_rows_in_fp8_and_leaves_the_rest(
     x, ops = randn(3, 160).to(HALF), tuned(quantization="fp8")
     weight = random_weight("fp8_channel", 24, 160)
     assert torch.equal(ops.pack(weight).weight.cpu().float(), weight.values.float())
-    assert is_packed(ops.pack(random_weight("fp8_block", 24, 160)))
-    for kind in ("fp8_channel", "awq"):
+    in_blocks = ops.pack(random_weight("fp8_block", 24, 160))
+    assert in_blocks.is_block_scaled
+    many = randn(130, 160).to(DEVICE, HALF)
+    assert torch.equal(ops.logits(many[-1:], in_blocks), ops.logits(many, in_blocks)[-1:])
+    for kind in ("fp8_channel", "fp8_block", "awq"):
         parts = random_weight(kind, 24, 160).split(12)
         both(
             lambda ops, parts=parts: ops.gated_linear(

@@ -5,7 +5,7 @@ import threading
 import pytest
 import torch
 
-from headrace.engine.backends.cuda import graphs
+from headrace.engine.backends.cuda import capture, graphs
 from headrace.engine.core import startup
 from headrace.engine.frontend.engine import Engine
 from headrace.engine.params import SamplingParams
@@ -43,6 +43,7 @@ def device(monkeypatch):
     usual = startup.select_backend
     monkeypatch.setattr(GridExecutor, "__call__", one_at_a_time)
     monkeypatch.setattr(startup, "select_backend", select)
+    monkeypatch.delitem(capture.RECORDERS, "cpu")  # gloo's collectives cannot be captured
     use_threads(monkeypatch)
     return "cpu"
 
@@ -60,7 +61,7 @@ def test_two_ranks_match_the_reference_though_one_cannot_record_prompts(
             replay = usual(device)(step)
             is_first = threading.current_thread().name.startswith("headrace-worker")
             if is_first and step.args[0].bucket.chunks:
-                raise RuntimeError("capture failed")
+                raise capture.CaptureError("capture failed")
             return replay
 
         return record

@@ -62,11 +62,10 @@ def test_the_start_up_check_passes(options, paths):
     assert backend.paths == paths
 
 
-def test_without_triton_the_reference_runs(monkeypatch):
+def test_without_triton_the_start_ends_and_blames_no_part(monkeypatch):
     monkeypatch.setitem(sys.modules, f"{CUDA}.backend", None)
-    backend = start()
-    assert (backend.name, backend.device) == ("reference", DEVICE)
-    assert "FAILED ITS START-UP CHECK (ModuleNotFoundError" in backend.warnings[0]
+    with pytest.raises(StartupError, match=r"needs Triton .*ModuleNotFound.*--backend reference"):
+        start()
 
 
 def ignore_cuts(monkeypatch):
@@ -78,7 +77,15 @@ def test_a_wrong_sampler_gives_way_to_the_simpler_one(monkeypatch):
     ignore_cuts(monkeypatch)
     backend = start()
     assert backend.paths == Paths(sampler="by row")
+    assert "sampler failed" in backend.warnings[0]
     assert "sampled by one program" in backend.warnings[0]
+
+
+def test_with_no_sampler_left_the_start_ends(monkeypatch):
+    for name in ("sample_shared", "sample_by_row"):
+        wrap(monkeypatch, "sampler", name, lambda *_: 1 / 0)
+    with pytest.raises(StartupError, match=r"backend's sampler failed.*--backend reference"):
+        start()
 
 
 def change_a_bit_in_small_tiles(monkeypatch):
@@ -97,28 +104,31 @@ def break_attention(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("fault", "kernels", "said"),
-    [
-        (change_a_bit_in_small_tiles, "one tile", "bits depend on its batch"),
-        (break_attention, "cublas", "THE ANSWER MAY DEPEND ON THE LOAD"),
-    ],
-)
-def test_faulty_kernels_step_down(monkeypatch, fault, kernels, said):
+def test_tiles_that_disagree_give_way_to_one(monkeypatch):
     skip_checks(monkeypatch, "sampler")
-    fault(monkeypatch)
+    change_a_bit_in_small_tiles(monkeypatch)
     backend = start(enforce_eager=True)
-    assert backend.paths == Paths(kernels, graphs="none")
+    assert backend.paths == Paths("one tile", graphs="none")
     (warning,) = backend.warnings
-    assert said in warning
+    assert "bits depend on its batch" in warning
 
 
-@needs_fp8
-def test_fp8_has_no_cublas_path_and_stays_fp8_on_the_reference(monkeypatch):
+@pytest.mark.parametrize(
+    ("options", "flag"),
+    [({}, "--no-batch-invariant"), pytest.param(FP8, "--backend reference", marks=needs_fp8)],
+)
+def test_the_same_answer_is_given_up_only_by_a_flag(monkeypatch, options, flag):
     skip_checks(monkeypatch, "sampler")
     break_attention(monkeypatch)
-    backend = start(**FP8)
-    assert (backend.name, backend.pack(randn(4, 4)).weight.itemsize) == ("reference", 1)
+    with pytest.raises(StartupError, match=f"backend's kernels failed .*{flag}"):
+        start(**options)
+
+
+@pytest.mark.slow
+def test_that_flag_does_get_past_the_fault(monkeypatch):
+    skip_checks(monkeypatch, "sampler")
+    break_attention(monkeypatch)
+    assert start(batch_invariant=False, enforce_eager=True).warnings == ()
 
 
 @pytest.mark.slow
@@ -169,7 +179,7 @@ def test_a_saved_tile_that_does_not_run_gives_way_to_the_shipped_ones():
 def test_attention_is_checked_in_the_models_shape(monkeypatch, faulty):
     def attend(original, *given):
         original(*given)
-        if faulty and given[-1] > 1:  # when split
+        if faulty and given[8]:  # when split
             given[3].mul_(1.01)
 
     for module in ("attention", "agreement"):
@@ -209,3 +219,6 @@ def test_what_the_card_lacks_is_refused(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 6))
     with pytest.raises(StartupError, match="fp8 needs sm_89 or later, and cuda:0 is sm_86"):
         create_backend(torch.device("cuda", 0), HALF, EngineOptions(kv_cache_dtype="fp8"))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
+    with pytest.raises(StartupError, match=r"sm_80 or later, and cuda:0 is sm_75\. --backend ref"):
+        create_backend(torch.device("cuda", 0), HALF, EngineOptions())

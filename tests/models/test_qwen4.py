@@ -104,7 +104,7 @@ def test_the_table_is_not_counted_as_memory(tmp_path):
     def sizes(path):
         checkpoint = open_checkpoint(EngineOptions(model=str(path)))
         held = Footprint.of(plan_model(checkpoint.config).plan, 2).parameters
-        return held, checkpoint.loaded_bytes(1, lambda name: False)
+        return held, sum(checkpoint.loaded_bytes(1, lambda name: False).values())
 
     model = save_case(tmp_path, "qwen4-exp")
     others = sum(p.numel() for name, p in model.named_parameters() if not name.startswith(TABLE))

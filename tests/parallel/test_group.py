@@ -7,6 +7,7 @@ import torch
 
 from headrace.engine.backends.parallel import group as module
 from headrace.engine.backends.parallel.group import RankGroup
+from headrace.engine.backends.reference.backend import ReferenceBackend
 from headrace.engine.backends.shard import Shard
 
 
@@ -18,7 +19,9 @@ def test_a_sum_has_one_order_at_every_length(tmp_path, dtype):
     parts = [slice(None), slice(1), slice(7, 20), slice(5, None)]
 
     def sums(rank):
-        group = RankGroup(Shard(rank, 3), torch.device("cpu"), tmp_path)
+        group = RankGroup(
+            Shard(rank, 3), ReferenceBackend(torch.device("cpu"), torch.float32), tmp_path
+        )
         found = [group.sum(terms[rank, part]) for part in parts]
         return found, group.least(rank + 5, -rank), group.unanimous(rank != 1)
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from headrace import Engine
+from headrace.engine.core import startup
 from headrace.engine.core.ranks import follower, leader
 from headrace.engine.errors import StartupError
 from tests.models.checks import edit_config, load, refusal, save_model, start
@@ -78,6 +79,20 @@ def test_a_rank_that_hangs_while_it_loads_fails_the_start(
     monkeypatch.setattr(leader, "_STARTING_GRACE", 0 if stage == "describe_kernels" else 1)
     cause = refusal(tiny_llama, tensor_parallel_size=2, step_timeout=0.2)
     assert cause.startswith("the wait for the other ranks to")
+
+
+def test_a_rank_that_hangs_in_its_warm_up_fails_the_start(followers, monkeypatch, tiny_llama):
+    ended, kill = threading.Event(), threads._Child.kill
+
+    def hang(*_):
+        assert ended.wait(20)
+        raise SystemError
+
+    monkeypatch.setattr(startup, "calibrate", hang)
+    monkeypatch.setattr(threads._Child, "kill", lambda child: kill(child) or ended.set())
+    monkeypatch.setattr(leader, "_WARM_UP_GRACE", 0)
+    cause = refusal(tiny_llama, tensor_parallel_size=2, step_timeout=0.2)
+    assert cause.startswith("the ranks' warm-up has been running")
 
 
 def test_ranks_end_when_the_tiers_cannot_start(followers, monkeypatch, tiny_llama):

@@ -11,7 +11,7 @@ from headrace.engine.backends.cuda.cache import Pages, keys_and_values
 from headrace.engine.backends.cuda.kernels.matmul import TiledLinear, fixed_order_linear
 from headrace.engine.backends.cuda.kernels.rotary import Queries
 from headrace.engine.backends.cuda.kernels.segmented_attention import SEGMENT, segmented_attention
-from headrace.engine.backends.cuda.staging import Tiles, stage_batch
+from headrace.engine.backends.cuda.staging import stage_batch
 from headrace.engine.backends.cuda.tiles import (
     PLAIN_ATTENTION,
     AttentionTile,
@@ -22,21 +22,12 @@ from headrace.engine.backends.cuda.tiles import (
 from headrace.engine.backends.layers import Attention
 from headrace.engine.backends.reference.fp8 import quantize_rows
 
-FEW_DECODES = 32  # from here on, there are enough programs without sharing out the keys
 _ROWS = 67  # more than one plain tile
 _QUERIES = 19  # more than `FEW_TOKENS`, so that they are staged as a chunk
 
 
 class DisagreementError(Exception):
     """Two tiles gave different bits, so a result would depend on its batch."""
-
-
-def splits_for(tiles: Tiles) -> int:
-    """Among how many programs to share each context."""
-    count = len(tiles.records)
-    if tiles.tokens > 1 or count >= FEW_DECODES:
-        return 1
-    return min(32, 128 // count, -(-tiles.longest // SEGMENT.value))
 
 
 def same_bits(a: Tensor, b: Tensor) -> bool:
@@ -71,7 +62,7 @@ class MatmulTrial:
 
 
 class AttentionTrial:
-    """Random queries at the end of random contexts, by default of a little over one segment."""
+    """Random queries at the end of random contexts, by default some within one segment."""
 
     def __init__(
         self,
@@ -79,7 +70,7 @@ class AttentionTrial:
         like: Pages,  # a layer's, for their type and the shape of a block
         dtype: torch.dtype,
         queries: int = _QUERIES,
-        context: int = SEGMENT.value + 77,
+        context: int = SEGMENT.value + _QUERIES // 2,
     ) -> None:
         self._attention, device, block_size = attention, like[0].device, like[0].shape[1]
         blocks = list(range(-(-context // block_size)))
@@ -99,17 +90,16 @@ class AttentionTrial:
             for sequences in (decodes, [([0] * queries, first, blocks)])
         )
 
-    def run(self, role: str, tile: AttentionTile) -> Tensor:
+    def run(self, role: str, tile: AttentionTile, *, split: bool = True) -> Tensor:
         """`role` is a field of `AttentionTiles`."""
         batch = self._chunk if role == "chunk" else self._decodes
         (tiles,), out = batch.groups[0].tiles, self._queries.rotated.new_empty(self._out_shape)
-        splits = max(2, splits_for(tiles)) if role == "few" else 1
         paged = (self._keys, self._values, out, tiles, batch.block_tables)
-        segmented_attention(self._queries, *paged, self._attention, tile, splits)
+        segmented_attention(self._queries, *paged, self._attention, tile, split)
         return out
 
     def check(self, tiles: AttentionTiles) -> None:
         expected = self.run("chunk", PLAIN_ATTENTION.chunk)
         for role, tile in tiles._asdict().items():
-            if tile and not same_bits(self.run(role, tile), expected):
+            if tile and not same_bits(self.run(role, tile, split=bool(tiles.few)), expected):
                 raise DisagreementError(f"attention's tile of {tile} changes its bits")

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from headrace.engine.backends.cuda.agreement import FEW_DECODES, AttentionTrial, splits_for
+from headrace.engine.backends.cuda.agreement import AttentionTrial
 from headrace.engine.backends.cuda.cache import DeviceCache, Pages, keys_and_values
 from headrace.engine.backends.cuda.kernels.attention import padded_head, paged_attention
 from headrace.engine.backends.cuda.kernels.relative_bias import relative_scores
@@ -15,6 +15,7 @@ from headrace.engine.backends.cuda.staging import DeviceBatch, Tiles
 from headrace.engine.backends.cuda.tile_choice import TileChooser, type_name
 from headrace.engine.backends.cuda.tiles import (
     PLAIN_ATTENTION,
+    RELATIVE_CHUNK,
     AttentionTile,
     AttentionTiles,
     shipped_attention,
@@ -24,6 +25,7 @@ from headrace.engine.backends.kv_cache import CacheLayer
 from headrace.engine.backends.layers import Attention, LatentHeads, RelativeBias
 from headrace.engine.backends.operations import StagedBatch
 
+_FEW_DECODES = 32
 _PROGRAMS_PER_PROCESSOR = 4  # beside cuBLAS, attention splits its keys until it has about this many
 
 
@@ -79,7 +81,9 @@ class PagedAttention:
                 # How far the keys are split depends on the batch, and changes the order of a sum.
                 paged_attention(*work, self._wanted_programs)
             else:
-                segmented_attention(*work, *self._tile_and_splits(attention, pages, tiles), scores)
+                tile, split = self._tile_and_split(attention, pages, tiles)
+                is_too_tall = scores and tile.rows > RELATIVE_CHUNK.rows
+                segmented_attention(*work, RELATIVE_CHUNK if is_too_tall else tile, split, scores)
         return out
 
     def attend_groups(
@@ -99,17 +103,17 @@ class PagedAttention:
         paged = (keys, values, tables, batch.block_tables)
         return attend_groups(ready.rotated, groups, ratio, *paged, attention)
 
-    def _tile_and_splits(
+    def _tile_and_split(
         self, attention: Attention, pages: Pages, tiles: Tiles
-    ) -> tuple[AttentionTile, int]:
+    ) -> tuple[AttentionTile, bool]:
         key = (attention.heads, attention.head_dim, pages[0].shape[1:], attention.sinks is None)
         if (chosen := self._chosen.get(key)) is None:
             chosen = self._chosen[key] = self._choose(attention, pages)
         if tiles.tokens > 1:
-            return chosen.chunk, 1
-        if chosen.few and len(tiles.records) < FEW_DECODES and (splits := splits_for(tiles)) > 1:
-            return chosen.few, splits
-        return chosen.many, 1
+            return chosen.chunk, False
+        if chosen.few and len(tiles.records) < _FEW_DECODES:
+            return chosen.few, True
+        return chosen.many, bool(chosen.few)
 
     def _choose(self, attention: Attention, pages: Pages) -> AttentionTiles:
         size, itemsize = attention.head_dim, self._dtype.itemsize
@@ -118,7 +122,7 @@ class PagedAttention:
             sizes, shipped = f"{size}", shipped_attention(card, padded_head(size) * itemsize)
         else:
             sizes = f"{pages[0].shape[3] - size}+{size}"
-            shipped = shipped_latent_attention(attention.heads, itemsize)
+            shipped = shipped_latent_attention(attention.heads, pages[0].itemsize)
         name = f"{attention.heads}/{attention.kv_heads}x{sizes} {type_name(pages[0])}"
         like = tuple(own.new_empty(0, *own.shape[1:]) for own in pages)  # holds no cache alive
         self.shapes[name] = attention, like

@@ -11,18 +11,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from headrace.engine.backends.base import DrawTokens
+from headrace.engine.backends.base import GPU_LIMITS, DrawTokens, TrialStep
 from headrace.engine.backends.batch import Batch, Floats
+from headrace.engine.backends.block_tables import BlockTables
 from headrace.engine.backends.cuda import transfer
+from headrace.engine.backends.cuda.block_tables import DeviceTables
 from headrace.engine.backends.cuda.cache import DeviceCache, check_sizes
 from headrace.engine.backends.cuda.experts import DeviceRouter
 from headrace.engine.backends.cuda.fusions import FUSIONS
 from headrace.engine.backends.cuda.graphs import GraphedStack, decode_buckets, mixed_buckets
+from headrace.engine.backends.cuda.host_experts import Host, overlapped
 from headrace.engine.backends.cuda.kernels.grouped import StackedGroups
 from headrace.engine.backends.cuda.kernels.packed import PackedLinear, packed_rows
+from headrace.engine.backends.cuda.kernels.ranks import add_in_order
 from headrace.engine.backends.cuda.loading import CheckedLoader
 from headrace.engine.backends.cuda.lora import DeviceBank
-from headrace.engine.backends.cuda.memory import profile_memory
+from headrace.engine.backends.cuda.memory import profile_memory, usable_memory
 from headrace.engine.backends.cuda.operations import CudaOperations
 from headrace.engine.backends.cuda.paths import Paths, describe
 from headrace.engine.backends.cuda.sampler import GraphedDraw, Sampler
@@ -52,7 +56,9 @@ from headrace.engine.options import EngineOptions
 
 logger = logging.getLogger("headrace")
 
-_SEQUENCES, _TOKENS = 256, 8192  # the engine's default limits on a GPU
+# With experts on the host, a larger step would only be slower. Its launches then cost little
+# beside the CPU's work, and a graph is two for each layer.
+_HOST_LIMITS, _HOST_GRAPH_TOKENS = (32, 1024), 32
 
 
 class CudaBackend(CudaOperations):
@@ -68,15 +74,20 @@ class CudaBackend(CudaOperations):
         self._utilization = options.gpu_memory_utilization
         self._fp8 = options.quantization == "fp8"
         self._lora: DeviceBank | None = None
+        self._host: Host | None = None
         self._loader = CheckedLoader(self)
         self._samplers: dict[int, Sampler] = {}  # by the width of the logits
-        self._sequences = sequences = options.max_num_seqs or _SEQUENCES
+        self._sequences = sequences = options.max_num_seqs or GPU_LIMITS[0]
         self._buckets = [] if paths.graphs == "none" else decode_buckets(sequences)
         if paths.graphs == "mixed":
-            mixed = mixed_buckets(sequences, options.max_num_batched_tokens or _TOKENS)
+            mixed = mixed_buckets(sequences, options.max_num_batched_tokens or GPU_LIMITS[1])
             self._buckets = sorted(
                 self._buckets + mixed, key=lambda b: (b.tokens, b.chunks, b.decodes)
             )
+
+    @property
+    def usual_limits(self) -> tuple[int, int]:
+        return _HOST_LIMITS if self._host else super().usual_limits
 
     def pack(self, weight: Weight, bias: Tensor | None = None, *, lookup: bool = False) -> Linear:
         if packed := self._loader.pack([weight], bias, lookup=lookup):
@@ -103,6 +114,20 @@ class CudaBackend(CudaOperations):
     def pack_experts(self, experts: Sequence[Expert], activation: Activation) -> PackedExperts:
         return self._loader.pack_experts(experts, activation, fp8=self._fp8)
 
+    def card_memory(self) -> int | None:
+        return usable_memory(self.device, self._utilization)
+
+    def pack_host_experts(self, experts: Sequence[Expert], activation: Activation) -> PackedExperts:
+        if self._host is None:
+            self._host = Host(self.device, self.dtype, int8=self._fp8)
+            self._buckets = [each for each in self._buckets if each.tokens <= _HOST_GRAPH_TOKENS]
+        packed, kernels = self._host.pack(experts, activation), self._host.backend.instruction_set
+        self.placement = f"those of {self._host.layers} layers in host memory, on {kernels}"
+        return packed
+
+    def add_ranks(self, parts: Tensor) -> Tensor:
+        return add_in_order(parts)
+
     def allocate_cache(self, layout: CacheLayout, blocks: int, block_size: int) -> KVCache:
         check_sizes(layout)
         return DeviceCache(layout, blocks, block_size, self.cache_dtype, self.device)
@@ -113,6 +138,9 @@ class CudaBackend(CudaOperations):
     def lora_bank(self, slots: int, rank: int, tokens: int) -> LoraBank:
         self._lora = DeviceBank(self.device, self.dtype, slots, rank, tokens)
         return self._lora
+
+    def block_tables(self, groups: int, rows: int, width: int) -> BlockTables:
+        return DeviceTables(groups, rows, width, self.device)
 
     def stage(self, batch: Batch, previous: Tensor | None = None) -> StagedBatch:
         return stage_batch(batch, previous, self.device, self._buckets)
@@ -129,11 +157,12 @@ class CudaBackend(CudaOperations):
         return self._sampler(logits.shape[1])(logits, rows, previous)
 
     def compile(self, stack: Stack) -> CompiledStack:
-        eager = partial(Recording.of(stack).fused(*FUSIONS).run, self)
+        eager = partial(overlapped(Recording.of(stack)).fused(*FUSIONS).run, self)
         if not self._buckets:
             return eager
-        graphed = partial(GraphedStack, eager, self._buckets, self.warn, self.unanimous)
-        return self._lora.either(graphed) if self._lora else graphed()
+        new_graphs = partial(GraphedStack, eager, self._buckets, self.warn, self.unanimous)
+        graphed = self._lora.either(new_graphs) if self._lora else new_graphs()
+        return partial(self._host.run, graphed) if self._host else graphed
 
     def compile_draw(self, head: Callable[[Tensor], Tensor], draws: int = 1) -> DrawTokens:
         if self.paths.graphs != "mixed":
@@ -143,7 +172,7 @@ class CudaBackend(CudaOperations):
     def download(self, tensors: list[Tensor]) -> Callable[[], list[Floats]]:
         return transfer.download(tensors)
 
-    def cache_budget(self, largest_step: Callable[[], None]) -> tuple[int, int]:
+    def cache_budget(self, largest_step: TrialStep) -> tuple[int, int]:
         if self.device.type != "cuda":
             return super().cache_budget(largest_step)
         return profile_memory(self.device, largest_step).cache_budget(self._utilization)

@@ -83,6 +83,8 @@ def stack_experts(
             if scales is not None:
                 rows, scales[number] = quantize_rows(rows)
             weight[number] = rows
+        if kept == torch.uint8:  # apart, so that the codes can be loaded 16 bytes at a time
+            return weight[..., :-1].contiguous().flatten(2), weight[..., -1].contiguous()
         return weight, scales
 
     each = [matrices(expert) for expert in experts]

@@ -42,7 +42,7 @@ class Fp8Backend(InvariantBackend):
         return _quantized(super().pack_gated(gate, up, activation, bias))
 
     def _pack_rows(self, weight: Weight, bias: Tensor | None) -> TiledLinear | None:
-        """FP8 with a scale for each row, as a checkpoint may have it, is what this kernel takes."""
+        """This kernel takes FP8 as checkpoints have it, with scales for rows or for blocks."""
         if (rows := stored_rows(weight)) is None:
             return None
         values, scales = (own.to(self.device, copy=True).contiguous() for own in rows)

@@ -1,5 +1,6 @@
 """Which neighbours in a recording share a launch. The joined calls are `CudaOperations`' own."""
 
+from headrace.engine.backends.cuda.host_experts import HostExperts
 from headrace.engine.backends.recording import Call, Fusion, IsSpent
 
 
@@ -45,7 +46,7 @@ def _route_and_mix(first: Call, second: Call, is_spent: IsSpent) -> Call | None:
     if (first.operation, second.operation) != ("route", "mix_experts"):
         return None
     x, routes, experts = second.arguments
-    if routes is not first.result or x is routes:
+    if routes is not first.result or x is routes or isinstance(experts, HostExperts):
         return None
     return Call("route_and_mix", (*first.arguments, x, experts), (routes, second.result))
 

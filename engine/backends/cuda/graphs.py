@@ -1,6 +1,5 @@
 """Replays a model's layers as CUDA graphs, one for each of a few padded shapes of a step."""
 
-import gc
 import logging
 from collections.abc import Callable
 from functools import partial
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 
 from headrace.engine.backends.batch import Batch, build_batch
-from headrace.engine.backends.cuda.paths import describe
+from headrace.engine.backends.cuda.capture import CaptureError, Step, on_every_rank, recorder
 from headrace.engine.backends.cuda.staging import (
     CHUNK_TILE,
     FEW_TOKENS,
@@ -28,9 +27,7 @@ _DECODES = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 513, 32)
 # A larger step keeps the device busy for longer than its launches take.
 _MIXED = (32, *range(64, 512, 64), *range(512, 1024, 128), *range(1024, 2049, 256))
 _FEW_PROMPTS = 4
-_TABLE_CAPACITY = 1 << 22  # int32s; a step with wider block tables than fit here runs eagerly
-
-Step = Callable[[], Tensor]
+_TABLE_CAPACITY = 1 << 20  # int32s; a step whose tables do not fit here runs eagerly
 
 
 def decode_buckets(sequences: int) -> list[Bucket]:
@@ -77,9 +74,11 @@ class GraphedStack:
     def __call__(self, residual: Tensor, batch: StagedBatch) -> Tensor:
         assert isinstance(batch, DeviceBatch)
         if self._replays is None:  # only now is the residual's width known
+            self._kept_tables = batch.kept_tables
             self._replays = self._record_most(residual.shape[1], batch.host, residual.device)
         replay, tables = self._replays.get(batch.bucket), batch.packed.whole
-        if replay is None or len(tables) > len(self._tables):
+        fits = len(tables) <= len(self._tables) and batch.kept_tables is self._kept_tables
+        if replay is None or not fits:
             return self._stack(residual, batch)
         self._tables[: len(tables)].copy_(tables)
         self._residual[: len(residual)].copy_(residual)
@@ -105,9 +104,9 @@ class GraphedStack:
                     bucket: record(partial(self._run, self._blank(bucket, like)))
                     for bucket in reversed(buckets)
                 }
-            except Exception as error:
+            except CaptureError as error:
                 logger.warning("Graphs could not be recorded", exc_info=error)
-                self._warn(f"{loss} ({describe(error)})")
+                self._warn(f"{loss} ({error})")
         return {}
 
     def _run(self, batch: DeviceBatch) -> Tensor:
@@ -126,55 +125,5 @@ class GraphedStack:
             empty.states = empty.saves = none
         blank = stage_batch(empty, None, self._tables.device, [bucket])
         packed = blank.packed.moved_to(self._tables)
-        return device_batch(empty, blank.token_ids, packed, bucket, (GRAPH_CONTEXT, GRAPH_CONTEXT))
-
-
-def recorder(device: torch.device) -> Callable[[Step], Step]:
-    """Under Triton's interpreter, a replay is a second run from the same buffers."""
-    return _Recorder(device).record if device.type == "cuda" else lambda step: step
-
-
-def on_every_rank(
-    record: Callable[[Step], Step], unanimous: Callable[[bool], bool]
-) -> Callable[[Step], Step]:
-    """Fails on all ranks if on any: a replay is padded, and its collectives need others as long."""
-
-    def record_and_vote(step: Step) -> Step:
-        try:
-            replay = record(step)
-        except Exception:
-            unanimous(False)
-            raise
-        if not unanimous(True):
-            raise RuntimeError("another rank could not record a graph")
-        return replay
-
-    return record_and_vote
-
-
-class _Recorder:
-    """Captures graphs that share one pool of memory, and so must never run at the same time."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._pool = torch.cuda.graph_pool_handle()
-        self._stream = torch.cuda.Stream(device)
-        gc.collect()  # an old graph, collected in the middle of a capture, would spoil it
-
-    def record(self, step: Step) -> Step:
-        self._stream.wait_stream(torch.cuda.current_stream(self._device))
-        # The stream is entered here as well, since a failed capture does not restore it.
-        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-            # A run beforehand compiles kernels and gives cuBLAS its workspace for this stream.
-            # Capture begins by waiting for the whole device, so the run is over by then.
-            step()
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
-                hidden = step()
-        return partial(_replay, graph, hidden)
-
-
-def _replay(graph: torch.cuda.CUDAGraph, hidden: Tensor) -> Tensor:
-    with torch.cuda.device_of(hidden):
-        graph.replay()
-    return hidden
+        longest = GRAPH_CONTEXT, GRAPH_CONTEXT
+        return device_batch(empty, blank.token_ids, packed, self._kept_tables, bucket, longest)

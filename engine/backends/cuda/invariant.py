@@ -79,6 +79,7 @@ class InvariantBackend(CudaBackend):
             linear.weight.dtype,
             linear.activation,
             linear.bias is None,
+            linear.is_block_scaled,
             dtype,
         )
         if (ladder := self._ladders.get(key)) is None:
@@ -93,6 +94,7 @@ class InvariantBackend(CudaBackend):
     def _choose_ladder(self, linear: TiledLinear, dtype: torch.dtype) -> Ladder:
         (outputs, inputs), itemsize = linear.weight.shape, linear.weight.itemsize
         name = f"{outputs}x{inputs} {type_name(linear.weight)}" + " gated" * bool(linear.activation)
+        name += " in blocks" * linear.is_block_scaled
         self.matmul_shapes[name] = linear, dtype
         return self.tiles.first_that_agrees(
             f"the matmul {name}",

@@ -11,6 +11,7 @@ from torch import Tensor
 from headrace.engine.backends.base import Backend
 from headrace.engine.backends.cuda.attention import PagedAttention, rotated_part
 from headrace.engine.backends.cuda.experts import DeviceRouter, StackedExperts
+from headrace.engine.backends.cuda.host_experts import HostExperts, Sent
 from headrace.engine.backends.cuda.kernels.activation import activate, scale_by_position
 from headrace.engine.backends.cuda.kernels.convolution import convolve
 from headrace.engine.backends.cuda.kernels.delta import gated_delta
@@ -147,7 +148,15 @@ class CudaOperations(Backend):
         return self._route(x, router)
 
     def mix_experts(self, x: Tensor, routes: Tensor, experts: PackedExperts) -> Tensor:
+        if isinstance(experts, HostExperts):
+            return experts.mix(x, routes)
         return self._mix(x, routes, list_pairs(routes, experts.count), experts)
+
+    def send_to_host(self, x: Tensor, routes: Tensor, experts: HostExperts) -> Sent:
+        return experts.send(x, routes)
+
+    def collect_from_host(self, sent: Sent, experts: HostExperts) -> Tensor:
+        return experts.collect(sent)
 
     def route_and_mix(
         self, routed: Tensor, router: PackedRouter, x: Tensor, experts: PackedExperts

@@ -9,11 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headrace.engine.backends.cuda.graphs import Step, on_every_rank, recorder
+from headrace.engine.backends.cuda.capture import CaptureError, Step, on_every_rank, recorder
 from headrace.engine.backends.cuda.kernels.adjustment import adjust_logits
 from headrace.engine.backends.cuda.kernels.sampling import sample_by_row
 from headrace.engine.backends.cuda.kernels.shared_sampling import sample_shared
-from headrace.engine.backends.cuda.paths import describe
 from headrace.engine.backends.cuda.penalty_counts import PenaltyCounts
 from headrace.engine.backends.cuda.sampler_tables import Cuts, RowGroup, stage_rows
 from headrace.engine.backends.sampling import SamplerOutput, SampleRow, SamplingBatch
@@ -120,9 +119,9 @@ class GraphedDraw:
                 )
                 for key in product(reversed(self._sizes), Cuts, (True, False))
             }
-        except Exception as error:
+        except CaptureError as error:
             logger.warning("The sampler's graphs could not be recorded", exc_info=error)
-            self._warn(f"the head and the sampler run without graphs ({describe(error)})")
+            self._warn(f"the head and the sampler run without graphs ({error})")
 
     def _blank(self, size: int, cuts: Cuts, adjusts: bool) -> RowGroup:
         """Fill the persistent tables with one harmless row, and padding."""

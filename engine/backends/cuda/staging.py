@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from headrace.engine.backends.batch import Batch, Ints, pending_token
+from headrace.engine.backends.cuda.block_tables import DeviceTables
+from headrace.engine.backends.cuda.splits import count_programs, share_out
 from headrace.engine.backends.cuda.transfer import Packed, pad, upload
 from headrace.engine.backends.layers import Attention
 from headrace.engine.backends.operations import StagedBatch
@@ -38,6 +40,7 @@ class Tiles:
     records: Tensor
     longest: int  # no query sees more keys than this
     image_places: Tensor | None = None  # for chunks; a token that looks ahead is always in one
+    programs: Tensor | None = None  # for decodes: see `share_out`; padding has a count of 0
 
     def looking_ahead(self, attention: Attention) -> Tensor | None:
         """The table that tells how far each token sees ahead, if any does in this layer."""
@@ -66,9 +69,13 @@ class StateTables(NamedTuple):
 class DeviceBatch(StagedBatch):
     groups: list[GroupTables]
     block_tables: Tensor  # flat, so that its width is no part of any kernel's arguments
-    packed: Packed  # holds all of them, the block tables last
+    packed: Packed  # holds all of them, and last any block tables that the device does not keep
     bucket: Bucket | None  # if padded: then all the tables start where the bucket alone puts them
     states: StateTables | None = None
+
+    @property
+    def kept_tables(self) -> Tensor | None:
+        return self.block_tables if self.host.kept_tables else None
 
     @property
     def rows(self) -> int:
@@ -94,13 +101,15 @@ def stage_batch(
         _cut_tiles(batch, sinks, singly, 1),
         _cut_tiles(batch, sinks, ~singly, CHUNK_TILE),
     )
-    longest = [int((r[:, 2] + r[:, 1] - r[:, 6]).max(initial=1)) for r in (decodes, chunks)]
+    decodes = decodes[np.argsort(-_keys_seen(decodes), kind="stable")]
+    longest = [int(_keys_seen(records).max(initial=1)) for records in (decodes, chunks)]
     bucket = None
     if longest[0] <= GRAPH_CONTEXT:
         bucket = _first_with_room(buckets, tokens, len(decodes), len(chunks))
     room = bucket or Bucket(tokens, len(decodes), len(chunks))
 
-    arrays = [pad(batch.token_ids, room.tokens, 0), pad(places, room.tokens, 0)]
+    programs = pad(share_out(_keys_seen(decodes)), count_programs(room.decodes) * bool(bucket), 0)
+    arrays = [pad(batch.token_ids, room.tokens, 0), pad(places, room.tokens, 0), programs]
     for group, slots in enumerate(batch.slots):
         arrays.append(pad(np.stack([slots, batch.rotary, moved_back], axis=1), room.tokens, -1))
         table_start = np.array([0, 0, 0, group * batch.block_tables[0].size, 0, 0, 0], np.int32)
@@ -116,27 +125,40 @@ def stage_batch(
             pad(np.stack(columns, axis=1, dtype=np.int32), most, 0),
             pad(batch.saves, room.tokens, -1),
         ]
-    packed = upload([*arrays, batch.block_tables.ravel()], device)
+    kept = batch.kept_tables.on_device() if isinstance(batch.kept_tables, DeviceTables) else None
+    packed = upload([*arrays, batch.block_tables.ravel()[: None if kept is None else 0]], device)
     ids = packed.parts[0][:tokens]
     if (lowest := int(batch.token_ids.min(initial=0))) < 0:
         # On the device, a bad index would end the CUDA context and with it every request.
         if previous is None or pending_token(lowest) >= len(previous):
             raise IndexError("a pending token names a row that the previous step did not draw")
         ids = resolve_pending(ids, previous)
-    return device_batch(batch, ids, packed, bucket, longest)
+    return device_batch(batch, ids, packed, kept, bucket, longest)
 
 
 def device_batch(
-    batch: Batch, ids: Tensor, packed: Packed, bucket: Bucket | None, longest: Sequence[int]
+    batch: Batch,
+    ids: Tensor,
+    packed: Packed,
+    kept_tables: Tensor | None,
+    bucket: Bucket | None,
+    longest: Sequence[int],
 ) -> DeviceBatch:
     """Names the parts of `packed`. `longest` is for the decodes, then the chunks."""
-    (places, *parts), groups = packed.parts[1:-1], []
+    (places, programs, *parts), groups = packed.parts[1:-1], []
+    extras = (None, places), (programs, None)
     for first in range(0, 3 * len(batch.slots), 3):
-        kinds = map(Tiles, (1, CHUNK_TILE), parts[first + 1 :], longest, (None, places))
+        kinds = map(Tiles, (1, CHUNK_TILE), parts[first + 1 :], longest, *extras)
         used = [tiles for tiles in kinds if len(tiles.records)]
         groups.append(GroupTables(parts[first], used, places))
     states = None if batch.states is None else StateTables(*parts[-2:])
-    return DeviceBatch(batch, ids, groups, packed.parts[-1], packed, bucket, states)
+    tables = packed.parts[-1] if kept_tables is None else kept_tables
+    return DeviceBatch(batch, ids, groups, tables, packed, bucket, states)
+
+
+def _keys_seen(records: Ints) -> Ints:
+    """At most, by each tile's last token."""
+    return records[:, 2] + records[:, 1] - records[:, 6]
 
 
 def _first_with_room(
@@ -161,7 +183,7 @@ def _cut_tiles(batch: Batch, sinks: Ints, chosen: np.ndarray, size: int) -> Ints
         firsts,
         np.minimum(size, ends[owners] - firsts),
         batch.positions[firsts],
-        owners * batch.block_tables.shape[2],
+        batch.rows_of(owners) * batch.block_tables.shape[2],
         sinks[owners],
         batch.windows[owners],
         batch.dropped[owners],

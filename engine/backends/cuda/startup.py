@@ -1,4 +1,7 @@
-"""Builds the Triton backend and proves each part on this device, stepping down where one fails."""
+"""Builds the Triton backend and proves each part on this device.
+
+A part that fails steps down only where that costs nothing but speed. Otherwise the start ends.
+"""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -9,7 +12,6 @@ import torch
 
 from headrace.engine.backends.base import Backend
 from headrace.engine.backends.cuda import self_check
-from headrace.engine.backends.cuda.memory import GpuReferenceBackend
 from headrace.engine.backends.cuda.paths import Paths, describe, uses_fp8
 from headrace.engine.errors import StartupError
 from headrace.engine.options import EngineOptions
@@ -19,15 +21,15 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("headrace")
 
-_FP8_CAPABILITY = (8, 9)
+_LEAST_CAPABILITY, _FP8_CAPABILITY = (8, 0), (8, 9)
+_WITH_CUBLAS = "--no-batch-invariant takes cuBLAS instead, whose answers depend on the load"
+_WITHOUT_TRITON = (
+    "--backend reference runs without it, far slower and with answers that depend on the load"
+)
 # For each field of `Paths`: the ways from best to worst, and what it means to be left with one.
 _STEPS_DOWN = {
     "sampler": {"shared": "", "by row": "each row is sampled by one program, which is slower"},
-    "kernels": {
-        "tuned": "",
-        "one tile": "the kernels run on one tile, which is slower",
-        "cublas": "running on cuBLAS, so THE ANSWER MAY DEPEND ON THE LOAD",
-    },
+    "kernels": {"tuned": "", "one tile": "the kernels run on one tile, which is slower"},
     "graphs": {
         "mixed": "",
         "decode": "only the layers of decode steps replay graphs",
@@ -39,19 +41,7 @@ _STEPS_DOWN = {
 def create_backend(device: torch.device, dtype: torch.dtype, options: EngineOptions) -> Backend:
     _check_options(device, options)
     ladder = _Ladder(device, dtype, options)
-    try:
-        paths = ladder.settle()
-    except StartupError:
-        raise
-    except Exception as error:  # Triton and the compilers that it runs fail in many ways
-        backend = GpuReferenceBackend(device, dtype, options)
-        lost = "far slower and not batch-invariant" if options.batch_invariant else "far slower"
-        backend.warnings = (
-            f"THE CUDA BACKEND FAILED ITS START-UP CHECK ({describe(error)});"
-            f" running on the reference backend, which is {lost}",
-        )
-        return backend
-    proven = build_backend(device, dtype, options, paths)
+    proven = build_backend(device, dtype, options, ladder.settle())
     proven.warnings, proven.checks_shapes = tuple(ladder.warnings), True
     _read_saved_tiles(proven)
     return proven
@@ -81,6 +71,7 @@ class _Ladder:
 
     def settle(self) -> Paths:
         asked = Paths.asked_for(self._options)
+        self._check_triton(asked)
         paths = self._first_that_works(
             replace(asked, graphs="none"), "sampler", self._check_sampler
         )
@@ -99,21 +90,34 @@ class _Ladder:
                 check(candidate)
             except Exception as error:
                 logger.warning("The start-up check failed for %s: %s", part, way, exc_info=error)
-                self._check_device(error)
+                self._check_device(part, error)
                 failures.append(error)
                 continue
             if failures:
                 loss = _STEPS_DOWN[part][way]
-                self.warnings.append(f"a start-up check failed ({describe(failures[-1])}): {loss}")
+                self.warnings.append(f"{_failure(part, failures[-1])}: {loss}")
             return candidate
-        raise failures[-1]
+        has_cublas = part == "kernels" and paths.kernels != "cublas" and not uses_fp8(self._options)
+        advice = _WITH_CUBLAS if has_cublas else _WITHOUT_TRITON
+        raise StartupError(f"{_failure(part, failures[-1])}. {advice}") from failures[-1]
 
     def _ways(self, paths: Paths, part: str) -> Sequence[str]:
-        ways = [w for w in _STEPS_DOWN[part] if w != "cublas" or not uses_fp8(self._options)]
-        return ways[ways.index(getattr(paths, part)) :]
+        first, ways = getattr(paths, part), list(_STEPS_DOWN[part])
+        return ways[ways.index(first) :] if first in ways else [first]
 
     def _build(self, paths: Paths) -> "CudaBackend":
         return build_backend(self._device, self._dtype, self._options, paths)
+
+    def _check_triton(self, paths: Paths) -> None:
+        """First, so that no part is blamed for a missing package, C compiler or driver."""
+        try:
+            self._build(paths).activate(torch.ones(1, 1, device=self._device), "relu2")
+        except Exception as error:  # Triton and the compilers that it runs fail in many ways
+            logger.warning("Triton could not run a kernel", exc_info=error)
+            raise StartupError(
+                f"the cuda backend needs Triton and a C compiler, and no kernel runs here"
+                f" ({describe(error)}). {_WITHOUT_TRITON}"
+            ) from error
 
     def _check_sampler(self, paths: Paths) -> None:
         self_check.check_sampling(self._build(paths).sample, self._device)
@@ -141,23 +145,32 @@ class _Ladder:
         if backend.warnings:  # a graph could not be recorded
             raise self_check.MismatchError(backend.warnings[0])
 
-    def _check_device(self, error: Exception) -> None:
+    def _check_device(self, part: str, error: Exception) -> None:
         try:
             torch.ones(1, device=self._device).sum().item()
         except RuntimeError:  # a fault in a kernel spoils the process's CUDA context for good
+            advice = {"graphs": "--enforce-eager runs without them", "kernels": _WITH_CUBLAS}
             raise StartupError(
-                f"the cuda backend's start-up check left {self._device} unusable"
-                f" ({describe(error)}): try --no-batch-invariant, or the reference backend"
+                f"{_failure(part, error)}, and left {self._device} unusable."
+                f" {advice.get(part, _WITHOUT_TRITON)}"
             ) from error
+
+
+def _failure(part: str, error: Exception) -> str:
+    return f"the start-up check of the cuda backend's {part} failed ({describe(error)})"
 
 
 def _check_options(device: torch.device, options: EngineOptions) -> None:
     if options.quantization not in (None, "fp8"):
         raise StartupError(f"the cuda backend has no {options.quantization} quantization")
-    if uses_fp8(options) and device.type == "cuda":
-        major, minor = torch.cuda.get_device_capability(device)
-        if (major, minor) < _FP8_CAPABILITY:
-            raise StartupError(f"fp8 needs sm_89 or later, and {device} is sm_{major}{minor}")
+    if device.type != "cuda":
+        return
+    capability = torch.cuda.get_device_capability(device)
+    card = f"{device} is sm_{capability[0]}{capability[1]}"
+    if capability < _LEAST_CAPABILITY:
+        raise StartupError(f"the cuda backend needs sm_80 or later, and {card}. {_WITHOUT_TRITON}")
+    if uses_fp8(options) and capability < _FP8_CAPABILITY:
+        raise StartupError(f"fp8 needs sm_89 or later, and {card}")
 
 
 def _read_saved_tiles(backend: "CudaBackend") -> None:

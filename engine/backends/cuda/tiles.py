@@ -31,14 +31,15 @@ class AttentionTile(NamedTuple):
 
 
 class AttentionTiles(NamedTuple):
-    few: AttentionTile | None  # for a few decodes, which share out their keys; None: they do not
+    few: AttentionTile | None  # for a few decodes; None: no decode shares out its keys
     many: AttentionTile  # for more decodes
     chunk: AttentionTile
 
 
 Ladder = tuple[Tile, ...]  # a tile for each of `ROWS`
 ROWS = (16, 32, 64, 128, 256, 512, 2048, 8192)  # the most rows of each rung; the last has no limit
-PLAIN_ATTENTION = AttentionTiles(None, AttentionTile(16, 4, 2), AttentionTile(16, 4, 2))
+PLAIN_ATTENTION = AttentionTiles(None, AttentionTile(16, 8, 2), AttentionTile(16, 8, 2))
+RELATIVE_CHUNK = AttentionTile(32, 8, 2)  # a bias for each row and key fills the registers
 
 # The fastest on an H100 for weights of (outputs, inputs), as places in the list above each.
 _H100_HALF_TILES = (
@@ -87,6 +88,7 @@ _SAFE_TILES = (
     Tile(128, 128, 64, 8, 3),
 )
 _SAFE = (0, 1, 2, 2, 2, 3, 3, 3)
+_WIDE_INSTRUCTIONS = ("sm_90", "sm_10", "sm_11")  # wgmma and tcgen05; other cards have only mma
 _MORE_CANDIDATES = (
     Tile(16, 32, 256, 4, 4),
     Tile(16, 64, 256, 4, 3),
@@ -109,11 +111,21 @@ def plain_tile(itemsize: int) -> Tile:
     return Tile(64, 64, 128 // itemsize, 4, 3)
 
 
+def for_scaled_blocks(tile: Tile) -> Tile:
+    """For FP8 with a scale for each 128 inputs. It takes one block at a time, in a second sum."""
+    m, n = min(tile.m, 128), min(tile.n, 128 if tile.tma else 64)  # without TMA, more would spill
+    warps, stages = max(tile.warps, m * n // 2048), max(tile.stages, tile.k // 64)
+    return tile._replace(m=m, n=n, k=128, warps=warps, stages=stages)
+
+
 def shipped_ladder(instruction_set: str, outputs: int, inputs: int, itemsize: int) -> Ladder:
     if itemsize == 4:  # no tensor cores, and so little to gain
         return (plain_tile(itemsize),) * len(ROWS)
     if instruction_set != "sm_90":
-        return tuple(_deepened(_SAFE_TILES[place], itemsize) for place in _SAFE)
+        ladder = (_deepened(_SAFE_TILES[place], itemsize) for place in _SAFE)
+        # There, fewer than 64 rows on the left would take an older instruction.
+        swaps = instruction_set.startswith(_WIDE_INSTRUCTIONS)
+        return tuple(tile._replace(swap=swaps and tile.m < 64) for tile in ladder)
     tiles, shapes = (
         (_H100_FP8_TILES, _H100_FP8) if itemsize == 1 else (_H100_HALF_TILES, _H100_HALF)
     )
@@ -137,12 +149,13 @@ def plain_packed(itemsize: int) -> Tile:
     return Tile(64, 64, 128 // itemsize, 4, 3, swap=True)
 
 
-def shipped_packed(itemsize: int) -> Ladder:
+def shipped_packed(itemsize: int, *, has_grid: bool) -> Ladder:
     """Not measured. Only three, since each is compiled for each layout."""
     plain = plain_packed(itemsize)
     if itemsize == 4:
         return (plain,) * len(ROWS)
-    few, many = Tile(16, 64, 128, 4, 4, swap=True), Tile(128, 128, 64, 8, 3, swap=True)
+    depth = 64 if has_grid else 128  # what is looked up in a grid waits in shared memory
+    few, many = Tile(16, 64, depth, 4, 4, swap=True), Tile(128, 128, 64, 8, 3, swap=True)
     return tuple(few if rows <= 32 else plain if rows <= 256 else many for rows in ROWS)
 
 
@@ -169,18 +182,19 @@ def shipped_experts(itemsize: int) -> Ladder:
 
 def shipped_attention(instruction_set: str, head_bytes: int) -> AttentionTiles:
     if head_bytes > 256:
-        decode = AttentionTile(16, 4, 2)
+        decode = AttentionTile(16, 4 if head_bytes <= 512 else 8, 2)
         return AttentionTiles(decode, decode, AttentionTile(32 if head_bytes <= 512 else 16, 8, 2))
-    stages = 5 if instruction_set == "sm_90" else 3
-    return AttentionTiles(
-        AttentionTile(16, 4, stages), AttentionTile(16, 4, 3), AttentionTile(64, 4, 2)
-    )
+    few = AttentionTile(16, 4, 5 if instruction_set == "sm_90" else 3)
+    chunk = AttentionTile(128, 8, 2)
+    if instruction_set.startswith(_WIDE_INSTRUCTIONS):
+        chunk = AttentionTile(64, 4 if instruction_set == "sm_90" else 8, 2)
+    return AttentionTiles(few, AttentionTile(16, 4, 3), chunk)
 
 
 def shipped_latent_attention(heads: int, itemsize: int) -> AttentionTiles:
     """Not measured. All heads read the same latents, so a program takes as many as it can hold."""
-    narrow = AttentionTile(16, 4, 2)
-    wide = AttentionTile(32 if itemsize == 2 else 16, 8, 2)
+    narrow = AttentionTile(16, 8, 2)
+    wide = AttentionTile(32, 8, 2) if itemsize == 2 else narrow
     return AttentionTiles(narrow, wide if heads > narrow.rows else narrow, wide)
 
 

@@ -59,7 +59,8 @@ class PackedTunable(Tunable):
         self.name = linear.name + " gated" * bool(linear.activation)
         self.device = linear.parts[0].planes.codes.device
         self.plain = tiles.plain_packed(dtype.itemsize)
-        self.shipped = tiles.shipped_packed(dtype.itemsize)
+        has_grid = any(part.planes.grid is not None for part in linear.parts)
+        self.shipped = tiles.shipped_packed(dtype.itemsize, has_grid=has_grid)
         self.candidates = tiles.candidate_packed()
 
     def trial(self, rows: int = _CHECKED_ROWS) -> Call:

@@ -11,7 +11,7 @@ from torch import Tensor
 from headrace.engine.backends.base import Backend
 from headrace.engine.backends.cuda.agreement import AttentionTrial, MatmulTrial, same_bits
 from headrace.engine.backends.cuda.cache import Pages
-from headrace.engine.backends.cuda.graphs import Step, recorder
+from headrace.engine.backends.cuda.capture import Step, recorder
 from headrace.engine.backends.cuda.invariant import InvariantBackend
 from headrace.engine.backends.cuda.kernels.matmul import TiledLinear
 from headrace.engine.backends.cuda.paths import describe

@@ -4,14 +4,13 @@ Blocks cut their own weights, and say where ranks must add theirs up. What is le
 the vocabulary, which it cuts for every model alike.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
 
-from headrace.engine.backends.base import Backend
+from headrace.engine.backends.base import Backend, TrialStep
 from headrace.engine.backends.layers import Linear
 from headrace.engine.backends.parallel.group import RankGroup
 from headrace.engine.backends.quantized import Weight
@@ -56,7 +55,7 @@ class ShardedBackend:
             own = F.pad(own, (0, padding))
         return self.group.gather(own).transpose(0, 1).flatten(1)[:, : head.outputs].contiguous()
 
-    def cache_budget(self, largest_step: Callable[[], None]) -> tuple[int, int]:
+    def cache_budget(self, largest_step: TrialStep) -> tuple[int, int]:
         """A block has the same number on every rank, so the poorest decides."""
         usual, most = self.group.least(*self.local.cache_budget(largest_step))
         sharing = 1 if self.local.is_gpu else self.shard.size

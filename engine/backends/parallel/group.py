@@ -16,6 +16,7 @@ import torch.distributed
 import torch.nn.functional as F
 from torch import Tensor
 
+from headrace.engine.backends.base import Backend
 from headrace.engine.backends.shard import Shard
 
 dist: Any = torch.distributed  # its types leave out what a build may lack
@@ -36,9 +37,9 @@ _NCCL_VARIABLES = {
 class RankGroup:
     """Every rank must make the same calls in the same order."""
 
-    def __init__(self, shard: Shard, device: torch.device, meeting_place: Path) -> None:
+    def __init__(self, shard: Shard, local: Backend, meeting_place: Path) -> None:
         """Waits for the others. `meeting_place` is a private folder, needed only until then."""
-        self.shard = shard
+        self.shard, self._add, device = shard, local.add_ranks, local.device
         store = dist.FileStore(str(meeting_place / "store"), shard.size)  # so nothing listens
         store.set_timeout(_MEETING_TIME)
         self._host = _gloo(dist.PrefixStore("gloo", store), shard)
@@ -63,11 +64,11 @@ class RankGroup:
         """
         size = self.shard.size
         if size == 2 or x.nbytes < SCATTER_BYTES:
-            return _add_in_order(self.gather(x))
-        sent = F.pad(x.flatten(), (0, -x.numel() % size))
+            return self._add(self.gather(x))
+        sent = F.pad(x.flatten(), (0, padding)) if (padding := -x.numel() % size) else x.flatten()
         received = torch.empty_like(sent)
         self._device.alltoall_base(received, sent, [], []).wait()
-        whole = self.gather(_add_in_order(received.view(size, -1)))
+        whole = self.gather(self._add(received.view(size, -1)))
         return whole.flatten()[: x.numel()].view(x.shape)
 
     def least(self, *numbers: int) -> list[int]:
@@ -83,13 +84,6 @@ class RankGroup:
         """From any thread, once a rank is gone. gloo notices that itself, and NCCL does not."""
         if self._on_gpus:  # it frees waiting kernels at once, but may not return while graphs live
             threading.Thread(target=self._device.abort, daemon=True).start()
-
-
-def _add_in_order(parts: Tensor) -> Tensor:
-    total = parts[0].float()
-    for part in parts[1:]:
-        total += part
-    return total.to(parts.dtype)
 
 
 def _gloo(store: Any, shard: Shard) -> Any:

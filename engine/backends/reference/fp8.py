@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from headrace.engine.backends.layers import Linear
-from headrace.engine.backends.quantized import Fp8Weight, Weight
+from headrace.engine.backends.quantized import Fp8Weight, Scales, Weight
 from headrace.engine.backends.reference.backend import (
     DenseLinear,
     QuantizedLinear,
@@ -16,12 +16,13 @@ from headrace.engine.options import EngineOptions
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
+SCALED_BLOCK = 128  # inputs that share a scale in the checkpoints of Qwen and DeepSeek
 LEAST_PEAK = 1e-20  # keeps the scale of a row of zeros above 0
 
 
 @dataclass(eq=False, kw_only=True)
 class Fp8Linear(DenseLinear):
-    scales: Tensor  # float32, one for each row of `weight`
+    scales: Tensor  # float32: [N], or [blocks, N] with one for each block of a row
 
 
 def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -32,10 +33,13 @@ def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def stored_rows(weight: Weight) -> tuple[Tensor, Tensor] | None:
-    """What `quantize_rows` returns, if the weight is stored so."""
-    if isinstance(weight, Fp8Weight) and weight.scales.values.shape[1] == 1:
-        return weight.values, weight.scales.values[:, 0].float()
-    return None
+    """What `quantize_rows` returns, if the weight is stored so, or with scales [K / 128, R]."""
+    if not isinstance(weight, Fp8Weight):
+        return None
+    scales = weight.scales.values.float()
+    if scales.shape[1] == 1:
+        return weight.values, scales[:, 0]
+    return (weight.values, scales.T) if weight.scales.span == SCALED_BLOCK else None
 
 
 def cache_dtype(dtype: torch.dtype, options: EngineOptions) -> torch.dtype:
@@ -65,6 +69,11 @@ class Fp8ReferenceBackend(ReferenceBackend):
         if not isinstance(weight, Fp8Linear):
             return super()._multiply(x, weight)
         values, scales = quantize_rows(x)
-        unscaled = DenseLinear(weight.inputs, weight.outputs, weight.weight, None)
-        y = super()._multiply(values, unscaled) * (scales[..., None] * weight.scales)
+        matrix, scales = weight.weight, scales[..., None]
+        if weight.scales.ndim == 1:
+            scales = scales * weight.scales
+        else:
+            matrix = Fp8Weight(matrix, Scales(weight.scales.T, SCALED_BLOCK)).dequantize()
+        unscaled = DenseLinear(weight.inputs, weight.outputs, matrix, None)
+        y = super()._multiply(values, unscaled) * scales
         return y if weight.bias is None else y + weight.bias

@@ -77,7 +77,7 @@ def sharded(local: Backend, group: RankGroup) -> Backend:
 def _load(leader: Connection, rank: int, options: EngineOptions, local: Backend) -> Model:
     leader.send(describe_kernels(local))
     meeting_place: Path = leader.recv()  # once the weights have been downloaded
-    group = RankGroup(Shard(rank, options.tensor_parallel_size), local.device, meeting_place)
+    group = RankGroup(Shard(rank, options.tensor_parallel_size), local, meeting_place)
     model = load_model(options, sharded(local, group))
     group.unanimous(True)  # rank 0 waits here, and only for so long
     return model

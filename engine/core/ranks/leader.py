@@ -6,6 +6,7 @@ import tempfile
 import time
 import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
@@ -36,6 +37,7 @@ from headrace.engine.worker.step import Step, StepOutput
 
 _CLOSED = "it was closed"
 _STARTING_GRACE = 120  # seconds, so that a short `step_timeout` fails no start
+_WARM_UP_GRACE = 900  # a first start compiles every kernel then
 
 
 def start_ranks(
@@ -49,7 +51,8 @@ def start_ranks(
     size, starting = options.tensor_parallel_size, _Starting()
     own = replace(options, threads=max(1, (options.threads or default_threads()) // size))
     try:
-        runtime = start_runtime(own, None, on_loaded, starting.load)
+        with starting.warming_up:
+            runtime = start_runtime(own, None, on_loaded, starting.load)
     except Exception as error:
         if starting.ranks is None:
             raise
@@ -110,7 +113,9 @@ class LeadingRunner:
 
 
 class _Starting:
-    ranks: RankProcesses | None = None
+    def __init__(self) -> None:
+        self.ranks: RankProcesses | None = None
+        self.warming_up = ExitStack()  # times all that follows the loading
 
     def load(self, options: EngineOptions, local: Backend) -> Model:
         size = options.tensor_parallel_size
@@ -128,13 +133,14 @@ class _Starting:
                 raise StartupError(f"ranks must be alike, but 0 runs {own} and {rank} {theirs}")
         with tempfile.TemporaryDirectory(prefix="headrace-ranks-") as folder:
             _send(ranks, Path(folder))
-            group = RankGroup(Shard(0, size), local.device, Path(folder))
+            group = RankGroup(Shard(0, size), local, Path(folder))
         ranks.on_fault = group.abort
         began = time.monotonic()
         model = load_model(options, sharded(local, group))
         grace = _STARTING_GRACE + int(time.monotonic() - began)
         with ranks.timing("the wait for the other ranks to load", grace):
             group.unanimous(True)
+        self.warming_up.enter_context(ranks.timing("the ranks' warm-up", _WARM_UP_GRACE))
         return model
 
 

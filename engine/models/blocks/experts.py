@@ -66,6 +66,7 @@ class Experts(Block):
     """Every rank has the whole router, and a share of each expert's width."""
 
     parameters: dict[str, Parameter]
+    on_host = False  # beside a GPU, the routed experts stay in host memory
 
     def __init__(
         self,
@@ -118,7 +119,8 @@ class Experts(Block):
         )
         reader = ExpertReader(weights, interleaved=self._interleaved)
         each = [reader.read(number) for number in range(rule.experts)]
-        self.experts = weights.backend.pack_experts(each, self.activation)
+        pack = weights.backend.pack_host_experts if self.on_host else weights.backend.pack_experts
+        self.experts = pack(each, self.activation)
 
     def load_scales(self, weights: Weights) -> Tensor | None:
         """What each expert's weight is multiplied by."""

@@ -107,6 +107,7 @@ def _load_draft_model(
         hf_overrides=None,
         tensor_parallel_size=1,
         language_model_only=True,
+        n_cpu_moe=0,
     )
     with explaining(own), torch.no_grad():
         shared = replace(own, tensor_parallel_size=options.tensor_parallel_size)

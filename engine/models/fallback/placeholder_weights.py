@@ -25,7 +25,8 @@ class PlaceholderWeights:
 
     def state_dict(self) -> dict[str, Any]:
         tensors = self._checkpoint.tensors
-        needed = self._checkpoint.loaded_bytes(self._dtype.itemsize, self._widened.__contains__)
+        sizes = self._checkpoint.loaded_bytes(self._dtype.itemsize, self._widened.__contains__)
+        needed = sum(sizes.values())
         if self._widened and needed > (free := available_memory()):
             raise StartupError(
                 f"not enough memory: this architecture widens its quantized weights, and needs"

@@ -27,19 +27,35 @@ def gated_delta(
     convolution, history = Convolution(delta.convolution, silu=True), states[:, delta.matrix_size :]
     inputs = projected[:, : delta.channels]
     mixed = convolve(inputs, None, convolution, history, tables, torch.float32)
+    factors = mixed.new_empty(tokens, 2, heads)
+    launch(
+        _prepare_kernel,
+        (tokens,),
+        projected,
+        projected.stride(0),
+        mixed,
+        factors,
+        delta.decay_rate,
+        delta.step_bias,
+        CHANNELS=delta.channels,
+        KEY_HEADS=delta.key_heads,
+        HEADS=heads,
+        KEY=delta.key_dim,
+        VALUE=delta.value_dim,
+        PADDED_HEADS=triton.next_power_of_2(heads),
+        PADDED_KEY_HEADS=triton.next_power_of_2(2 * delta.key_heads),
+        PADDED=triton.next_power_of_2(delta.key_dim),
+    )
     read = projected.new_empty(tokens, delta.outputs, dtype=torch.float32)
     out = torch.empty_like(read, dtype=dtype)
     launch(
         _recur_kernel,
         (triton.cdiv(delta.value_dim, MATRIX_ROWS), heads, len(tables.sequences)),
-        projected,
-        projected.stride(0),
         mixed,
+        factors,
         states,
         states.stride(0),
         *tables,
-        delta.decay_rate,
-        delta.step_bias,
         read,
         CHANNELS=delta.channels,
         KEY_HEADS=delta.key_heads,
@@ -71,16 +87,49 @@ def gated_delta(
 
 
 @triton.jit
-def _recur_kernel(
+def _prepare_kernel(
     projected: tl.tensor,
     stride: tl.tensor,
+    mixed: tl.tensor,  # whose queries and keys are normed in place
+    factors: tl.tensor,  # [T, 2, heads] how much of the state stays, and the update's strength
+    decay_rate: tl.tensor,
+    step_bias: tl.tensor,
+    CHANNELS: tl.constexpr,
+    KEY_HEADS: tl.constexpr,
+    HEADS: tl.constexpr,
+    KEY: tl.constexpr,
+    VALUE: tl.constexpr,
+    PADDED_HEADS: tl.constexpr,
+    PADDED_KEY_HEADS: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> None:
+    """Does all that needs no state for all tokens at once, so that the recurrence need not."""
+    row = tl.program_id(0).to(tl.int64)
+    vectors, dims = tl.arange(0, PADDED_KEY_HEADS)[:, None], tl.arange(0, PADDED)[None, :]
+    at = mixed + row * CHANNELS + vectors * KEY + dims  # the queries, and then the keys
+    inside = (vectors < 2 * KEY_HEADS) & (dims < KEY)
+    x = tl.load(at, mask=inside, other=0.0)
+    squares = (tl.sum(x * x, 1)[:, None] + 1e-6) * tl.where(vectors < KEY_HEADS, KEY, 1)
+    tl.store(at, x * tl.rsqrt(squares), mask=inside)
+
+    heads = tl.arange(0, PADDED_HEADS)
+    real, scalars = heads < HEADS, projected + row * stride + CHANNELS + HEADS * VALUE + heads
+    strength = tl.sigmoid(tl.load(scalars, mask=real, other=0.0).to(tl.float32))
+    step = tl.load(scalars + HEADS, mask=real, other=0.0).to(tl.float32)
+    step = softplus(step + tl.load(step_bias + heads, mask=real, other=0.0))
+    fade = tl.exp(-tl.load(decay_rate + heads, mask=real, other=0.0) * step)
+    tl.store(factors + row * (2 * HEADS) + heads, fade, mask=real)
+    tl.store(factors + row * (2 * HEADS) + HEADS + heads, strength, mask=real)
+
+
+@triton.jit
+def _recur_kernel(
     mixed: tl.tensor,
+    factors: tl.tensor,
     states: tl.tensor,
     slot_stride: tl.tensor,
     sequences: tl.tensor,
     saves: tl.tensor,
-    decay_rate: tl.tensor,
-    step_bias: tl.tensor,
     read: tl.tensor,
     CHANNELS: tl.constexpr,
     KEY_HEADS: tl.constexpr,
@@ -99,7 +148,6 @@ def _recur_kernel(
     outputs, inside = head * VALUE + rows, is_row[:, None] & is_dim
     queries = mixed + head // (HEADS // KEY_HEADS) * KEY + dims
     cells = states + outputs[:, None] * KEY + dims
-    rate, bias = tl.load(decay_rate + head), tl.load(step_bias + head)
     stored = is_row[:, None] & (dims < KEY * resumes)
     state = tl.load(cells + slot.to(tl.int64) * slot_stride, mask=stored, other=0.0)
     for token in tl.range(first, end, num_stages=4):
@@ -108,13 +156,10 @@ def _recur_kernel(
         key = tl.load(queries + row * CHANNELS + KEY_HEADS * KEY, mask=is_dim, other=0.0)
         values = mixed + row * CHANNELS + 2 * KEY_HEADS * KEY
         value = tl.load(values + outputs, mask=is_row, other=0.0)
-        scalars = projected + row * stride + CHANNELS + HEADS * VALUE + head
-        strength = tl.sigmoid(tl.load(scalars).to(tl.float32))
-        step = softplus(tl.load(scalars + HEADS).to(tl.float32) + bias)
+        own = factors + row * (2 * HEADS) + head
+        fade, strength = tl.load(own), tl.load(own + HEADS)
 
-        key *= tl.rsqrt(tl.sum(key * key) + 1e-6)
-        query *= tl.rsqrt((tl.sum(query * query) + 1e-6) * KEY)
-        state *= tl.exp(-rate * step)
+        state *= fade
         change = (value - tl.sum(state * key, 1)) * strength
         state += change[:, None] * key
         tl.store(read + row * (HEADS * VALUE) + outputs, tl.sum(state * query, 1), mask=is_row)

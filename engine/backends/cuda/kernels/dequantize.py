@@ -115,7 +115,7 @@ def load_block(weight: tl.tuple, rows: tl.tensor, start: tl.tensor, K: tl.conste
         elif weight.codebook is not None:
             values = tl.load(weight.codebook + codes.to(tl.int32))
         else:
-            values = codes.to(tl.float32)
+            values = _as_float(codes)
         if weight.GROUP == 0:
             values -= (
                 weight.ZERO if weight.zeros is None else tl.load(weight.zeros + rows).to(tl.float32)
@@ -171,6 +171,12 @@ def _load_from_grid(
 
 
 @triton.jit
+def _as_float(codes: tl.tensor) -> tl.tensor:
+    """Through the mantissa of 2^23. A card converts integers too slowly for its own bandwidth."""
+    return (codes.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True) - 8388608.0
+
+
+@triton.jit
 def _decode_fp8(codes: tl.tensor) -> tl.tensor:
     """By way of float16, so that the card needs no FP8."""
     wide = codes.to(tl.uint16)
@@ -223,4 +229,5 @@ def _load_shared(
     plane: tl.tensor, rows: tl.tensor, at: tl.tensor, columns: tl.tensor, SPAN: tl.constexpr
 ) -> tl.tensor:
     """What the columns `at` [1, S] share with their neighbours: float32 [N, S, 1]."""
-    return tl.load(plane + rows * tl.cdiv(columns, SPAN) + at // SPAN).to(tl.float32)[:, :, None]
+    shared = tl.load(plane + rows * tl.cdiv(columns, SPAN) + at // SPAN)
+    return (_as_float(shared) if shared.dtype == tl.uint8 else shared.to(tl.float32))[:, :, None]

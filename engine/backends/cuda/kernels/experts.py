@@ -28,10 +28,10 @@ _SUM_COLUMNS = 1024
 class StackedLinear:
     inputs: int
     outputs: int  # of the gate, if gated
-    # [E, N, K], or [E, N, K / 32, 17] in MXFP4, with gate above up if gated. If quantized, the
+    # [E, N, K], or MXFP4's codes [E, N, K / 2], with gate above up if gated. If quantized, the
     # planes of every expert's rows, and then those of up's.
     weight: Tensor | tuple[Planes, ...]
-    scales: Tensor | None  # [E, N], of FP8 weights
+    scales: Tensor | None  # [E, N] of FP8 weights, or MXFP4's exponents [E, N, K / 32]
     bias: Tensor | None  # [E, N]
     activation: Activation | None = None
     gated: bool = False
@@ -150,22 +150,23 @@ def _experts_kernel(
         if GATED:
             up = packed_product(sources, real, INPUTS, weight[1], rows, expert, DEPTH)
     else:  # with the weights on the left, for the reason that `packed_product` gives
+        rows = first + clamped
         total, up = tl.zeros([COLUMNS, ROWS], tl.float32), tl.zeros([COLUMNS, ROWS], tl.float32)
         for start in range(0, INPUTS, DEPTH):
             k = start + tl.arange(0, DEPTH)[None, :]
             a = tl.trans(tl.load(sources + k, mask=real & (k < INPUTS), other=0.0))
-            b = _load_weights(weight, first + clamped, start, INPUTS, DEPTH, MXFP4)
+            b = _load_weights(weight, scales, rows, start, INPUTS, DEPTH, MXFP4)
             total = tl.dot(b.to(a.dtype), a, total, input_precision="ieee")
             if GATED:
-                b = _load_weights(weight, first + OUTPUTS + clamped, start, INPUTS, DEPTH, MXFP4)
+                b = _load_weights(weight, scales, rows + OUTPUTS, start, INPUTS, DEPTH, MXFP4)
                 up = tl.dot(b.to(a.dtype), a, up, input_precision="ieee")
         total, up = tl.trans(total), tl.trans(up)
 
     n = columns[None, :]
     inside, own = n < OUTPUTS, first + n
-    total = _scale_and_shift(total, scales, bias, own, inside)
+    total = _scale_and_shift(total, scales, bias, own, inside, MXFP4)
     if GATED:
-        up = _scale_and_shift(up, scales, bias, own + OUTPUTS, inside)
+        up = _scale_and_shift(up, scales, bias, own + OUTPUTS, inside, MXFP4)
         total = apply_gate(total, up, ACTIVATION)
     elif ACTIVATION is not None:
         total = apply_gate(total, 1.0, ACTIVATION)
@@ -175,9 +176,14 @@ def _experts_kernel(
 
 @triton.jit
 def _scale_and_shift(
-    sums: tl.tensor, scales: tl.tensor, bias: tl.tensor, rows: tl.tensor, inside: tl.tensor
+    sums: tl.tensor,
+    scales: tl.tensor,
+    bias: tl.tensor,
+    rows: tl.tensor,
+    inside: tl.tensor,
+    MXFP4: tl.constexpr,
 ) -> tl.tensor:
-    if scales is not None:
+    if scales is not None and not MXFP4:
         sums *= tl.load(scales + rows, mask=inside, other=0.0)
     if bias is not None:
         sums += tl.load(bias + rows, mask=inside, other=0.0)
@@ -187,6 +193,7 @@ def _scale_and_shift(
 @triton.jit
 def _load_weights(
     weight: tl.tensor,
+    exponents: tl.tensor,
     rows: tl.tensor,  # [N, 1]
     start: tl.tensor,
     INPUTS: tl.constexpr,
@@ -195,13 +202,10 @@ def _load_weights(
 ) -> tl.tensor:
     if MXFP4:
         blocks = start // 32 + tl.arange(0, DEPTH // 32)[None, :, None]
-        at, inside = (
-            weight + (rows[:, :, None] * (INPUTS // 32) + blocks) * 17,
-            blocks < INPUTS // 32,
-        )
-        pairs = tl.load(at + tl.arange(0, 16)[None, None, :], mask=inside, other=0)
+        at, inside = rows[:, :, None] * (INPUTS // 32) + blocks, blocks < INPUTS // 32
+        pairs = tl.load(weight + at * 16 + tl.arange(0, 16)[None, None, :], mask=inside, other=0)
         code = tl.interleave(pairs & 15, pairs >> 4).to(tl.int32)
-        exponent = tl.load(at + 16, mask=inside, other=0).to(tl.int32)
+        exponent = tl.load(exponents + at, mask=inside, other=0).to(tl.int32)
         # As a normal float this is right from 1 up. The two subnormal codes give 0.5 and 0.75.
         normal = (((code & 7) << 22) + (126 << 23)).to(tl.float32, bitcast=True)
         scale = ((exponent << 23) | ((code & 8) << 28)).to(tl.float32, bitcast=True)

@@ -16,7 +16,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from headrace.engine.backends.cuda.kernels.activation import apply_gate
 from headrace.engine.backends.cuda.kernels.launch import launch
 from headrace.engine.backends.cuda.kernels.rows import aligned_rows
-from headrace.engine.backends.cuda.tiles import Tile
+from headrace.engine.backends.cuda.tiles import Tile, for_scaled_blocks
 from headrace.engine.backends.reference.backend import DenseLinear
 
 _BAND = tl.constexpr(8)  # row tiles that run side by side, and so share each weight tile in L2
@@ -26,7 +26,11 @@ _BAND = tl.constexpr(8)  # row tiles that run side by side, and so share each we
 class TiledLinear(DenseLinear):
     """If gated, the rows of weight, bias and scales alternate gate and up."""
 
-    scales: Tensor | None = None  # float32, one for each row of an FP8 weight
+    scales: Tensor | None = None  # of an FP8 weight, as in `Fp8Linear`
+
+    @property
+    def is_block_scaled(self) -> bool:
+        return self.scales is not None and self.scales.ndim == 2
 
 
 def fixed_order_linear(
@@ -40,6 +44,7 @@ def fixed_order_linear(
     out = torch.empty(rows, linear.outputs, dtype=dtype, device=x.device)
     if not rows:
         return out
+    tile = for_scaled_blocks(tile) if linear.is_block_scaled else tile
     operands: tuple[object, object] = (x, weight)
     if tma := tile.tma and inputs * x.itemsize % 16 == 0:
         operands = (
@@ -64,6 +69,7 @@ def fixed_order_linear(
         K=tile.k,
         SWAP=tile.swap,
         TMA=tma,
+        BLOCKS=linear.is_block_scaled,
         RAGGED=not tma and inputs % tile.k != 0,
         ACTIVATION=linear.activation,
         num_warps=tile.warps,
@@ -102,6 +108,7 @@ def _matmul_kernel(
     K: tl.constexpr,
     SWAP: tl.constexpr,
     TMA: tl.constexpr,
+    BLOCKS: tl.constexpr,  # each K inputs of the weight have a scale
     RAGGED: tl.constexpr,
     ACTIVATION: tl.constexpr,
 ) -> None:
@@ -121,14 +128,22 @@ def _matmul_kernel(
         else:
             a = tl.load(x + x_rows + start, mask=real, other=0.0)
             b = tl.load(weight + weight_rows + start)
-        if SWAP:
+        if BLOCKS:
+            scales = tl.load(weight_scales + start // K * outputs + tl.minimum(n, outputs - 1))
+            if SWAP:
+                total = tl.fma(tl.dot(b, tl.trans(a)), scales[:, None], total)
+            else:
+                total = tl.fma(tl.dot(a, tl.trans(b)), scales[None, :], total)
+        elif SWAP:
             total = tl.dot(b, tl.trans(a), total, input_precision="ieee")
         else:
             total = tl.dot(a, tl.trans(b), total, input_precision="ieee")
     if SWAP:
         total = tl.trans(total)
 
-    if weight_scales is not None:
+    if BLOCKS:
+        total *= tl.load(x_scales + m, mask=m < rows, other=0.0)[:, None]
+    elif weight_scales is not None:
         of_rows = tl.load(x_scales + m, mask=m < rows, other=0.0)
         total *= of_rows[:, None] * tl.load(weight_scales + n, mask=n < outputs, other=0.0)[None, :]
     if bias is not None:

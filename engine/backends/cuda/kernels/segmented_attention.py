@@ -20,6 +20,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from headrace.engine.backends.cuda import splits
 from headrace.engine.backends.cuda.kernels.attention import keys_per_tile, padded_head
 from headrace.engine.backends.cuda.kernels.launch import launch
 from headrace.engine.backends.cuda.kernels.relative_bias import RelativeScores
@@ -28,7 +29,7 @@ from headrace.engine.backends.cuda.staging import Tiles
 from headrace.engine.backends.cuda.tiles import AttentionTile
 from headrace.engine.backends.layers import Attention
 
-SEGMENT = tl.constexpr(512)
+SEGMENT = tl.constexpr(splits.SEGMENT)
 _UNLIMITED = tl.constexpr(2**31 - 1)
 _NO_PEAK = tl.constexpr(-1e30)  # finite, so that the difference of two is not NaN
 _LOG2_E = tl.constexpr(math.log2(math.e))
@@ -43,7 +44,7 @@ def segmented_attention(
     block_tables: Tensor,
     attention: Attention,
     tile: AttentionTile,
-    splits: int = 1,  # programs that share a context; only for tiles of one token
+    split: bool = False,  # as `tiles.programs` says; only for tiles of one token
     relative: RelativeScores | None = None,
 ) -> None:
     """Fill the rows of `out` that `tiles` covers."""
@@ -51,13 +52,14 @@ def segmented_attention(
     parts, records = triton.cdiv(tiles.tokens * group, tile.rows), len(tiles.records)
     # A query's shares: one for the sinks, and one for each segment that its window touches.
     most = triton.cdiv(tiles.longest, SEGMENT.value) + 2
-    shares = None
-    if splits > 1:
-        count = records * attention.heads * most
+    shares, programs = None, tiles.programs if split else None
+    if programs is not None:
+        count = min(records, splits.MOST_SPLIT) * attention.heads * most
         shares = tuple(out.new_empty(count, width, dtype=torch.float32) for width in (2, size))
     shared = (
         *(shares or (None, None)),
         tiles.records,
+        programs,
         relative.sinks if relative else attention.sinks,
     )
     shared_sizes = (attention.window or _UNLIMITED.value, most)
@@ -65,7 +67,7 @@ def segmented_attention(
     constants["SINK_STRIDE"] = attention.heads if relative else 0  # from one token's to the next's
     launch(
         _segments_kernel,
-        (attention.kv_heads * parts, records, splits),
+        (attention.kv_heads * parts, records if programs is None else len(programs)),
         out,
         *shared,
         *shared_sizes,
@@ -89,10 +91,11 @@ def segmented_attention(
         **constants,
         num_warps=tile.warps,
         num_stages=tile.stages,
+        maxnreg=255,  # or it spills to leave room for programs that shared memory has none for
         enable_fp_fusion=False,
     )
-    if shares:
-        grid = (attention.heads, records)
+    if shares and tiles.longest > SEGMENT.value:
+        grid = (attention.heads, min(records, splits.MOST_SPLIT))
         launch(
             _fold_kernel,
             grid,
@@ -108,9 +111,10 @@ def segmented_attention(
 @triton.jit(do_not_specialize=["layer_window", "most"])
 def _segments_kernel(
     out: tl.tensor,
-    share_sums: tl.tensor,  # [shares, 2] peak and total; None: each program walks every segment
+    share_sums: tl.tensor,  # [shares, 2] peak and total
     share_mixes: tl.tensor,  # [shares, size]
     records: tl.tensor,
+    programs: tl.tensor,  # None: each tile has one, which walks every segment
     learned_sinks: tl.tensor,
     layer_window: tl.tensor,
     most: tl.tensor,
@@ -141,9 +145,10 @@ def _segments_kernel(
     """A program takes `ROWS` of the tile's pairs of a token and a query head of one KV head."""
     KV_HEADS: tl.constexpr = HEADS // GROUP
     kv_head, first_row = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS * ROWS
-    record, split = records + 7 * tl.program_id(1), tl.program_id(2)  # see `Tiles.records`
+    tile, split, sharing = _own_work(programs)
+    record = records + 7 * tile  # see `Tiles.records`
     last_row = tl.minimum(tl.load(record + 1) * GROUP, first_row + ROWS) - 1
-    if last_row < first_row:
+    if (last_row < first_row) | (sharing == 0):
         return
     first_token, first_position = tl.load(record), tl.load(record + 2)
     sinks, window, dropped = tl.load(record + 4), tl.load(record + 5), tl.load(record + 6)
@@ -160,7 +165,7 @@ def _segments_kernel(
     table = block_tables + tl.load(record + 3)
     paged = (keys + kv_head * KEY_SIZE, values + kv_head * SIZE, block_stride, table)
     SHAPE: tl.constexpr = (BLOCK_SIZE, SLOT_STRIDE, KEYS, KEY_SIZE, SIZE, EXTENT)
-    shares = (tl.program_id(1) * HEADS + head).to(tl.int64) * most
+    shares = (tile * HEADS + head).to(tl.int64) * most
     sums = _opening(learned_sinks, token * SINK_STRIDE + head, PADDED_SIZE)
     bias = None
     if relative_bias is not None:
@@ -173,7 +178,7 @@ def _segments_kernel(
         span, own = (tl.min(seen[0], 0), tl.max(seen[1], 0) + 1), _opening(None, head, PADDED_SIZE)
         if span[0] < span[1]:
             own = _walk(q, latent_q, bias, near, own, paged, seen, span, 0, scale, True, SHAPE)
-        sums = _hand_in(sums, own, share_sums, share_mixes, shares, real, SIZE)
+        sums = _hand_in(sums, own, share_sums, share_mixes, shares, sharing, real, SIZE)
 
     q = tl.load(queries + query_at, mask=key_dims < KEY_SIZE, other=0.0)
     seen = (_oldest(record, position, layer_window), position)
@@ -186,11 +191,8 @@ def _segments_kernel(
         seen = (seen[0], position + tl.load(image_places + 3 * token + 2))
         earliest, end = tl.min(seen[1], 0), tl.max(seen[1], 0) + 1
     # A chunk that lies within the sinks has no other keys.
-    for segment in range(
-        begin // SEGMENT + split,
-        tl.where(begin < end, tl.cdiv(end, SEGMENT), 0),
-        tl.num_programs(2),
-    ):
+    segments_end = tl.where(begin < end, tl.cdiv(end, SEGMENT), 0)
+    for segment in range(begin // SEGMENT + split, segments_end, sharing):
         low, high = tl.maximum(segment * SEGMENT, begin), tl.minimum((segment + 1) * SEGMENT, end)
         own = _opening(None, head, PADDED_SIZE)
         if ROWS > 16:  # a decode is bound by memory, and does better with one loop
@@ -231,13 +233,10 @@ def _segments_kernel(
                 SHAPE,
             )
         share = shares + 1 + segment - begin // SEGMENT
-        sums = _hand_in(sums, own, share_sums, share_mixes, share, real, SIZE)
+        sums = _hand_in(sums, own, share_sums, share_mixes, share, sharing, real, SIZE)
 
-    if share_sums is None:
-        at = ((token * HEADS + head) * SIZE)[:, None] + dims
-        tl.store(
-            out + at, _finish(sums).to(out.dtype.element_ty), mask=real[:, None] & (dims < SIZE)
-        )
+    if sharing == 1:
+        _store_rows(out, _finish(sums), record, GROUP, HEADS, SIZE)
 
 
 @triton.jit(do_not_specialize=["layer_window", "most"])
@@ -246,6 +245,7 @@ def _fold_kernel(
     share_sums: tl.tensor,
     share_mixes: tl.tensor,
     records: tl.tensor,
+    programs: tl.tensor,
     learned_sinks: tl.tensor,
     layer_window: tl.tensor,
     most: tl.tensor,
@@ -255,7 +255,9 @@ def _fold_kernel(
     SINK_STRIDE: tl.constexpr,
 ) -> None:
     record = records + 7 * tl.program_id(1)
-    if tl.load(record + 1) == 0:
+    # Past the real decodes come the further programs of the first, whose number is not 0.
+    program = programs + 3 * tl.program_id(1)
+    if (tl.load(program + 2) <= 1) | (tl.load(program + 1) > 0):
         return
     head, dims = tl.program_id(0) + tl.arange(0, 1), tl.arange(0, PADDED_SIZE)[None, :]
     position = tl.load(record + 2)
@@ -272,6 +274,37 @@ def _fold_kernel(
         )
     at = ((tl.load(record).to(tl.int64) * HEADS + head) * SIZE)[:, None] + dims
     tl.store(out + at, _finish(sums).to(out.dtype.element_ty), mask=dims < SIZE)
+
+
+@triton.jit
+def _own_work(programs: tl.tensor) -> tl.tuple:
+    """This program's tile, its number among those that share the tile, and their count."""
+    tile, split, sharing = tl.program_id(1), 0, 1
+    if programs is not None:
+        own = programs + 3 * tile
+        tile, split, sharing = tl.load(own), tl.load(own + 1), tl.load(own + 2)
+    return tile, split, sharing
+
+
+@triton.jit
+def _store_rows(
+    out: tl.tensor,
+    values: tl.tensor,
+    record: tl.tensor,
+    GROUP: tl.constexpr,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+) -> None:
+    """Reads the record anew, or the addresses would wait in registers that the keys need."""
+    KV_HEADS: tl.constexpr = HEADS // GROUP
+    ROWS: tl.constexpr = values.shape[0]
+    first_token, count = tl.load(record, volatile=True), tl.load(record + 1, volatile=True)
+    # Adding 0 in a way that the compiler cannot foresee keeps it from sharing the earlier indices.
+    rows = tl.program_id(0) // KV_HEADS * ROWS + tl.minimum(count, 0) + tl.arange(0, ROWS)[:, None]
+    head, dims = tl.program_id(0) % KV_HEADS * GROUP + rows % GROUP, tl.arange(0, values.shape[1])
+    at = ((first_token + rows // GROUP).to(tl.int64) * HEADS + head) * SIZE + dims[None, :]
+    inside = (rows < count * GROUP) & (dims[None, :] < SIZE)
+    tl.store(out + at, values.to(out.dtype.element_ty), mask=inside)
 
 
 @triton.jit
@@ -363,11 +396,14 @@ def _hand_in(
     share_sums: tl.tensor,
     share_mixes: tl.tensor,
     share: tl.tensor,
+    sharing: tl.tensor,
     real: tl.tensor,
     SIZE: tl.constexpr,
 ) -> tl.tuple:
     """Fold a segment into `sums`, or leave it for `_fold_kernel`."""
-    if share_sums is None:
+    if share_sums is None:  # noqa: SIM114 (known as it compiles, and the next only as it runs)
+        sums = _fold(sums, own)
+    elif sharing == 1:
         sums = _fold(sums, own)
     else:
         peak, total, mix = own

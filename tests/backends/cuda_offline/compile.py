@@ -1,25 +1,22 @@
 """Compiles the kernels for a GPU that is not there: `python -m ... CAPABILITY [all]` prints JSON.
 
-The backend's own operations are called on CPU tensors, with every launch stopped after its
-compile, so what is compiled is what a device would be given, specializations included.
+The backend's own operations are called on CPU tensors, and launched on a stand-in for the
+driver, so what is compiled is what a device would be given, specializations included.
 """
 
 import json
-import re
 import sys
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
 
 from headrace.engine.backends.cuda import tiles
 from headrace.engine.backends.cuda.kernels.matmul import fixed_order_linear
 from headrace.engine.backends.cuda.paths import Paths
 from headrace.engine.backends.layers import Expert, Norm
 from headrace.engine.backends.sampling import Penalties, SampleRow, SamplingBatch
+from tests.backends.cuda_offline.driver import facts_of, launch_on_a_stand_in
 from tests.backends.quantized_cases import random_weight
 from tests.delta import state_batch
 from tests.experts import mixed, random_experts
@@ -31,34 +28,12 @@ from tests.relative import RelativeLayer
 from tests.sparse import SparseLayer
 
 # Between them they take every branch of the packed kernels.
-KINDS = ["Q5_K", "Q6_K", "act_order", "w8a8", "fp8_block", "IQ2_XS", "NVFP4"]
+KINDS = ["awq", "Q5_K", "Q6_K", "act_order", "w8a8", "fp8_block", "IQ2_XS", "NVFP4"]
 WITH_EVERY_TILE = {"Q5_K", "w8a8"}  # codes that share a byte, and codes that fill one
 
 
-def compile_instead_of_launching(capability):
-    """Returns the dictionary that the binaries will gather in."""
-    target, compiled = GPUTarget("cuda", capability, 32), {}
-    triton.runtime.driver.set_active(
-        SimpleNamespace(
-            get_current_target=lambda: target,
-            get_current_device=lambda: 0,
-            get_current_stream=lambda device: 0,
-        )
-    )
-
-    def compile_instead(kernel, grid):
-        def launch(*args, **kwargs):
-            binary = kernel.warmup(*args, grid=grid, **kwargs)
-            compiled[binary.hash] = binary
-
-        return launch
-
-    triton.JITFunction.__getitem__ = compile_instead
-    return compiled
-
-
 def compile_all(capability, every_tile):
-    compiled = compile_instead_of_launching(capability)
+    compiled = launch_on_a_stand_in(capability)
 
     def backend(paths=None, **options):
         ops = tuned(torch.bfloat16, CPU, paths, **options)
@@ -70,36 +45,40 @@ def compile_all(capability, every_tile):
         shapes.append(make_attention(CPU, 14, 2, 64, sinks=True))
         shapes.append(make_attention(CPU, 8, 2, 256, pairs=32, window=512, normed=True))
         shapes.append(make_attention(CPU, 8, 1, 512))
+    kinds = {}  # of the weight that each binary was made for
+
+    def launch(function, *arguments, kind=None):
+        function(*arguments)
+        kinds.update({key: kind for key in compiled if key not in kinds})
+
     for ops in (backend(), backend(Paths("cublas", "by row"))):
-        launch_attention(ops, shapes)
-        launch_the_rest(ops)
-        launch_lora(ops)
-    launch_experts(ops)
-    launch_recurrent(ops)
-    launch_elementwise(ops)
-    launch_sparse(ops)
-    launch_streams(ops)
-    launch_relative(ops, every_tile)
-    kinds = dict.fromkeys(compiled)  # of the quantized weight that each binary was made for
+        launch(launch_attention, ops, shapes)
+        launch(launch_the_rest, ops)
+        launch(launch_lora, ops)
+    for kind in ("dense", "mxfp4"):
+        launch(launch_experts, ops, kind == "mxfp4", kind=kind)
+    for function in (launch_recurrent, launch_elementwise, launch_sparse, launch_streams):
+        launch(function, ops)
+    launch(launch_relative, ops, every_tile)
     for kind in KINDS if every_tile else KINDS[:1]:
-        launch_packed(backend(), kind, every_tile and kind in WITH_EVERY_TILE)
-        kinds = dict.fromkeys(compiled, kind) | kinds
+        launch(launch_packed, backend(), kind, every_tile and kind in WITH_EVERY_TILE, kind=kind)
     if every_tile:
-        launch_packed_experts(backend())
-        launch_attention(backend(Paths("one tile")), shapes[:1])
-        launch_tiles(backend())
-        launch_apart(backend(), shapes[2])
+        launch(launch_packed_experts, backend(), kind="act_order")
+        launch(launch_attention, backend(Paths("one tile")), shapes[:1])
+        launch(launch_tiles, backend())
+        launch(launch_apart, backend(), shapes[2])
         for heads in (20, 128):
-            launch_latent(backend(enforce_eager=True), heads)
-        launch_latent(backend(Paths("one tile", graphs="none")), 20)
+            launch(launch_latent, backend(enforce_eager=True), heads)
+        launch(launch_latent, backend(Paths("one tile", graphs="none")), 20)
     if capability >= 89:
         ops = backend(quantization="fp8", kv_cache_dtype="fp8")
-        launch_the_rest(ops)
+        launch(launch_the_rest, ops, kind="fp8")
+        launch(launch_blocks, ops, every_tile, kind="fp8 in blocks")
         if every_tile:
-            launch_attention(ops, shapes[:1])
-            launch_tiles(ops)
-            launch_latent(backend(kv_cache_dtype="fp8", enforce_eager=True), 20)
-    return [(binary, kinds.get(key)) for key, binary in compiled.items()]
+            launch(launch_attention, ops, shapes[:1])
+            launch(launch_tiles, ops, kind="fp8")
+            launch(launch_latent, backend(kv_cache_dtype="fp8", enforce_eager=True), 20)
+    return [(binary, kinds[key]) for key, binary in compiled.items()]
 
 
 def attention_batches(ops):
@@ -142,13 +121,22 @@ def launch_tiles(ops):
         fixed_order_linear(x, scales, gated, tile, ops.dtype)
 
 
-def launch_experts(ops):
-    for packed, activation in ((False, "silu"), (True, "clamped_swiglu")):
-        router, each = random_experts(256, 128, packed=packed)
-        router, experts = ops.pack_router(router), ops.pack_experts(each, activation)
-        for rows in (1, 3, 200):
-            x = torch.zeros(rows, 256)
-            ops.route_and_mix(x, router, x, experts)
+def launch_blocks(ops, every_tile):
+    weight = random_weight("fp8_block", 32, 4096)
+    linear = ops.pack_gated(weight, weight, "silu", torch.zeros(64))
+    for rows in tiles.ROWS if every_tile else (1,):
+        ops.gated_linear(torch.zeros(rows, 4096), linear)
+
+
+def launch_experts(ops, packed):
+    router, each = random_experts(256, 128, packed=packed)
+    activation = "clamped_swiglu" if packed else "silu"
+    router, experts = ops.pack_router(router), ops.pack_experts(each, activation)
+    for rows in (1, 3, 200):
+        x = torch.zeros(rows, 256)
+        ops.route_and_mix(x, router, x, experts)
+    if packed:
+        return
     router, each = random_experts(256, 128, 8)
     ones = torch.ones(8)
     router = replace(router, scoring="sigmoid", choice_bias=ones, groups=4, scales=ones)
@@ -231,6 +219,7 @@ def launch_elementwise(ops):
         ops.scale_by_position(x, 0.1, 16384, batch)
         ops.norm(x, Norm(torch.ones(4096), 1e-5, groups=8))
         ops.grouped_linear(x, grouped)
+        ops.add_ranks(torch.stack([x, x]))
 
 
 def launch_the_rest(ops):
@@ -253,11 +242,6 @@ def launch_the_rest(ops):
         )
 
 
-def dot_of(binary):
-    """What decides the order in which a tensor core takes its inputs."""
-    return sorted(set(re.findall(r"versionMajor = \d|kWidth = \d+", binary.asm["ttgir"])))
-
-
 if __name__ == "__main__":
     binaries = compile_all(int(sys.argv[1]), every_tile="all" in sys.argv)
-    print(json.dumps([(b.name, b.metadata.shared, dot_of(b), kind) for b, kind in binaries]))
+    print(json.dumps([facts_of(binary) | {"kind": kind} for binary, kind in binaries]))
