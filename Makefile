@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE_SOURCES := $(wildcard CMakeLists.txt) $(shell find engine -name '*.cpp' -o -name '*.h')
 
-.PHONY: install serve lint test test-slow test-clients stubs compare gpu-check
+.PHONY: install serve lint test test-slow test-clients stubs compare gpu-check gpu-http
 
 install: .venv/.installed
 
@@ -55,20 +55,19 @@ compare: install
 
 # Does not install, so that it runs on a bare GPU image with torch, triton and transformers.
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
-GPU_PYTEST := $(GPU_PYTHON) -m pytest -c tests/gpu/pytest.ini -q
 PRINT_DEPENDENCIES := import tomllib; \
 	print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")
 gpu-check:
-	$(GPU_PYTEST) tests/gpu
-	$(GPU_PYTEST) -m gpu tests/models/test_architectures.py tests/models/test_experts.py
-	$(GPU_PYTHON) -m benchmarks.gpu --shapes llama-3.1-8b
-	@# The server needs its web stack too. What the image lacks goes into .venv-gpu, on top of it.
+	$(GPU_PYTHON) -m tests.gpu.check
+
+# The server needs its web stack too. What the image lacks goes into .venv-gpu, on top of it.
+gpu-http:
 	if $(GPU_PYTHON) -c 'import headrace.app.process.service' 2>/dev/null; then \
-		$(GPU_PYTHON) -m benchmarks.gpu_http; \
+		$(GPU_PYTHON) -m benchmarks.gpu_http $(ARGS); \
 	else \
 		$(GPU_PYTHON) -m venv --system-site-packages .venv-gpu && \
 		$(GPU_PYTHON) -c '$(PRINT_DEPENDENCIES)' | .venv-gpu/bin/pip install -qr /dev/stdin && \
-		.venv-gpu/bin/python -m benchmarks.gpu_http; \
+		.venv-gpu/bin/python -m benchmarks.gpu_http $(ARGS); \
 	fi
 
 .venv-clients/.installed: tests/clients/requirements.txt
