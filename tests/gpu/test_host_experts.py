@@ -7,6 +7,8 @@ import torch
 
 from headrace.engine.backends.cuda.host_experts import HostExperts, overlapped
 from headrace.engine.backends.recording import Recording
+from headrace.engine.checkpoints.checkpoint import Checkpoint
+from headrace.engine.errors import StartupError
 from headrace.engine.frontend.engine import Engine
 from headrace.engine.models import placement
 from headrace.engine.models.blocks.experts import Experts
@@ -59,8 +61,10 @@ def test_graphs_cover_the_parts_between_and_the_host_gets_no_padding(shared):
     assert rows == [4, 3]
 
 
-def load(folder, **options):
-    return load_model(EngineOptions(model=str(folder), **options), tuned(torch.float32, **LIMITS))
+def load(folder, card=1 << 40, **options):
+    ops = tuned(torch.float32, **LIMITS)
+    ops.card_memory = lambda: card
+    return load_model(EngineOptions(model=str(folder), **options), ops)
 
 
 def on_host(model):
@@ -91,5 +95,13 @@ def test_a_card_that_lacks_one_byte_gives_one_layer_up(tmp_path, monkeypatch, ca
     weights = 4 * sum(each.numel() for each in save_case(tmp_path, case).parameters())
     monkeypatch.setattr(placement, "room_to_work", lambda *_: 0)
     for card, count in ((weights, 0), (weights - 1, 1)):
-        monkeypatch.setattr(type(tuned()), "card_memory", lambda _, card=card: card)
-        assert on_host(load(tmp_path)) == [True] * count + [False] * (layers - count)
+        assert on_host(load(tmp_path, card)) == [True] * count + [False] * (layers - count)
+
+
+def test_a_mixture_that_fits_in_no_way_is_refused_before_its_weights_are_read(
+    tmp_path, monkeypatch
+):
+    save_case(tmp_path, "granite-moe")
+    monkeypatch.delattr(Checkpoint, "tensors")  # which would download them
+    with pytest.raises(StartupError, match=r"2 of its 2 layers .* on the GPU, which has 1\.0"):
+        load(tmp_path, card=1 << 30)

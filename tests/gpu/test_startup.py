@@ -179,7 +179,7 @@ def test_a_saved_tile_that_does_not_run_gives_way_to_the_shipped_ones():
 def test_attention_is_checked_in_the_models_shape(monkeypatch, faulty):
     def attend(original, *given):
         original(*given)
-        if faulty and given[8]:  # when split
+        if faulty and given[8] and given[4].tokens == 1:  # when split
             given[3].mul_(1.01)
 
     for module in ("attention", "agreement"):
