@@ -2,13 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-
-if TYPE_CHECKING:
-    from headrace.engine.backends.block_tables import BlockTables
 
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
@@ -54,9 +51,9 @@ class Batch:
     # Only on a backend that keeps the tables itself. `block_tables` is then all of `kept_tables`,
     # and sequence s has the row `table_rows[s]` of it.
     table_rows: Ints | None = None
-    kept_tables: "BlockTables | None" = None
+    kept_tables: object = None  # its own kind of `BlockTables`
 
-    def rows_of(self, sequences: Ints) -> Ints:
+    def rows_of(self, sequences: NDArray[Any]) -> NDArray[Any]:
         """Returns where these sequences stand in `block_tables`."""
         return sequences if self.table_rows is None else self.table_rows[sequences]
 

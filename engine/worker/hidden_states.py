@@ -46,7 +46,7 @@ class HiddenStates:
         owners = np.repeat(np.arange(len(batch.dropped)), np.diff(batch.starts))
         earlier = np.maximum(batch.positions - 1 - batch.dropped[owners], 0)
         index, offset = np.divmod(earlier, self._block_size)
-        slots = batch.block_tables[0, batch.rows_of(owners), index] * self._block_size + offset
+        slots = batch.block_tables[0][batch.rows_of(owners), index] * self._block_size + offset
         states = self.backend.load_rows(self.table, slots)[:, -self._state_width :].float()
         if (firsts := np.flatnonzero(batch.positions == 0)).size:
             states.index_fill_(0, self.backend.upload(firsts.astype(np.int32)), 0)

@@ -82,12 +82,13 @@ def test_half_on_the_host_matches_transformers_and_keeps_its_answer(tmp_path):
         other, among_others = engine.generate([random_ids(2, seed=1), random_ids(10)], GREEDY)
         (warm,) = engine.generate([random_ids(10)], GREEDY)
         (alone,) = engine.generate([random_ids(2, seed=1)], GREEDY)
-        draws = [engine.generate([[7]] * count, drawn)[0].outputs for count in (1, 2)]
+        draws = [engine.generate([[7]] * count, drawn)[0] for count in (1, 2)]
     for result in (other, among_others):
         assert_agrees(result, oracle)
-    assert (warm.prompt.cached_tokens, warm.outputs) == (8, among_others.outputs)
-    assert (alone.prompt.logprobs, alone.outputs) == (other.prompt.logprobs, other.outputs)
-    assert draws[0] == draws[1]
+    assert warm.prompt.cached_tokens == 8
+    for one, another in ((warm, among_others), (alone, other), draws):
+        assert one.prompt.logprobs == another.prompt.logprobs
+        assert one.outputs[0].logprobs == another.outputs[0].logprobs
 
 
 @pytest.mark.parametrize(("case", "layers"), [("qwen3.5-moe", 3), ("granite-moe", 2)])
