@@ -83,7 +83,7 @@ _H100_FP8 = {
 # Not measured: chosen to fit the 99 KiB of shared memory on sm_86 and sm_89.
 _SAFE_TILES = (
     Tile(16, 64, 128, 4, 4),
-    Tile(32, 64, 128, 4, 3),
+    Tile(32, 64, 64, 4, 4),
     Tile(64, 64, 64, 4, 4),
     Tile(128, 128, 64, 8, 3),
 )
