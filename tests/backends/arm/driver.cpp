@@ -57,7 +57,7 @@ class Cases {
     const auto columns = [&](int start, int width) {
       return program.columns(x, start, start + width);
     };
-    const int turns = operations::turns(program, {1, 0.3, 0.1, 0.03}, 1, {});
+    const int turns = operations::turns(program, {1, 0.3, 0.1, 0.03}, 1, {0, 0, 0, 0});
     if (latent) {
       const LatentHeads heads{kHeads, kDim - 8, 8, 0.5};
       operations::store_latent(program, columns(0, kDim - 8), columns(kDim, 8), turns, heads,
