@@ -126,5 +126,6 @@ def test_as_on_a_mac(macos, processor, features, sets, tmp_path):
 def test_the_kernels_export_only_their_table(linux, name):
     """Any other symbol could be linked into code that runs on an older processor."""
     options = ("--defined-only", "--extern-only", "--demangle")
-    [symbol] = run("aarch64-linux-gnu-nm", *options, linux.with_name(f"{name}.o")).splitlines()
+    symbols = run("aarch64-linux-gnu-nm", *options, linux.with_name(f"{name}.o")).splitlines()
+    [symbol] = [each for each in symbols if "DW.ref." not in each]  # a pointer for exceptions
     assert symbol.lower().endswith(f"headrace::k{name}kernels")
