@@ -1,14 +1,17 @@
 """Every architecture against transformers, on so few tokens that the interpreter can run it."""
 
+import numpy as np
 import pytest
 import torch
 
+from headrace.engine.backends.cuda.paths import Paths
 from headrace.engine.frontend.engine import Engine
 from headrace.engine.models.loader import load_model
 from headrace.engine.options import EngineOptions
 from headrace.engine.params import SamplingParams
+from headrace.engine.worker.caches import Caches, plan_caches
 from tests.architectures import CASES, save_uneven
-from tests.gpu.support import tuned
+from tests.gpu.support import Span, make_batch, tuned
 from tests.models.checks import assert_agrees, logprobs_of, random_ids
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
@@ -30,3 +33,23 @@ def test_batched_chunked_and_from_the_cache(tmp_path, name):
         assert_agrees(result, oracle)
     assert warm.prompt.cached_tokens == 8
     assert warm.outputs[0].logprobs == cold.outputs[0].logprobs
+
+
+@pytest.mark.parametrize(
+    "name", ["qwen4-exp", "inkling2", "deepseek-v3", "nemotron-h", "ministral3"]
+)
+def test_the_checks_of_a_models_own_shapes_pass(tmp_path, name):
+    """Between them these have every operation that is checked so."""
+    save_uneven(tmp_path, name)
+    backend = tuned(paths=Paths("one tile", graphs="none"), **LIMITS)
+    backend.checks_shapes = True
+    model = load_model(EngineOptions(model=str(tmp_path)), backend)
+    groups = len((layout := plan_caches(model)).windows)
+    Caches(model, layout, groups, 16, 1)
+    batch = make_batch([Span([0], 0)])
+    batch.block_tables = np.arange(groups, dtype=np.int32).reshape(-1, 1, 1)
+    batch.slots = 16 * batch.block_tables[:, 0]
+    batch.states, batch.saves = batch.positions, batch.positions - 1
+    staged = backend.stage(batch)
+    assert model.forward(model.embed(staged), staged).isfinite().all()
+    assert backend.checked_shapes and not backend.warnings

@@ -88,7 +88,7 @@ def _run(
     ops: Backend, operation: Callable[..., Any], real: Sequence[Any], chunks: Sequence[int]
 ) -> Tensor:
     """One sequence's results on the CPU, or what was stored if the operation returns nothing."""
-    count = next(i for i, each in enumerate(real) if not isinstance(each, Tensor))
+    count = next((i for i, each in enumerate(real) if not isinstance(each, Tensor)), len(real))
     inputs = [
         random_rows(_TOKENS, x.shape[1], device=_CPU, seed=i) for i, x in enumerate(real[:count])
     ]

@@ -26,14 +26,15 @@ CACHE_BLOCKS, STATES = 1 << 20, 1 << 14
 # The default configurations are those of published models. Their layers repeat after so many.
 DEPTHS = {"gemma4_text": 6, "gemma4_unified_text": 6, "gemma3_text": 6}
 _INDEXER = {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 128}
+_INDEXER |= {"partial_rotary_factor": 0.25}
 SETTINGS = {
     "inkling2_loop_text": {
         "num_hidden_layers": 6,
         "loop_config": {"core_start": 2, "core_end": 4},
         "n_layers_per_attn_res_block": 2,
     },
-    "qwen4_text": {"indexer_head_dim": 128, "partial_rotary_factor": 0.25},
-    "qwen4_exp_text": {**_INDEXER, "indexer_budget": 2048, "indexer_compress_ratio": 4},
+    "qwen4_text": _INDEXER,
+    "qwen4_exp_text": _INDEXER | {"indexer_budget": 2048, "indexer_compress_ratio": 4},
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 2},
 }
 # Each sequence's first position and its count of tokens. Start-up measures memory on the first two:
