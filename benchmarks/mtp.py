@@ -10,8 +10,10 @@ import argparse
 import random
 import sys
 import tempfile
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
@@ -44,7 +46,7 @@ SHAPES: dict[str, dict[str, Any]] = {
         "shared_expert_intermediate_size": 256,
     },
 }
-ON_A_CPU = {"single": Workload(1, 1, 128, 128), "batch": Workload(16, 16, 128, 128)}
+CLIENTS = {"single": 1, "batch": 16}
 _ACCEPTED = 0.8
 
 
@@ -74,19 +76,20 @@ def make_up(folder: Path, config: dict[str, Any]) -> None:
     save_checkpoint(folder, config, weights)
 
 
-async def measure(url: str, load: Workload, tokens: range) -> tuple[float, str]:
-    """Returns output tokens a second, and how the drafts fared."""
+async def measure(url: str, load: Workload, tokens: range, turn: int) -> tuple[float, float]:
+    """Returns output tokens a second, and the drafts that were accepted for each token."""
     before = await read_metrics(url)
-    random.seed(f"{tokens} {load}")  # the same prompts for both servers
+    random.seed(f"{tokens} {load} {turn}")  # the same prompts for both servers
     rate, _ = await closed_loop(url, load._replace(tokens=tokens))
-    after = await read_metrics(url)
-    names = (f"headrace_{kind}_tokens_total" for kind in ("accepted", "drafted"))
-    return rate, " of ".join(f"{after[name] - before[name]:.0f}" for name in names)
+    name = "headrace_accepted_tokens_total"
+    accepted = (await read_metrics(url))[name] - before[name]
+    return rate, accepted / (load.requests * load.output)
 
 
 def compare(
-    name: str, command: list[str], loads: dict[str, Workload], guessed: range, unguessed: range
+    name: str, command: list[str], loads: dict[str, Workload], halves: Sequence[range], rounds: int
 ) -> None:
+    """`halves` has the tokens that the head guesses, and those that it does not."""
     with ExitStack() as stack:
         plain, drafting = (
             stack.enter_context(own_server(["--max-wait", "600", *flags], command))
@@ -94,35 +97,48 @@ def compare(
         )
         for url in plain, drafting:
             uvloop.run(closed_loop(url, Workload(1, 1, 16, 2)))
+        # The plain server runs between the two others, since a shared machine's speed drifts.
+        turns = (drafting, halves[0]), (plain, halves[0]), (drafting, halves[1])
         for workload, load in loads.items():
-            good = uvloop.run(measure(drafting, load, guessed))
-            base, _ = uvloop.run(measure(plain, load, guessed))
-            useless = uvloop.run(measure(drafting, load, unguessed))
-            ratios = (f"{rate / base:.2f}× ({drafts})" for rate, drafts in (good, useless))
-            print(f"| {name} | {workload} | {base:.1f} | {' | '.join(ratios)} |", flush=True)
+            rows = []
+            for turn in range(rounds):
+                (good, drafted), (base, _), (useless, _) = (
+                    uvloop.run(measure(url, load, tokens, turn)) for url, tokens in turns
+                )
+                rows.append((base, good / base, drafted, useless / base))
+            figures = "{:.1f} | {:.2f}× ({:.0%}) | {:.2f}×".format(
+                *map(median, zip(*rows, strict=True))
+            )
+            print(f"| {name} | {workload} | {figures} |", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=[*SHAPES, "simulated"], metavar="NAME")
-    parser.add_argument("--workload", choices=ON_A_CPU, help="default: both")
+    parser.add_argument("--workload", choices=CLIENTS, help="default: both")
     parser.add_argument("--keep", type=Path, help="a folder for the checkpoints, to use again")
+    parser.add_argument("--rounds", type=int, default=3, help="of which the median counts")
+    parser.add_argument("--tokens", type=int, default=128, help="of a prompt and a reply on a CPU")
     args = parser.parse_args()
-    chosen = [args.workload] if args.workload else list(ON_A_CPU)
-    print("| model | workload | tokens/s without drafts | 80% head (accepted) | useless head |")
+    chosen = [args.workload] if args.workload else list(CLIENTS)
+    print(
+        "| model | workload | tokens/s without drafts | 80% head (drafted tokens) | useless head |"
+    )
     print("| --- | --- | ---: | ---: | ---: |")
     for name in args.names:
         if name == "simulated":
             command = [sys.executable, "-m", "benchmarks.simulated_head"]
-            compare(name, command, {each: WORKLOADS[each] for each in chosen}, GUESSED, UNGUESSED)
+            loads = {each: WORKLOADS[each] for each in chosen}
+            compare(name, command, loads, (GUESSED, UNGUESSED), args.rounds)
             continue
         with tempfile.TemporaryDirectory() as scratch:
             config = _COMMON | SHAPES[name]
             if not (folder := Path(args.keep or scratch, name)).exists():
                 make_up(folder, config)
-            half, loads = config["vocab_size"] // 2, {each: ON_A_CPU[each] for each in chosen}
+            half, lengths = config["vocab_size"] // 2, (args.tokens, args.tokens)
+            loads = {each: Workload(CLIENTS[each], CLIENTS[each], *lengths) for each in chosen}
             halves = range(1, half - 256), range(half, 2 * half - 256)
-            compare(name, [*HEADRACE, "serve", str(folder)], loads, *halves)
+            compare(name, [*HEADRACE, "serve", str(folder)], loads, halves, args.rounds)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ the peak rate of float32 multiply-adds if that is slower, and each further token
 """
 
 import argparse
+import statistics
 import subprocess
 import tempfile
 from pathlib import Path
@@ -59,7 +60,8 @@ SHAPES: dict[str, dict[str, Any]] = {
         "unpadded_vocab_size": _COMMON["vocab_size"],
     },
 }
-SINGLE, BATCH = Workload(1, 3, 128, 128), Workload(16, 16, 128, 128)
+SINGLE, BATCH = Workload(1, 1, 128, 128), Workload(16, 16, 128, 128)
+ROUNDS = 3
 
 
 def single_limit(config: dict[str, Any], bandwidth: float, flops: float) -> float:
@@ -71,6 +73,13 @@ def single_limit(config: dict[str, Any], bandwidth: float, flops: float) -> floa
     cached = size.token_bytes * (SINGLE.prompt + SINGLE.output / 2)
     token = (2 * size.active_parameters + cached) / bandwidth
     return SINGLE.output / (prompt + (SINGLE.output - 1) * token)
+
+
+def time_single(url: str, probe: Path, config: dict[str, Any]) -> tuple[float, float, float]:
+    """Returns the bandwidth, the rate and its share. A shared machine's ceilings drift quickly."""
+    bandwidth, flops = map(float, subprocess.check_output(probe).split())
+    rate = uvloop.run(closed_loop(url, SINGLE))[0]
+    return bandwidth, rate, rate / single_limit(config, bandwidth, flops)
 
 
 def main() -> None:
@@ -86,9 +95,9 @@ def main() -> None:
                 save_random(folder, config)
             with own_server([str(folder), "--max-wait", "600"]) as url:
                 uvloop.run(closed_loop(url, Workload(2, 2, 16, 4)))
-                bandwidth, flops = map(float, subprocess.check_output(probe).split())
-                single, batch = (uvloop.run(closed_loop(url, load))[0] for load in (SINGLE, BATCH))
-        share = single / single_limit(config, bandwidth, flops)
+                rounds = [time_single(url, probe, config) for _ in range(ROUNDS)]
+                batch = uvloop.run(closed_loop(url, BATCH))[0]
+        bandwidth, single, share = map(statistics.median, zip(*rounds, strict=True))
         print(f"| {name} | {bandwidth / 1e9:.0f} | {single:.1f} | {share:.2f} | {batch:.1f} |")
 
 
