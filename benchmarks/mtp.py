@@ -121,9 +121,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=128, help="of a prompt and a reply on a CPU")
     args = parser.parse_args()
     chosen = [args.workload] if args.workload else list(CLIENTS)
-    print(
-        "| model | workload | tokens/s without drafts | 80% head (drafted tokens) | useless head |"
-    )
+    print("| model | workload | tokens/s without drafts | 80% head (drafted) | useless head |")
     print("| --- | --- | ---: | ---: | ---: |")
     for name in args.names:
         if name == "simulated":
