@@ -29,9 +29,9 @@ from headrace.engine.checkpoints.hub import (
     weight_files,
 )
 from headrace.engine.checkpoints.mapped import MAPPED, TYPES, MappedTable, safetensors_offsets
+from headrace.engine.checkpoints.open_files import OpenFiles
 from headrace.engine.checkpoints.overrides import GENERATION_KEYS, settle_config
 from headrace.engine.checkpoints.quantization.base import Entry, Format, Tensors
-from headrace.engine.checkpoints.quantization.files import OpenFiles
 from headrace.engine.checkpoints.quantization.formats import (
     find_entries,
     format_beside,
@@ -43,6 +43,7 @@ from headrace.engine.errors import StartupError
 from headrace.engine.options import EngineOptions
 
 _FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
+_OF_ONE_EXPERT = re.compile(r"\.experts\.\d+\.")
 _BY_TOKEN = re.compile(r"embed|wte|lm_head")  # weights that may have a row for each token
 
 Renaming = Mapping[str, str | Callable[[re.Match[str]], str]]
@@ -69,7 +70,6 @@ class Checkpoint:
     pooling_mode: str | None = None  # if it is stated outside sentence-transformers' files
     has_raw_mxfp4 = False  # experts are stored as `_blocks` and `_scales`, and read as those
     projector: "Checkpoint | None" = None  # the image encoder in use, if it has a file of its own
-    _files: OpenFiles | None = None
 
     def __init__(self, options: EngineOptions, vocab_size: int | None = None) -> None:
         self._overrides = options.hf_overrides or {}
@@ -105,6 +105,10 @@ class Checkpoint:
                 read_header(self.folder / name)  # the whole file, this time
         return self._stored
 
+    @cached_property
+    def _files(self) -> OpenFiles:
+        return OpenFiles()
+
     @property
     def text_config(self) -> dict[str, Any]:
         return self.config.get("text_config") or self.config
@@ -119,7 +123,8 @@ class Checkpoint:
         stored = self.tensors[name]
         if name in self.quantized:
             return self._read_quantized(name).dequantize().reshape(stored.shape)
-        tensor = read_tensor(stored.path, stored.alias or name)
+        read = self._files.read if _OF_ONE_EXPERT.search(name) else read_tensor
+        tensor = read(stored.path, stored.alias or name)
         if tensor.shape != stored.shape:  # a token table that has been resized
             whole, tensor = tensor, tensor.new_zeros(stored.shape)
             tensor[: len(whole)] = whole[: len(tensor)]
@@ -221,8 +226,7 @@ class Checkpoint:
 
     def close_files(self) -> None:
         """Unmaps what it has read. It can still read more."""
-        if self._files:
-            self._files.close()
+        self._files.close()
 
     def open_projector(
         self, translations: Sequence[ProjectorTranslation], named: str | None
@@ -255,8 +259,7 @@ class Checkpoint:
     def _gather_quantized(self, format: Format) -> None:
         paths = {name: stored.path for name, stored in self._stored.items()}
         held = {name: each for name, each in self._stored.items() if not MAPPED.search(name)}
-        self._files = OpenFiles(paths)
-        tensors = Tensors(held, self._files.read)
+        tensors = Tensors(held, lambda name: self._files.read(paths[name], name))
         self.quantized = find_entries(format, tensors)
         self.precision = format.name if self.quantized else None
         self._stored = {name: self._stored[name] for name in paths if name not in tensors.used}

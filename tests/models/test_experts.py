@@ -2,9 +2,11 @@
 
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
+from headrace.engine.checkpoints import checkpoint, open_files
 from headrace.engine.errors import StartupError
 from tests.architectures import CASES, GPT_OSS, MIXTURE
 from tests.models.checks import (
@@ -83,3 +85,13 @@ def test_a_configuration_that_does_not_fit_its_experts(tmp_path, change, cause):
     edit_config(tmp_path, **change)
     with pytest.raises(StartupError, match=cause):
         load(tmp_path)
+
+
+def test_a_file_is_not_opened_anew_for_each_expert(tmp_path, monkeypatch):
+    """Each opening parses the whole header, so loading would take the square of the count."""
+    save_model(tmp_path, "mixtral", num_local_experts=40, num_hidden_layers=1)
+    opened = []
+    for module in (checkpoint, open_files):
+        monkeypatch.setattr(module, "safe_open", lambda *a: opened.append(a) or safe_open(*a))
+    load(tmp_path)
+    assert len(opened) < 20

@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import load_file
 
 from headrace.engine.backends.quantized import QuantizedWeight
+from headrace.engine.checkpoints import open_files
 from headrace.engine.checkpoints.checkpoint import Checkpoint
-from headrace.engine.checkpoints.quantization import files
 from headrace.engine.errors import StartupError
 from headrace.engine.models import loader
 from headrace.engine.options import EngineOptions
@@ -200,12 +200,14 @@ def test_compressed_tensors_in_act_order(tmp_path):
 
 
 def test_a_file_is_not_opened_anew_for_each_tensor(tmp_path, monkeypatch):
-    opened, safe_open = [], files.safe_open
-    monkeypatch.setattr(files, "safe_open", lambda *args: opened.append(args) or safe_open(*args))
+    opened, safe_open = [], open_files.safe_open
+    monkeypatch.setattr(
+        open_files, "safe_open", lambda *args: opened.append(args) or safe_open(*args)
+    )
     expected = save(tmp_path, WRITERS["gptq"])
     assert_reads(tmp_path, expected)
     assert len(opened) == 1
-    monkeypatch.setattr(files, "_MAPPED_BYTES", 1000)
+    monkeypatch.setattr(open_files, "_MAPPED_BYTES", 1000)
     assert_reads(tmp_path, expected)
     assert len(opened) > 2
 

@@ -1,6 +1,5 @@
 """Reads many small tensors from safetensors files."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,20 +10,19 @@ _MAPPED_BYTES = 256 << 20
 
 
 class OpenFiles:
-    """Opening a file parses its header, which for quantized experts has 100,000 entries.
+    """Opening a file parses its header, which for a mixture of experts has up to 100,000 entries.
 
     So a file stays open for a while. Not for ever: its pages stay mapped for as long.
     """
 
-    def __init__(self, paths: Mapping[str, Path]) -> None:
-        self._paths = paths
+    def __init__(self) -> None:
         self._open: dict[Path, Any] = {}
         self._bytes = 0
 
-    def read(self, name: str) -> Tensor:
+    def read(self, path: Path, name: str) -> Tensor:
         if self._bytes > _MAPPED_BYTES:
             self.close()
-        if (file := self._open.get(path := self._paths[name])) is None:
+        if (file := self._open.get(path)) is None:
             file = self._open[path] = safe_open(path, "pt")
         tensor: Tensor = file.get_tensor(name)
         self._bytes += tensor.nbytes
