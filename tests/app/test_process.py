@@ -101,6 +101,7 @@ def test_an_unknown_parser_gets_one_line_before_the_model_is_waited_for():
     assert "--tool-call-parser must be auto or one of" in line
 
 
+@pytest.mark.slow
 def test_too_little_memory_gets_one_line(tiny_llama):
     assert "not enough memory" in refusal_to_start(tiny_llama, "--kv-cache-tokens", 10**12)
 
@@ -197,6 +198,7 @@ def test_a_killed_engine_fails_every_request_and_ends_the_server(start, tiny_lla
     assert server.process.wait(60) == 1
 
 
+@pytest.mark.slow
 def test_a_killed_gateway_leaves_no_engine_behind(start, tiny_llama, tmp_path):
     server, engine, request = with_a_held_request(start, tiny_llama, tmp_path)
     assert not engine.net_connections("inet")
@@ -214,6 +216,7 @@ def test_a_killed_gateway_leaves_no_engine_behind(start, tiny_llama, tmp_path):
     ("number", "whom"),
     [(signal.SIGINT, "both"), (signal.SIGTERM, "both"), (signal.SIGTERM, "engine")],
 )
+@pytest.mark.slow
 def test_a_signal_drains_whichever_process_it_reaches(start, tiny_llama, tmp_path, number, whom):
     server, engine, request = with_a_held_request(start, tiny_llama, tmp_path)
     if whom == "both":
@@ -227,6 +230,7 @@ def test_a_signal_drains_whichever_process_it_reaches(start, tiny_llama, tmp_pat
     assert has_ended(engine)
 
 
+@pytest.mark.slow
 def test_without_an_engine_process_there_is_one_process(start, tiny_llama):
     server = start(tiny_llama, "--port", 0, "--kv-cache-tokens", 4096, "--no-engine-process")
     assert complete(server)["usage"]["completion_tokens"] == 4

@@ -50,12 +50,12 @@ def test_the_longer_gpu_tests_pass_under_the_interpreter():
     assert re.search(r"\d+ passed, 1 skipped, \d+ deselected", interpret("slow"))
 
 
-@pytest.mark.parametrize("marks", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
-def test_experts_on_the_host_pass_under_the_interpreter(marks):
+@pytest.mark.slow
+def test_experts_on_the_host_pass_under_the_interpreter():
     """They need the native CPU kernels, which the others do without."""
-    options = ("-c", "tests/gpu/pytest.ini", "--disable-plugin-autoload", "-m", marks)
+    options = ("-c", "tests/gpu/pytest.ini", "--disable-plugin-autoload")
     report = run("-m", "pytest", *options, "tests/gpu/test_host_experts.py", interpret=True)
-    assert re.search(r"\d+ passed, \d+ deselected", report)
+    assert re.search(r"\d+ passed(?!.*skipped)", report)
 
 
 @pytest.mark.slow

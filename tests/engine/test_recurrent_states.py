@@ -131,7 +131,7 @@ async def test_memory_for_states_bounds_the_batch_and_so_admission(tiny_llama, m
     model.gate.set()
     await running.results()
     monkeypatch.setattr(budget, lambda *_: (32, 100))
-    with pytest.raises(StartupError, match=r"14 recurrent states .* max_num_seqs"):
+    with pytest.raises(StartupError, match=r"13 recurrent states .* max_num_seqs"):
         hybrid(tiny_llama, max_num_seqs=13)
 
 

@@ -106,6 +106,7 @@ async def test_random_workload(tiny_llama, seed, layer_windows):
 
 
 @pytest.mark.parametrize(("seed", "layer_windows"), [(2, (0,)), (3, (5, 0, 5, RECURRENT))], ids=str)
+@pytest.mark.slow
 async def test_random_workloads_in_a_child_process(tiny_llama, seed, layer_windows):
     rng, load = random.Random(seed), partial(load_ledger, seed % 2 == 1, layer_windows)
     async with engine_in_a_child(tiny_llama, load, **random_options(rng, seed)) as engine:

@@ -69,6 +69,7 @@ def answers(client, **fields):
     return texts, whole.usage.total_tokens, whole.choices[0].finish_reason
 
 
+@pytest.mark.slow
 def test_the_router_gives_the_text_of_a_worker(fleet):
     routed, direct = fleet.router.client(), fleet.workers[0].client(KEY)
     texts, _, _ = expected = answers(direct)

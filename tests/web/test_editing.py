@@ -17,6 +17,7 @@ def chatting(visit, *questions):
     return visitor, [visitor.ask(question)[0] for question in questions]
 
 
+@pytest.mark.slow
 def test_an_edit_and_a_retry_are_versions_that_each_keep_what_followed(visit):
     visitor, replies = chatting(visit, "One", "Two", "Three")
     page, questions = visitor.page, visitor.page.locator(".question")

@@ -90,7 +90,8 @@ def launch_attention(ops, shapes):
     for attention in shapes:
         heads, kv_heads, size = attention.heads, attention.kv_heads, attention.head_dim
         layer, widths = make_cache(ops, kv_heads, size, 1).layer(0), [heads, kv_heads, kv_heads]
-        for count, batch in attention_batches(ops):
+        many = 32, ops.stage(make_batch([Span([0] * 64, 900)] * 32))
+        for count, batch in (*attention_batches(ops), many):
             qkv = torch.zeros(count, sum(widths) * size, dtype=ops.dtype)
             parts = qkv.split([n * size for n in widths], dim=1)
             ops.store_and_attend(*parts, attention, layer, batch)
