@@ -76,7 +76,7 @@ def test_every_kernel_compiles_and_launches():
     assert [counts[f"_packed_{name}_kernel"] for name in ("matmul", "rows")] == [1, 1]
     assert [counts[f"_{name}_kernel"] for name in ("segments", "attention", "cut")] == [4, 2, 2]
     once = ("recur", "gated_norm", "scan", "grouped", "position_scale", "choose", "sparse")
-    assert [counts[f"_{name}_kernel"] for name in (*once, "convolve")] == [1] * len(once) + [2]
+    assert [counts[f"_{name}_kernel"] for name in (*once, "convolve")] == [1] * len(once) + [3]
 
 
 @pytest.mark.parametrize("card", CARDS)
