@@ -64,16 +64,23 @@ def test_ranks_on_different_kernels_are_refused(followers, monkeypatch, tiny_lla
 def test_a_rank_that_hangs_while_it_loads_fails_the_start(
     followers, monkeypatch, tiny_llama, stage
 ):
-    ended = threading.Event()
+    ended, groups = threading.Event(), []
+
+    def joined(*arguments, join=follower.RankGroup):
+        groups.append(join(*arguments))
+        return groups[-1]
 
     def hang(*_):
         assert ended.wait(20)
+        for group in groups:  # a killed process closes its sockets, and a thread does not
+            vars(group).clear()
         raise SystemError
 
     def kill(child, kill=threads._Child.kill):
         kill(child)
         ended.set()
 
+    monkeypatch.setattr(follower, "RankGroup", joined)
     monkeypatch.setattr(follower, stage, hang)
     monkeypatch.setattr(threads._Child, "kill", kill)
     monkeypatch.setattr(leader, "_STARTING_GRACE", 0 if stage == "describe_kernels" else 1)
