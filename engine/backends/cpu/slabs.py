@@ -186,12 +186,11 @@ def _part(part: quantized.Part) -> Part:
 
 @cache
 def _in_bytes(codebook: Codebook, grid: Grid | None) -> dict[str, Any]:
-    """The fields of a `Part` that give a codebook's values as step * (unsigned byte - zero)."""
-    least = min(codebook.values)
-    rises = [Fraction(value - least) for value in codebook.values]
-    parts = math.lcm(*(rise.denominator for rise in rises))
-    step = math.gcd(*(int(rise * parts) for rise in rises)) / parts
-    values = np.array([rise / step for rise in rises], np.uint8)
+    """The fields of a `Part` that give a codebook's values as step * (byte - whole zero)."""
+    least, exact = min(codebook.values), [*map(Fraction, codebook.values)]
+    parts = math.lcm(*(value.denominator for value in exact))
+    step = math.gcd(*(int(value * parts) for value in exact)) / parts
+    values = np.array([(value - least) / step for value in codebook.values], np.uint8)
     words = np.zeros(0, np.uint32)
     if grid:  # as `Codebook` in slab.h has it
         entries = F.pad(grid.entries, (0, 8 - grid.size))

@@ -28,7 +28,7 @@ void multiply_int8(const LinearJob& job, int panel, int first_row, int rows) {
   const int tiled = tiles > 1 ? tiles * kAmxKernels.int8_rows : 0;
   if (tiled) kAmxKernels.multiply_int8(job, panel, first_row, tiled);
   if (tiled < rows)
-    kAvx512Bf16Kernels.linear[kInt8].multiply(job, panel, first_row + tiled, rows - tiled);
+    kAvx512VnniKernels.linear[kInt8].multiply(job, panel, first_row + tiled, rows - tiled);
 }
 
 Kernels with_tiles(Kernels kernels) {
@@ -43,7 +43,7 @@ Kernels with_tiles(Kernels kernels) {
 }  // namespace
 
 const Kernels* request_amx() {
-  static const Kernels kernels = with_tiles(kAvx512Bf16Kernels);
+  static const Kernels kernels = with_tiles(kAvx512VnniKernels);
   return request_tiles() ? &kernels : nullptr;
 }
 

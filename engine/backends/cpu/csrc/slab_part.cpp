@@ -72,6 +72,7 @@ void check_scales(const SlabPart& part, const Coding& coding) {
                part.columns <= kLeastGroup[part.code]),
           "a weight's groups do not fit its codes");
   require((!coding.zeros || part.code <= kBits8) && (!coding.mins || part.code <= kBits2) &&
+              (part.code <= kBits2 || coding.zero == float(uint8_t(coding.zero))) &&
               (coding.levels || levels_of(part.code) == kInt8Levels),
           "a weight's scales do not fit its codes");
   for (const auto& scales : {part.scales, part.mins}) {

@@ -1,5 +1,5 @@
 // AMX, as on Sapphire Rapids and later. Only the kernels that use tiles are here: amx_set.cpp takes
-// the others from avx512bf16.
+// the others from avx512vnni.
 #include "amx_attention.h"
 #include "amx_linear.h"
 

@@ -9,7 +9,10 @@ namespace headrace {
 namespace {
 
 constexpr int kLanes = 16, kRegisters = 32, kTileRows = 8, kPanelVectors = 3;
-constexpr int kStreams = 8, kUnrolledSteps = 1;
+#ifndef HEADRACE_STREAMS
+#define HEADRACE_STREAMS 8
+#endif
+constexpr int kStreams = HEADRACE_STREAMS, kUnrolledSteps = 1;
 using Floats = float __attribute__((vector_size(64)));
 using Ints = int32_t __attribute__((vector_size(64)));
 

@@ -1,4 +1,7 @@
 // AVX-512 with bfloat16 arithmetic, as on Zen 4 and later.
+
+// Zen fetches one stream at full speed. Loads that hop between eight get half to three quarters.
+#define HEADRACE_STREAMS 1
 #include "avx512vnni.h"
 
 namespace headrace {

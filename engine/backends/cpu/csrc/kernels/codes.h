@@ -19,6 +19,7 @@ struct OperandBlock {
   float scale;
   float start;      // -kRounder * scale, exactly
   float totals[3];  // of the rounded activations, negated: each half's, and the whole block's
+  int16_t level_totals[2];  // of each half
 };
 
 void quantize_blocks(const float* x, int inputs, char* operand) {
@@ -46,6 +47,7 @@ void quantize_blocks(const float* x, int inputs, char* operand) {
     block->scale = scale, block->start = -kRounder * scale;
     block->totals[0] = -first * scale, block->totals[1] = -second * scale;
     block->totals[2] = -(first + second) * scale;
+    block->level_totals[0] = int16_t(first), block->level_totals[1] = int16_t(second);
   }
 }
 
@@ -86,16 +88,18 @@ ALWAYS_INLINE Words in_pass(const Codes& codes, int pass, int step, int v) {
   return shifted(step);
 }
 
-// sums[r][v] = one least group of codes(pass, step, v) times levels(r). Where the Partial is wide,
-// a sum starts from the bits of kRounder, so it is a float already, and needs no converting.
+// sums[r][v] = starts[r] + one least group of codes(pass, step, v) times levels(r). Where the Partial
+// is wide, the bits of kRounder are added too, so a sum is a float already, and needs no converting.
 template <class Dot, Code kCode, int R, class Codes, class Row>
-ALWAYS_INLINE void sum_group(Codes codes, Row levels, Ints (&sums)[R][kPanelVectors]) {
+ALWAYS_INLINE void sum_group(Codes codes, Row levels, const int32_t (&starts)[R],
+                             Ints (&sums)[R][kPanelVectors]) {
   constexpr int V = kPanelVectors, kSteps = kLeastGroup[kCode] / 4;
   constexpr bool kWide = Dot::kCapacity > 32767;
   constexpr int kPasses = kPassesOf<Dot, kCode>, kBits = kCodeBits[kCode] / kPasses;
   constexpr int kFitting = Dot::kCapacity / (127 * ((1 << kBits) - 1));
   constexpr int kRun = kFitting < kSteps ? kFitting : kSteps;
-  UNROLL for (int i = 0; i < R * V; i++) sums[i / V][i % V] = Ints(splat(kWide ? kRounder : 0));
+  constexpr int32_t kBase = kWide ? __builtin_bit_cast(int32_t, kRounder) : 0;
+  UNROLL for (int i = 0; i < R * V; i++) sums[i / V][i % V] = Ints{} + (kBase + starts[i / V]);
   UNROLL for (int run = 0; run < kPasses * kSteps; run += kRun) {
     const int shift = run / kSteps * 4;
     typename Dot::Partial partials[R][V] = {};
@@ -120,19 +124,26 @@ ALWAYS_INLINE void sum_group(Codes codes, Row levels, Ints (&sums)[R][kPanelVect
 }
 
 template <PairsRows Dot, Code kCode, int R, class Codes, class Row>
-ALWAYS_INLINE void sum_group(Codes codes, Row levels, Ints (&sums)[R][kPanelVectors]) {
+ALWAYS_INLINE void sum_group(Codes codes, Row levels, const int32_t (&starts)[R],
+                             Ints (&sums)[R][kPanelVectors]) {
   constexpr int V = kPanelVectors;
   PairTile<Dot, R> tile(Ints(splat(kRounder)));
   UNROLL for (int step = 0; step < kLeastGroup[kCode] / 4; step += 2)
       tile.add([&](int r) INLINE_LAMBDA { return levels(r) + 4 * step; },
                [&](int c) INLINE_LAMBDA { return codes(0, step + c % 2, c / 2); });
-  UNROLL for (int i = 0; i < R * V; i++) sums[i / V][i % V] = tile.sums(i / V, i % V);
+  UNROLL for (int i = 0; i < R * V; i++) sums[i / V][i % V] =
+      tile.sums(i / V, i % V) + starts[i / V];
 }
 
-// out[r][v] += one least group of weights times row r of the operand, from its input `k`. A weight
-// is scale * code - offset, and the codes are codes(pass, step, v).
+// Such codes have one whole number for a zero. It is taken from the sums of each row as integers,
+// which spares a third of the float multiplies.
+template <Code kCode>
+constexpr bool kHasOneZero = !kMayHaveZeros<kCode> && !kMayHaveMins<kCode>;
+
+// out[r][v] += one least group of weights times row r of the operand, from its input `k`. The codes
+// are codes(pass, step, v). A weight is scale * (code - zero), or else scale * code - offset.
 template <class Dot, Code kCode, int R, class Codes>
-ALWAYS_INLINE void multiply_group(Codes codes, const Floats* scale, const Floats* offset,
+ALWAYS_INLINE void multiply_group(Codes codes, const Floats* scale, const Floats* offset, int zero,
                                   const char* x, ptrdiff_t stride, unsigned k,
                                   Floats (&out)[R][kPanelVectors]) {
   constexpr int V = kPanelVectors, kInputs = kLeastGroup[kCode];
@@ -145,15 +156,24 @@ ALWAYS_INLINE void multiply_group(Codes codes, const Floats* scale, const Floats
   const auto levels = [&](int r) INLINE_LAMBDA {
     return blocks[r]->levels + (kInputs < kOperandBlock ? half * kInputs : 0);
   };
+  int32_t starts[R] = {};
+  if constexpr (kHasOneZero<kCode>) {
+    UNROLL for (int r = 0; r < R; r++) {
+      const int16_t* totals = blocks[r]->level_totals;
+      starts[r] = (int(kShiftOf<Dot, kCode>) - zero) *
+                  (kInputs < kOperandBlock ? totals[half] : totals[0] + totals[1]);
+    }
+  }
   Ints sums[R][V];
-  sum_group<Dot, kCode>(codes, levels, sums);
+  sum_group<Dot, kCode>(codes, levels, starts, sums);
   UNROLL for (int r = 0; r < R; r++) {
     const Floats own_scale = splat(blocks[r]->scale), start = splat(blocks[r]->start);
     const Floats total = splat(blocks[r]->totals[kInputs < kOperandBlock ? half : 2]);
     UNROLL for (int v = 0; v < V; v++) {
       const Floats sum = kWide ? mul_add(Floats(sums[r][v]), own_scale, start)
                                : __builtin_convertvector(sums[r][v], Floats) * own_scale;
-      out[r][v] = add_product(add_product(out[r][v], offset[v], total), scale[v], sum);
+      if constexpr (!kHasOneZero<kCode>) out[r][v] = add_product(out[r][v], offset[v], total);
+      out[r][v] = add_product(out[r][v], scale[v], sum);
     }
   }
 }
@@ -172,6 +192,7 @@ __attribute__((noinline)) void multiply_slab(const Slab& slab, const char* x, pt
   UNROLL for (int i = 0; i < R * V; i++) sums[i / V][i % V] = out[i / V][i % V];
   Unit<kCode> unit{slab.codes, slab.stream_bytes};
   ScaleReader scales(slab);
+  const int zero = int(slab.coding->zero);
   for (int k = 0, end = slab.coding->inputs; k < end; k += kUnitInputs[kCode]) {
     unit.prefetch_ahead();
     scales.read(unit, k, [&](const auto& codes, int first) INLINE_LAMBDA {
@@ -180,7 +201,7 @@ __attribute__((noinline)) void multiply_slab(const Slab& slab, const char* x, pt
       };
       UNROLL for (int v = 0; v < V; v++) offset[v] = offset_of<Dot, kCode>(scales, v);
       const unsigned start = unsigned(k) / kUnitInputs[kCode] * kUnitInputs[kCode] + 4 * first;
-      multiply_group<Dot, kCode>(own, scales.scale, offset, x, stride, start, sums);
+      multiply_group<Dot, kCode>(own, scales.scale, offset, zero, x, stride, start, sums);
     });
     unit.start += kStreamStep;
   }
@@ -202,7 +223,8 @@ class Unpacker {
     for (int k = first_, end = end_; k < end; k += kUnit, unit.start += kStreamStep) {
       scales_.read(unit, k, [&](const auto& codes, int first) INLINE_LAMBDA {
         UNROLL for (int v = 0; v < V; v++) {
-          to->scale[v] = scales_.scale[v], to->offset[v] = offset_of<Dot, kCode>(scales_, v);
+          to->scale[v] = scales_.scale[v];
+          if constexpr (!kHasOneZero<kCode>) to->offset[v] = offset_of<Dot, kCode>(scales_, v);
           UNROLL for (int i = 0; i < kPasses * kSteps; i++) to->codes[i % kPasses][i / kPasses][v] =
               in_pass<Dot, kCode>(codes, i % kPasses, first + i / kPasses, v);
         }
@@ -224,13 +246,14 @@ class Unpacker {
     const char* ahead = ahead_ + (unfetched_ -= streams) * stream_bytes;
     const char* below = x + R * stride + first_ / kOperandBlock * sizeof(OperandBlock);
     const Unpacked* group = groups_;
+    const int zero = int(slab_.coding->zero);
     for (int k = first_, end = end_; k < end; k += kInputs, group++) {
       for (int i = 0; i < streams; i++) prefetch<1>(ahead + i * stream_bytes);
       UNROLL for (int r = 0; r < R; r++) __builtin_prefetch(below + r * stride);
       ahead += kStreamStep * kInputs / kUnit, below += kCacheLine * kInputs / kOperandBlock;
       const auto codes = [&](int pass, int step, int v)
                              INLINE_LAMBDA { return group->codes[pass][step][v]; };
-      multiply_group<Dot, kCode>(codes, group->scale, group->offset, x, stride, k, sums);
+      multiply_group<Dot, kCode>(codes, group->scale, group->offset, zero, x, stride, k, sums);
     }
     UNROLL for (int i = 0; i < R * V; i++) out[i / V][i % V] = sums[i / V][i % V];
   }

@@ -7,7 +7,7 @@ namespace headrace {
 namespace {
 
 constexpr int kPanelColumns = kPanelVectors * kLanes;
-constexpr int kPrefetchLead = 768;  // bytes, in each stream
+constexpr int kPrefetchLead = kStreams == 1 ? 3072 : 768;  // bytes, in each stream
 
 template <class Dot>
 constexpr bool kIntegers = requires { Dot::kGroup; };
