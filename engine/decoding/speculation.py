@@ -13,7 +13,9 @@ from headrace.engine.scheduling.sequence import Plan, Sequence
 _PRIOR = 0.6  # the acceptance rate assumed of a drafter that has not been tried lately
 _PRIOR_TRIALS = 3  # what an assumed rate weighs
 # Of past trials, per step, so that what has backed off tries again in time.
-_SEQUENCE_MEMORY, _ENGINE_MEMORY = 0.96, 0.99
+_MEMORY = 0.99
+_TRIAL_MEMORY = 0.97  # a sequence forgets faster while it drafts, since its text changes
+_CANDIDATES_A_STEP = 16  # that are weighed on average, while no depth pays
 
 
 @dataclass(slots=True)
@@ -43,6 +45,8 @@ class Speculator:
         self.times = StepTimes(cost, drafter)
         self._drafter = drafter
         self._most = most
+        self._last_depth: int | None = None  # None after a step with prompts
+        self._rest = 0  # steps until it weighs drafting again
         self._trials = _Trials()  # of all sequences, which is what a new one starts from
         self._records: WeakKeyDictionary[Context, tuple[_Trials, Guesser]] = WeakKeyDictionary()
 
@@ -54,10 +58,14 @@ class Speculator:
         """
         if not sequences:
             return
-        self._trials.fade(_ENGINE_MEMORY)
+        self._trials.fade(_MEMORY)
+        if self._rest:
+            self._rest -= 1
+            return
         prior = self._trials.rate(_PRIOR)
         candidates = [self._candidate(s, prior) for s in sequences if s.request.may_speculate]
         levels = self._best_levels(sequences, candidates, room)
+        self._rest = 0 if levels else len(candidates) // _CANDIDATES_A_STEP
         for depth, level in enumerate(levels, 1):
             for sequence, _, guess in level:
                 sequence.drafts = guess[:depth]
@@ -67,7 +75,9 @@ class Speculator:
                     sequence.drafts = []
 
     def learn(self, sequence: Sequence, drafted: int, accepted: int) -> None:
-        for trials in (self._trials, self._records[sequence.context][0]):
+        own = self._records[sequence.context][0]
+        own.fade(_TRIAL_MEMORY)
+        for trials in (self._trials, own):
             trials.accepted += accepted
             trials.tried += min(accepted + 1, drafted)
         self.drafts += 1
@@ -76,9 +86,13 @@ class Speculator:
 
     def time_step(self, plan: Plan, seconds: float) -> None:
         """Hears how long after the step before it this one ended, the host's work included."""
-        if all(chunk.sequence.generated and chunk.end - chunk.start == 1 for chunk in plan.chunks):
-            depth = max((len(chunk.drafts) for chunk in plan.chunks), default=0)
-            self.times.learn(len(plan.decodes) + len(plan.chunks), plan.work, depth, seconds)
+        chunks, depth = plan.chunks, None
+        if all(chunk.sequence.generated and chunk.end - chunk.start == 1 for chunk in chunks):
+            depth = max((len(chunk.drafts) for chunk in chunks), default=0)
+        # The first plain step of a run could not be prepared ahead, as the rest are.
+        if depth or depth == self._last_depth == 0:
+            self.times.learn(len(plan.decodes) + len(chunks), plan.work, depth, seconds)
+        self._last_depth = depth
 
     def _best_levels(
         self, sequences: list[Sequence], candidates: list[_Candidate], room: int
@@ -113,7 +127,7 @@ class Speculator:
         if (record := self._records.get(context)) is None:
             record = self._records[context] = _Trials(), self._drafter.new_guesser()
         trials, guesser = record
-        trials.fade(_SEQUENCE_MEMORY)
+        trials.fade(_MEMORY)
         count = min(self._most, sequence.request.max_tokens - sequence.generated - 1)
         return _Candidate(sequence, trials.rate(prior), guesser(context.tokens, count))
 

@@ -13,6 +13,7 @@ from headrace.engine.scheduling.cost import CostModel, Work
 _LEARNING_RATE = 0.2
 _STALE_STEPS = 50  # after so many, a correction counts for nothing beside a new measurement
 _OPTIMISM = 0.999  # a depth looks so much cheaper for each step without it, until it is tried again
+_UNTRIED_PLAIN = 0.5  # the cost model learns from plain steps only, so before any it is rough
 
 
 @dataclass(slots=True)
@@ -41,6 +42,8 @@ class StepTimes:
         known = self._corrections[sequences.bit_length()]
         if own := known.get(depth):
             return float(own.factor * _OPTIMISM**own.age)
+        if known and not depth:
+            return _UNTRIED_PLAIN
         shallower = (each.factor for own_depth, each in known.items() if own_depth < depth)
         return min(shallower, default=min([1.0, *(each.factor for each in known.values())]))
 

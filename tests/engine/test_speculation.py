@@ -101,3 +101,14 @@ def test_measured_times_lead_to_nearly_the_best_depth(tiny_llama, count, rate, s
     depths = depths_chosen(tiny_llama, count, seconds, rate)
     best = max(tokens(depth) / seconds(depth) for depth in range(8))
     assert sum(map(tokens, depths)) / sum(map(seconds, depths)) > 0.9 * best
+
+
+def test_the_slow_plain_step_that_follows_drafts_is_not_taken_for_the_usual(tiny_llama):
+    speculator, (sequence,) = setting(tiny_llama, 1)
+    work = Work(1, 1)
+    usual = speculator.times.estimate(1, work, 0)
+    for drafts, seconds in ([7], 2 * usual), ([], 2 * usual), ([], usual):
+        speculator.time_step(
+            Plan(chunks=[Chunk(sequence, 21, 22, True, drafts)], work=work), seconds
+        )
+    assert speculator.times.correction(1, 0) == 1
