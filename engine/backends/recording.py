@@ -1,6 +1,6 @@
 """A stack of layers as a list of operations, which a backend can fuse and then replay."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple, cast
 
@@ -50,7 +50,7 @@ class Recording:
         result = stack(cast(Operations, recorder), cast(Tensor, x), cast(StagedBatch, batch))
         if not isinstance(result, Value):
             raise ValueError("a compiled stack may use only the backend's own operations")
-        return cls((x, batch), _needed(recorder.calls, result), result)
+        return cls((x, batch), needed_calls(recorder.calls, [result]), result)
 
     def fused(self, *fusions: Fusion) -> "Recording":
         """With neighbours joined for as long as any of the `fusions` applies."""
@@ -87,17 +87,17 @@ class Recording:
         return values[self.result]
 
 
-def _needed(calls: Sequence[Call], result: Value) -> list[Call]:
-    """The calls that lead to the result, or to a change of a cache or a state."""
-    kept, read = [], {result}
+def needed_calls(calls: Sequence[Call], values: Iterable[Value]) -> list[Call]:
+    """The calls that lead to these values, or to a change of a cache or a state."""
+    kept, read = [], set(values)
     for call in reversed(calls):
-        if call.result in read or has_effect(call):
+        if call.result in read or _has_effect(call):
             kept.append(call)
             read.update(call.operands())
     return kept[::-1]
 
 
-def has_effect(call: Call) -> bool:
+def _has_effect(call: Call) -> bool:
     """Whether it changes a cache or a state."""
     takes_states = any(isinstance(each, Tensor) for each in call.arguments)
     return call.operation.startswith("store") or takes_states

@@ -11,7 +11,7 @@ from torch import Tensor
 from headrace.engine.backends.cuda.capture import on_host
 from headrace.engine.backends.layers import Activation, Expert, PackedExperts
 from headrace.engine.backends.operations import CompiledStack, StagedBatch
-from headrace.engine.backends.recording import Call, Recording, Value, has_effect
+from headrace.engine.backends.recording import Call, Recording, Value, needed_calls
 from headrace.engine.errors import StartupError
 
 
@@ -112,8 +112,9 @@ def overlapped(recording: Recording) -> Recording:
         if not isinstance(experts := call.arguments[-1], HostExperts):
             since.append(call)
             continue
-        first, beside = _part(since, call)
-        if beside:
+        first = needed_calls(since, call.operands())
+        made = {each.result for each in first}
+        if beside := [each for each in since if each.result not in made]:
             send = Call("send_to_host", call.arguments, (Value(),))
             collect = Call("collect_from_host", (send.result, experts), call.results)
             calls += [*first, send, *beside, collect]
@@ -121,15 +122,3 @@ def overlapped(recording: Recording) -> Recording:
             calls += [*first, call]
         since = []
     return Recording(recording.inputs, calls + since, recording.result)
-
-
-def _part(calls: Sequence[Call], mix: Call) -> tuple[list[Call], list[Call]]:
-    """Returns the calls that must come before `mix`, and those that can run beside it."""
-    needed, first, beside = set(mix.operands()), [], []
-    for call in reversed(calls):
-        if call.result in needed or has_effect(call):
-            needed.update(call.operands())
-            first.append(call)
-        else:
-            beside.append(call)
-    return first[::-1], beside[::-1]

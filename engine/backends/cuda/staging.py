@@ -101,14 +101,16 @@ def stage_batch(
         _cut_tiles(batch, sinks, singly, 1),
         _cut_tiles(batch, sinks, ~singly, CHUNK_TILE),
     )
-    decodes = decodes[np.argsort(-_keys_seen(decodes), kind="stable")]
-    longest = [int(_keys_seen(records).max(initial=1)) for records in (decodes, chunks)]
+    keys = _keys_seen(decodes)
+    order = np.argsort(-keys, kind="stable")
+    decodes, keys = decodes[order], keys[order]
+    longest = [int(seen.max(initial=1)) for seen in (keys, _keys_seen(chunks))]
     bucket = None
     if longest[0] <= GRAPH_CONTEXT:
         bucket = _first_with_room(buckets, tokens, len(decodes), len(chunks))
     room = bucket or Bucket(tokens, len(decodes), len(chunks))
 
-    programs = pad(share_out(_keys_seen(decodes)), count_programs(room.decodes) * bool(bucket), 0)
+    programs = pad(share_out(keys), count_programs(room.decodes) * bool(bucket), 0)
     arrays = [pad(batch.token_ids, room.tokens, 0), pad(places, room.tokens, 0), programs]
     for group, slots in enumerate(batch.slots):
         arrays.append(pad(np.stack([slots, batch.rotary, moved_back], axis=1), room.tokens, -1))

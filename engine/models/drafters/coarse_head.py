@@ -19,9 +19,12 @@ class CoarseHead:
     def __init__(self, target: Decoder, checkpoint: Checkpoint) -> None:
         """`checkpoint` is the target's."""
         backend, self._target = target.backend, target
-        weight = stored_head(target.plan, checkpoint)
-        rounded, self.cost = coarsened(weight, backend)
-        self._linear = target.plan.head.linear if rounded is weight else backend.pack_table(rounded)
+        self._linear = own = target.plan.head.linear
+        self.cost: float = own.outputs * own.inputs
+        if _pays(own.outputs, own.inputs, backend):
+            weight = stored_head(target.plan, checkpoint)
+            rounded, self.cost = coarsened(weight, backend)
+            self._linear = own if rounded is weight else backend.pack_table(rounded)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._target.plan.head.logits(self._target.backend, hidden, self._linear)
@@ -30,10 +33,14 @@ class CoarseHead:
 def coarsened(head: Weight, backend: Backend) -> tuple[Weight, float]:
     """Returns a head in four bits, if that gains anything, and its size in 16-bit weights."""
     tokens, width = head.shape
-    is_exact = backend.dtype.itemsize > 2 or backend.name == "reference"
-    if is_exact or tokens * width < _SMALLEST or width % _GROUP or not isinstance(head, Tensor):
+    if not (isinstance(head, Tensor) and _pays(tokens, width, backend)):
         return head, tokens * width
     return concat([in_four_bits(rows) for rows in head.split(_ROWS)]), tokens * width * 4.5 / 16
+
+
+def _pays(tokens: int, width: int, backend: Backend) -> bool:
+    is_exact = backend.dtype.itemsize > 2 or backend.name == "reference"
+    return not is_exact and tokens * width >= _SMALLEST and width % _GROUP == 0
 
 
 def in_four_bits(weight: Tensor) -> IntegerWeight:
