@@ -1,5 +1,6 @@
 """The `headrace` command. Only a command that runs a model imports the web stack and torch."""
 
+import os
 from pathlib import Path
 from typing import Annotated, ClassVar
 
@@ -34,17 +35,59 @@ def headrace(
     """An OpenAI-compatible LLM server with its own engine."""
 
 
-@cli.command(cls=flags.SettingsCommand)
+class _ServeCommand(flags.SettingsCommand):
+    own_flags: ClassVar = {
+        "dry_run": flags.Flag(
+            "--dry-run",
+            lambda _: {"dry_run": True},
+            flags.Takes.NOTHING,
+            section="Options",
+            usage="--dry-run",
+            help="Say what would be loaded and what would fit, without fetching any weights.",
+        )
+    }
+
+
+@cli.command(cls=_ServeCommand)
 def serve(ctx: typer.Context) -> None:
     """Serve a model. Each flag is also a variable: --max-wait is HEADRACE_MAX_WAIT.
 
     As in vLLM, --model names the model too, --config FILE reads flags from YAML, and a number may
     be written 32k (32,000) or 32K (32,768). Its other flags are accepted, or say what to use.
+    With `models:` in that file, one server has several models.
     """
-    from headrace.app.process.launch import launch
+    with flags.one_line_errors():
+        if ctx.meta["dry_run"]:
+            from headrace.app.process.preview import dry_run
+
+            typer.echo(dry_run(ctx.obj, ctx.meta["models"]))
+        else:
+            from headrace.app.process.launch import launch
+
+            launch(ctx.obj, models=ctx.meta["models"])
+
+
+@cli.command(cls=flags.SettingsCommand)
+def pull(ctx: typer.Context) -> None:
+    """Download all that `serve` would, given the same model and flags."""
+    from headrace.app.process import preview
 
     with flags.one_line_errors():
-        launch(ctx.obj)
+        typer.echo(preview.pull(ctx.obj, ctx.meta["models"]))
+
+
+@cli.command()
+def models(
+    download_dir: Annotated[
+        Path | None,
+        typer.Option(envvar="HEADRACE_DOWNLOAD_DIR", help="In place of the hub client's cache."),
+    ] = None,
+) -> None:
+    """List the downloaded models, with the memory and the context that each would have here."""
+    os.environ["HF_HUB_OFFLINE"] = "1"  # which the hub's client reads as it is imported
+    from headrace.app.process.preview import list_cached
+
+    typer.echo(list_cached(download_dir))
 
 
 def _file_flag(name: str, help: str) -> flags.Flag:
@@ -72,7 +115,8 @@ def run_batch(ctx: typer.Context) -> None:
     from headrace.app.process import run_batch
 
     with flags.one_line_errors():
-        raise typer.Exit(run_batch.run_batch(ctx.meta["input"], ctx.meta["output"], ctx.obj))
+        files = ctx.meta["input"], ctx.meta["output"]
+        raise typer.Exit(run_batch.run_batch(*files, ctx.obj, ctx.meta["models"]))
 
 
 @cli.command(cls=flags.SettingsCommand)
@@ -84,7 +128,8 @@ def tune(ctx: typer.Context) -> None:
     from headrace.engine.core import tuning
 
     with flags.one_line_errors():
-        tuning.tune(ctx.obj, typer.echo)
+        for settings in ctx.meta["models"] or [ctx.obj]:
+            tuning.tune(settings, typer.echo)
 
 
 cli.command(cls=flags.SectionedCommand)(bench)

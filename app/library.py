@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from headrace.app.chat.conversation import ToolCall
 from headrace.app.chat.events import Finish, Reply
+from headrace.app.gateway.catalog import Catalog
 from headrace.app.gateway.context import RequestContext
 from headrace.app.gateway.gateway import Gateway
 from headrace.app.gateway.keys import Keyring
@@ -55,7 +56,8 @@ class ChatResult:
 
 class Chat:
     def __init__(self, engine: AsyncEngine) -> None:
-        self._gateway = Gateway(engine, Settings(**vars(engine.options)), Keyring())
+        settings = Settings(**vars(engine.options))
+        self._gateway = Gateway(Catalog.of(engine, settings), settings, Keyring())
 
     def read(self, conversations: Sequence[Any], fields: Mapping[str, Any]) -> list[ChatRequest]:
         if unknown := sorted(fields.keys() - ConversationFields.model_fields.keys()):

@@ -15,6 +15,20 @@ MIB = 1 << 20
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/*\sA-Z]+")  # as a browser would send it
 
 
+# Those that cannot differ between the models of one server.
+SERVER_WIDE = frozenset(
+    {
+        *("host", "port", "grpc_port", "root_path", "ssl_certfile", "ssl_keyfile", "grpc_tls"),
+        *("engine_process", "drain_timeout", "log_level", "otlp_traces_endpoint"),
+        *("max_memory_gib", "gpu_memory_utilization", "data_dir", "storage"),
+        *("api_key", "keys", "allow_no_key", "public_metrics", "grpc_trust_router"),
+        *("allowed_origins", "client_timeout", "max_body_bytes"),
+        *("max_json_depth", "max_json_objects", "max_json_values"),
+        *("responses_store_bytes", "max_upload_bytes", "max_batch_lines", "max_stored_bytes"),
+    }
+)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings(EngineOptions):
     """The engine's options and the gateway's own."""
@@ -27,6 +41,15 @@ class Settings(EngineOptions):
     )
     model_aliases: tuple[str, ...] = setting(
         (), "Server", "More names that the model answers to; repeat, or use commas."
+    )
+    load: Literal["at-start", "on-demand"] = setting(
+        "at-start", "Server", "With `models:` in --config: when to load a model."
+    )
+    max_memory_gib: float | None = setting(
+        None,
+        "Server",
+        "With `models:`: the host memory for all; else most of what is free.",
+        POSITIVE,
     )
     root_path: str = setting("", "Server", "The prefix under which a proxy serves this server.")
     ssl_certfile: Path | None = setting(None, "Server", "Serve HTTPS, with this PEM certificate.")
@@ -138,13 +161,17 @@ class Settings(EngineOptions):
         super().__post_init__()
         if self.root_path[:1] not in ("", "/") or self.root_path.startswith("//"):
             raise StartupError(f"root_path must be a path like /llm, not {self.root_path!r}")
-        for name in (self.served_model_name or self.model, *self.model_aliases):
+        for name in (self.name, *self.model_aliases):
             if name in (self.lora_modules or {}):
                 raise StartupError(f"{name} names both the model and one of lora_modules")
         for origin in self.allowed_origins:
             if not _ORIGIN.fullmatch(origin):
                 form = "* or like https://example.com:8443, in lower case and with no path"
                 raise StartupError(f"allowed_origins must each be {form}, not {origin!r}")
+
+    @property
+    def name(self) -> str:
+        return self.served_model_name or self.model
 
     def engine_options(self) -> dict[str, Any]:
         """The keyword arguments of `Engine`."""

@@ -21,6 +21,7 @@ import uvloop
 
 from benchmarks.compare import WORKLOADS, bench_flags
 from benchmarks.serving import HEADRACE
+from headrace.app.gateway.catalog import Catalog
 from headrace.app.gateway.gateway import Gateway
 from headrace.app.gateway.keys import Keyring
 from headrace.app.http.listener import bind
@@ -139,7 +140,7 @@ async def serve_and_profile(settings: Settings, workloads: list[str]) -> None:
     with Engine(**settings.engine_options()) as engine, bind(settings) as listener:
         assert isinstance(engine.core.runner.backend, CpuBackend)
         ledger, ready = Ledger(engine.core.runner.backend), asyncio.Event()
-        service = Service(Gateway(engine, settings, Keyring()), listener)
+        service = Service(Gateway(Catalog.of(engine, settings), settings, Keyring()), listener)
         serving = asyncio.create_task(service.run(ready.set))
         await ready.wait()
         for workload in workloads:

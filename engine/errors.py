@@ -1,5 +1,8 @@
 """Every error that the engine raises on purpose."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class HeadraceError(Exception):
     """Base of the tree. The message is written for the user."""
@@ -11,6 +14,15 @@ class HeadraceError(Exception):
 
 class StartupError(HeadraceError):
     """The model, device or options cannot be served."""
+
+
+@contextmanager
+def naming(model: str) -> Iterator[None]:
+    """Says which of a server's several models a `StartupError` is about."""
+    try:
+        yield
+    except StartupError as error:
+        raise StartupError(f"models: {model}: {error}") from error
 
 
 class InvalidRequestError(HeadraceError, ValueError):

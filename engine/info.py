@@ -1,9 +1,12 @@
 """Facts about a loaded model that scheduling and the gateway need, free of tensors."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+HOST = "cpu"  # as the name of a device
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -143,6 +146,7 @@ class BackendInfo:
     precision: str  # of the weights
     ranks: int = 1  # of tensor parallelism; `device` is the first's
     placement: str | None = None  # which experts are in host memory
+    held_bytes: int = 0  # of a GPU's memory, by each rank
 
 
 @dataclass(frozen=True)
@@ -164,6 +168,43 @@ class EngineDescription:
     lora_slots: int = 0  # 0: LoRA is off
     adapters: tuple[AdapterInfo, ...] = ()  # those loaded at the start
     rank_pids: tuple[int, ...] = ()  # the processes of the ranks after the first
+
+
+@dataclass(frozen=True, kw_only=True)
+class Forecast:
+    """What a model will be once it is loaded, from its configuration and its files' headers."""
+
+    info: ModelInfo
+    limits: Limits
+    device: str
+    takes_images: bool
+    files: tuple[str, ...]  # of its weights
+    is_downloaded: bool
+    weight_bytes: int
+    # By device. The host's cache takes memory only as it fills.
+    ready_bytes: Mapping[str, int]
+    most_bytes: Mapping[str, int]
+    settled: Mapping[str, Any]  # the options that hold it to that
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """How the models of one server divide its memory. Sizes are by device."""
+
+    models: Mapping[str, Forecast]  # by name
+    budget: Mapping[str, int]
+    shared_bytes: int  # of the host, for the gateway and the libraries, whatever is loaded
+
+    def has_room(self, names: Iterable[str]) -> bool:
+        """Says whether these models fit at once."""
+        needed = Counter({HOST: self.shared_bytes})
+        for name in names:
+            needed.update(self.models[name].most_bytes)
+        return all(size <= self.budget[device] for device, size in needed.items())
+
+
+def in_gib(size: float) -> str:
+    return f"{size / 2**30:.2f} GiB"
 
 
 @dataclass(frozen=True)

@@ -85,6 +85,9 @@ class EngineOptions:
     kv_cache_tokens: int | None = setting(
         None, "Batching", "Size of the KV cache; else chosen from free memory.", POSITIVE
     )
+    kv_cache_memory_bytes: int | None = setting(
+        None, "Batching", "Or the most memory for it, with a hybrid model's states.", POSITIVE
+    )
     block_size: int = setting(16, "Batching", "Tokens in a block of the cache.", POSITIVE)
     enable_prefix_caching: bool = setting(
         True, "Batching", "Reuse what was computed for earlier prompts."

@@ -16,7 +16,7 @@ router = APIRouter(route_class=JsonRoute)
 @router.post("/v1/messages")
 async def create_message(ctx: Admitted, request: MessagesRequest) -> Response:
     """Answer a conversation, in Anthropic's shape."""
-    ctx.choose_model(request.model)
+    await ctx.choose_model(request.model)
     conversation = request.conversation()
     turn = await begin_turn(
         ctx,
@@ -38,7 +38,7 @@ async def create_message(ctx: Admitted, request: MessagesRequest) -> Response:
 @router.post("/v1/messages/count_tokens")
 async def count_tokens(ctx: Metered, request: CountRequest) -> Response:
     """How many tokens the prompt of such a request has."""
-    ctx.choose_model(request.model)
+    await ctx.choose_model(request.model)
     conversation = request.conversation()
     chat = await render_prompt(ctx.model, conversation)
     count = {"input_tokens": len(chat.prompt.token_ids)}

@@ -9,6 +9,7 @@ from headrace.app.batches.weights import CheckpointDigest
 from headrace.app.gateway.background import BackgroundContext
 from headrace.app.gateway.gateway import Gateway
 from headrace.app.gateway.keys import Key
+from headrace.app.gateway.served_model import Job
 from headrace.app.http.routing import read_request
 from headrace.app.openai.operations import operations
 from headrace.app.openai.responses.service import ResponseService
@@ -21,6 +22,9 @@ URLS = (
     "/v1/rerank",
     "/v1/score",
 )
+
+# Of the others, it is "generate".
+JOBS: dict[str, Job] = {"/v1/embeddings": "embed", "/v1/rerank": "score", "/v1/score": "score"}
 
 _LARGE_REPLY = 1 << 16  # bytes; a larger one is read off the event loop
 

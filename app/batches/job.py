@@ -115,24 +115,24 @@ class Job:
 
     async def _run_lines(self, key: Key) -> None:
         endpoints, models = self._endpoints, self._endpoints.gateway.models
-        adapters = [dict(model.engine.adapters.loaded) for model in models]
+        adapters = [dict(model.adapters) for model in models]
         if self._held_back and self._held_back[1] == adapters:  # spares reading every line again
             raise self._held_back[0].with_traceback(None)
         await self._check_room()
         weights = WeightsGuard(endpoints.gateway, endpoints.digests, self._ledger)
-        await weights.begin()
+        await weights.begin(self._batch.model)
         self.obstacle = None
         self._log("batch started")
         runner = LineRunner(endpoints, key, weights, self._store)
         if obstacle := await runner.run(self._ledger, self._input):
-            same = adapters == [model.engine.adapters.loaded for model in models]
+            same = adapters == [model.adapters for model in models]
             self._held_back = (obstacle, adapters) if same else None
             raise obstacle
 
     def _key(self) -> Key:
         """A server started with another model or other keys must not answer for this one."""
         gateway = self._endpoints.gateway
-        gateway.find_model(self._batch.model)
+        gateway.models.find(self._batch.model)
         if key := gateway.keys.named(self._batch.tenant):
             return key
         raise ApiError(403, "The key of this batch is no longer valid.", code="invalid_api_key")

@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from headrace.app.batches.endpoints import URLS, Endpoints
@@ -24,10 +24,12 @@ from headrace.engine.errors import StartupError
 
 
 class OfflineBatch:
-    def __init__(self, source: Path, target: Path, settings: Settings) -> None:
+    def __init__(
+        self, source: Path, target: Path, settings: Settings, models: Sequence[Settings]
+    ) -> None:
         self._source = source
         self._target = target.resolve()
-        self._settings = settings
+        self._settings, self._models = settings, models or [settings]
         self.folder = DataDir(self._target.with_name(f"{self._target.name}.progress"), shared=False)
         self._database = Database(self.folder, FORMAT)
         self._ledger = Ledger(self._database, self._identify())
@@ -57,7 +59,7 @@ class OfflineBatch:
         weights = WeightsGuard(gateway, endpoints.digests, self._ledger)
         runner = LineRunner(endpoints, gateway.keys.anonymous, weights, store)
         try:
-            await weights.begin()
+            await weights.begin(None)
             if obstacle := await runner.run(self._ledger, self._source):
                 raise obstacle
         except ApiError as error:
@@ -101,7 +103,8 @@ class OfflineBatch:
                 digest = hashlib.file_digest(file, "sha256")
         except OSError as error:
             raise StartupError(f"cannot read {error.filename}: {error.strerror}") from None
-        digest.update(os.fsencode(self._settings.model))
-        if adapters := self._settings.lora_modules:
-            digest.update(os.fsencode(repr(sorted(adapters.items()))))
+        for settings in self._models:
+            digest.update(os.fsencode(settings.model))
+            if adapters := settings.lora_modules:
+                digest.update(os.fsencode(repr(sorted(adapters.items()))))
         return digest.hexdigest()[:32]

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from pathlib import Path
 
-from headrace.app.batches.endpoints import Endpoints
+from headrace.app.batches.endpoints import JOBS, Endpoints
 from headrace.app.batches.ledger import Ledger
 from headrace.app.batches.lines import Answer, Line, LineRequest, request_of
 from headrace.app.batches.weights import WeightsGuard
@@ -34,7 +34,7 @@ class LineRunner:
         self._store = store
         self._held_back: ApiError | None = None
         # A whole batch waits in the engine, so that a place is filled in the step that frees it.
-        window = 2 * endpoints.gateway.default_model.engine.limits.max_num_seqs
+        window = 2 * endpoints.gateway.models.largest_batch
         self._slots = asyncio.Semaphore(window)
         self._answers: asyncio.Queue[Answer] = asyncio.Queue(4 * window)
         self._turn = asyncio.Lock()  # at the key's quota
@@ -83,7 +83,7 @@ class LineRunner:
 
     async def _has_weights(self, request: LineRequest) -> bool:
         try:
-            await self._weights.check(request.model)
+            await self._weights.check(request.model, JOBS.get(request.url, "generate"))
         except StorageError:
             raise
         except ApiError as obstacle:

@@ -13,32 +13,42 @@ from headrace.app.batches.ledger import Ledger
 from headrace.app.batches.schema import ANY_ADAPTER
 from headrace.app.errors import ApiError
 from headrace.app.gateway.gateway import Gateway
-from headrace.app.gateway.served_model import ServedModel
+from headrace.app.gateway.served_model import Job, ServedModel
 from headrace.engine.checkpoints.gguf.naming import splits_of
 from headrace.engine.checkpoints.hub import weight_files
 
 WEIGHTS_CHANGED = "weights_changed"
 
-_BASE = ""  # stands for the default model, whichever name it is served under
+_BASE = ""  # stands for a server's only model, whichever name it is served under
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")  # if MODEL is an adapter
 
 
 class CheckpointDigest:
-    """Hashes a model's weights when first asked. Make it as soon as they have been loaded."""
+    """Hashes a model's weights when first asked. Make it as soon as they have been loaded.
+
+    If they are loaded again from files that have changed, it hashes those.
+    """
 
     def __init__(self, model: ServedModel) -> None:
-        place = model.engine.info.folder
+        self._model, self._loads = model, model.loads
+        self._loaded = self._stamps()
+        self._hashing: asyncio.Task[str] | None = None
+
+    async def get(self) -> str:
+        if self._loads != self._model.loads:
+            self._loads, earlier, self._loaded = self._model.loads, self._loaded, self._stamps()
+            self._hashing = self._hashing if earlier == self._loaded else None
+        self._hashing = self._hashing or asyncio.create_task(asyncio.to_thread(self._hash))
+        return await asyncio.shield(self._hashing)
+
+    def _stamps(self) -> dict[Path, tuple[int, int]]:
+        place = self._model.info.folder
         if place.is_dir():
             files = [place / name for name in ("config.json", *weight_files(place))]
         else:
             files = [place.with_name(name) for name in splits_of(place.name)]
-        files += [Path(model.settings.model, name) for name in _ADAPTER_FILES]
-        self._loaded = {file: stamp for file in files if (stamp := _stamp(file))}
-        self._hashing: asyncio.Task[str] | None = None
-
-    async def get(self) -> str:
-        self._hashing = self._hashing or asyncio.create_task(asyncio.to_thread(self._hash))
-        return await asyncio.shield(self._hashing)
+        files += [Path(self._model.settings.model, name) for name in _ADAPTER_FILES]
+        return {file: stamp for file in files if (stamp := _stamp(file))}
 
     def _hash(self) -> str:
         whole = xxh3_128()
@@ -62,26 +72,31 @@ class WeightsGuard:
         self._ledger = ledger
         self._pins: dict[str, str | None] = {}  # None: it was served, and has not answered yet
 
-    async def begin(self) -> None:
-        """Reads what earlier runs recorded, and raises if the model itself has changed since."""
+    async def begin(self, name: str | None) -> None:
+        """Reads what earlier runs recorded, and raises if the batch's model has changed since."""
         self._pins = await self._ledger.pins()
-        await self.check(None)
+        await self.check(name, "generate")
+        model = self._gateway.models.find(name)
+        for key in (_BASE, model.name):  # it may have begun on a server with more models, or fewer
+            if self._pins.get(key):
+                await self._match(key, await self._digests[model].get())
 
-    async def check(self, name: str | None) -> None:
+    async def check(self, name: str | None, job: Job) -> None:
         """Raises an `ApiError` if a line whose `model` is `name` must wait."""
         gateway, pins = self._gateway, self._pins
         if new := dict.fromkeys(served_names(gateway) - pins.keys()):
             pins |= new
             await self._ledger.pin(new)
         try:
-            model = gateway.find_model(name)
+            model = gateway.models.find(name, job)
         except ApiError:
-            if name in pins or (ANY_ADAPTER in pins and gateway.settings.lora_dir):
+            may_load = any(model.settings.lora_dir for model in gateway.models)
+            if name in pins or (ANY_ADAPTER in pins and may_load):
                 raise
             return  # this batch never had it, so the line gets its route's 404
-        base = _BASE if model is gateway.default_model else model.name
+        base = model.name if gateway.models.is_pool else _BASE
         await self._match(base, await self._digests[model].get())
-        if name and (adapter := model.engine.adapters.loaded.get(name)):
+        if name and (adapter := model.adapters.get(name)) and adapter.digest:
             await self._match(name, adapter.digest.hex())
 
     async def _match(self, name: str, digest: str) -> None:
@@ -89,8 +104,9 @@ class WeightsGuard:
             self._pins[name] = digest
             await self._ledger.pin({name: digest})
         elif self._pins[name] != digest:
+            name = name or self._gateway.models.find(None).name
             message = (
-                f"The weights of {name or self._gateway.default_model.name!r} are not those that "
+                f"The weights of {name!r} are not those that "
                 "answered this batch's earlier lines. It goes on once they are served again."
             )
             raise ApiError(409, message, code=WEIGHTS_CHANGED)
@@ -98,7 +114,7 @@ class WeightsGuard:
 
 def served_names(gateway: Gateway) -> set[str]:
     """Returns every name that a line's `model` can have now."""
-    return {name for m in gateway.models for name in (*m.names, *m.engine.adapters.loaded)}
+    return {name for m in gateway.models for name in (*m.names, *m.adapters)}
 
 
 def _stamp(path: Path) -> tuple[int, int] | None:

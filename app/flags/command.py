@@ -8,9 +8,10 @@ from typing import Any, ClassVar, get_args
 import typer
 from typer.core import TyperCommand, TyperOption
 
-from headrace.app.flags import vllm
+from headrace.app.flags import llama_server, vllm
 from headrace.app.flags.declared import declared_flags, to_settings
-from headrace.app.flags.flag import BadValueError, Flag, MisuseError
+from headrace.app.flags.flag import BadValueError, Flag, MisuseError, Takes
+from headrace.app.flags.models import read_models
 from headrace.app.flags.parser import Parser
 from headrace.engine.errors import StartupError
 from headrace.engine.fields.declaration import Section
@@ -51,14 +52,18 @@ class SettingsCommand(SectionedCommand):
     """Reads its words with `Parser`, since typer has no flags that take several words.
 
     Its function finds the `Settings` in `ctx.obj`, and the values of `own_flags` in `ctx.meta`.
+    There "models" has the settings of each model that the --config file lists.
     """
 
-    own_flags: ClassVar[dict[str, Flag]] = {}  # by the name of their value; each is required
+    own_flags: ClassVar[
+        dict[str, Flag]
+    ] = {}  # by the name of their value; one that takes any is required
     short_names: ClassVar[dict[str, str]] = {}
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        flags = [*vllm.foreign_flags(), *map(vllm.respelled, declared_flags())]
-        parser = Parser([*flags, *self.own_flags.values()], vllm.SHORT | self.short_names)
+        flags = [*llama_server.foreign_flags(), *vllm.foreign_flags()]
+        flags += [*map(vllm.respelled, declared_flags()), *self.own_flags.values()]
+        parser = Parser(flags, llama_server.SHORT | vllm.SHORT | self.short_names)
         with one_line_errors():
             try:
                 parsed = parser.parse(args)
@@ -66,10 +71,11 @@ class SettingsCommand(SectionedCommand):
                     typer.echo(ctx.get_help())
                     raise typer.Exit
                 for name, flag in self.own_flags.items():
-                    if name not in parsed.values:
+                    if name not in parsed.values and flag.takes is not Takes.NOTHING:
                         raise BadValueError(f"{flag.name} is needed")
-                    ctx.meta[name] = parsed.values.pop(name)
+                    ctx.meta[name] = parsed.values.pop(name, False)
                 ctx.obj = to_settings(parsed.values)
+                ctx.meta["models"] = read_models(parsed.values, parsed.models)
             except BadValueError as error:
                 ctx.fail(str(error))
         for note in parsed.notes:

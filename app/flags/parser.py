@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from headrace.app.flags.flag import BadValueError, Flag, MisuseError, Note, Takes, Values
-from headrace.app.flags.values import merged, read_json_or_text, read_yaml_mapping
-from headrace.engine.errors import StartupError
+from headrace.app.flags.values import MODELS, merged, read_json_or_text, read_yaml_mapping
+from headrace.engine.errors import StartupError, naming
 
 _LOOKS_LIKE_FLAG = re.compile(r"--?[A-Za-z]|--$")  # and -1 is a value
 _HELP, _CONFIG, _MODEL = "--help", "--config", "--model"
@@ -28,6 +28,7 @@ _Given = dict[str, list[str]]
 @dataclass
 class Parsed:
     values: Values = field(default_factory=dict)
+    models: dict[str, Values] = field(default_factory=dict)  # their own values, by served name
     notes: list[str] = field(default_factory=list)
     wants_help: bool = False
 
@@ -43,13 +44,18 @@ class Parser:
         typed, open_lists = self._split(deque(words))
         if _HELP in typed:
             return Parsed(wants_help=True)
-        filed = self._read_file(typed[_CONFIG]) if _CONFIG in typed else {}
+        content = _read_file(typed[_CONFIG]) if _CONFIG in typed else {}
+        models = content.pop(MODELS, ())
+        filed = self._as_given(content)
         given = {name: words for name, words in filed.items() if name not in typed} | typed
         if _MODEL not in given and open_lists:  # as in `--served-model-name a b MODEL`
             given[_MODEL] = [given[open_lists[-1]].pop()]
         parsed = self._read(given)
-        if len(models := given.get(_MODEL, [])) > 1:
-            raise BadValueError(f"give one model, not {len(models)}")
+        for name, flags in models:
+            with naming(name):
+                own = self._read(self._as_given(flags))
+            parsed.models[name] = own.values
+            parsed.notes += own.notes
         return parsed
 
     def _split(self, words: deque[str]) -> tuple[_Given, list[str]]:
@@ -103,11 +109,10 @@ class Parser:
         earlier, flag = given.pop(name, []), self._flags.get(name)
         given[name] = earlier + values if flag and flag.adds_up and values else values
 
-    def _read_file(self, paths: list[str]) -> _Given:
-        if len(paths) != 1 or not paths[0]:
-            raise StartupError(f"{_CONFIG} takes one YAML file")
+    def _as_given(self, flags: Mapping[Any, Any]) -> _Given:
+        """Turns a mapping of the file into the words that its flags would have."""
         given: _Given = {}
-        for key, value in read_yaml_mapping(Path(paths[0]), _CONFIG).items():
+        for key, value in flags.items():
             name = self._long_name(f"--{str(key).lstrip('-')}")
             if isinstance(value, bool) and "." not in name:
                 if value or not name.startswith("--no-"):
@@ -136,6 +141,8 @@ class Parser:
             kinds = {type(error) for error in errors}
             kind = next((k for k in (MisuseError, BadValueError) if k in kinds), StartupError)
             raise kind("; ".join(map(str, errors)))
+        if len(models := given.get(_MODEL, [])) > 1:
+            raise BadValueError(f"give one model, not {len(models)}")
         return parsed
 
     def _checked_flag(self, name: str, words: list[str]) -> Flag:
@@ -152,6 +159,12 @@ class Parser:
 
     def _flag(self, name: str) -> Flag | None:
         return self._flags.get(name.partition(".")[0])
+
+
+def _read_file(paths: list[str]) -> dict[Any, Any]:
+    if len(paths) != 1 or not paths[0]:
+        raise StartupError(f"{_CONFIG} takes one YAML file")
+    return read_yaml_mapping(Path(paths[0]), _CONFIG)
 
 
 def _with_keys_as_objects(given: _Given) -> _Given:

@@ -8,7 +8,9 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from headrace.engine.errors import StartupError
+from headrace.engine.errors import StartupError, naming
+
+MODELS = "models"  # the key of the --config file that is no flag
 
 _DECIMAL = re.compile(r"(\d+(?:\.\d+)?)([kmgt])")
 _BINARY = re.compile(r"(\d+)([KMGT])")
@@ -52,11 +54,16 @@ def merged(earlier: Any, later: Any) -> Any:
 
 
 def read_yaml_mapping(path: Path, flag: str) -> dict[Any, Any]:
+    """The value of `models` is a list of names, each with its mapping, since a name may repeat."""
     import yaml
+
+    class WithPairs(yaml.BaseLoader):  # type: ignore[misc]
+        def construct_mapping(self, node: Any, deep: bool = False) -> _Pairs:
+            return _Pairs(self.construct_pairs(node, deep=True))
 
     try:
         data = path.read_bytes()
-        content, as_written = yaml.safe_load(data) or {}, yaml.load(data, yaml.BaseLoader)
+        content, as_written = yaml.safe_load(data) or {}, yaml.load(data, WithPairs)
     except OSError as error:
         raise StartupError(f"{flag} {path} cannot be read: {error.strerror}") from error
     except (yaml.YAMLError, ValueError) as error:  # its own text may quote a key
@@ -65,9 +72,40 @@ def read_yaml_mapping(path: Path, flag: str) -> dict[Any, Any]:
         raise StartupError(f"{flag} {path} is not valid YAML{where}") from error
     if not isinstance(content, dict):
         raise StartupError(f"{flag} {path} must have a line like `port: 8000` for each flag")
-    return {
-        key: _keep_spelling(value, as_written.get(key, value)) for key, value in content.items()
-    }
+    flags = _keep_spellings(content, as_written)
+    if MODELS in content:
+        flags[MODELS] = _named_models(content[MODELS], dict(as_written).get(MODELS))
+    return flags
+
+
+class _Pairs(list[tuple[Any, Any]]):
+    """A YAML mapping as it is written."""
+
+
+def _named_models(models: Any, as_written: Any) -> list[tuple[str, dict[Any, Any]]]:
+    if not (models and isinstance(models, dict) and isinstance(as_written, _Pairs)):
+        raise StartupError(
+            "models must have a line like `chat: {model: owner/name}` for each model"
+        )
+    names = [name for name, _ in as_written]
+    named = []
+    for name, written in as_written:
+        with naming(name):
+            if not name or name not in models:
+                raise StartupError("its name must be text: put it in quotes")
+            if names.count(name) > 1:
+                raise StartupError("two models have this name")
+            if isinstance(own := models[name], str):
+                own, written = {"model": own}, _Pairs()
+            if not isinstance(own, dict):
+                raise StartupError("it must have a mapping of flags, like {model: owner/name}")
+        named.append((name, _keep_spellings(own, written)))
+    return named
+
+
+def _keep_spellings(flags: dict[Any, Any], as_written: Any) -> dict[Any, Any]:
+    written = dict(as_written or ())
+    return {key: _keep_spelling(value, written.get(key, value)) for key, value in flags.items()}
 
 
 def _keep_spelling(value: Any, as_written: Any) -> Any:

@@ -133,7 +133,6 @@ _ONLY = {
 _LACKING = {
     "--default-mm-loras": "name the adapter as each request's model",
     "--kv-events-config": "--grpc-port serves cache events to a router",
-    "--kv-cache-memory-bytes": "use --kv-cache-tokens",
     "--num-gpu-blocks-override": "use --kv-cache-tokens",
     "--hf-token": "set HF_TOKEN",
     "--logits-processors": "use logit_bias or a grammar in the request",

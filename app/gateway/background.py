@@ -13,6 +13,8 @@ from headrace.app.storage.data_dir import StorageError
 from headrace.engine.frontend.generation import Generation
 from headrace.engine.inputs import Caller
 
+_RETRY_AFTER = 0.1  # seconds
+
 
 class BackgroundContext(RequestContext):
     """Is never refused for load. It sets `accepted` once the engine has taken the request."""
@@ -31,7 +33,7 @@ class BackgroundContext(RequestContext):
         self, start: Callable[[Caller], Awaitable[Generation]], *args: Any, **kwargs: Any
     ) -> Generation:
         async def start_in_background(caller: Caller) -> Generation:
-            generation = await start(replace(caller, background=True))
+            generation = await start(caller)
             self._accepted.set()
             return generation
 
@@ -44,4 +46,12 @@ class BackgroundContext(RequestContext):
             raise failure from None
         if self.gateway.closed or self.gateway.fault():
             raise ApiError(503, "The engine has stopped.", code="stopped") from None
+        model = self.model
+        has_stopped = model.loads and (not model.is_loaded or model.engine.fault())
+        if failure.status == 500 and (self.interrupted or has_stopped):
+            message = "The model has been unloaded."
+            raise ApiError(503, message, code="stopped", retry_after=_RETRY_AFTER) from None
         return failure
+
+    def _caller(self, priority: int, decode_seconds: float = 0.0) -> Caller:
+        return replace(super()._caller(priority, decode_seconds), background=True)

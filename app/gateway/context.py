@@ -13,6 +13,7 @@ from typing import Self
 from headrace.app.errors import ApiError, as_api_error, current_request_id
 from headrace.app.gateway.gateway import Gateway
 from headrace.app.gateway.limits import bound_reply, check_request_size
+from headrace.app.gateway.served_model import Job, ServedModel
 from headrace.app.telemetry.record import RequestRecord
 from headrace.engine.errors import InvalidRequestError
 from headrace.engine.frontend.async_engine import AsyncEngine, PromptLike
@@ -33,7 +34,7 @@ class RequestContext(RequestRecord):
 
     def __init__(self, gateway: Gateway, protocol: str, route: str, request_id: str | None) -> None:
         self.gateway = gateway
-        self.model = gateway.default_model  # until `choose_model`
+        self.model = gateway.models.find(None)  # until `choose_model`
         self.key = gateway.keys.anonymous
         super().__init__(self.key.name, protocol, route, request_id)
         self.arrived_at = self.began_at  # all of it; the wait counts from then
@@ -54,10 +55,19 @@ class RequestContext(RequestRecord):
                 raise InvalidRequestError(message, "X-Max-Wait-Ms")
             self.max_wait = milliseconds / 1000
 
-    def choose_model(self, name: str | None) -> None:
+    async def choose_model(self, name: str | None, job: Job = "generate") -> None:
         """Resolves a request's `model` field to a served model, and perhaps one of its adapters."""
-        self.model = self.gateway.find_model(name)
-        self.adapter = name if name and name not in self.model.names else None
+        model = self.gateway.models.find(name, job)
+        self.adapter = name if name and name not in model.names else None
+        await self.use_model(model)
+
+    async def use_model(self, model: ServedModel) -> None:
+        """Waits until the model is loaded, and keeps it so for as long as the request needs it."""
+        models, self.model = self.gateway.models, model
+        if models.is_pool:
+            self.model_label = model.name
+            models.release(self)
+            await models.hold(model, self, self._caller(0))
 
     @property
     def model_name(self) -> str:
@@ -81,6 +91,7 @@ class RequestContext(RequestRecord):
 
     def release(self) -> None:
         """Gives back its place among the key's requests, though its reply may go on."""
+        self.gateway.models.release(self)
         if self in self.gateway.requests:
             self.gateway.requests.remove(self)
             self.key.quota.leave()
@@ -89,7 +100,11 @@ class RequestContext(RequestRecord):
         """The cheap gate, before any tokenizing: `meter`, and then a full engine."""
         if self not in self.gateway.requests:
             self.meter()
-            await self.model.engine.check_capacity(self._caller(priority))
+            await self.check_capacity(self.model, priority)
+
+    async def check_capacity(self, model: ServedModel, priority: int) -> None:
+        if model.is_loaded and not model.engine.fault():
+            await model.engine.check_capacity(self._caller(priority))
 
     def check(self, params: SamplingParams, prompts: Sequence[PromptLike] = ()) -> None:
         """The stated limits. `submit` calls it; call it earlier to spare work on a prompt."""

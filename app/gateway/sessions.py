@@ -2,12 +2,19 @@
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 
 from headrace.app.errors import ApiError
 from headrace.app.gateway.context import RequestContext
 from headrace.app.gateway.limits import check_limit
-from headrace.engine.errors import AbortedError, InvalidRequestError, OverloadedError
+from headrace.engine.errors import (
+    AbortedError,
+    GenerationError,
+    InvalidRequestError,
+    OverloadedError,
+    SessionNotFoundError,
+)
 from headrace.engine.frontend.generation import Generation
 from headrace.engine.outputs import SessionInfo
 from headrace.engine.params import SamplingParams
@@ -21,6 +28,11 @@ async def create(
 ) -> SessionInfo:
     model = ctx.model
     ctx.meter()
+    if ctx.gateway.models.may_swap(model):
+        message = (
+            f"{model.name!r} is loaded on demand, so a session would be lost when it gives way."
+        )
+        raise InvalidRequestError(message, "model")
     check_limit(model.settings, "max_logit_bias", len(eos_token_ids), "EOS ids", "eos_token_ids")
     return await model.engine.sessions.create(
         ctx.tenant,
@@ -32,14 +44,39 @@ async def create(
     )
 
 
+async def find_model(ctx: RequestContext, session_id: str) -> None:
+    """Gives the request the model that holds the session, or raises `SessionNotFoundError`."""
+    models = ctx.gateway.models
+    if not models.is_pool:
+        return
+    for model in models:
+        if model.is_loaded and model.info.generates and not models.may_swap(model):
+            with suppress(SessionNotFoundError, GenerationError):  # which end its sessions too
+                await model.engine.sessions.info(session_id, ctx.tenant)
+                await ctx.use_model(model)
+                return
+    raise SessionNotFoundError("there is no such session; it may have expired")
+
+
+async def info(ctx: RequestContext, session_id: str) -> SessionInfo:
+    await find_model(ctx, session_id)
+    return await ctx.model.engine.sessions.info(session_id, ctx.tenant)
+
+
+async def close(ctx: RequestContext, session_id: str) -> None:
+    await find_model(ctx, session_id)
+    await ctx.model.engine.sessions.close(session_id, ctx.tenant)
+
+
 async def check_model(ctx: RequestContext, session_id: str, name: str | None) -> None:
     """A session keeps its adapter, even one that has been unloaded, and needs no `name`."""
+    await find_model(ctx, session_id)
     engine, own = ctx.model.engine, None
     if engine.adapters.slots:
         own = (await engine.sessions.info(session_id, ctx.tenant)).adapter
     if name and name != own:
-        ctx.choose_model(name)
-        if ctx.adapter != own:
+        model = ctx.gateway.models.find(name)
+        if own or model is not ctx.model or name not in model.names:
             message = f"The session was created for {own or ctx.model.name!r}."
             raise InvalidRequestError(message, "model")
     ctx.adapter = own
@@ -48,6 +85,7 @@ async def check_model(ctx: RequestContext, session_id: str, name: str | None) ->
 async def append(
     ctx: RequestContext, session_id: str, text: str | None, token_ids: Sequence[int]
 ) -> SessionInfo:
+    await find_model(ctx, session_id)
     sessions = ctx.model.engine.sessions
     await ctx.admit()
     before = await sessions.info(session_id, ctx.tenant)

@@ -64,10 +64,14 @@ async def _metered(request: Request) -> RequestContext:
 async def _admitted(request: Request) -> RequestContext:
     ctx = await _current(request)
     body = await request.json()
-    priority = body.get("priority") if isinstance(body, dict) else None
-    if isinstance(body, dict) and body.get("background") is True:
-        ctx.meter()  # it waits in the data folder, and not in the engine's queue
-    await ctx.admit(priority if isinstance(priority, int) else 0)
+    fields, models = body if isinstance(body, dict) else {}, ctx.gateway.models
+    ctx.meter()
+    model = models.named(fields.get("model")) if len(models) > 1 else ctx.model
+    # One in the background waits in the data folder, and not in the engine's queue.
+    if model and fields.get("background") is not True:
+        priority = fields.get("priority")
+        ctx.model_label = model.name if models.is_pool else ""
+        await ctx.check_capacity(model, priority if isinstance(priority, int) else 0)
     return ctx
 
 

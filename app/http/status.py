@@ -51,8 +51,7 @@ async def load(ctx: Authenticated) -> JsonReply:
 @router.post("/reset_prefix_cache")
 async def reset_prefix_cache(ctx: Metered) -> JsonReply:
     """Forget this key's prompts, in every tier. Other keys and running requests keep theirs."""
-    ctx.model.engine.flush_cache(ctx.tenant)
-    await ctx.model.engine.cache_flushed(ctx.tenant)
+    await ctx.gateway.models.flush_cache(ctx.tenant)
     return JsonReply({"success": True})
 
 

@@ -81,10 +81,11 @@ class Client:
             ):
                 if response.status != 200:
                     raise LoadTestError(f"{url} answered {await _status_cause(response)}")
-                return str(orjson.loads(await response.read())["data"][0]["id"])
+                cards = orjson.loads(await response.read())["data"]
+                return str(next(filter(_writes_text, cards), cards[0])["id"])
         except (aiohttp.ClientError, OSError) as error:
             raise LoadTestError(f"cannot reach {url}: {_connection_cause(error)}") from error
-        except (ValueError, LookupError, TypeError) as error:
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise LoadTestError(f"{url} lists no model: name one with --model") from error
 
     async def send(self, body: Body, due: float | None = None, *, trace: bool = False) -> Sample:
@@ -198,3 +199,7 @@ def _connection_cause(error: Exception) -> str:
     if type(error) is aiohttp.ClientConnectorError and error.errno:  # its own text hides the cause
         return os.strerror(error.errno)
     return printable(str(error)) or type(error).__name__
+
+
+def _writes_text(card: Body) -> bool:
+    return "text" in (card.get("architecture") or {}).get("output_modalities", ["text"])

@@ -25,7 +25,7 @@ async def begin_chat(
     ctx: RequestContext, request: ChatRequest, params: SamplingParams | None = None
 ) -> Turn:
     """Returns at the first token. The Python API gives `params` in place of the request's own."""
-    ctx.choose_model(request.model)
+    await ctx.choose_model(request.model)
     limit = "max_completion_tokens" if request.max_completion_tokens else "max_tokens"
     return await begin_turn(
         ctx,

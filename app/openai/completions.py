@@ -32,7 +32,7 @@ class CompletionRequest(CompletionOptions):
 @router.post("/v1/completions")
 async def create_completion(ctx: Admitted, request: CompletionRequest) -> Response:
     """Continue one prompt or several, each a text or a list of token ids."""
-    ctx.choose_model(request.model)
+    await ctx.choose_model(request.model)
     params, prompts = request.to_params(), request.prompts()
     texts = [prompt for prompt in prompts if isinstance(prompt, str)]
     if suffix := request.suffix:

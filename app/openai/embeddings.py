@@ -61,7 +61,7 @@ class EmbeddingRequest(Schema):
 @router.post("/v1/embeddings")
 async def create_embeddings(ctx: Admitted, request: EmbeddingRequest) -> Response:
     """A vector for each input, which is a text or a list of this model's token ids."""
-    ctx.choose_model(request.model)
+    await ctx.choose_model(request.model, "embed")
     model, engine = ctx.model, ctx.model.engine
     if engine.info.classifier:
         message = f"{engine.info.architecture} is a classifier: use /v1/rerank, /score or /classify"

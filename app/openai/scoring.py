@@ -115,7 +115,7 @@ async def score(ctx: Admitted, request: ScoreRequest) -> Response:
 @router.post("/v1/classify")
 async def classify(ctx: Admitted, request: ClassifyRequest) -> Response:
     """Each input's likeliest label, and the probability of every label."""
-    ctx.choose_model(request.model)
+    await ctx.choose_model(request.model, "classify")
     engine, inputs = ctx.model.engine, request.inputs()
     _check(ctx.model, request, "input", len(inputs), inputs)
     most = request.truncate_prompt_tokens
@@ -133,7 +133,7 @@ async def classify(ctx: Admitted, request: ClassifyRequest) -> Response:
 async def _score(
     ctx: RequestContext, request: PairRequest, queries: list[str], documents: list[str]
 ) -> tuple[list[float], Generation]:
-    ctx.choose_model(request.model)
+    await ctx.choose_model(request.model, "score")
     engine = ctx.model.engine
     _check(ctx.model, request, "documents", len(documents), queries + documents)
     pairs = scoring.make_pairs(queries, documents)

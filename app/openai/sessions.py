@@ -37,7 +37,7 @@ class SessionGenerateRequest(CompletionOptions):
 async def create_session(ctx: Metered, request: SessionRequest | None = None) -> JsonReply:
     """Without `window_tokens`, the session attends to everything, up to the context length."""
     request = request or SessionRequest()
-    ctx.choose_model(request.model)
+    await ctx.choose_model(request.model)
     return _describe(
         await sessions.create(
             ctx, request.sink_tokens, request.window_tokens, request.eos_token_ids
@@ -70,13 +70,13 @@ async def generate_in_session(
 @router.get("/v1/sessions/{session_id}")
 async def get_session(ctx: Authenticated, session_id: str) -> JsonReply:
     """Works on a busy session too, and does not put off its expiry."""
-    return _describe(await ctx.model.engine.sessions.info(session_id, ctx.tenant))
+    return _describe(await sessions.info(ctx, session_id))
 
 
 @router.delete("/v1/sessions/{session_id}")
 async def delete_session(ctx: Authenticated, session_id: str) -> JsonReply:
     """Forget the history, and free its blocks."""
-    await ctx.model.engine.sessions.close(session_id, ctx.tenant)
+    await sessions.close(ctx, session_id)
     return JsonReply({"id": session_id, "object": "session.deleted", "deleted": True})
 
 

@@ -41,7 +41,7 @@ class DetokenizeRequest(Schema):
 @router.post("/tokenize")
 async def tokenize(ctx: Metered, request: TokenizeRequest) -> JsonReply:
     """A text or a conversation as token ids."""
-    ctx.choose_model(request.model)
+    await ctx.choose_model(request.model)
     model, tokenizer = ctx.model, ctx.model.engine.tokenizer
     if request.prompt is None:
         tokens = list((await render_prompt(model, request.conversation())).prompt.token_ids)
@@ -62,7 +62,7 @@ async def tokenize(ctx: Metered, request: TokenizeRequest) -> JsonReply:
 @router.post("/detokenize")
 async def detokenize(ctx: Metered, request: DetokenizeRequest) -> JsonReply:
     """Token ids as text, special tokens included."""
-    ctx.choose_model(request.model)
+    await ctx.choose_model(request.model)
     engine, tokens = ctx.model.engine, request.tokens
     if tokens and not 0 <= min(tokens) <= max(tokens) < engine.info.vocab_size:
         message = f"token ids must be in the vocabulary, 0 to {engine.info.vocab_size - 1}"
@@ -74,8 +74,9 @@ async def detokenize(ctx: Metered, request: DetokenizeRequest) -> JsonReply:
 
 
 @router.get("/tokenizer_info")
-async def tokenizer_info(ctx: Authenticated) -> JsonReply:
+async def tokenizer_info(ctx: Authenticated, model: str | None = None) -> JsonReply:
     """The special tokens, and the chat template in use."""
+    await ctx.choose_model(model)
     engine = ctx.model.engine
     pretrained = engine.tokenizer.pretrained
     roles = ("bos_token", "eos_token", "pad_token", "unk_token")

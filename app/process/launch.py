@@ -4,38 +4,44 @@ import asyncio
 import gc
 import signal
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from headrace.app.http.listener import bind
 from headrace.app.http.tls import check_certificate
 from headrace.app.open_files import raise_open_file_limit
+from headrace.app.process.several import engine_options, pool_starting
 from headrace.app.settings import Settings
 from headrace.app.telemetry.logs import configure_logging
+from headrace.engine.errors import naming
 from headrace.engine.options import EngineOptions
+from headrace.engine.transport.child import ctrl_c_blocked
 from headrace.engine.transport.client import EngineClient
 from headrace.engine.transport.exiting import exit_now
 from headrace.engine.transport.process import Launch, ProcessClient
 
 if TYPE_CHECKING:  # the web stack is imported while the engine loads
+    from headrace.app.gateway.catalog import Catalog
     from headrace.app.process.service import Service
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
-def launch(settings: Settings, load_model: Callable[[EngineOptions], Any] | None = None) -> None:
+def launch(
+    settings: Settings,
+    load_model: Callable[[EngineOptions], Any] | None = None,
+    models: Sequence[Settings] = (),
+) -> None:
     """What can fail quickly comes before the model is loaded. `load_model` replaces the loader."""
     for number in _STOP_SIGNALS:  # nothing needs draining yet, and a load cannot be interrupted
         signal.signal(number, lambda number, _: exit_now(128 + number))
-    set_up_logging = partial(configure_logging, settings.log_level)
-    set_up_logging()
+    configure_logging(settings.log_level)
     raise_open_file_limit()  # or it runs out before the queue is full, and refusals need a socket
     check_certificate(settings)
     gc.disable()  # importing makes millions of objects, and next to no garbage
-    engine = Launch(EngineOptions(**settings.engine_options()), set_up_logging, load_model)
-    with bind(settings) as listener, engine_starting(engine, settings.engine_process) as loaded:
+    with bind(settings) as listener, models_starting(settings, models, load_model) as loaded:
         # Imported only now, while a child process imports torch on another core.
         import uvloop
 
@@ -43,32 +49,48 @@ def launch(settings: Settings, load_model: Callable[[EngineOptions], Any] | None
         from headrace.app.gateway.keys import Keyring
         from headrace.app.telemetry.tracing import Tracing
 
-        check_template_flags(
-            settings.chat_template, settings.tool_call_parser, settings.reasoning_parser
-        )
+        for each in models or [settings]:
+            with naming(each.name) if models else nullcontext():
+                check_template_flags(
+                    each.chat_template, each.tool_call_parser, each.reasoning_parser
+                )
         keys = Keyring(settings.api_key, settings.keys)
         tracing = Tracing(settings.otlp_traces_endpoint) if settings.otlp_traces_endpoint else None
 
         from headrace.app.gateway.gateway import Gateway
         from headrace.app.process.service import Service
-        from headrace.engine.frontend.async_engine import AsyncEngine
 
-        gateway = Gateway(AsyncEngine(loaded(), engine.options), settings, keys, tracing)
+        gateway = Gateway(loaded(), settings, keys, tracing)
         uvloop.run(_serve(Service(gateway, listener)))
 
 
 @contextmanager
-def engine_starting(launch: Launch, own_process: bool) -> Iterator[Callable[[], EngineClient]]:
-    """Yields the function that waits until the engine has loaded."""
-    if not own_process:
-        yield partial(_load_here, launch)
+def models_starting(
+    settings: Settings,
+    models: Sequence[Settings],
+    load_model: Callable[[EngineOptions], Any] | None = None,
+) -> Iterator[Callable[[], "Catalog"]]:
+    """Yields the function that waits until they have loaded: `models`, or else the one model."""
+    if models:
+        with pool_starting(settings, models) as load:
+            yield load
         return
-    # The child inherits the mask, so a Ctrl-C cannot reach its interpreter while that starts.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-    client = ProcessClient(launch)
-    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    set_up_logging = partial(configure_logging, settings.log_level)
+    launch = Launch(engine_options(settings), set_up_logging, load_model)
+
+    def catalog(loaded: Callable[[], EngineClient]) -> "Catalog":
+        from headrace.app.gateway.catalog import Catalog
+        from headrace.engine.frontend.async_engine import AsyncEngine
+
+        return Catalog.of(AsyncEngine(loaded(), launch.options), settings)
+
+    if not settings.engine_process:
+        yield partial(catalog, partial(_load_here, launch))
+        return
+    with ctrl_c_blocked():
+        client = ProcessClient(launch)
     try:
-        yield client.wait_until_loaded
+        yield partial(catalog, client.wait_until_loaded)
     finally:
         client.shut_down()
 

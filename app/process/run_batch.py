@@ -3,6 +3,7 @@
 import asyncio
 import signal
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -15,14 +16,11 @@ from headrace.app.batches.offline import OfflineBatch
 from headrace.app.errors import ApiError
 from headrace.app.gateway.gateway import Gateway
 from headrace.app.gateway.keys import Keyring
-from headrace.app.process.launch import engine_starting
+from headrace.app.process.launch import models_starting
 from headrace.app.settings import Settings
 from headrace.app.storage.data_dir import StorageError
 from headrace.app.telemetry.logs import configure_logging
 from headrace.engine.errors import StartupError
-from headrace.engine.frontend.async_engine import AsyncEngine
-from headrace.engine.options import EngineOptions
-from headrace.engine.transport.process import Launch
 
 _RESUME = "Run the same command again to go on."
 _LOG_INTERVAL = 10.0  # seconds between reports of progress, when they go to a file
@@ -30,13 +28,13 @@ _LOG_INTERVAL = 10.0  # seconds between reports of progress, when they go to a f
 _say = partial(print, file=sys.stderr, flush=True)
 
 
-def run_batch(source: Path, target: Path, settings: Settings) -> int:
+def run_batch(source: Path, target: Path, settings: Settings, models: Sequence[Settings]) -> int:
     """The exit status. A line that fails is an answer like any other."""
-    batch = OfflineBatch(source, target, settings)
+    batch = OfflineBatch(source, target, settings, models)
     try:
         tally = uvloop.run(_prepare(batch, source))
         if tally.completed + tally.failed < tally.total:
-            _answer(batch, settings, tally)
+            _answer(batch, settings, models, tally)
         tally = uvloop.run(batch.tally())
         if tally.completed + tally.failed < tally.total:
             raise KeyboardInterrupt
@@ -64,12 +62,12 @@ async def _prepare(batch: OfflineBatch, source: Path) -> Tally:
     return tally
 
 
-def _answer(batch: OfflineBatch, settings: Settings, tally: Tally) -> None:
-    set_up_logging = partial(configure_logging, settings.log_level)
-    set_up_logging()
-    launch = Launch(EngineOptions(**settings.engine_options()), set_up_logging)
-    with engine_starting(launch, settings.engine_process) as loaded:
-        gateway = Gateway(AsyncEngine(loaded(), launch.options), settings, Keyring())
+def _answer(
+    batch: OfflineBatch, settings: Settings, models: Sequence[Settings], tally: Tally
+) -> None:
+    configure_logging(settings.log_level)
+    with models_starting(settings, models) as loaded:
+        gateway = Gateway(loaded(), settings, Keyring())
         with tqdm(
             total=tally.total,
             initial=tally.completed + tally.failed,
@@ -85,5 +83,6 @@ async def _run_until_stopped(batch: OfflineBatch, gateway: Gateway, bar: tqdm) -
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, task.cancel)
     with suppress(asyncio.CancelledError):
-        await gateway.default_model.engine.client.connect()
+        await gateway.models.start()
         await batch.run(gateway, bar.update)
+    gateway.close()

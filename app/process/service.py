@@ -70,8 +70,7 @@ class Service:
     async def run(self, on_ready: Callable[[], None]) -> None:
         gateway, settings = self.gateway, self.gateway.settings
         asyncio.get_running_loop().set_default_executor(FairExecutor("headrace-gateway"))
-        for model in gateway.models:
-            await model.start(on_stop_signal=self._begin_drain)
+        await gateway.models.start(on_stop_signal=self._begin_drain)
         state = State({"batches": self.stored.batches, "responses": self.stored.responses})
         config = uvicorn.Config(
             create_app(gateway, state),

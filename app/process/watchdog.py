@@ -32,8 +32,7 @@ class Watchdog(threading.Thread):
         with suppress(RuntimeError):
             self._loop.call_soon_threadsafe(self._gateway.close)
         time.sleep(_RED_SECONDS)
-        for model in self._gateway.models:
-            model.engine.client.kill()
+        self._gateway.models.kill()
         os._exit(1)  # an ordinary exit would wait for the stuck thread
 
     def _beat(self) -> None:

@@ -1,6 +1,6 @@
 """The gRPC server, on the same event loop as HTTP."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import grpc
@@ -44,7 +44,7 @@ class GrpcServer:
         except RuntimeError as error:
             raise StartupError(f"cannot listen on {address} for gRPC; is it in use?") from error
         self._kv_events = KvEvents()
-        self._unwatch_cache = gateway.default_model.engine.watch_cache(self._kv_events.record)
+        self._unwatch_cache: Callable[[], None] = lambda: None
         self._add_services(gateway)
 
     async def start(self) -> None:
@@ -64,24 +64,29 @@ class GrpcServer:
         return self._server.add_secure_port(address, grpc.ssl_server_credentials([pair]))
 
     def _add_services(self, gateway: Gateway) -> None:
-        health = HealthService(gateway, [_WORKER.full_name, _SESSIONS.full_name])
-        probes = ["Check", "Watch"]
-        services = [
-            Interceptor(
-                gateway,
-                _WORKER,
-                WorkerService(gateway, self._kv_events),
-                trusted=gateway.settings.grpc_trust_router,
-                public=["HealthCheck"],
-                polled=["HealthCheck", "GetLoads"],
-            ),
-            Interceptor(gateway, _SESSIONS, SessionService()),
-            Interceptor(gateway, _HEALTH, health, public=probes, polled=probes),
-        ]
+        services = [Interceptor(gateway, _SESSIONS, SessionService())]
+        if not gateway.models.is_pool:  # the worker protocol has no field for a model
+            services.insert(0, self._worker(gateway))
+        health, probes = (
+            HealthService(gateway, [each.name for each in services]),
+            ["Check", "Watch"],
+        )
+        services.append(Interceptor(gateway, _HEALTH, health, public=probes, polled=probes))
         self._server.add_generic_rpc_handlers([service.handler() for service in services])
         names = [*(service.name for service in services), reflection.SERVICE_NAME]
         reflection_pb2_grpc.add_ServerReflectionServicer_to_server(
             _KeyedReflection(gateway, names), self._server
+        )
+
+    def _worker(self, gateway: Gateway) -> Interceptor:
+        self._unwatch_cache = gateway.models.find(None).engine.watch_cache(self._kv_events.record)
+        return Interceptor(
+            gateway,
+            _WORKER,
+            WorkerService(gateway, self._kv_events),
+            trusted=gateway.settings.grpc_trust_router,
+            public=["HealthCheck"],
+            polled=["HealthCheck", "GetLoads"],
         )
 
 

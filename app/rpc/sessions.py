@@ -15,7 +15,7 @@ class SessionService:
     async def CreateSession(
         self, ctx: RequestContext, request: pb.CreateSessionRequest
     ) -> pb.SessionInfo:
-        ctx.choose_model(request.model)
+        await ctx.choose_model(request.model)
         return _describe(
             await sessions.create(
                 ctx, request.sink_tokens, request.window_tokens, request.eos_token_ids
@@ -32,6 +32,7 @@ class SessionService:
     async def Generate(
         self, ctx: RequestContext, request: pb.GenerateRequest
     ) -> AsyncIterator[pb.GenerateResponse]:
+        await sessions.find_model(ctx, request.session_id)
         params = session_params(request.sampling_params, ctx.model)
         generation, before = await sessions.generate(ctx, request.session_id, params)
         return _frames(generation, params, before)
@@ -39,12 +40,12 @@ class SessionService:
     async def GetSessionInfo(
         self, ctx: RequestContext, request: pb.GetSessionInfoRequest
     ) -> pb.SessionInfo:
-        return _describe(await ctx.model.engine.sessions.info(request.session_id, ctx.tenant))
+        return _describe(await sessions.info(ctx, request.session_id))
 
     async def CloseSession(
         self, ctx: RequestContext, request: pb.CloseSessionRequest
     ) -> pb.CloseSessionResponse:
-        await ctx.model.engine.sessions.close(request.session_id, ctx.tenant)
+        await sessions.close(ctx, request.session_id)
         return pb.CloseSessionResponse()
 
 

@@ -104,8 +104,7 @@ class WorkerService:
     async def FlushCache(self, ctx: RequestContext, request: object) -> common.FlushCacheResponse:
         """Running requests keep their blocks, so only the tiers are waited for."""
         ctx.meter()
-        ctx.model.engine.flush_cache(ctx.tenant)
-        await ctx.model.engine.cache_flushed(ctx.tenant)
+        await self._gateway.models.flush_cache(ctx.tenant)
         return common.FlushCacheResponse(success=True, message="the prefix cache was flushed")
 
     async def GetTokenizer(

@@ -38,7 +38,7 @@ def model_info(model: ServedModel) -> pb.GetModelInfoResponse:
 
 
 def server_info(gateway: Gateway, last_received_at: float) -> pb.GetServerInfoResponse:
-    engine = gateway.default_model.engine
+    engine = gateway.models.find(None).engine
     info = pb.GetServerInfoResponse(
         server_type="vllm-grpc",  # the protocol's name for itself
         active_requests=len(gateway.requests),
@@ -53,7 +53,7 @@ def server_info(gateway: Gateway, last_received_at: float) -> pb.GetServerInfoRe
     if takes_tiles(engine.info):
         info.mm_item_limits = f"image={gateway.settings.max_images}"
         info.multimodal_encoder_dtype = "float32"
-    kv_transfer.describe(gateway.default_model, info)
+    kv_transfer.describe(gateway.models.find(None), info)
     return info
 
 
@@ -63,7 +63,7 @@ class LoadMeter:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
         self._counted_at = time.monotonic()
-        self._engine = gateway.default_model.engine
+        self._engine = gateway.models.find(None).engine
         self._counted = self._engine.stats().generated_tokens
         self._rate = 0.0
 

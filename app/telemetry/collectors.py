@@ -3,7 +3,7 @@
 import os
 import time
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import accumulate
 
@@ -43,15 +43,37 @@ class BulkHistogram(Collector):
         yield family
 
 
-class ProcessesCollector(Collector):
-    """The `process_*` metrics, summed over this process and the engine's."""
+class ByModel(Collector):
+    """Joins the models' series, and labels those that do not name their model yet."""
 
-    def __init__(self, other_pids: Sequence[int]) -> None:
-        pids = (os.getpid(), *other_pids)
-        self._collectors = [ProcessCollector(pid=partial(int, pid), registry=None) for pid in pids]
+    def __init__(self, collectors: Mapping[str, Collector]) -> None:
+        self._collectors = collectors
 
     def collect(self) -> Iterator[Metric]:
-        own, *others = ([*collector.collect()] for collector in self._collectors)
+        joined: dict[str, Metric] = {}
+        for model, collector in self._collectors.items():
+            for own in collector.collect():
+                family = joined.setdefault(own.name, Metric(own.name, own.documentation, own.type))
+                family.samples += [
+                    sample
+                    if "model_name" in sample.labels
+                    else sample._replace(labels={"model": model, **sample.labels})
+                    for sample in own.samples
+                ]
+        yield from joined.values()
+
+
+class ProcessesCollector(Collector):
+    """The `process_*` metrics, summed over this process and the engines'."""
+
+    def __init__(self, other_pids: Callable[[], Sequence[int]]) -> None:
+        self._other_pids = other_pids
+
+    def collect(self) -> Iterator[Metric]:
+        own, *others = (
+            [*ProcessCollector(pid=partial(int, pid), registry=None).collect()]
+            for pid in (os.getpid(), *self._other_pids())
+        )
         for family in own:
             if family.name not in _NOT_SUMMED:
                 more = (

@@ -1,16 +1,17 @@
 """Prometheus metrics. Labels hold only names that the operator or this code chose."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from copy import copy
+from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Info
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from headrace.app.telemetry.collectors import BulkHistogram, ProcessesCollector
+from headrace.app.telemetry.collectors import BulkHistogram, ByModel, ProcessesCollector
+from headrace.app.telemetry.observed import ObservedModel
 from headrace.app.telemetry.record import RequestRecord
 from headrace.app.telemetry.vllm_metrics import VllmMetrics
-from headrace.engine.frontend.async_engine import AsyncEngine
 from headrace.engine.frontend.generation import Generation, Observer
 from headrace.engine.info import TierStats
 
@@ -29,16 +30,57 @@ _REFUSALS = (
 )
 
 
-class Metrics(Observer):
-    def __init__(self, engine: AsyncEngine, model_name: str, key_names: Iterable[str]) -> None:
-        self.registry = registry = CollectorRegistry()
+class Metrics:
+    """With `labelled`, each series has its model's name, which is empty for a request with none."""
 
+    def __init__(
+        self,
+        models: Sequence[ObservedModel],
+        key_names: Collection[str],
+        process_ids: Callable[[], Sequence[int]],
+        *,
+        labelled: bool,
+    ) -> None:
+        self.registry = CollectorRegistry()
+        self._requests: dict[str, _RequestCounts] = {}
+        registries: dict[str, CollectorRegistry] = {}
+        for model in models:
+            label = model.name if labelled else ""
+            own = registries[label] = CollectorRegistry()
+            model.observe(_ModelMetrics(model, key_names, own))
+            self._requests[label] = _RequestCounts(own)
+            if labelled:
+                own.register(_LoadsCollector(model))
+        if labelled:
+            self._requests[""] = _RequestCounts(registries.setdefault("", CollectorRegistry()))
+        self.registry.register(ByModel(registries) if labelled else registries[""])
+        self.registry.register(ProcessesCollector(process_ids))
+
+    def count_request(self, request: RequestRecord) -> None:
+        self._requests[request.model_label].count(request)
+
+
+class _RequestCounts:
+    def __init__(self, registry: CollectorRegistry) -> None:
+        counter = partial(_counter, registry)
+        self._requests = counter("requests", "Requests ended", "protocol", "route", "status")
+        self._refusals = counter("refusals", "Requests refused with 429 or 503", "reason")
+        for reason in _REFUSALS:  # a series that starts at zero lets `rate` see its first event
+            self._refusals.labels(reason)
+
+    def count(self, request: RequestRecord) -> None:
+        self._requests.labels(request.protocol, request.route, request.status).inc()
+        if request.error and request.error.is_refusal:
+            self._refusals.labels(request.error.code).inc()
+
+
+class _ModelMetrics(Observer):
+    def __init__(
+        self, model: ObservedModel, key_names: Iterable[str], registry: CollectorRegistry
+    ) -> None:
         def histogram(name: str, description: str) -> Histogram:
             name = f"headrace_{name}_seconds"
             return Histogram(name, description, buckets=_WAITS, registry=registry)
-
-        def counter(name: str, description: str, *labels: str) -> Counter:
-            return Counter(f"headrace_{name}_total", description, labels, registry=registry)
 
         self._first_token = histogram("time_to_first_token", "From admission to the first token")
         self._gap = BulkHistogram(
@@ -50,21 +92,14 @@ class Metrics(Observer):
         self._prediction = histogram(
             "prediction_error", "Distance of the time to first token from its prediction"
         )
-        self._requests = counter("requests", "Requests ended", "protocol", "route", "status")
-        self._refusals = counter("refusals", "Requests refused with 429 or 503", "reason")
-        self._tokens = counter("tokens", "Tokens of ended requests", "key", "kind")
-        # A series that starts at zero lets `rate` see its first event.
-        for reason in _REFUSALS:
-            self._refusals.labels(reason)
+        self._tokens = _counter(registry, "tokens", "Tokens of ended requests", "key", "kind")
         for name in key_names:
             for kind in ("prompt", "cached", "generated"):
                 self._tokens.labels(name, kind)
-        Info("headrace_model", "The served model", registry=registry).info({"model": model_name})
-        registry.register(_EngineCollector(engine))
-        self._vllm = VllmMetrics(engine, model_name, self._gap, _WAITS, _GAPS)
+        Info("headrace_model", "The served model", registry=registry).info({"model": model.name})
+        registry.register(_EngineCollector(model))
+        self._vllm = VllmMetrics(model, self._gap, _WAITS, _GAPS)
         registry.register(self._vllm)
-        client = engine.client
-        registry.register(ProcessesCollector(client.process_ids + client.description.rank_pids))
 
     def first_token(self, generation: Generation) -> None:
         if generation.caller.background:  # it waits by design, and must not page or scale anyone
@@ -94,10 +129,9 @@ class Metrics(Observer):
             self._duration.observe(generation.ended_at - generation.arrived_at)
         self._vllm.ended(generation)
 
-    def count_request(self, request: RequestRecord) -> None:
-        self._requests.labels(request.protocol, request.route, request.status).inc()
-        if request.error and request.error.is_refusal:
-            self._refusals.labels(request.error.code).inc()
+
+def _counter(registry: CollectorRegistry, name: str, description: str, *labels: str) -> Counter:
+    return Counter(f"headrace_{name}_total", description, labels, registry=registry)
 
 
 class OneKeysView(Collector):
@@ -115,14 +149,25 @@ class OneKeysView(Collector):
             yield shown
 
 
+class _LoadsCollector(Collector):
+    def __init__(self, model: ObservedModel) -> None:
+        self._model = model
+
+    def collect(self) -> Iterator[Metric]:
+        yield GaugeMetricFamily("headrace_model_loaded", "1 while it is", self._model.is_loaded)
+        yield CounterMetricFamily("headrace_model_loads", "Times it was loaded", self._model.loads)
+
+
 class _EngineCollector(Collector):
     """Reads the engine's state when scraped, so it must be scraped on the event loop."""
 
-    def __init__(self, engine: AsyncEngine) -> None:
-        self._engine = engine
+    def __init__(self, model: ObservedModel) -> None:
+        self._model = model
 
     def collect(self) -> Iterator[Metric]:
-        stats, limits = self._engine.stats(), self._engine.limits
+        if not self._model.is_loaded:
+            return
+        stats, limits = self._model.engine.stats(), self._model.engine.limits
         for name, description, value in (
             ("running_sequences", "Sequences in the batch", stats.running),
             ("waiting_sequences", "Sequences in the queue", stats.waiting),

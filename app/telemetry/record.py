@@ -28,6 +28,8 @@ class RequestRecord:
         self.quiet = False  # polled: logged only at debug level, and not traced
         self.status = 200
         self.error: ApiError | None = None
+        self.model_label = ""  # its model's name, on a server that has several
+        self.interrupted = False  # it was aborted so that its model could be unloaded
         self.adapter: str | None = None  # the name of a LoRA adapter
         self.params: SamplingParams | None = None
         self.generations: list[Generation] = []
@@ -49,6 +51,8 @@ class RequestRecord:
             "key": self.tenant,
             "seconds": round(time.monotonic() - self.began_at, 4),
         }
+        if self.model_label:
+            fields["model"] = self.model_label
         if self.adapter:
             fields["adapter"] = self.adapter
         if self.error:

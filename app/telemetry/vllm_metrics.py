@@ -8,8 +8,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from headrace.app.telemetry.collectors import BulkHistogram
+from headrace.app.telemetry.observed import ObservedModel
 from headrace.engine.errors import AbortedError
-from headrace.engine.frontend.async_engine import AsyncEngine
 from headrace.engine.frontend.generation import Generation
 from headrace.engine.info import Stats
 
@@ -21,14 +21,13 @@ class VllmMetrics(Collector):
 
     def __init__(
         self,
-        engine: AsyncEngine,
-        model_name: str,
+        model: ObservedModel,
         token_gaps: BulkHistogram,
         wait_buckets: Sequence[float],
         gap_buckets: Sequence[float],
     ) -> None:
-        self._engine = engine
-        self._labels = {"model_name": model_name, "engine": "0"}
+        self._model = model
+        self._labels = {"model_name": model.name, "engine": "0"}
         self._finishes = Counter(stop=0, length=0, abort=0, error=0)
         # The second is the name that older dashboards read.
         self._histograms = dict.fromkeys(
@@ -71,7 +70,18 @@ class VllmMetrics(Collector):
             self._observe("request_time_per_output_token_seconds", (end - first) / (longest - 1))
 
     def collect(self) -> Iterator[Metric]:
-        stats, limits = self._engine.stats(), self._engine.limits
+        if self._model.is_loaded:
+            yield from self._of_the_engine()
+        names = [*self._labels, "finished_reason"]
+        finishes = CounterMetricFamily("vllm:request_success", "Choices ended", labels=names)
+        for reason, count in self._finishes.items():
+            finishes.add_metric([*self._labels.values(), reason], count)
+        yield finishes
+        for name, histogram in self._histograms.items():
+            yield histogram.family(f"vllm:{name}", self._labels)
+
+    def _of_the_engine(self) -> Iterator[Metric]:
+        stats, limits = self._model.engine.stats(), self._model.engine.limits
         names, values = list(self._labels), list(self._labels.values())
         usage = stats.used_blocks / stats.total_blocks
         gauge, counter = GaugeMetricFamily, CounterMetricFamily
@@ -92,28 +102,20 @@ class VllmMetrics(Collector):
             family = kind(f"vllm:{name}", description, labels=names)
             family.add_metric(values, value)
             yield family
-        finishes = counter(
-            "vllm:request_success", "Choices ended", labels=[*names, "finished_reason"]
-        )
-        for reason, count in self._finishes.items():
-            finishes.add_metric([*values, reason], count)
-        yield finishes
         sizes = {
             "block_size": str(limits.block_size),
             "num_gpu_blocks": str(limits.cache_tokens // limits.block_size),
-            "enable_prefix_caching": str(self._engine.info.prefix_cacheable),
+            "enable_prefix_caching": str(self._model.engine.info.prefix_cacheable),
         }
         cache = gauge("vllm:cache_config_info", "The KV cache's sizes", labels=list(sizes))
         cache.add_metric(list(sizes.values()), 1)
         yield cache
-        if self._engine.adapters.slots:
+        if self._model.engine.adapters.slots:
             yield self._adapters_in_use(stats)
-        for name, histogram in self._histograms.items():
-            yield histogram.family(f"vllm:{name}", self._labels)
 
     def _adapters_in_use(self, stats: Stats) -> Metric:
         """Its value is the time: of several such samples, a router takes the latest."""
-        adapters = self._engine.adapters
+        adapters = self._model.engine.adapters
         labels = {"max_lora": str(adapters.slots)}
         for state, digests in (
             ("running", stats.running_adapters),

@@ -29,7 +29,7 @@ from headrace.engine.backends.shard import Shard
 from headrace.engine.cache.layout import CacheLayout
 from headrace.engine.cache.specs import TokenSpec
 
-GPU_LIMITS = 256, 8192
+GPU_LIMITS, CPU_LIMITS = (256, 8192), (32, 512)
 _CPU_CACHE_BYTES = 4 << 30
 
 DrawTokens = Callable[[Tensor, SamplingBatch, Tensor | None], Tensor]
@@ -68,7 +68,7 @@ class Backend(Operations):
     @property
     def usual_limits(self) -> tuple[int, int]:
         """The defaults of `max_num_seqs` and `max_num_batched_tokens`."""
-        return GPU_LIMITS if self.is_gpu else (32, 512)
+        return GPU_LIMITS if self.is_gpu else CPU_LIMITS
 
     @abstractmethod
     def pack(self, weight: Weight, bias: Tensor | None = None, *, lookup: bool = False) -> Linear:
@@ -189,5 +189,13 @@ class Backend(Operations):
 
         `largest_step` is for a backend that must see its peak.
         """
-        available = available_memory()
-        return min(_CPU_CACHE_BYTES, available // 4), available * 9 // 10
+        return host_cache_budget(available_memory())
+
+    def held_bytes(self) -> int:
+        """What this process holds of a GPU's memory."""
+        return torch.cuda.memory_reserved(self.device) if self.device.type == "cuda" else 0
+
+
+def host_cache_budget(available: int) -> tuple[int, int]:
+    """As `Backend.cache_budget`, from the host memory that is left once the model has loaded."""
+    return min(_CPU_CACHE_BYTES, available // 4), available * 9 // 10

@@ -10,12 +10,16 @@ from headrace.engine.errors import StartupError
 from headrace.engine.options import EngineOptions
 
 
-def select_backend(options: EngineOptions) -> Backend:
+def select_device(options: EngineOptions) -> tuple[torch.device, torch.dtype]:
     implied = options.device == "auto" and options.backend in ("cpu", "cuda")
-    device = _select_device(options.backend if implied else options.device)
+    device = _find_device(options.backend if implied else options.device)
     if options.backend not in ("auto", "reference", device.type):
         raise StartupError(f"the {options.backend} backend cannot run on device {options.device}")
-    dtype = torch.bfloat16 if options.dtype == "auto" else getattr(torch, options.dtype)
+    return device, torch.bfloat16 if options.dtype == "auto" else getattr(torch, options.dtype)
+
+
+def select_backend(options: EngineOptions) -> Backend:
+    device, dtype = select_device(options)
     threads = options.threads or default_threads()
     torch.set_num_threads(threads)
 
@@ -54,7 +58,7 @@ def _cpu_backend(dtype: torch.dtype, threads: int, options: EngineOptions) -> Ba
     return create_backend(dtype, threads, options.quantization)
 
 
-def _select_device(name: str) -> torch.device:
+def _find_device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     kind, colon, number = name.partition(":")

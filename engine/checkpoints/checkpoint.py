@@ -105,6 +105,16 @@ class Checkpoint:
                 read_header(self.folder / name)  # the whole file, this time
         return self._stored
 
+    @property
+    def is_downloaded(self) -> bool:
+        return not self._absent
+
+    def weight_files(self) -> list[str]:
+        return weight_files(self.folder)
+
+    def download(self) -> None:
+        _ = self.tensors
+
     @cached_property
     def _files(self) -> OpenFiles:
         return OpenFiles()

@@ -22,6 +22,7 @@ from headrace.engine.checkpoints.gguf.config import (
 from headrace.engine.checkpoints.gguf.encoder_vocabulary import read_vocabulary
 from headrace.engine.checkpoints.gguf.locate import GgufSource, find_projector
 from headrace.engine.checkpoints.gguf.metadata import IGNORED_SETTINGS, Metadata
+from headrace.engine.checkpoints.gguf.naming import splits_of
 from headrace.engine.checkpoints.gguf.pieces import Piece
 from headrace.engine.checkpoints.gguf.readable import read_if_readable
 from headrace.engine.checkpoints.gguf.tensors import TensorMap, find_head
@@ -99,6 +100,9 @@ class GgufCheckpoint(Checkpoint):
         self._download()
         return self._stored
 
+    def weight_files(self) -> list[str]:
+        return splits_of(self.folder.name)
+
     def __getitem__(self, name: str) -> Tensor:
         return self._piece(name).values()
 
@@ -140,7 +144,6 @@ class GgufCheckpoint(Checkpoint):
         header = read_if_readable(GgufSource(str(file))) if file else self._header
         if not (pieces := find_head(header, self._translation, self.config, expected, gguf_names)):
             return None
-        self._download()
         head = copy.copy(self)
         head._pieces = pieces
         head._stored = head.tensors = _describe(pieces)

@@ -34,7 +34,7 @@ class GgufProjector(Checkpoint):
     ) -> None:
         self._source, first, repository = source, source.first, source.repository
         header = read_remote_model(repository, first) if repository else read_model(Path(first))
-        self._header, self.folder = header, header.path
+        self._header, self.folder, self._absent = header, header.path, repository is not None
         self._metadata = meta = Metadata(header, "clip.vision")
         kind = meta.get("projector_type", header.metadata.get("clip.projector_type"))
         translation = next((each for each in translations if each.name == kind), None)
@@ -62,6 +62,9 @@ class GgufProjector(Checkpoint):
             name: Stored(self.folder, piece.shape, piece.tensor.type.name)
             for name, piece in self._pieces.items()
         }
+
+    def weight_files(self) -> list[str]:
+        return [self.folder.name]
 
     def __contains__(self, name: str) -> bool:
         return name in self._pieces or name in self._restored

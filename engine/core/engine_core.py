@@ -27,6 +27,7 @@ from headrace.engine.scheduling.cost import CostModel
 from headrace.engine.scheduling.demand import DemandEstimator
 from headrace.engine.scheduling.queues import SequenceQueues
 from headrace.engine.scheduling.scheduler import Scheduler
+from headrace.engine.scheduling.turns import Turns
 
 if TYPE_CHECKING:
     from headrace.engine.tiers.manager import TierManager
@@ -37,6 +38,7 @@ class EngineCore:
 
     `model` takes the place of the one that the options name, and `cost` of a measured one.
     `on_loaded` gets the tokenizer's folder once the weights are in, while the start goes on.
+    With `turns`, it shares its device with other engines.
     """
 
     def __init__(
@@ -45,6 +47,7 @@ class EngineCore:
         model: Model | None = None,
         cost: CostModel | None = None,
         on_loaded: Callable[[Path], None] | None = None,
+        turns: Turns | None = None,
     ) -> None:
         plan = plan_adapters(options, is_loaded=model is not None)
         options = plan.options
@@ -84,7 +87,9 @@ class EngineCore:
             propose_drafts=self.speculator.propose if self.speculator else None,
             draft_reach=drafter.reach if drafter else 0,
         )
-        self.admission = Admission(self.scheduler, options.max_wait, options.max_queued_requests)
+        self.admission = Admission(
+            self.scheduler, options.max_wait, options.max_queued_requests, turns
+        )
         try:
             self.tiers = self._start_tiers(options, runtime, cost) if options.moves_blocks else None
         except StartupError:
@@ -99,6 +104,7 @@ class EngineCore:
             worker,
             options.step_timeout,
             self.tiers,
+            turns,
         )
         self.inputs = InputProcessor(info, self.tokenizer, self.loop, self.adapters)
         self.sessions = SessionManager(self.description, options, self.cache, self.inputs)

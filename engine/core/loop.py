@@ -13,8 +13,10 @@ from headrace.engine.core.output_processor import OutputProcessor
 from headrace.engine.core.step_builder import StepBuilder
 from headrace.engine.errors import AbortedError, GenerationError, HeadraceError
 from headrace.engine.scheduling.admission import Admission
+from headrace.engine.scheduling.cost import Work
 from headrace.engine.scheduling.scheduler import Scheduler
 from headrace.engine.scheduling.sequence import Plan
+from headrace.engine.scheduling.turns import Turns
 from headrace.engine.worker.runner import Runner
 from headrace.engine.worker.step import Step, StepOutput
 
@@ -48,6 +50,7 @@ class EngineLoop:
         worker: ThreadPoolExecutor,
         step_timeout: float,
         tiers: "TierManager | None" = None,
+        turns: Turns | None = None,
     ) -> None:
         self.scheduler = scheduler
         self.admission = admission
@@ -57,6 +60,7 @@ class EngineLoop:
         self._tiers = tiers
         if tiers:
             tiers.restorer.on_change = self._masks.interrupt
+        self._turns = turns
         self._runner = runner
         self._worker = worker
         self._step_timeout = step_timeout
@@ -151,10 +155,11 @@ class EngineLoop:
         while self.busy:
             if self._masks.expected:
                 await self._masks.wait_for_expected()
-            step = self.next_step()
+            may_launch = self._take_turn()
+            step = self.next_step() if may_launch else None
             if step is None and not self._in_flight:
                 self.outputs.flush()
-                await self._wait_for_work()
+                await (self._wait_for_work() if may_launch else self._wait_for_turn())
                 continue
             self._step_began = time.monotonic()
             running = self._worker.submit(self._runner.advance, step)
@@ -169,9 +174,30 @@ class EngineLoop:
             if output is not None:
                 self.commit(output)
         self._task = None
+        self._leave_turn()
         self.outputs.flush()
 
+    def _take_turn(self) -> bool:
+        turns, scheduler = self._turns, self.scheduler
+        if turns is None:
+            return True
+        longest = scheduler.step_allowance(scheduler.cost.seconds(Work()))
+        weights = scheduler.queues.tenants.weights()
+        may_launch = turns.take(weights, longest, in_flight=bool(self._in_flight))
+        scheduler.crowded = turns.crowded
+        return may_launch
+
+    def _leave_turn(self) -> None:
+        if self._turns:
+            self._turns.leave()
+
+    async def _wait_for_turn(self) -> None:
+        assert self._turns
+        await self._turns.wait()
+        self._committed_at = time.monotonic()  # the wait is no part of the next step's time
+
     async def _wait_for_work(self) -> None:
+        self._leave_turn()
         if self._restoring:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_RESTORE_POLL):

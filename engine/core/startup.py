@@ -84,7 +84,9 @@ def start_runtime(
 
     precision = info.precision or options.quantization or str(backend.dtype).removeprefix("torch.")
     kernels = backend.name, backend.instruction_set, str(backend.device)
-    facts = BackendInfo(*kernels, precision, placement=backend.placement)
+    facts = BackendInfo(
+        *kernels, precision, placement=backend.placement, held_bytes=backend.held_bytes()
+    )
     description = EngineDescription(
         info, limits, facts, warnings, drafter.name if drafter else None
     )

@@ -51,7 +51,7 @@ class Decoder(Model):
         self, plan: DecoderPlan, checkpoint: Checkpoint, backend: Backend, options: EngineOptions
     ) -> None:
         self.plan, self.checkpoint, self.backend = plan, checkpoint, backend
-        self.info = _describe(plan, checkpoint)
+        self.info = describe_decoder(plan, checkpoint)
         specs = plan.cache_specs()
         self._cached_blocks, self.cache_specs = list(specs), list(specs.values())
         body, head = find_layout(plan, checkpoint)
@@ -113,7 +113,7 @@ def _run_blocks(
     return ops.concat(x, *(outputs[block] for block in tapped)) if tapped else x
 
 
-def _describe(plan: DecoderPlan, checkpoint: Checkpoint) -> ModelInfo:
+def describe_decoder(plan: DecoderPlan, checkpoint: Checkpoint) -> ModelInfo:
     config, stored = plan.config, checkpoint.config
     return ModelInfo(
         folder=checkpoint.folder,

@@ -10,6 +10,7 @@ import torch
 from headrace.engine.backends.base import Backend
 from headrace.engine.backends.memory import available_memory
 from headrace.engine.backends.quantized import Weight
+from headrace.engine.backends.shard import Shard
 from headrace.engine.checkpoints.checkpoint import Checkpoint
 from headrace.engine.checkpoints.gguf.locate import find_gguf
 from headrace.engine.checkpoints.hub import Repository, default_prompt, one_line
@@ -72,17 +73,24 @@ def vet_model(
 ) -> tuple[Checkpoint, TunedModel | None]:
     """Makes the refusals that need no weights, and plans the model if it has a tuned path."""
     with explaining(options):
-        checkpoint = open_checkpoint(options, vocab_size)
-        restore_architecture(checkpoint)
-        _check_options(checkpoint, options)
-        try:
-            tuned = _plan(checkpoint, options, backend)
-        except UnsupportedError as reason:
-            tuned = None
-            _check_untuned(checkpoint, options, reason)
+        checkpoint, tuned = plan_checkpoint(options, backend.shard, vocab_size)
         if not (tuned and _place_experts(tuned.plan, checkpoint, options, backend)):
             check_memory(checkpoint, options, backend)
         return checkpoint, tuned
+
+
+def plan_checkpoint(
+    options: EngineOptions, shard: Shard, vocab_size: int | None = None
+) -> tuple[Checkpoint, TunedModel | None]:
+    """As `vet_model`, whatever the memory."""
+    checkpoint = open_checkpoint(options, vocab_size)
+    restore_architecture(checkpoint)
+    _check_options(checkpoint, options)
+    try:
+        return checkpoint, _plan(checkpoint, options, shard)
+    except UnsupportedError as reason:
+        _check_untuned(checkpoint, options, reason)
+        return checkpoint, None
 
 
 @contextmanager
@@ -126,7 +134,7 @@ def check_exists(model: str, options: EngineOptions) -> None:
         Repository(model, cache=options.download_dir).locate(vet=lambda _: None)
 
 
-def _plan(checkpoint: Checkpoint, options: EngineOptions, backend: Backend) -> TunedModel:
+def _plan(checkpoint: Checkpoint, options: EngineOptions, shard: Shard) -> TunedModel:
     names = checkpoint.config.get("architectures") or ()
     pooling = Pooling.read(checkpoint, torch.device("cpu"))
     if not all(name.endswith(_WITH_A_HEAD) for name in names):
@@ -135,13 +143,13 @@ def _plan(checkpoint: Checkpoint, options: EngineOptions, backend: Backend) -> T
         raise UnsupportedError("it pools as an encoder does")
     if options.tensor_parallel_size > 1:
         check_rank_count(checkpoint.config, options.tensor_parallel_size)
-    tuned = plan_model(checkpoint.config, backend.shard, options.max_model_len)
+    tuned = plan_model(checkpoint.config, shard, options.max_model_len)
     _, head = find_layout(tuned.plan, checkpoint)
     only_embeds = pooling is not None or any(name.endswith("Model") for name in names)
     if only_embeds and not (tuned.plan.head.may_tie or f"{head}.weight" in checkpoint):
         raise UnsupportedError("it has no head")
     if encoder := plan_encoder(checkpoint, tuned.plan.config, options):
-        return plan_model(checkpoint.config, backend.shard, options.max_model_len, encoder)
+        return plan_model(checkpoint.config, shard, options.max_model_len, encoder)
     return tuned
 
 
@@ -184,9 +192,9 @@ def free_memory(backend: Backend) -> int:
 
 def check_memory(checkpoint: Checkpoint, options: EngineOptions, backend: Backend) -> None:
     """Ahead of time, because a process that outgrows the host is killed without a word."""
-    needed = sum(_loaded_bytes(checkpoint, options, backend).values())
+    needed = sum(loaded_bytes(checkpoint, options, backend.dtype).values())
     needed //= options.tensor_parallel_size if backend.device.type == "cuda" else 1
-    needed += sum(_loaded_bytes(checkpoint.projector, options, backend).values())
+    needed += sum(loaded_bytes(checkpoint.projector, options, backend.dtype).values())
     if needed > (free := free_memory(backend)):
         raise StartupError(
             f"not enough memory: the weights of {options.model} need {needed >> 20} MiB, "
@@ -200,8 +208,8 @@ def _place_experts(
     """Returns whether any stay in host memory. Both memories have then been checked."""
     if options.tensor_parallel_size > 1 or (card := backend.card_memory()) is None:
         return False
-    sizes = _loaded_bytes(checkpoint.projector, options, backend)
-    sizes |= _loaded_bytes(checkpoint, options, backend)
+    sizes = loaded_bytes(checkpoint.projector, options, backend.dtype)
+    sizes |= loaded_bytes(checkpoint, options, backend.dtype)
     if not (weights := WeightBytes.of(sizes, find_layout(plan, checkpoint)[0])).experts:
         return False
     layers = count_host_layers(plan, weights, options, card, available_memory())
@@ -209,8 +217,9 @@ def _place_experts(
     return layers > 0
 
 
-def _loaded_bytes(
-    checkpoint: Checkpoint | None, options: EngineOptions, backend: Backend
+def loaded_bytes(
+    checkpoint: Checkpoint | None, options: EngineOptions, dtype: torch.dtype
 ) -> dict[str, int]:
-    itemsize = 1 if options.quantization else backend.dtype.itemsize
+    """What each weight will take in memory, by its name."""
+    itemsize = 1 if options.quantization else dtype.itemsize
     return checkpoint.loaded_bytes(itemsize, _WIDENED.search) if checkpoint else {}

@@ -19,11 +19,12 @@ from headrace.engine.scheduling.cost import Work
 from headrace.engine.scheduling.demand import Load
 from headrace.engine.scheduling.scheduler import Scheduler
 from headrace.engine.scheduling.sequence import Demand, Sequence
+from headrace.engine.scheduling.turns import Outlook, Turns
 
-_MARGIN = 1.1  # a late refusal is worse than an early one, so predictions must clear by this
+MARGIN = 1.1  # a late refusal is worse than an early one, so predictions must clear by this
 _LONGEST_HINT = 60.0  # seconds; the OpenAI SDK does not retry after much longer hints
 _RETRY_SPACING = 1.15  # retries are invited a little slower than they can be served
-_FLOOD = 4  # sequences of one tenant; an agent with its side requests has fewer
+FLOOD = 4  # sequences of one tenant; an agent with its side requests has fewer
 _SMALLEST = Demand(0.0, 1, 1, 1)
 
 
@@ -48,10 +49,13 @@ _NONE_RUNNING = _Running.of([])
 
 
 class Admission:
-    def __init__(self, scheduler: Scheduler, max_wait: float, max_queued: int) -> None:
+    def __init__(
+        self, scheduler: Scheduler, max_wait: float, max_queued: int, turns: Turns | None = None
+    ) -> None:
         self.step_ends_at = 0.0  # predicted, for the step in flight
         self._scheduler = scheduler
         self._queues = scheduler.queues
+        self._turns = turns
         self._max_wait = max_wait
         self._max_queued = max_queued
         self._capacity = self._queues.batch_slots.total + max_queued
@@ -68,9 +72,10 @@ class Admission:
         is one user on a slow machine, and no overload. So only the caller's own limit holds.
         """
         own_limit = math.inf if caller.max_wait is None else caller.max_wait
-        if self._queues.tenants.keys() == {caller.tenant}:
+        tenants = self._queues.tenants
+        if tenants.keys() | self._outlook(caller).tenants == {caller.tenant}:
             self._summarize_running()
-            if self._load_of(caller.tenant).sequences < _FLOOD:
+            if not tenants or self._load_of(caller.tenant).sequences < FLOOD:
                 return own_limit
         return min(own_limit, self._max_wait)
 
@@ -102,12 +107,12 @@ class Admission:
             )
         else:
             wait = self._predict(caller, _SMALLEST, 0)
-        limit = self.wait_limit(caller)
-        left = time_left(caller, limit)
-        if not idle and wait * _MARGIN > left:
+        outlook, limit = self._outlook(caller), self.wait_limit(caller)
+        wait, left = outlook.delay + wait / outlook.share, time_left(caller, limit)
+        if (outlook.tenants or not idle) and wait * MARGIN > left:
             total = wait + limit - left
             cause = f"the first token would take about {total:.2f} s, and the limit is {limit:g} s"
-            raise self.refusal(caller, "predicted_wait", cause, max(0.0, wait * _MARGIN - limit))
+            raise self.refusal(caller, "predicted_wait", cause, max(0.0, wait * MARGIN - limit))
         return wait
 
     def refusal(
@@ -115,11 +120,16 @@ class Admission:
     ) -> OverloadedError:
         """Each refusal books the next free turn, so that retries come back as room appears."""
         now, booked = time.monotonic(), self._retries_booked_until
-        turn = _RETRY_SPACING * self._typical_service / self._queues.tenants.share(caller)
+        share = self._queues.tenants.share(caller) * self._outlook(caller).share
+        turn = _RETRY_SPACING * self._typical_service / share
         delay = min(max(booked[caller.tenant] - now, excess) + turn, _LONGEST_HINT)
         booked[caller.tenant] = now + delay
         delay += random.uniform(0.05, 0.1 + min(delay, 2.0) / 4)
         return OverloadedError(f"The server is overloaded: {cause}.", reason, delay)
+
+    def _outlook(self, caller: Caller) -> Outlook:
+        turns = self._turns
+        return turns.outlook(caller, self._queues.tenants.weights()) if turns else Outlook()
 
     def _summarize_running(self) -> None:
         queues = self._queues

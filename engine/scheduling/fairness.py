@@ -61,6 +61,9 @@ class Tenants(dict[str, Tenant]):
             self[caller.tenant] = Tenant(caller.weight, level)
         return self[caller.tenant]
 
+    def weights(self) -> dict[str, float]:
+        return {name: tenant.weight for name, tenant in self.items()}
+
     def running(self) -> list[Sequence]:
         return [sequence for tenant in self.values() for sequence in tenant.running]
 

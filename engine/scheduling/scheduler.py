@@ -39,6 +39,7 @@ class Scheduler:
     ) -> None:
         self.queues = queues
         self.cost = cost
+        self.crowded = False  # other models want the device, so steps are as short as among streams
         self._cache = queues.cache
         self._token_budget = token_budget
         self._max_stall = max_stall
@@ -114,9 +115,9 @@ class Scheduler:
         self._add_decodes(plan, decodes)
         allowance = self.step_allowance(self.cost.seconds(plan.work))
         if prefills:
-            streaming = len(prefills) < len(running)
+            hurried = self.crowded or len(prefills) < len(running)
             self._add_prefills(
-                plan, tenants.in_fair_order(prefills), allowance if streaming else None
+                plan, tenants.in_fair_order(prefills), allowance if hurried else None
             )
         return allowance
 
@@ -126,7 +127,7 @@ class Scheduler:
         It has the whole engine only when no live request has come for a while.
         """
         queues, budget = self.queues, self._background_budget
-        shared = budget.is_shared(live=bool(queues.tenants))
+        shared = budget.is_shared(live=bool(queues.tenants) or self.crowded)
         if queues.tenants and (not plan or any(t.waiting for t in queues.tenants.values())):
             return
         self._grow_running(queues.background)
@@ -157,10 +158,7 @@ class Scheduler:
         self._add_decodes(plan, decodes[:count])
         if not prefills or count < len(decodes) or (plan and self.cost.seconds(plan.work) >= limit):
             return
-        chunks = len(plan.chunks)
         self._add_prefills(plan, prefills, limit)
-        if self._whole_prompts and len(plan.chunks) == chunks:
-            self._add_prefill(plan, prefills[0], None, 0)
 
     def _grow_running(self, tenants: Tenants) -> None:
         """Give running sequences the blocks of their next step, before any newcomer gets one."""
@@ -218,6 +216,8 @@ class Scheduler:
             least = _SMALLEST_CHUNK if len(plan.chunks) == decodes else 0
             if not self._add_prefill(plan, sequence, allowance, least):
                 break
+        if self._whole_prompts and len(plan.chunks) == decodes:  # the first is over the allowance
+            self._add_prefill(plan, sequences[0], None, 0)
 
     def _add_prefill(
         self, plan: Plan, sequence: Sequence, allowance: float | None, least: int

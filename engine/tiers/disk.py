@@ -8,29 +8,25 @@ import errno
 import fcntl
 import logging
 import os
-import re
 import threading
 import time
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
-from hashlib import blake2b
 from pathlib import Path
 
 import numpy as np
 
 from headrace.engine.cache.events import BlockKey
 from headrace.engine.tiers.blocks import CHECKSUM_BYTES, Fill, Meter, checksum
+from headrace.engine.tiers.disk_files import FOLDER, delete_blocks, list_blocks, tenant_folder
 from headrace.engine.worker.block_io import Bytes
 
 logger = logging.getLogger("headrace")
 
-FOLDER = "blocks-v1"
 _MAGIC = b"HRBLOCK\x01"  # ends in the format's version
 _HEADER_BYTES = len(_MAGIC) + CHECKSUM_BYTES
-_NAME = re.compile(r"[0-9a-f]{32}/[0-9a-f]{32}-[0-9a-f]{32}-\d+")  # other files are left alone
 _PAGE = 4096  # bytes; a file takes whole ones
 _BYTES_PER_SECOND = 1e9
 _SECONDS_PER_FILE = 50e-6
@@ -117,19 +113,18 @@ class DiskStore:
 
     def clear(self, tenant: str) -> None:
         """Deletes a tenant's files, of every fingerprint. Any that remain are no longer used."""
-        folder = _tenant_folder(tenant)
+        folder = tenant_folder(tenant)
         with self._changing:
             names = [name for name in self._files if name.startswith(folder)]
         for name in names:
             self._forget(name)
-        for name, _ in list(self._list(folder)):
-            self._remove(name)
+        delete_blocks(self._root, tenant)
 
     def close(self) -> None:
         os.close(self._locked_folder)
 
     def _name(self, key: BlockKey) -> str:
-        return f"{_tenant_folder(key.tenant)}/{self._fingerprint}-{key.digest.hex()}-{key.group}"
+        return f"{tenant_folder(key.tenant)}/{self._fingerprint}-{key.digest.hex()}-{key.group}"
 
     def _load(self, name: str, row: Bytes) -> bool:
         try:
@@ -177,19 +172,10 @@ class DiskStore:
         return descriptor
 
     def _scan(self) -> None:
-        found = [file for folder in self._root.iterdir() for file in self._list(folder.name)]
+        root = self._root
+        found = [file for folder in root.iterdir() for file in list_blocks(root, folder.name)]
         for name, status in sorted(found, key=lambda file: file[1].st_mtime_ns):
             self._note(name, _in_pages(status.st_size))
-
-    def _list(self, folder: str) -> Iterator[tuple[str, os.stat_result]]:
-        with (
-            suppress(FileNotFoundError, NotADirectoryError),
-            os.scandir(self._root / folder) as entries,
-        ):
-            for entry in entries:
-                if _NAME.fullmatch(name := f"{folder}/{entry.name}"):
-                    with suppress(FileNotFoundError):
-                        yield name, entry.stat(follow_symlinks=False)
 
     def _make_room(self, size: int) -> None:
         while True:
@@ -216,11 +202,6 @@ class DiskStore:
 
 def file_size(block_bytes: int) -> int:
     return _in_pages(_HEADER_BYTES + block_bytes)
-
-
-@cache
-def _tenant_folder(tenant: str) -> str:
-    return blake2b(tenant.encode(), digest_size=16).hexdigest()
 
 
 def _header(name: str, row: Bytes) -> bytes:

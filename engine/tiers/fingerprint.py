@@ -26,6 +26,7 @@ _WITHOUT_EFFECT = {
     "max_image_tokens",
     *("enable_lora", "lora_modules", "lora_dir", "max_loras", "max_lora_rank"),  # and adapters
     *("threads", "gpu_memory_utilization", "kv_cache_tokens", "state_cache_gib"),
+    "kv_cache_memory_bytes",
     *("max_num_seqs", "max_num_batched_tokens", "max_stall"),
     *("max_wait", "max_queued_requests", "step_timeout"),
     *("generation_config", "override_generation_config", "max_logprobs"),

@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 from headrace.engine.core.messages import Command, Notice, Reply, Update
 from headrace.engine.errors import GenerationError, StartupError
@@ -30,19 +30,54 @@ class Launch(NamedTuple):
         return self.load_model(self.options) if self.load_model else None
 
 
+class Child(Protocol):
+    pid: int
+
+    def kill(self) -> None: ...
+
+    def wait(self, timeout: float | None = None) -> int | None:
+        """Returns its exit status, or None if it is still running."""
+
+
+class NewInterpreter:
+    """Is a `Child`."""
+
+    def __init__(self, peer: socket.socket) -> None:
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", f"{__package__}.child", str(peer.fileno())],
+            stdin=subprocess.PIPE,  # its end tells the child that this process is gone
+            pass_fds=[peer.fileno()],
+            env=os.environ | same_imports(),
+        )
+        self.pid = self._process.pid
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    def wait(self, timeout: float | None = None) -> int | None:
+        try:
+            self._process.wait(timeout)
+        except subprocess.TimeoutExpired:
+            return None
+        with self._process as ended:  # which closes the pipe
+            return ended.returncode
+
+
+def same_imports() -> dict[str, str]:
+    """The variable with which another interpreter finds the modules that this one does."""
+    return {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+
+
 class ProcessClient(EngineClient):
     """Runs the core in a child process. It is usable after `wait_until_loaded` and `connect`."""
 
-    def __init__(self, launch: Launch) -> None:
+    def __init__(
+        self, launch: Launch, start: Callable[[socket.socket], Child] = NewInterpreter
+    ) -> None:
         self._timeout = launch.options.step_timeout
         self._socket, theirs = socket.socketpair()
         with theirs:
-            self._child = subprocess.Popen(
-                [sys.executable, "-P", "-m", f"{__package__}.child", str(theirs.fileno())],
-                stdin=subprocess.PIPE,  # its end tells the child that this process is gone
-                pass_fds=[theirs.fileno()],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-            )
+            self._child = start(theirs)
         self.process_ids = (self._child.pid,)
         self._socket.sendall(channel.encode(launch))
         self._numbers = itertools.count()
@@ -101,8 +136,8 @@ class ProcessClient(EngineClient):
 
     def shut_down(self) -> None:
         self._stop_cause = self._stop_cause or "it was closed"
-        with self._child:
-            self._child.kill()
+        self._child.kill()
+        self._child.wait()
         if self._channel is None:
             self._socket.close()
 
@@ -145,9 +180,7 @@ class ProcessClient(EngineClient):
         self._on_update(Update(fatal=GenerationError(message)))
 
     def _exit_cause(self) -> str:
-        try:
-            code = self._child.wait(0.5)
-        except subprocess.TimeoutExpired:
+        if (code := self._child.wait(0.5)) is None:
             return "its process closed the connection"
         if code < 0:
             return f"its process was ended by signal {-code}"

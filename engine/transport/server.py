@@ -14,18 +14,20 @@ import uvloop
 from headrace.engine.core.engine_core import EngineCore
 from headrace.engine.core.output_processor import as_generation_error
 from headrace.engine.errors import HeadraceError, StartupError
+from headrace.engine.scheduling.turns import Seat, Turns
 from headrace.engine.transport import channel
 from headrace.engine.transport.process import Launch
 
 logger = logging.getLogger("headrace")
 
 
-def serve(peer: socket.socket, launch: Launch) -> None:
+def serve(peer: socket.socket, launch: Launch, seat: Seat | None = None) -> None:
     try:
         core = EngineCore(
             launch.options,
             launch.model(),
             on_loaded=lambda folder: peer.sendall(channel.encode(folder)),
+            turns=Turns(seat) if seat else None,
         )
     except StartupError as error:
         peer.sendall(channel.encode(error))

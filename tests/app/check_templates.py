@@ -141,7 +141,7 @@ def check(source, special=None):
 
 
 def _check(server, oracle):
-    template = server.gateway.default_model.chat_template
+    template = server.served.chat_template
     reply = template.reply_format
     if oracle.turn:
         written, note = oracle.written(), ""

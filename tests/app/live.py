@@ -11,6 +11,7 @@ import uvloop
 from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
+from headrace.app.gateway.catalog import Catalog
 from headrace.app.gateway.gateway import Gateway
 from headrace.app.gateway.keys import Keyring
 from headrace.app.http.listener import bind
@@ -31,11 +32,11 @@ class LiveServer:
         self.engine = Engine(**settings.engine_options() | {"model": model})
         tracing = settings.otlp_traces_endpoint and Tracing(settings.otlp_traces_endpoint)
         keys = Keyring(settings.api_key, settings.keys)
-        self.gateway = Gateway(self.engine, settings, keys, tracing)
+        self.gateway = Gateway(Catalog.of(self.engine, settings), settings, keys, tracing)
         self.service = Service(self.gateway, bind(settings))
         self.port = self.service.port
         self.url = f"http://127.0.0.1:{self.port}"
-        self.served = self.gateway.default_model
+        self.served = self.gateway.models.find(None)
         self.model = self.served.name
 
         self.loop, ready = uvloop.new_event_loop(), threading.Event()

@@ -1,6 +1,7 @@
 import json
 import re
 from dataclasses import fields, replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -63,7 +64,9 @@ def flag(name):
 def parse(monkeypatch):
     def parse(*arguments, **variables):
         launched = []
-        monkeypatch.setattr("headrace.app.process.launch.launch", launched.append)
+        monkeypatch.setattr(
+            "headrace.app.process.launch.launch", lambda own, models: launched.append(own)
+        )
         result = CliRunner().invoke(cli, ["serve", *arguments], env=variables)
         assert result.exit_code == 0, result.output
         return launched[0]
@@ -72,8 +75,11 @@ def parse(monkeypatch):
 
 
 @pytest.mark.parametrize("field", fields(Settings), ids=lambda field: field.name)
-def test_every_setting_is_a_flag_and_a_variable(parse, monkeypatch, field):
+def test_every_setting_is_a_flag_and_a_variable(parse, monkeypatch, tmp_path, field):
     value = other_value(field)
+    if field.name in ("load", "max_memory_gib"):
+        (tmp_path / "models.yaml").write_text("models: {chat: owner/name}")
+        parse = partial(parse, "--config", str(tmp_path / "models.yaml"))
     text = ", ".join(value) if isinstance(value, tuple) else str(value)
     text = json.dumps(value) if isinstance(value, dict) else text
     arguments = [text] if field.name == "model" else [flag(field.name), text]

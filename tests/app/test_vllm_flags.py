@@ -19,7 +19,9 @@ def run(monkeypatch):
 
     def run(line, **variables):
         launched = []
-        monkeypatch.setattr("headrace.app.process.launch.launch", launched.append)
+        monkeypatch.setattr(
+            "headrace.app.process.launch.launch", lambda own, models: launched.append(own)
+        )
         result = CliRunner().invoke(cli, ["serve", *shlex.split(line)], env=variables)
         result.settings = launched[0] if launched else None
         return result

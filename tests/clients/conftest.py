@@ -3,6 +3,7 @@
 import socket
 import subprocess
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
@@ -18,17 +19,16 @@ def model():
 
 @pytest.fixture(scope="session")
 def url(model):
+    with serving(model) as address:
+        yield address
+
+
+@contextmanager
+def serving(*arguments):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     address = f"http://127.0.0.1:{port}"
-    launch = [
-        "-c",
-        "from headrace.app.cli import main; main()",
-        "serve",
-        model,
-        "--port",
-        str(port),
-    ]
+    launch = ["-m", "headrace", "serve", *arguments, "--port", str(port)]
     server = subprocess.Popen([ROOT / ".venv/bin/python", *launch], cwd=ROOT)
     try:
         while not is_ready(address):

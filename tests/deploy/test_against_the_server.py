@@ -92,7 +92,9 @@ def test_the_command_reads_a_workers_arguments_and_variables(monkeypatch):
     cluster = files.generated_variables("base") | files.generated_variables("overlays/router")
     variables = image | cluster | {"HEADRACE_API_KEY": KEY}
     launched = []
-    monkeypatch.setattr("headrace.app.process.launch.launch", launched.append)
+    monkeypatch.setattr(
+        "headrace.app.process.launch.launch", lambda own, models: launched.append(own)
+    )
     result = CliRunner().invoke(cli, WORKER["spec"]["containers"][0]["args"], env=variables)
     assert result.exit_code == 0, result.output
     for name, value in variables.items():

@@ -49,7 +49,7 @@ class BackgroundResponses:
         self._stopped = False
         self._next_expiry = 0.0
         # More of one key's would only wait in the engine, each with a lock and its tokens.
-        window = 2 * gateway.default_model.engine.limits.max_num_seqs
+        window = 2 * gateway.models.largest_batch
         self._places: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(window))
 
     async def create(self, ctx: RequestContext, exchange: Exchange) -> Response:
@@ -178,7 +178,7 @@ class BackgroundResponses:
         gateway = self._gateway
         while True:
             key = gateway.keys.named(job.tenant)
-            if key and any(model.answers_to(model_name) for model in gateway.models):
+            if key and gateway.models.named(model_name):
                 return key
             if time.time() > created_at + _PATIENCE:
                 raise ApiError(500, "No server with its model and key answered it within a day.")
@@ -194,7 +194,7 @@ class BackgroundResponses:
             try:
                 ctx.meter()
                 key.quota.spend("requests", -1)  # it was counted when it was made
-                ctx.choose_model(request.model)
+                await ctx.choose_model(request.model)
                 exchange = Exchange(request, stored.history, [])
                 turn = await exchange.begin(ctx, exchange.conversation())
                 await self._jobs.begin(job)

@@ -83,7 +83,7 @@ class ResponseService:
 
     async def look_up(self, ctx: RequestContext, request: ResponsesRequest) -> Exchange:
         """Finds a request's model, and all the stored turns that it refers to."""
-        ctx.choose_model(request.model)
+        await ctx.choose_model(request.model)
         said, items = await self.read_input(ctx.tenant, request.items())
         before = None
         if previous := request.previous_response_id:

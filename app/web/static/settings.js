@@ -11,14 +11,25 @@ const property = (field) => (field.type === "checkbox" ? "checked" : "value");
 export const apiKey = () => byId("key").value.trim();
 export const showsMarkdown = () => form.elements.markdown.checked;
 
-/** Offers the adapters among the server's models. The choice stays for as long as it is served. */
-export function showAdapters(models) {
-  const menu = byId("adapter");
-  const names = models.filter((model) => model.parent).map((model) => model.id);
-  const chosen = recall("adapter");
-  menu.replaceChildren(new Option("None", ""), ...names.map((name) => new Option(name, name)));
-  menu.value = names.includes(chosen) ? chosen : "";
-  menu.closest("label").hidden = !names.length;
+/** Offers the models that can chat, and the chosen one's adapters. Returns that model. */
+export function showModels(models) {
+  const bases = models.filter((model) => !model.parent && !model.alias_of);
+  const chatting = bases.filter((model) => model.architecture.output_modalities.includes("text"));
+  const names = chatting.map((model) => model.id);
+  offer("base", names.length > 1 ? names.map((name) => new Option(name, name)) : []);
+  const base = chatting.find((model) => model.id === byId("base").value) ?? chatting[0] ?? models[0];
+  const adapters = models.filter((model) => model.parent === base.id).map(({ id }) => new Option(id, id));
+  offer("adapter", adapters.length ? [new Option("None", ""), ...adapters] : []);
+  return base;
+}
+
+/** The choice stays for as long as it is served. */
+function offer(id, options) {
+  const menu = byId(id);
+  const chosen = recall(id);
+  menu.replaceChildren(...options);
+  if (options.some((option) => option.value === chosen)) menu.value = chosen;
+  menu.closest("label").hidden = !options.length;
 }
 
 export function showSettings(open) {
@@ -52,7 +63,8 @@ export function buildRequest(conversation) {
   const { system, stop, logprobs } = form.elements;
   const preamble = system.value.trim() ? [{ role: "system", content: system.value }] : [];
   const request = { messages: [...preamble, ...conversation] };
-  if (byId("adapter").value) request.model = byId("adapter").value;
+  const model = byId("adapter").value || byId("base").value;
+  if (model) request.model = model;
   for (const field of form.querySelectorAll("[type=number]:enabled")) {
     if (field.value !== "") request[field.name] = field.valueAsNumber;
   }
@@ -82,6 +94,6 @@ form.addEventListener("input", ({ target }) => {
   reconcile();
   keep("settings", Object.fromEntries(fields.map((field) => [field.name, field[property(field)]])));
 });
-byId("adapter").addEventListener("change", ({ target }) => keep("adapter", target.value));
+for (const id of ["base", "adapter"]) byId(id).addEventListener("change", ({ target }) => keep(id, target.value));
 form.addEventListener("submit", (event) => event.preventDefault());
 toggle.addEventListener("click", () => showSettings(toggle.ariaExpanded !== "true"));

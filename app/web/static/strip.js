@@ -12,11 +12,12 @@ const METRICS = {
   cache: "headrace_kv_cache_usage_ratio",
 };
 
-/** Each metric of Prometheus' text format, summed over its labels. */
+/** Each metric of Prometheus' text format, summed over its labels. Of ratios, the largest counts. */
 function totals(text) {
   const sums = new Map();
   for (const [, name, value] of text.matchAll(/^(\w+)(?:\{.*\})? (\S+)$/gm)) {
-    sums.set(name, (sums.get(name) ?? 0) + Number(value));
+    const earlier = sums.get(name) ?? 0;
+    sums.set(name, name.endsWith("_ratio") ? Math.max(earlier, Number(value)) : earlier + Number(value));
   }
   return Object.fromEntries(Object.entries(METRICS).map(([field, name]) => [field, sums.get(name) ?? 0]));
 }

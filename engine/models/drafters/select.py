@@ -60,6 +60,20 @@ def head_plans() -> Mapping[str, Callable[[ModelConfig], MtpPlan]]:
     return {model_type: plan for heads in listed for model_type, plan in heads.items()}
 
 
+def draft_options(options: EngineOptions, name: str) -> EngineOptions:
+    """Those with which to open a drafter's own checkpoint."""
+    return replace(
+        options,
+        model=name,
+        revision=None,
+        tokenizer=None,
+        hf_overrides=None,
+        tensor_parallel_size=1,
+        language_model_only=True,
+        n_cpu_moe=0,
+    )
+
+
 def _head_file(options: EngineOptions) -> Path | None:
     """Returns `draft_model` if it is a GGUF file of only a head, whose name then says so."""
     name = options.draft_model or ""
@@ -99,16 +113,7 @@ def _check_room(plan: MtpPlan, target: Decoder) -> None:
 def _load_draft_model(
     options: EngineOptions, name: str, target: Model, local: Backend, tokenizer: Tokenizer
 ) -> DeviceDrafter:
-    own = replace(
-        options,
-        model=name,
-        revision=None,
-        tokenizer=None,
-        hf_overrides=None,
-        tensor_parallel_size=1,
-        language_model_only=True,
-        n_cpu_moe=0,
-    )
+    own = draft_options(options, name)
     with explaining(own), torch.no_grad():
         shared = replace(own, tensor_parallel_size=options.tensor_parallel_size)
         if companion := load_companion(shared, target, [Gemma4Assistant, DFlash]):

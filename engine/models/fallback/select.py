@@ -1,7 +1,7 @@
 """Decides whether a checkpoint off the tuned path is a decoder, an encoder or a classifier."""
 
 import gc
-from typing import Any
+from typing import Any, NamedTuple
 
 import transformers
 from transformers.models.auto.modeling_auto import (
@@ -24,9 +24,26 @@ from headrace.engine.models.fallback.pooling import Pooling
 _EMBEDDING = ("Model", "ForMaskedLM", "ForPreTraining")
 
 
+class Modules(NamedTuple):
+    """A model that has neither `decoder` nor `pooling` is a classifier."""
+
+    config: Any
+    decoder: Any = None  # transformers' class
+    pooling: Pooling | None = None
+
+
 def load_from_modules(
     checkpoint: Checkpoint, backend: Backend, pooling: Pooling | None, max_model_len: int | None
 ) -> Model:
+    config, decoder, pooling = choose_modules(checkpoint, pooling)
+    if decoder:
+        return _load_decoder(decoder, checkpoint, backend, max_model_len)
+    if pooling:
+        return Encoder(config, checkpoint, backend, pooling, max_model_len)
+    return Classifier(config, checkpoint, backend, max_model_len)
+
+
+def choose_modules(checkpoint: Checkpoint, pooling: Pooling | None) -> Modules:
     config = _read_config(checkpoint)
     kind, names = config.model_type, config.architectures or []
     causal = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(kind)
@@ -35,15 +52,15 @@ def load_from_modules(
     if config.is_encoder_decoder:
         raise StartupError(f"{name} cannot be served: it is an encoder-decoder model")
     if name.endswith("ForSequenceClassification"):
-        return Classifier(config, checkpoint, backend, max_model_len)
+        return Modules(config)
     if pooling is None and (decoder := _decoder_class(name, kind)):
-        return _load_decoder(decoder, checkpoint, backend, max_model_len)
+        return Modules(config, decoder)
     if pooling is None and (masked or causal) and name.endswith(_EMBEDDING):
         reads_ahead = masked or getattr(config, "use_bidirectional_attention", False)
         pooling = Pooling(("mean",) if reads_ahead else ("lasttoken",))
     if pooling is None:
         raise StartupError(f"{name} cannot be served: it is neither a text decoder nor an encoder")
-    return Encoder(config, checkpoint, backend, pooling, max_model_len)
+    return Modules(config, pooling=pooling)
 
 
 def _decoder_class(name: str, model_type: str) -> Any:
