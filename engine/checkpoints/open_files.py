@@ -7,6 +7,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 _MAPPED_BYTES = 256 << 20
+_MAPPED_SHARE = 1 / 16  # of a file, if that is less
 
 
 class OpenFiles:
@@ -17,13 +18,14 @@ class OpenFiles:
 
     def __init__(self) -> None:
         self._open: dict[Path, Any] = {}
-        self._bytes = 0
+        self._bytes, self._most = 0, 0.0
 
     def read(self, path: Path, name: str) -> Tensor:
-        if self._bytes > _MAPPED_BYTES:
+        if self._bytes > self._most:
             self.close()
         if (file := self._open.get(path)) is None:
             file = self._open[path] = safe_open(path, "pt")
+            self._most = min(_MAPPED_BYTES, _MAPPED_SHARE * path.stat().st_size)
         tensor: Tensor = file.get_tensor(name)
         self._bytes += tensor.nbytes
         return tensor
