@@ -87,7 +87,8 @@ def models(
     os.environ["HF_HUB_OFFLINE"] = "1"  # which the hub's client reads as it is imported
     from headrace.app.process.preview import list_cached
 
-    typer.echo(list_cached(download_dir))
+    with flags.one_line_errors():
+        typer.echo(list_cached(download_dir))
 
 
 def _file_flag(name: str, help: str) -> flags.Flag:

@@ -35,6 +35,16 @@ class Endpoints:
         self.digests = {model: CheckpointDigest(model) for model in gateway.models}
         self._operations = operations(responses)
 
+    async def wait_for_model(self, key: Key, request: LineRequest) -> None:
+        """Returns once a line's model has been loaded, if there is such a model."""
+        if request.model and not self.gateway.models.named(request.model):
+            return
+        ctx = BackgroundContext(self.gateway, key, "batch", request.url, asyncio.Event())
+        try:
+            await ctx.choose_model(request.model, JOBS.get(request.url, "generate"))
+        finally:
+            ctx.release()
+
     async def answer(
         self, key: Key, line: Line, request: LineRequest, accepted: asyncio.Event
     ) -> Answer:

@@ -126,7 +126,7 @@ class Job:
         runner = LineRunner(endpoints, key, weights, self._store)
         if obstacle := await runner.run(self._ledger, self._input):
             same = adapters == [model.adapters for model in models]
-            self._held_back = (obstacle, adapters) if same else None
+            self._held_back = (obstacle, adapters) if same and not obstacle.is_refusal else None
             raise obstacle
 
     def _key(self) -> Key:
@@ -187,7 +187,7 @@ class Job:
                 if self.obstacle is None:
                     self._log("batch is waiting", logging.WARNING, error=obstacle.code)
                 self.obstacle = obstacle
-                await asyncio.sleep(_RETRY_AFTER)
+                await asyncio.sleep(max(_RETRY_AFTER, obstacle.retry_after or 0))
             else:
                 self.obstacle = None
                 return

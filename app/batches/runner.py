@@ -74,6 +74,9 @@ class LineRunner:
             except ApiError as refusal:
                 if refusal.retry_after is None:
                     raise
+                if refusal.code == "model_unavailable":  # the other models' lines go on
+                    self._held_back = refusal
+                    break
                 await asyncio.sleep(refusal.retry_after)
                 continue
             if await self._has_weights(request):  # its adapter may have been replaced meanwhile
@@ -96,6 +99,7 @@ class LineRunner:
         answering = self._endpoints.answer
         if not quota.is_limited:
             return await answering(self._key, line, request, accepted)
+        await self._endpoints.wait_for_model(self._key, request)  # and not while it has the turn
         # One at a time, since a line's tokens are known only once the engine has taken it.
         async with self._turn:
             while wait := quota.seconds_until_spare():

@@ -30,16 +30,20 @@ class CheckpointDigest:
     """
 
     def __init__(self, model: ServedModel) -> None:
-        self._model, self._loads = model, model.loads
+        self._model = model
         self._loaded = self._stamps()
         self._hashing: asyncio.Task[str] | None = None
+        model.on_attach.append(self._note_files)
 
     async def get(self) -> str:
-        if self._loads != self._model.loads:
-            self._loads, earlier, self._loaded = self._model.loads, self._loaded, self._stamps()
-            self._hashing = self._hashing if earlier == self._loaded else None
+        if not self._model.is_loaded:  # so the files as they are now will answer
+            self._note_files()
         self._hashing = self._hashing or asyncio.create_task(asyncio.to_thread(self._hash))
         return await asyncio.shield(self._hashing)
+
+    def _note_files(self) -> None:
+        if (stamps := self._stamps()) != self._loaded:
+            self._loaded, self._hashing = stamps, None
 
     def _stamps(self) -> dict[Path, tuple[int, int]]:
         place = self._model.info.folder

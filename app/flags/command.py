@@ -63,7 +63,9 @@ class SettingsCommand(SectionedCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         flags = [*llama_server.foreign_flags(), *vllm.foreign_flags()]
         flags += [*map(vllm.respelled, declared_flags()), *self.own_flags.values()]
-        parser = Parser(flags, llama_server.SHORT | vllm.SHORT | self.short_names)
+        parser = Parser(
+            flags, llama_server.SHORT | vllm.SHORT | self.short_names, llama_server.SHORT
+        )
         with one_line_errors():
             try:
                 parsed = parser.parse(args)

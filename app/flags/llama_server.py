@@ -11,6 +11,7 @@ SHORT = {
     **dict.fromkeys(("-m", "-hf", "-hfr", "--hf-repo"), "--model"),
     **dict.fromkeys(("-a", "--alias"), "--served-model-name"),
     **dict.fromkeys(("-ngl", "--gpu-layers"), "--n-gpu-layers"),
+    **dict.fromkeys(("-md", "--model-draft"), "--draft-model"),
     "-c": "--ctx-size",
     "-np": "--parallel",
     "-t": "--threads",
@@ -21,6 +22,7 @@ _ALL_LAYERS = 99  # how people ask for them
 _SAMPLING = 'use --override-generation-config, as in \'{"temperature": 0.7, "top_k": 40}\''
 _LACKING = {
     **dict.fromkeys(("--temp", "--top-k", "--top-p", "--min-p"), _SAMPLING),
+    **dict.fromkeys(("-ctk", "-ctv"), "use --kv-cache-dtype fp8, on a GPU"),
     **dict.fromkeys(("--hf-file", "-hff"), "name the model as owner/repo/FILE.gguf"),
     **dict.fromkeys(("--batch-size", "-b", "--ubatch-size", "-ub"), "use --max-num-batched-tokens"),
 }
@@ -37,6 +39,7 @@ def foreign_flags() -> list[Flag]:
             "--flash-attn",
             lambda _: Note("-fa has no effect: attention is always fused"),
             Takes.ANY,
+            is_value=lambda word: word in ("on", "off", "auto"),
         ),
         *(Flag(name, partial(_refuse, name), Takes.ANY) for name in _LACKING),
     ]

@@ -4,7 +4,7 @@ import difflib
 import json
 import re
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -34,8 +34,11 @@ class Parsed:
 
 
 class Parser:
-    def __init__(self, flags: Iterable[Flag], short_names: Mapping[str, str]) -> None:
-        """Of two flags with one name, the later holds."""
+    def __init__(
+        self, flags: Iterable[Flag], short_names: Mapping[str, str], detached: Collection[str] = ()
+    ) -> None:
+        """Of two flags with one name, the later holds. `detached` ones are never `-fVALUE`."""
+        self._detached = detached
         self._flags = {flag.name: flag for flag in (*flags, *_BUILT_IN)}
         self._short_names = {"-h": _HELP, **short_names}
 
@@ -84,7 +87,12 @@ class Parser:
         name, equals, value = word.partition("=")
         name = self._long_name(name)
         short = self._flag(self._long_name(word[:2]))
-        if not self._flag(name) and short and short.takes is Takes.ONE:
+        if (
+            not self._flag(name)
+            and short
+            and short.takes is Takes.ONE
+            and word[:2] not in self._detached
+        ):
             return short.name, [word[2:]]
         return name, [value] if equals else []
 

@@ -104,8 +104,17 @@ def _named_models(models: Any, as_written: Any) -> list[tuple[str, dict[Any, Any
 
 
 def _keep_spellings(flags: dict[Any, Any], as_written: Any) -> dict[Any, Any]:
-    written = dict(as_written or ())
+    written = _with_merges(as_written or ())
     return {key: _keep_spelling(value, written.get(key, value)) for key, value in flags.items()}
+
+
+def _with_merges(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+    """The key `<<` brings in those of one mapping, or of several."""
+    own = dict(pairs)
+    merges = own.pop("<<", [])
+    for merge in [merges] if isinstance(merges, _Pairs) else merges:
+        own = _with_merges(merge) | own
+    return own
 
 
 def _keep_spelling(value: Any, as_written: Any) -> Any:

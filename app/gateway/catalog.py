@@ -14,6 +14,7 @@ class Catalog:
     is_pool = False  # if so, metrics and logs name each request's model
 
     def __init__(self, models: Sequence[ServedModel]) -> None:
+        self.draining = False  # the server takes no new work
         self._models = models
         self._defaults: dict[Job, ServedModel] = {}
 

@@ -55,11 +55,16 @@ class RequestContext(RequestRecord):
                 raise InvalidRequestError(message, "X-Max-Wait-Ms")
             self.max_wait = milliseconds / 1000
 
-    async def choose_model(self, name: str | None, job: Job = "generate") -> None:
+    def name_model(self, name: str | None, job: Job = "generate") -> None:
         """Resolves a request's `model` field to a served model, and perhaps one of its adapters."""
-        model = self.gateway.models.find(name, job)
+        self.model = model = self.gateway.models.find(name, job)
         self.adapter = name if name and name not in model.names else None
-        await self.use_model(model)
+        self.model_label = model.name if self.gateway.models.is_pool else ""
+
+    async def choose_model(self, name: str | None, job: Job = "generate") -> None:
+        """As `name_model`, for a request that needs the model loaded."""
+        self.name_model(name, job)
+        await self.use_model(self.model)
 
     async def use_model(self, model: ServedModel) -> None:
         """Waits until the model is loaded, and keeps it so for as long as the request needs it."""

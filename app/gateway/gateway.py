@@ -26,8 +26,14 @@ class Gateway:
             list(models), keys.names, models.process_ids, labelled=models.is_pool
         )
         self.requests: set[RequestRecord] = set()  # admitted, and not yet closed
-        self.draining = False
         self.closed = False
+
+    @property
+    def draining(self) -> bool:
+        return self.models.draining
+
+    def begin_drain(self) -> None:
+        self.models.draining = True
 
     def fault(self) -> str | None:
         """Says why the server cannot go on, if it cannot. It is safe from any thread."""
@@ -35,7 +41,7 @@ class Gateway:
 
     async def drain(self, timeout: float) -> None:
         """Refuse new work, and wait for the admitted. What outlasts `timeout` is aborted."""
-        self.draining = True
+        self.begin_drain()
         deadline = time.monotonic() + timeout
         while self.requests and time.monotonic() < deadline:
             await asyncio.sleep(_DRAIN_POLL)

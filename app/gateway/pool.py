@@ -22,7 +22,7 @@ from headrace.engine.errors import GenerationError, OverloadedError, naming
 from headrace.engine.frontend.async_engine import AsyncEngine
 from headrace.engine.info import MemoryPlan
 from headrace.engine.inputs import Caller
-from headrace.engine.scheduling.admission import FLOOD, MARGIN, time_left
+from headrace.engine.scheduling.admission import FLOOD, LONGEST_HINT, MARGIN, time_left
 from headrace.engine.tiers.disk_files import FOLDER, delete_blocks
 from headrace.engine.transport.process import ProcessClient
 
@@ -57,7 +57,6 @@ class ModelPool(Catalog):
         self._all = list(self._residences.values())
         self._swaps = SwapPlanner(self._all, plan)
         self._start_engine = start_engine
-        self._on_stop_signal: Callable[[], None] | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self._closed = False
 
@@ -71,8 +70,10 @@ class ModelPool(Catalog):
                 self._note_loaded(residence, began)
 
     async def start(self, on_stop_signal: Callable[[], None] | None = None) -> None:
-        self._on_stop_signal = on_stop_signal
-        await super().start(on_stop_signal)
+        """A signal to one engine ends only that one. One to the whole group comes here too."""
+        for residence in self._all:
+            if residence.state == "loaded":
+                await self._connect(residence)
         self._spawn(self._keep_house())
 
     async def hold(self, model: ServedModel, request: RequestRecord, caller: Caller) -> None:
@@ -160,7 +161,7 @@ class ModelPool(Catalog):
         """Books the load that its Retry-After counts on."""
         now = time.monotonic()
         delay = _RETRY_MARGIN * self._swaps.seconds_until_loaded(residence, now)
-        delay += random.uniform(0.1, 0.5)
+        delay = min(delay, LONGEST_HINT) + random.uniform(0.1, 0.5)
         residence.booked_until = max(residence.booked_until, now + delay + _RETRY_GRACE)
         self._advance()
         return OverloadedError(f"The request cannot be served in time: {cause}.", reason, delay)
@@ -180,7 +181,10 @@ class ModelPool(Catalog):
 
     def _check_health(self, residence: Residence) -> None:
         if residence.state == "loaded" and (fault := residence.model.engine.fault()):
+            if time.monotonic() - residence.since > _LONGEST_BACKOFF:
+                residence.failures = 0
             self._note_failure(residence, "a model's engine has stopped", fault)
+            residence.failures += 1  # only now, so that a first fault brings no wait
             self._begin_unloading(residence, is_well=False)
 
     def _advance(self) -> None:
@@ -204,9 +208,10 @@ class ModelPool(Catalog):
         to_live = bool(wanted and wanted.is_wanted_live(now))
         for each in self._all:
             if each.state == "loaded":
-                each.closing = each in victims and (
+                gives_way = each in victims and (
                     each.closing or each.gives_way(now, to_live=to_live)
                 )
+                each.closing = gives_way or each.signalled
                 self._wind_down(each) if each.closing else self._grant(each, now)
 
     def _grant(self, residence: Residence, now: float) -> None:
@@ -232,7 +237,7 @@ class ModelPool(Catalog):
         try:
             async with asyncio.timeout(model.settings.step_timeout + 10 * residence.load_seconds):
                 await asyncio.to_thread(self._attach_engine, residence)
-                await model.start(self._on_stop_signal)
+                await self._connect(residence)
         except Exception as error:  # no model may keep the others from serving
             cause = str(error) or type(error).__name__
             residence.failures += 1
@@ -253,12 +258,18 @@ class ModelPool(Catalog):
             client.kill()
         model.attach(AsyncEngine(client.wait_until_loaded(), model.settings))
 
+    async def _connect(self, residence: Residence) -> None:
+        def on_stop_signal() -> None:
+            residence.signalled = residence.state == "loaded" and not self.draining
+
+        await residence.model.start(on_stop_signal)
+
     def _note_loaded(self, residence: Residence, began: float) -> None:
         now = time.monotonic()
         seconds = now - began
         earlier = residence.load_seconds if residence.model.loads > 1 else seconds
         residence.load_seconds = max(seconds, (earlier + seconds) / 2)
-        residence.state, residence.since, residence.failures = "loaded", now, 0
+        residence.state, residence.since = "loaded", now
 
     def _note_failure(self, residence: Residence, message: str, cause: str) -> None:
         logger.error(message, extra={"fields": {"model": residence.model.name, "cause": cause}})
@@ -277,8 +288,9 @@ class ModelPool(Catalog):
         self._spawn(self._unload(residence, is_well=is_well))
 
     async def _unload(self, residence: Residence, *, is_well: bool) -> None:
-        residence.state, residence.closing = "unloading", False
+        residence.state, residence.closing, residence.signalled = "unloading", False, False
         if is_well:
+            residence.failures = 0
             with suppress(TimeoutError, GenerationError):
                 await asyncio.wait_for(residence.model.engine.idle(), _SAVING_SECONDS)
             logger.info("model unloaded", extra={"fields": {"model": residence.model.name}})

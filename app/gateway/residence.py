@@ -39,6 +39,7 @@ class Residence:
     since: float = 0.0  # that it has been in this state
     client: ProcessClient | None = None
     closing: bool = False  # it is to give way, so new requests wait for its next load
+    signalled: bool = False  # its process has been asked to end
     holders: dict[RequestRecord, Holder] = field(default_factory=dict)
     waiters: dict[RequestRecord, Waiter] = field(default_factory=dict)
     wanted_since: float | None = None

@@ -45,6 +45,7 @@ class ServedModel:
         }
         self.is_loaded = False
         self.loads = 0
+        self.on_attach: list[Callable[[], None]] = []
         self.decode_time = DecodeTimeEstimator()
         self._observers: list[Observer] = [self.decode_time]
 
@@ -66,6 +67,8 @@ class ServedModel:
             self.adapters = engine.adapters.loaded
         for observer in self._observers:
             engine.observe(observer)
+        for callback in self.on_attach:
+            callback()
         self.loads += 1
 
     async def start(self, on_stop_signal: Callable[[], None] | None) -> None:
@@ -112,7 +115,7 @@ class ServedModel:
     def check_text(self, characters: int, param: str, *, must_fit: bool = True) -> None:
         """Refuses, before the work of tokenizing, a text too long for the limit or the context."""
         check_limit(self.settings, "max_prompt_chars", characters, "characters of text", param)
-        context = self.engine.limits.max_model_len
+        context = self.limits.max_model_len
         if must_fit and context < characters > context * self.vocabulary.longest_token:
             need = f"and a prompt of {characters} characters needs more"
             raise ContextLengthError(context, need, param)

@@ -24,8 +24,13 @@ _MOST_SAMPLED = 1 << 17  # under a window the context does not bound a reply, so
 
 
 async def create(
-    ctx: RequestContext, sink_tokens: int, window_tokens: int, eos_token_ids: Sequence[int]
+    ctx: RequestContext,
+    name: str | None,
+    sink_tokens: int,
+    window_tokens: int,
+    eos_token_ids: Sequence[int],
 ) -> SessionInfo:
+    ctx.name_model(name)
     model = ctx.model
     ctx.meter()
     if ctx.gateway.models.may_swap(model):
@@ -34,6 +39,7 @@ async def create(
         )
         raise InvalidRequestError(message, "model")
     check_limit(model.settings, "max_logit_bias", len(eos_token_ids), "EOS ids", "eos_token_ids")
+    await ctx.use_model(model)
     return await model.engine.sessions.create(
         ctx.tenant,
         sink_tokens=sink_tokens,

@@ -37,10 +37,9 @@ class SessionGenerateRequest(CompletionOptions):
 async def create_session(ctx: Metered, request: SessionRequest | None = None) -> JsonReply:
     """Without `window_tokens`, the session attends to everything, up to the context length."""
     request = request or SessionRequest()
-    await ctx.choose_model(request.model)
     return _describe(
         await sessions.create(
-            ctx, request.sink_tokens, request.window_tokens, request.eos_token_ids
+            ctx, request.model, request.sink_tokens, request.window_tokens, request.eos_token_ids
         )
     )
 

@@ -76,7 +76,10 @@ async def detokenize(ctx: Metered, request: DetokenizeRequest) -> JsonReply:
 @router.get("/tokenizer_info")
 async def tokenizer_info(ctx: Authenticated, model: str | None = None) -> JsonReply:
     """The special tokens, and the chat template in use."""
-    await ctx.choose_model(model)
+    ctx.name_model(model)
+    if not ctx.model.loads:
+        ctx.meter()
+        await ctx.use_model(ctx.model)
     engine = ctx.model.engine
     pretrained = engine.tokenizer.pretrained
     roles = ("bos_token", "eos_token", "pad_token", "unk_token")

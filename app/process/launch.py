@@ -5,17 +5,16 @@ import gc
 import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from headrace.app.http.listener import bind
 from headrace.app.http.tls import check_certificate
 from headrace.app.open_files import raise_open_file_limit
-from headrace.app.process.several import engine_options, pool_starting
+from headrace.app.process.several import check_templates, engine_options, pool_starting
 from headrace.app.settings import Settings
 from headrace.app.telemetry.logs import configure_logging
-from headrace.engine.errors import naming
 from headrace.engine.options import EngineOptions
 from headrace.engine.transport.child import ctrl_c_blocked
 from headrace.engine.transport.client import EngineClient
@@ -45,15 +44,10 @@ def launch(
         # Imported only now, while a child process imports torch on another core.
         import uvloop
 
-        from headrace.app.chat.templates import check_template_flags
         from headrace.app.gateway.keys import Keyring
         from headrace.app.telemetry.tracing import Tracing
 
-        for each in models or [settings]:
-            with naming(each.name) if models else nullcontext():
-                check_template_flags(
-                    each.chat_template, each.tool_call_parser, each.reasoning_parser
-                )
+        check_templates(settings, models)
         keys = Keyring(settings.api_key, settings.keys)
         tracing = Tracing(settings.otlp_traces_endpoint) if settings.otlp_traces_endpoint else None
 

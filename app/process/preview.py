@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from headrace.app.process.several import engine_options, host_budget, on_demand
+from headrace.app.process.several import check_templates, engine_options, host_budget, on_demand
 from headrace.app.settings import Settings
 from headrace.engine.checkpoints.cached import cached_models
 from headrace.engine.core.forecast import forecast, plan_memory
@@ -14,8 +14,9 @@ from headrace.engine.options import EngineOptions
 
 
 def dry_run(settings: Settings, models: Sequence[Settings]) -> str:
+    check_templates(settings, models)
     if not models:
-        return _facts(settings.name, forecast(EngineOptions(**settings.engine_options())))
+        return _facts(settings.name, forecast(engine_options(settings)))
     options = {model.name: engine_options(model) for model in models}
     plan = plan_memory(options, on_demand(models), host_budget(settings))
     blocks = [_facts(name, each) for name, each in plan.models.items()]
@@ -42,7 +43,9 @@ def list_cached(cache: Path | None) -> str:
         try:
             each = forecast(EngineOptions(model=name, revision=revision, download_dir=cache))
         except StartupError as error:
-            rows.append([*row, f"would not start: {' '.join(str(error).split())}"])
+            is_partial = "cannot be reached" in str(error)  # this command is offline
+            cause = "a file is missing: pull it" if is_partial else " ".join(str(error).split())
+            rows.append([*row, f"would not start: {cause}"])
             continue
         memory = (in_gib(sizes[each.device]) for sizes in (each.ready_bytes, each.most_bytes))
         rows.append([*row, each.info.path, *memory, str(each.limits.max_model_len)])

@@ -64,7 +64,7 @@ class Service:
         self._begin_drain()
 
     def _begin_drain(self) -> None:
-        self.gateway.draining = True
+        self.gateway.begin_drain()
         self._stopping.set()
 
     async def run(self, on_ready: Callable[[], None]) -> None:

@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
 from headrace.app.settings import Settings
 from headrace.app.telemetry.logs import configure_logging
+from headrace.engine.errors import naming
 from headrace.engine.info import MemoryPlan
 from headrace.engine.options import EngineOptions
 from headrace.engine.transport import forked
@@ -28,6 +29,14 @@ def on_demand(models: Sequence[Settings]) -> list[str]:
 
 def host_budget(settings: Settings) -> int | None:
     return int(settings.max_memory_gib * 2**30) if settings.max_memory_gib else None
+
+
+def check_templates(settings: Settings, models: Sequence[Settings]) -> None:
+    from headrace.app.chat.templates import check_template_flags  # and transformers
+
+    for each in models or [settings]:
+        with naming(each.name) if models else nullcontext():
+            check_template_flags(each.chat_template, each.tool_call_parser, each.reasoning_parser)
 
 
 @contextmanager

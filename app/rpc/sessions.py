@@ -15,10 +15,13 @@ class SessionService:
     async def CreateSession(
         self, ctx: RequestContext, request: pb.CreateSessionRequest
     ) -> pb.SessionInfo:
-        await ctx.choose_model(request.model)
         return _describe(
             await sessions.create(
-                ctx, request.sink_tokens, request.window_tokens, request.eos_token_ids
+                ctx,
+                request.model,
+                request.sink_tokens,
+                request.window_tokens,
+                request.eos_token_ids,
             )
         )
 

@@ -191,7 +191,9 @@ def _describe(model: PlannedModel, ready: Counter[str], cache: tuple[int, int]) 
         most[model.device] += ranks * (limits.cache_bytes + limits.state_slots * limits.state_bytes)
     if model.card_bytes:
         ready = Counter({**ready, model.device: most[model.device]})
-    settled = {"kv_cache_memory_bytes": cache[1] or None, "n_cpu_moe": model.host_layers}
+    settled = {"n_cpu_moe": model.host_layers}
+    if cache[1] and (model.needs.state_bytes or not model.options.kv_cache_tokens):
+        settled["kv_cache_memory_bytes"] = cache[1]
     return Forecast(
         info=replace(info, precision=info.precision or model.options.quantization),
         limits=limits,

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -10,18 +11,19 @@ import torch
 from headrace.engine.backends.base import CPU_LIMITS, GPU_LIMITS
 from headrace.engine.backends.kv_cache import dense_token_bytes
 from headrace.engine.backends.memory import available_memory
-from headrace.engine.backends.select import select_device
+from headrace.engine.backends.select import select_backend, select_device
 from headrace.engine.backends.shard import Shard
 from headrace.engine.cache.layout import CacheLayout
-from headrace.engine.cache.specs import CacheSpec, PagedKV, RecurrentState
+from headrace.engine.cache.specs import CacheSpec, PagedKV, RecurrentState, TokenSpec
 from headrace.engine.checkpoints.checkpoint import Checkpoint
-from headrace.engine.checkpoints.gguf.locate import find_gguf
+from headrace.engine.checkpoints.overrides import chosen_generation_config
 from headrace.engine.checkpoints.tokenizer import locate_tokenizer
 from headrace.engine.core.adapter_startup import plan_adapters
-from headrace.engine.core.sizing import CacheNeeds
+from headrace.engine.core.planned_drafter import PlannedDrafter, plan_drafter
+from headrace.engine.core.sizing import CacheNeeds, check_block_size
+from headrace.engine.errors import StartupError
 from headrace.engine.info import HOST, ClassifierInfo, ModelInfo
 from headrace.engine.models.decoder import describe_decoder, find_layout
-from headrace.engine.models.drafters.select import draft_options, head_plans
 from headrace.engine.models.fallback.pooling import Pooling
 from headrace.engine.models.label_tokens import LabelTokens
 from headrace.engine.models.loader import explaining, loaded_bytes, plan_checkpoint
@@ -29,44 +31,43 @@ from headrace.engine.models.placement import WeightBytes, count_host_layers
 from headrace.engine.models.plan import DecoderPlan
 from headrace.engine.options import EngineOptions
 
-_COARSE_BITS = 4.5  # of each weight in an MTP head's copy of the model's head
 _UNSTATED_CONTEXT = 2048
 _OF_IMAGES = re.compile(r"(^|\.)(visual|vision_\w+|embed_vision)\.")
 _OF_AUDIO = re.compile(r"(^|\.)(audio_\w+|embed_audio)\.")
 
 
 class PlannedModel:
-    """Making one raises for all that a start would refuse before it reads a weight, but memory."""
+    """Making one raises for most of what a start would refuse, but not for a lack of memory."""
 
     def __init__(self, given: EngineOptions) -> None:
         adapters = plan_adapters(given, is_loaded=False)
         self.options = options = adapters.options
         device, self._dtype = select_device(options)
         self.device, self.card_bytes = str(device), _card_bytes(device, options)
+        self._token_bytes = self._check_backend()
         self.weight_bytes = Counter[str]()  # by device, and on a GPU for each rank
         self.host_layers = 0  # whose experts stay on the host, beside a GPU
-        self._drafts = 0
+        chosen_generation_config(options)
         with explaining(options):
             locate_tokenizer(options)
-            self.checkpoint, tuned = plan_checkpoint(
-                options, Shard(0, options.tensor_parallel_size)
-            )
+            shard = Shard(0, options.tensor_parallel_size)
+            self.checkpoint, tuned = plan_checkpoint(options, shard)
             self.is_tuned, self.takes_images = bool(tuned), bool(tuned and tuned.image_encoder)
             sizes, pooling = self._sizes(), Pooling.read(self.checkpoint, torch.device(HOST))
-            if tuned:
-                info, specs = self._tuned(tuned.plan)
-                self._place_experts(tuned.plan, sizes)
-                self.weight_bytes[self.device] += adapters.slots * self._adapter_bytes(tuned.plan)
-            else:
-                info, specs = self._untuned(pooling)
-            self.weight_bytes[self.device] += sum(sizes.values())
-            if self.card_bytes:
-                self.weight_bytes[self.device] //= options.tensor_parallel_size
-            if options.draft_model:
-                self._drafts = options.num_speculative_tokens
-                self.weight_bytes[self.device] += self._draft_model(download=False)
+            plan = tuned.plan if tuned else None
+            info, specs = self._tuned(plan) if plan else self._untuned(pooling)
+            if plan:
+                self._place_experts(plan, sizes)
+                self.weight_bytes[self.device] += adapters.slots * self._adapter_bytes(plan)
+            elif adapters.slots:
+                raise StartupError("LoRA adapters need a model on the tuned path")
+            self._drafter = plan_drafter(options, self.checkpoint, plan, self._dtype)
             if labels := LabelTokens.read(self.checkpoint, options):
                 info = replace(info, classifier=_classifier(*labels.labels))
+        self.weight_bytes[self.device] += sum(sizes.values())
+        if self.card_bytes:
+            self.weight_bytes[self.device] //= options.tensor_parallel_size
+        self.weight_bytes[self.device] += self._drafter.weight_bytes if self._drafter else 0
         info = replace(info, is_embedder=pooling is not None, precision=self.checkpoint.precision)
         self.needs = self._cache_needs(replace(info, warnings=self.checkpoint.warnings), specs)
 
@@ -82,12 +83,20 @@ class PlannedModel:
         with explaining(self.options):
             for checkpoint in self._checkpoints:
                 checkpoint.download()
-            if self.options.draft_model:
-                self._draft_model(download=True)
+            if self._drafter:
+                self._drafter.download()
 
     @property
     def _checkpoints(self) -> list[Checkpoint]:
         return [self.checkpoint, *([] if (own := self.checkpoint.projector) is None else [own])]
+
+    def _check_backend(self) -> Callable[[TokenSpec], int]:
+        """Returns its `token_bytes`. A GPU's is not made, since that compiles kernels."""
+        if self.card_bytes:
+            itemsize = 1 if self.options.kv_cache_dtype == "fp8" else self._dtype.itemsize
+            return partial(dense_token_bytes, itemsize=itemsize)
+        check_block_size(self.options, backend := select_backend(self.options))
+        return backend.token_bytes
 
     def _sizes(self) -> dict[str, int]:
         sizes: dict[str, int] = {}
@@ -97,29 +106,8 @@ class PlannedModel:
         return {n: size for n, size in sizes.items() if not any(u.search(n) for u in unused)}
 
     def _tuned(self, plan: DecoderPlan) -> tuple[ModelInfo, list[CacheSpec]]:
-        options, config, specs = self.options, plan.config, [*plan.cache_specs().values()]
-        if options.loop_kv == "per-pass":
-            specs *= config.get("total_ut_steps", 1)
-        if options.speculative == "ngram":
-            self._drafts = options.num_speculative_tokens
-        elif options.speculative != "none" and not options.draft_model:
-            specs += self._mtp_head(plan)
-        return describe_decoder(plan, self.checkpoint), specs
-
-    def _mtp_head(self, plan: DecoderPlan) -> list[CacheSpec]:
-        """Counts the weights of any head, and returns what it caches."""
-        config = plan.config
-        if (build := head_plans().get(config["model_type"])) is None:
-            return []
-        head = build(config)
-        if (own := self.checkpoint.open_head(head.tensors(), head.gguf_names, None)) is None:
-            return []
-        self._drafts = self.options.num_speculative_tokens
-        size = int(config.vocab_size * config.hidden_size * _COARSE_BITS / 8)
-        if own is not self.checkpoint:
-            size += sum(loaded_bytes(own, self.options, self._dtype).values())
-        self.weight_bytes[self.device] += size
-        return [block.cache_spec for _, block in head.named_blocks() if block.cache_spec]
+        passes = plan.config.get("total_ut_steps", 1) if self.options.loop_kv == "per-pass" else 1
+        return describe_decoder(plan, self.checkpoint), [*plan.cache_specs().values()] * passes
 
     def _untuned(self, pooling: Pooling | None) -> tuple[ModelInfo, list[CacheSpec]]:
         """Its true cache is measured as it loads. This takes every layer for plain attention."""
@@ -164,36 +152,26 @@ class PlannedModel:
         widths = sum(sum(tensor.shape) for tensor in plan.tensors() if len(tensor.shape) == 2)
         return widths * (self.options.max_lora_rank or 0) * self._dtype.itemsize
 
-    def _draft_model(self, *, download: bool) -> int:
-        """Returns the bytes of its weights."""
-        options = draft_options(self.options, self.options.draft_model or "")
-        if source := find_gguf(options.model, None, options.download_dir):
-            from headrace.engine.checkpoints.gguf.readable import read_if_readable  # and gguf
-
-            if download and source.repository:
-                source.repository.download(source.first)
-            return sum(t.end - t.offset for t in read_if_readable(source).tensors.values())
-        # It may have no tokenizer of its own.
-        checkpoint = Checkpoint(replace(options, tokenizer=self.options.model))
-        if download:
-            checkpoint.download()
-        return sum(loaded_bytes(checkpoint, options, self._dtype).values())
-
     def _cache_needs(self, info: ModelInfo, specs: list[CacheSpec]) -> CacheNeeds:
-        options, on_gpu = self.options, bool(self.card_bytes)
-        itemsize = 1 if options.kv_cache_dtype == "fp8" else self._dtype.itemsize
+        options, on_gpu, drafter = (
+            self.options,
+            bool(self.card_bytes),
+            self._drafter or PlannedDrafter(),
+        )
+        specs = [*specs, *drafter.cache_specs]
         layout = CacheLayout.plan(
             [spec for spec in specs if not isinstance(spec, RecurrentState)],
-            partial(dense_token_bytes, itemsize=itemsize),
+            self._token_bytes,
             options.max_model_len or info.context_length,
         )
+        itemsize = (self._dtype if on_gpu else torch.float32).itemsize
         return CacheNeeds(
             info,
             layout,
-            info.hidden_size * (self._dtype if on_gpu else torch.float32).itemsize,
+            (1 + drafter.kept_states) * info.hidden_size * itemsize,
             sum(4 * spec.floats for spec in specs if isinstance(spec, RecurrentState)),
             GPU_LIMITS if on_gpu else CPU_LIMITS,
-            drafts=self._drafts,
+            drafts=options.num_speculative_tokens if self._drafter else 0,
         )
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
+from headrace.engine.backends.base import Backend
 from headrace.engine.cache.layout import CacheLayout
 from headrace.engine.cache.manager import layer_policies
 from headrace.engine.cache.policies import UNLIMITED
@@ -54,6 +55,11 @@ class CacheNeeds:
 
     def block_bytes(self, limits: Limits) -> int:
         return (self.layout.token_bytes + self.hidden_bytes) * limits.block_size
+
+
+def check_block_size(options: EngineOptions, backend: Backend) -> None:
+    if options.block_size % backend.block_multiple:
+        raise StartupError(f"block_size must be a multiple of {backend.block_multiple} here")
 
 
 def size_caches(

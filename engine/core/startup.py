@@ -11,7 +11,7 @@ from headrace.engine.cache.layout import CacheLayout
 from headrace.engine.checkpoints.overrides import chosen_generation_config
 from headrace.engine.checkpoints.tokenizer import Tokenizer, locate_tokenizer
 from headrace.engine.core.adapter_startup import add_slots
-from headrace.engine.core.sizing import size_caches
+from headrace.engine.core.sizing import check_block_size, size_caches
 from headrace.engine.core.trial_steps import calibrate
 from headrace.engine.errors import StartupError
 from headrace.engine.info import BackendInfo, EngineDescription, Limits
@@ -45,8 +45,7 @@ def start_runtime(
     """`load` takes the place of `load_model` for the served model."""
     chosen, tokenizer_folder = chosen_generation_config(options), locate_tokenizer(options)
     backend = model.backend if model else select_backend(options)
-    if options.block_size % backend.block_multiple:
-        raise StartupError(f"block_size must be a multiple of {backend.block_multiple} here")
+    check_block_size(options, backend)
     if options.draft_model:  # a wrong name must not wait for the target's download
         check_exists(options.draft_model, options)
     model = model or (load or load_model)(options, backend)

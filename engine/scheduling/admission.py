@@ -22,7 +22,7 @@ from headrace.engine.scheduling.sequence import Demand, Sequence
 from headrace.engine.scheduling.turns import Outlook, Turns
 
 MARGIN = 1.1  # a late refusal is worse than an early one, so predictions must clear by this
-_LONGEST_HINT = 60.0  # seconds; the OpenAI SDK does not retry after much longer hints
+LONGEST_HINT = 60.0  # seconds; the OpenAI SDK does not retry after much longer hints
 _RETRY_SPACING = 1.15  # retries are invited a little slower than they can be served
 FLOOD = 4  # sequences of one tenant; an agent with its side requests has fewer
 _SMALLEST = Demand(0.0, 1, 1, 1)
@@ -122,7 +122,7 @@ class Admission:
         now, booked = time.monotonic(), self._retries_booked_until
         share = self._queues.tenants.share(caller) * self._outlook(caller).share
         turn = _RETRY_SPACING * self._typical_service / share
-        delay = min(max(booked[caller.tenant] - now, excess) + turn, _LONGEST_HINT)
+        delay = min(max(booked[caller.tenant] - now, excess) + turn, LONGEST_HINT)
         booked[caller.tenant] = now + delay
         delay += random.uniform(0.05, 0.1 + min(delay, 2.0) / 4)
         return OverloadedError(f"The server is overloaded: {cause}.", reason, delay)

@@ -76,6 +76,7 @@ class Turns:
         self._used = 0.0
         self._since: float | None = None  # its time is charged up to here; None: it has no turn
         self._expires_at = 0.0
+        self.leave()  # an earlier process in this seat may have died with a claim
 
     def take(self, weights: Mapping[str, float], step_seconds: float, *, in_flight: bool) -> bool:
         """Says whether a step may be launched. The turn is kept until none is `in_flight`."""

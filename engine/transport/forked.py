@@ -72,7 +72,9 @@ def plan_memory(
             result: MemoryPlan | StartupError = ours.recv()
         except EOFError:
             raise StartupError("the process that reads the models' files has died") from None
-    process.join()
+        finally:
+            process.terminate()  # it takes no Ctrl-C, and may be downloading
+            process.join()
     if isinstance(result, StartupError):
         raise result
     return result

@@ -23,6 +23,7 @@ VALUES = {
     "quantization": "int8",
     "kv_cache_dtype": "fp8",
     "speculative": "ngram",
+    "load": "on-demand",
     "loop_kv": "shared",
     "log_level": "error",
     "logprobs_mode": "processed_logprobs",

@@ -51,8 +51,10 @@ models:\r
 
 
 def test_models_can_share_flags_through_an_anchor(run):
-    result = run(config="models: {a: &usual {model: o/a, max-n: 2}, b: {<<: *usual, model: o/b}}")
-    assert [(each.model, each.max_n) for each in result.models] == [("o/a", 2), ("o/b", 2)]
+    result = run(
+        config="models: {a: &usual {model: o/a, revision: 0123}, b: {<<: *usual, model: o/b}}"
+    )
+    assert [(m.model, m.revision) for m in result.models] == [("o/a", "0123"), ("o/b", "0123")]
 
 
 def test_each_models_disk_cache_is_a_folder_within_the_one_named(run, tmp_path):
@@ -100,6 +102,7 @@ def test_a_mistake_is_one_line_that_names_the_model_and_the_key(run, entry, key)
         ("o/b --load on-demand", None, "need `models:`"),
         ("o/b --max-memory-gib 4", None, "need `models:`"),
         ("o/b -ngl 20", None, "--n-cpu-moe"),
+        ("o/b -ctk q8_0", None, "--kv-cache-dtype"),
         ("o/b --temp 0.7", None, "--override-generation-config"),
     ],
 )
@@ -113,6 +116,7 @@ def test_other_mistakes_are_one_line_too(run, line, config, cause):
     ("line", "expected"),
     [
         ("-m a.gguf -c 8192 -ngl 99", {"model": "a.gguf", "max_model_len": 8192, "device": "auto"}),
+        ("-fa o/r -md d.gguf", {"model": "o/r", "draft_model": "d.gguf"}),
         ("-hf o/r:Q4_K_M -c 0 --jinja", {"model": "o/r:Q4_K_M", "max_model_len": None}),
         ("--n-gpu-layers 0 --ctx-size 4096 -m a.gguf", {"device": "cpu", "max_model_len": 4096}),
         ("-m a -np 4 -t 2 -fa on -a b", {"max_num_seqs": 4, "threads": 2, "name": "b"}),
@@ -121,3 +125,7 @@ def test_other_mistakes_are_one_line_too(run, line, config, cause):
 def test_llama_servers_flags_are_understood(run, line, expected):
     result = run(line)
     assert {name: getattr(result.settings, name) for name in expected} == expected, result.output
+
+
+def test_an_unknown_short_flag_is_not_taken_for_a_known_one_with_a_value(run):
+    assert "there is no flag -tb" in run("o/b -tb 8").output

@@ -7,9 +7,11 @@ from dataclasses import replace
 import pytest
 
 from headrace import Engine
+from headrace.engine.checkpoints.cached import cached_models
 from headrace.engine.core import forecast as forecasting
 from headrace.engine.core import planned_model
 from headrace.engine.core.forecast import forecast, plan_memory
+from headrace.engine.core.planned_model import PlannedModel
 from headrace.engine.errors import StartupError
 from headrace.engine.info import HOST
 from headrace.engine.options import EngineOptions
@@ -34,6 +36,40 @@ def test_a_forecast_has_the_limits_that_a_start_settles(folders, name, cache_byt
         assert engine.limits.cache_bytes <= cache_bytes
 
 
+@pytest.mark.parametrize("stated", [{"max_model_len": 2048}, {"kv_cache_tokens": 2048}])
+@pytest.mark.parametrize("kind", ["padded heads", "draft model"])
+def test_the_least_cache_gives_the_context_that_was_asked_for(folders, tmp_path, kind, stated):
+    save_llama(tmp_path, head_dim=24)
+    drafter = {"draft_model": folders["chat"]} if kind == "draft model" else {}
+    options = EngineOptions(model=str(tmp_path), **stated, **drafter)
+    least = PlannedModel(options).needs.bytes_for(options, 2048)
+    with Engine(**vars(options) | {"kv_cache_memory_bytes": least}) as engine:
+        assert (engine.limits.max_model_len, engine.limits.cache_bytes) == (2048, least)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "cause"),
+    [
+        ("chat", {"speculative": "mtp"}, "no MTP head"),
+        ("embed", {"enable_lora": True}, "tuned path"),
+        ("chat", {"block_size": 3}, "block_size"),
+        ("chat", {"generation_config": "/absent"}, "generation_config"),
+        ("chat", {"kv_cache_dtype": "fp8"}, "fp8 needs a GPU"),
+    ],
+)
+def test_a_forecast_refuses_what_a_start_would(folders, name, options, cause):
+    with pytest.raises(StartupError, match=cause):
+        forecast(EngineOptions(model=folders[name], **options))
+
+
+@pytest.mark.parametrize("index", ["[]", '{"weight_map": null}', '{"weight_map": {}}', "{"])
+def test_another_programs_files_in_the_cache_are_passed_over(tmp_path, index):
+    (snapshot := tmp_path / "models--owner--other" / "snapshots" / ("0" * 40)).mkdir(parents=True)
+    (snapshot / "config.json").write_text("{}")
+    (snapshot / "model.safetensors.index.json").write_text(index)
+    assert cached_models(tmp_path) == []
+
+
 def plan(folders, budget, on_demand=(), **own):
     options = {name: EngineOptions(model=folders["chat"], **flags) for name, flags in own.items()}
     return plan_memory(options, on_demand, budget)
@@ -42,9 +78,7 @@ def plan(folders, budget, on_demand=(), **own):
 def test_caches_grow_into_the_budget_and_no_further(folders, monkeypatch):
     monkeypatch.setattr(forecasting, "_LEAST_CONTEXT", 16)
     stated = {"kv_cache_tokens": 4096}
-    least = plan(
-        folders, GIB * 3 // 2, a={"kv_cache_tokens": 16}, b={"kv_cache_tokens": 16}, c=stated
-    )
+    least = plan(folders, None, a={"kv_cache_tokens": 16}, b={"kv_cache_tokens": 16}, c=stated)
     needed = least.shared_bytes + sum(each.most_bytes[HOST] for each in least.models.values())
     for spare in (0, 1 << 20, 100 << 20):
         divided = plan(folders, needed + spare, a={}, b={}, c=stated)

@@ -11,7 +11,7 @@ import pytest
 from tests.app.live import wait_until
 from tests.batches.batching import ended, line, records, submit, wait_for
 from tests.several.server import GREEDY, LARGE, ROOM_FOR_ONE, serve
-from tests.tiny import SMOL
+from tests.tiny import SMOL, save_llama
 
 PROMPT = "A prompt of several blocks, which a disk cache can keep. " * 20
 
@@ -98,9 +98,35 @@ def test_a_batch_gives_way_to_live_requests_and_loses_no_line(server):
     assert [each["response"]["body"]["choices"] for each in answers] == [wanted] * 100
 
 
-def test_a_session_that_a_swap_would_lose_is_refused(server):
-    reply = server.http.post("/v1/sessions", json={"model": server.loaded()[0]})
+def test_a_session_that_a_swap_would_lose_is_refused_without_one(server):
+    server.complete("a")
+    reply = server.http.post("/v1/sessions", json={"model": "b"})
     assert (reply.status_code, "loaded on demand" in reply.text) == (400, True)
+    assert server.loaded() == ["a"]
+
+
+def test_a_background_response_is_accepted_before_its_model_is_loaded(server):
+    server.complete("a")
+    body = {"model": "b", "input": "Hello", "background": True, "max_output_tokens": 16}
+    made = server.post("/v1/responses", headers={"x-max-wait-ms": "0"}, **body)
+    wait_until(lambda: server.client.responses.retrieve(made["id"]).output)
+
+
+@pytest.mark.slow
+def test_an_engine_that_is_asked_to_end_does_so_alone(server):
+    server.complete("a")
+    server.engines()[0].terminate()
+    wait_until(lambda: not server.loaded())
+    assert server.http.get("/ready").status_code == 200
+    server.complete("a")
+
+
+@pytest.mark.slow
+def test_a_batch_takes_the_weights_that_replaced_an_unloaded_models(server, home):
+    server.complete("a")
+    save_llama(home / "b", seed=2)
+    batch = ended(server.client, submit(server.client, line(0, model="b")))
+    assert batch.request_counts.completed == 1
 
 
 @pytest.mark.slow

@@ -113,3 +113,11 @@ async def test_admission_counts_the_time_that_other_models_take(tiny_llama, seat
     assert patient.predicted_wait == pytest.approx(0.1 + 3 * generation.predicted_wait, rel=0.05)
     seats["b"].leave()
     await patient.results()
+
+
+def test_a_restarted_model_does_not_claim_the_time_that_has_passed(clock):
+    with seats_at(dict.fromkeys("ab", "cpu")) as seats:
+        share_out({"a": Turns(seats["a"])}, clock, {"a": ({"x": 1}, 0.1)})
+        restarted = {name: Turns(seat) for name, seat in seats.items()}
+        shares = share_out(restarted, clock, {"a": ({"x": 1}, 0.1), "b": ({"y": 1}, 0.1)}, 10)
+    assert shares["b"] == pytest.approx(0.5, abs=0.02)

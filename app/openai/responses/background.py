@@ -57,7 +57,8 @@ class BackgroundResponses:
         request, conversation = exchange.request, exchange.conversation()
         params = request.to_params()
         ctx.check(params)
-        if params.truncate_prompt_tokens is None:
+        # Of a model that was never loaded there is no tokenizer, so such a response fails later.
+        if params.truncate_prompt_tokens is None and ctx.model.loads:
             chat = await render_prompt(ctx.model, conversation, must_fit=True)
             length, context = len(chat.prompt.token_ids), ctx.model.engine.limits.max_model_len
             if length >= context:

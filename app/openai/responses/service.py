@@ -57,7 +57,7 @@ class ResponseService:
         if request.background or (request.store and "store" in request.model_fields_set):
             self.database.folder.check_enabled()
         request.store = request.store and self.database.folder.enabled
-        exchange = await self.look_up(ctx, request)
+        exchange = await self.look_up(ctx, request, loads=not request.background)
         if request.background:
             if ctx.protocol == "batch":
                 raise InvalidRequestError("a batch already runs in the background", "background")
@@ -81,9 +81,13 @@ class ResponseService:
         await self._keep(ctx.tenant, exchange, response)
         return JsonReply(response, headers=headers)
 
-    async def look_up(self, ctx: RequestContext, request: ResponsesRequest) -> Exchange:
-        """Finds a request's model, and all the stored turns that it refers to."""
-        await ctx.choose_model(request.model)
+    async def look_up(
+        self, ctx: RequestContext, request: ResponsesRequest, *, loads: bool = True
+    ) -> Exchange:
+        """Finds a request's model, which it `loads`, and all the stored turns that it refers to."""
+        ctx.name_model(request.model)
+        if loads:
+            await ctx.use_model(ctx.model)
         said, items = await self.read_input(ctx.tenant, request.items())
         before = None
         if previous := request.previous_response_id:
