@@ -37,7 +37,12 @@ MODELS = {
     "rerank": "cross-encoder/ms-marco-MiniLM-L6-v2",
 }
 LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
-FORECAST = [MODELS["chat"], MODELS["embed"], "HuggingFaceTB/SmolLM2-1.7B-Instruct"]
+# The forecast's constants were not measured on these.
+FORECAST = [
+    "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+    "HuggingFaceTB/SmolLM3-3B",
+    "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+]
 _TEXTS = ["Rivers meander because their outer banks erode.", "Bread rises as yeast ferments."]
 _GREEDY = {"temperature": 0, "ignore_eos": True}
 REQUESTS: dict[str, tuple[str, dict[str, Any], str]] = {

@@ -22,7 +22,7 @@ from headrace.engine.errors import GenerationError, OverloadedError, naming
 from headrace.engine.frontend.async_engine import AsyncEngine
 from headrace.engine.info import MemoryPlan
 from headrace.engine.inputs import Caller
-from headrace.engine.scheduling.admission import FLOOD, LONGEST_HINT, MARGIN, time_left
+from headrace.engine.scheduling.waits import FLOOD, LONGEST_HINT, MARGIN, time_left
 from headrace.engine.tiers.disk_files import FOLDER, delete_blocks
 from headrace.engine.transport.process import ProcessClient
 

@@ -74,7 +74,8 @@ class ServedModel:
     async def start(self, on_stop_signal: Callable[[], None] | None) -> None:
         """Connects to the engine, and does the one-time work that would later stall streams."""
         await self.engine.client.connect(on_stop_signal=on_stop_signal)
-        await self.engine.prepare_grammars()
+        if self.info.generates:
+            await self.engine.prepare_grammars()
         await asyncio.to_thread(lambda: self.vocabulary.longest_token)
         await self._restore_adapters()
         self.is_loaded = True

@@ -1,5 +1,6 @@
-"""How much host memory this process can still take."""
+"""How much host memory this process can still take, and giving back what it has freed."""
 
+import ctypes
 from pathlib import Path
 
 # Limit, usage, statistics and the statistic that counts reclaimable pages: cgroup v2, then v1.
@@ -27,3 +28,9 @@ def available_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
             continue
         available = min(available, room + int(counts.get(reclaimable, 0)))
     return available
+
+
+def release_free_memory() -> None:
+    """glibc would keep the tens of megabytes that imports, or a load, have used and freed."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -19,13 +19,13 @@ _MIB = 1 << 20
 # What an engine's process holds once it has imported torch, which differs from build to build.
 _IMPORTED_BYTES = psutil.Process().memory_info().rss
 # These were measured on Linux, as proportional set sizes.
-_GATEWAY_BYTES = 2 * _IMPORTED_BYTES // 3 + 45 * _MIB  # it shares the libraries' code
+_GATEWAY_BYTES = 100 * _MIB
 _MODULES_BYTES = 170 * _MIB  # of transformers' modelling code
-_ENGINE_BYTES = 64 * _MIB  # beyond the imports and the weights
-_FORK_BYTES = 30 * _MIB  # the pages of the imports that a forked process writes to
+_ENGINE_BYTES = 55 * _MIB  # beyond the imports and the weights
+_FORK_BYTES = 20 * _MIB  # the pages of the imports that a forked process writes to
 _PACKING = 0.03  # of weights on the host, that goes on padding and on whole huge pages
 # For each entry of a vocabulary: in a tokenizer, and in the tables for grammars and text.
-_GATEWAY_TOKEN_BYTES, _ENGINE_TOKEN_BYTES = 500, 1200
+_GATEWAY_TOKEN_BYTES, _ENGINE_TOKEN_BYTES = 800, 1200
 _CUDA_HOST_BYTES = 1 << 30  # not measured: the driver's own, and Triton's compiler
 _STEP_FLOATS = 24  # of a step on a CPU, for each token and each unit of the model's width
 _LOGIT_ROWS = 128

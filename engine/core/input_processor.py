@@ -25,9 +25,9 @@ from headrace.engine.decoding.thinking_budget import ThinkingBudget
 from headrace.engine.info import ModelInfo
 from headrace.engine.inputs import Caller, Prompt
 from headrace.engine.params import Reasoning, SamplingParams
-from headrace.engine.scheduling.admission import time_left
 from headrace.engine.scheduling.images import RequestImages
 from headrace.engine.scheduling.sequence import Request, Sequence
+from headrace.engine.scheduling.waits import time_left
 
 
 @dataclass(frozen=True)

@@ -64,8 +64,8 @@ def start_runtime(
         sampling_defaults={**models_own, **chosen},
         prefix_cacheable=info.prefix_cacheable and options.enable_prefix_caching,
     )
-    # A table that the first request would otherwise wait for.
-    threading.Thread(target=lambda: tokenizer.whole_texts).start()
+    if info.generates:  # a table that the first request would otherwise wait for
+        threading.Thread(target=lambda: tokenizer.whole_texts).start()
 
     context = options.max_model_len or info.context_length
     drafter, layout, limits, notes = _size_with_drafter(options, model, backend, tokenizer)

@@ -20,11 +20,9 @@ from headrace.engine.scheduling.demand import Load
 from headrace.engine.scheduling.scheduler import Scheduler
 from headrace.engine.scheduling.sequence import Demand, Sequence
 from headrace.engine.scheduling.turns import Outlook, Turns
+from headrace.engine.scheduling.waits import FLOOD, LONGEST_HINT, MARGIN, time_left
 
-MARGIN = 1.1  # a late refusal is worse than an early one, so predictions must clear by this
-LONGEST_HINT = 60.0  # seconds; the OpenAI SDK does not retry after much longer hints
 _RETRY_SPACING = 1.15  # retries are invited a little slower than they can be served
-FLOOD = 4  # sequences of one tenant; an agent with its side requests has fewer
 _SMALLEST = Demand(0.0, 1, 1, 1)
 
 
@@ -254,11 +252,6 @@ class Admission:
         slots = self._queues.batch_slots.total
         decode = demand.steps * demand.batch_slots * self._decode_seconds(slots) / slots
         return demand.prefill_seconds + decode
-
-
-def time_left(caller: Caller, limit: float) -> float:
-    """Returns what parsing, tokenizing and compiling have left of a request's wait limit."""
-    return limit if caller.arrived_at is None else limit - (time.monotonic() - caller.arrived_at)
 
 
 def _steps_until_room(

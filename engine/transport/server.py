@@ -11,6 +11,7 @@ from typing import Any
 
 import uvloop
 
+from headrace.engine.backends.memory import release_free_memory
 from headrace.engine.core.engine_core import EngineCore
 from headrace.engine.core.output_processor import as_generation_error
 from headrace.engine.errors import HeadraceError, StartupError
@@ -32,6 +33,7 @@ def serve(peer: socket.socket, launch: Launch, seat: Seat | None = None) -> None
     except StartupError as error:
         peer.sendall(channel.encode(error))
         return
+    release_free_memory()
     gc.freeze()  # else each full collection would walk all of torch, and stall every stream
     gc.enable()
     uvloop.run(_CoreServer(core).run(peer))

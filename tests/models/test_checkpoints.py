@@ -190,6 +190,13 @@ def test_the_tuned_path_imports_none_of_transformers_slow_parts(tiny_llama):
     assert slow.isdisjoint(run_fresh(script, tiny_llama).split())
 
 
+def test_the_gateway_does_not_import_torch():
+    modules = ", ".join(
+        f"headrace.app.process.{name}" for name in ("launch", "announce", "service")
+    )
+    assert "torch" not in run_fresh(f"import sys, {modules}; print(*sys.modules)").split()
+
+
 def resident(field):
     lines = Path("/proc/self/status").read_text().splitlines()
     (line,) = (line for line in lines if line.startswith(field))
