@@ -103,6 +103,11 @@ def is_tekken(folder: Path) -> bool:
     return (folder / TEKKEN).exists() and not (folder / "tokenizer.json").exists()
 
 
+def imports_torch(folder: Path) -> bool:
+    """Whether loading this tokenizer does, as transformers' classes for the older formats do."""
+    return not (folder.is_file() or (folder / "tokenizer.json").exists())
+
+
 def tokenizer_warnings(folder: Path) -> tuple[str, ...]:
     """What the tokenizer in this folder lacks here, for the ready message."""
     if is_tekken(folder) and not (find_spec("mistral_common") or any(folder.glob("chat_templ*"))):

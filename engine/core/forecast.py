@@ -39,7 +39,9 @@ def forecast(options: EngineOptions, *, download: bool = False) -> Forecast:
     if download:
         model.download()
     ready, ranks = _ready_bytes(model), options.tensor_parallel_size
-    ready[HOST] += _GATEWAY_BYTES + ranks * _IMPORTED_BYTES + _MODULES_BYTES * (not model.is_tuned)
+    ready[HOST] += (
+        _gateway_bytes([model]) + ranks * _IMPORTED_BYTES + _MODULES_BYTES * (not model.is_tuned)
+    )
     room = {HOST: free} | ({model.device: model.card_bytes} if model.card_bytes else {})
     needed = ready + _working_bytes(model)
     needed[model.device] += model.needs.bytes_for(model.options, 1)
@@ -68,7 +70,7 @@ def plan_memory(
     for name, options in models.items():
         with naming(name):
             planned[name] = PlannedModel(options)
-    shared = _GATEWAY_BYTES + _IMPORTED_BYTES + _MODULES_BYTES
+    shared = _gateway_bytes(planned.values()) + _IMPORTED_BYTES + _MODULES_BYTES
     # The gateway keeps the tokenizer of a model that has been unloaded.
     shared += _GATEWAY_TOKEN_BYTES * sum(planned[name].needs.info.vocab_size for name in on_demand)
     free = available_memory() + _IMPORTED_BYTES
@@ -100,6 +102,12 @@ def plan_memory(
                 model.download()
             forecasts[name] = _describe(model, ready[name], (caches[name], caches[name]))
     return MemoryPlan(forecasts, budget, shared)
+
+
+def _gateway_bytes(models: Collection[PlannedModel]) -> int:
+    """If it imports torch too, it shares that library's code with the engines."""
+    has_torch = any(model.needs_torch_to_tokenize for model in models)
+    return _GATEWAY_BYTES + has_torch * _IMPORTED_BYTES // 2
 
 
 def _ready_bytes(model: PlannedModel) -> Counter[str]:

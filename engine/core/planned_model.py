@@ -17,7 +17,7 @@ from headrace.engine.cache.layout import CacheLayout
 from headrace.engine.cache.specs import CacheSpec, PagedKV, RecurrentState, TokenSpec
 from headrace.engine.checkpoints.checkpoint import Checkpoint
 from headrace.engine.checkpoints.overrides import chosen_generation_config
-from headrace.engine.checkpoints.tokenizer import locate_tokenizer
+from headrace.engine.checkpoints.tokenizer import imports_torch, locate_tokenizer
 from headrace.engine.core.adapter_startup import plan_adapters
 from headrace.engine.core.planned_drafter import PlannedDrafter, plan_drafter
 from headrace.engine.core.sizing import CacheNeeds, check_block_size
@@ -49,9 +49,10 @@ class PlannedModel:
         self.host_layers = 0  # whose experts stay on the host, beside a GPU
         chosen_generation_config(options)
         with explaining(options):
-            locate_tokenizer(options)
+            tokenizer = locate_tokenizer(options)
             shard = Shard(0, options.tensor_parallel_size)
             self.checkpoint, tuned = plan_checkpoint(options, shard)
+            self.needs_torch_to_tokenize = imports_torch(tokenizer or self.checkpoint.folder)
             self.is_tuned, self.takes_images = bool(tuned), bool(tuned and tuned.image_encoder)
             sizes, pooling = self._sizes(), Pooling.read(self.checkpoint, torch.device(HOST))
             plan = tuned.plan if tuned else None
