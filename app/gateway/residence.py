@@ -84,6 +84,28 @@ class Residence:
             and not (request.generations and all(g.ended_at for g in request.generations))
         ]
 
+    def note_loaded(self, began: float, now: float) -> None:
+        """A slower load is believed at once, and a faster one by half."""
+        seconds = now - began
+        earlier = self.load_seconds if self.model.loads > 1 else seconds
+        self.load_seconds = max(seconds, (earlier + seconds) / 2)
+        self.state, self.since = "loaded", now
+
+    def grant(self, now: float) -> None:
+        """Lets in the requests that wait."""
+        for request, (caller, granted) in self.waiters.items():
+            if not granted.done():
+                self.holders[request] = Holder(caller, now)
+                granted.set_result(None)
+        self.waiters.clear()
+        self.kept_until, self.booked_until = max(self.kept_until, self.booked_until), 0.0
+
+    def refuse_waiters(self, error: Exception) -> None:
+        for waiter in self.waiters.values():
+            if not waiter.granted.done():
+                waiter.granted.set_exception(error)
+        self.waiters.clear()
+
     def release(self, request: RequestRecord, now: float) -> None:
         self.waiters.pop(request, None)
         if (holder := self.holders.pop(request, None)) and not holder.caller.background:
