@@ -8,6 +8,7 @@ from torch import Tensor
 
 _MAPPED_BYTES = 256 << 20
 _MAPPED_SHARE = 1 / 16  # of a file, if that is less
+_SMALL_BYTES = 1 << 20  # not worth opening a file again for
 
 
 class OpenFiles:
@@ -25,7 +26,8 @@ class OpenFiles:
             self.close()
         if (file := self._open.get(path)) is None:
             file = self._open[path] = safe_open(path, "pt")
-            self._most = min(_MAPPED_BYTES, _MAPPED_SHARE * path.stat().st_size)
+            share = max(_MAPPED_SHARE * path.stat().st_size, _SMALL_BYTES)
+            self._most = min(_MAPPED_BYTES, share)
         tensor: Tensor = file.get_tensor(name)
         self._bytes += tensor.nbytes
         return tensor

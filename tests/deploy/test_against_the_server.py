@@ -123,7 +123,7 @@ def test_probes_need_no_key_and_only_readiness_fails_in_a_drain(worker, monkeypa
         return [httpx.get(url, trust_env=False).status_code for url in urls]
 
     assert statuses() == [200, 200, 200]
-    monkeypatch.setattr(worker.gateway, "draining", True)
+    monkeypatch.setattr(worker.gateway.models, "draining", True)
     assert statuses() == [200, 503, 200]
 
 

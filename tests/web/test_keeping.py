@@ -176,7 +176,7 @@ def test_the_banner_of_a_fault_goes_when_the_server_is_back(visit, server, monke
     page = visitor.page
     page.clock.install()
     with monkeypatch.context() as patch:
-        patch.setattr(server.gateway, "draining", True)
+        patch.setattr(server.gateway.models, "draining", True)
         visitor.send("Hello")
         expect(visitor.alert).to_contain_text("shutting down")
         with page.expect_response("**/ready"):

@@ -197,7 +197,7 @@ def test_refusals_and_failures_are_explained(visit, server, monkeypatch):
     expect(visitor.alert).to_have_text("This model takes no images.")
 
     with monkeypatch.context() as patch:
-        patch.setattr(server.gateway, "draining", True)
+        patch.setattr(server.gateway.models, "draining", True)
         visitor.send("Hello")
         expect(visitor.alert).to_contain_text(re.compile(r"shutting down.*Try again in \d s"))
     expect(visitor.page.locator(".turn")).to_have_count(0)
