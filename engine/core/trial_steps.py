@@ -57,7 +57,7 @@ def run_largest_step(
 def calibrate(
     cost: CostModel, runner: Runner, limits: Limits, drafter: DeviceDrafter | None
 ) -> None:
-    """Time two steps, in blocks that nobody holds yet."""
+    """Times a long step and a short one, in blocks that nobody holds yet."""
     is_gpu = runner.backend.is_gpu
     many = _CALIBRATION_TOKENS * (32 if is_gpu and not runner.backend.placement else 1)
     many = min(many, limits.max_model_len, limits.max_num_batched_tokens)
@@ -72,9 +72,10 @@ def calibrate(
     if drafter:  # no request should wait for its programs or graphs to be built
         _add_drafts(drafting := _prompts(1, min(many, 3), limits, sampling), limits, drafter)
         _run(runner, drafting)
-    rounds = range(2 if is_gpu else 1)  # on a GPU the first step of a size compiles kernels
-    many_tokens = min(seconds(many) for _ in rounds)
-    cost.calibrate(min(seconds(1), seconds(1)), many_tokens, many)
+    # The first step of a size builds its kernels, and any step can stall. Taken for the usual,
+    # either would switch drafts off and have requests refused.
+    many_tokens, one_token = zip(*((seconds(many), seconds(1)) for _ in range(2)), strict=True)
+    cost.calibrate(min(one_token), min(many_tokens), many)
 
 
 def _prompts(count: int, length: int, limits: Limits, sampling: SamplingState | None) -> Step:

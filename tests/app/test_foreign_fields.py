@@ -10,6 +10,7 @@ import pytest
 
 from tests.app.chatting import ASK, CHAT
 from tests.app.completing import both_ways, complete, error_of, post
+from tests.drafters.checks import draft_always
 
 
 def text(server, **body):
@@ -119,6 +120,7 @@ def test_suppressed_tokens_are_never_written_and_drafts_are_counted(serve, tiny_
     config = {"eos_token_id": 2, "suppress_tokens": [70, 999_999]}
     (folder / "generation_config.json").write_text(json.dumps(config))
     server = serve(str(folder), speculative="ngram")
+    draft_always(server.engine)
     body = {"logit_bias": {70: 100, 71: 50}, "return_token_ids": True, "max_tokens": 40}
     for more in ({}, {"min_tokens": 40, "ignore_eos": False}, {"use_beam_search": True}):
         assert complete(server, **body | more)["choices"][0]["token_ids"] == [71] * 40

@@ -2,9 +2,11 @@
 
 import random
 from itertools import takewhile
+from types import SimpleNamespace
 
 import pytest
 
+from headrace.engine.core import trial_steps
 from headrace.engine.decoding.speculation import Speculator
 from headrace.engine.inputs import Caller
 from headrace.engine.models.drafters.base import Drafter
@@ -38,6 +40,23 @@ def test_a_batch_bound_by_arithmetic_does_not_guess(tiny_llama):
     speculator, sequences = setting(tiny_llama, 32)
     speculator.propose(sequences, ROOM)
     assert not any(sequence.drafts for sequence in sequences)
+
+
+@pytest.mark.parametrize("stalled", range(4))
+def test_a_step_that_stalls_at_the_start_is_not_taken_for_the_usual(
+    tiny_llama, monkeypatch, stalled
+):
+    steps = []
+
+    def run(_, step):
+        steps.append(0.009 + 0.001 * len(step.spans[0].token_ids) + (len(steps) == stalled))
+
+    monkeypatch.setattr(trial_steps, "_run", run)
+    monkeypatch.setattr(trial_steps, "time", SimpleNamespace(perf_counter=lambda: sum(steps)))
+    engine, _ = ledger_engine(tiny_llama)
+    assert max(steps) > 1
+    predicted = [engine.core.scheduler.cost.seconds(Work(tokens)) for tokens in (1, 32)]
+    assert predicted == pytest.approx([0.010, 0.041], rel=0.05)
 
 
 def test_guessing_follows_acceptance(tiny_llama):
