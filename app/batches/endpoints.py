@@ -23,10 +23,12 @@ URLS = (
     "/v1/score",
 )
 
-# Of the others, it is "generate".
-JOBS: dict[str, Job] = {"/v1/embeddings": "embed", "/v1/rerank": "score", "/v1/score": "score"}
-
+_JOBS: dict[str, Job] = {"/v1/embeddings": "embed", "/v1/rerank": "score", "/v1/score": "score"}
 _LARGE_REPLY = 1 << 16  # bytes; a larger one is read off the event loop
+
+
+def job_of(url: str) -> Job:
+    return _JOBS.get(url, "generate")
 
 
 class Endpoints:
@@ -41,7 +43,7 @@ class Endpoints:
             return
         ctx = BackgroundContext(self.gateway, key, "batch", request.url, asyncio.Event())
         try:
-            await ctx.choose_model(request.model, JOBS.get(request.url, "generate"))
+            await ctx.choose_model(request.model, job_of(request.url))
         finally:
             ctx.release()
 

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from pydantic import Field, StrictInt, StringConstraints
 
-from headrace.app.batches.endpoints import JOBS
+from headrace.app.batches.endpoints import job_of
 from headrace.app.batches.files import LONGEST_LIFETIME, no_such_file
 from headrace.app.batches.lines import Json
 from headrace.app.batches.records import no_such_batch
@@ -121,7 +121,7 @@ async def create_batch(ctx: Metered, service: Service, request: BatchRequest) ->
     if not await service.open():
         raise no_such_file(request.input_file_id, "input_file_id")
     chosen = request.model_dump(exclude={"output_expires_after"})
-    chosen["model"] = ctx.gateway.models.find(None, JOBS.get(request.endpoint, "generate")).name
+    chosen["model"] = ctx.gateway.models.find(None, job_of(request.endpoint)).name
     return JsonReply(await service.create(ctx.tenant, chosen, request.output_expires_after.seconds))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from pathlib import Path
 
-from headrace.app.batches.endpoints import JOBS, Endpoints
+from headrace.app.batches.endpoints import Endpoints, job_of
 from headrace.app.batches.ledger import Ledger
 from headrace.app.batches.lines import Answer, Line, LineRequest, request_of
 from headrace.app.batches.weights import WeightsGuard
@@ -86,7 +86,7 @@ class LineRunner:
 
     async def _has_weights(self, request: LineRequest) -> bool:
         try:
-            await self._weights.check(request.model, JOBS.get(request.url, "generate"))
+            await self._weights.check(request.model, job_of(request.url))
         except StorageError:
             raise
         except ApiError as obstacle:

@@ -55,9 +55,8 @@ class SettingsCommand(SectionedCommand):
     There "models" has the settings of each model that the --config file lists.
     """
 
-    own_flags: ClassVar[
-        dict[str, Flag]
-    ] = {}  # by the name of their value; one that takes any is required
+    # By the name of their value. One that takes a value is required.
+    own_flags: ClassVar[dict[str, Flag]] = {}
     short_names: ClassVar[dict[str, str]] = {}
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:

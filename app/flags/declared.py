@@ -95,11 +95,9 @@ def _flag(field: Field[Any]) -> Flag:
 
 
 def _switches(field: Field[Any]) -> list[Flag]:
-    on, off, declared = (
-        _flag_name(field.name),
-        _flag_name(f"no_{field.name}"),
-        declaration_of(field),
-    )
+    on = _flag_name(field.name)
+    off = _flag_name(f"no_{field.name}")
+    declared = declaration_of(field)
     return [
         Flag(
             on,

@@ -20,7 +20,7 @@ class Catalog:
 
     @staticmethod
     def of(engine: AsyncEngine, settings: Settings) -> "Catalog":
-        model = ServedModel(settings, engine.info, engine.limits, takes_images=False)
+        model = ServedModel(settings, engine.info, engine.limits)
         model.attach(engine)
         return Catalog([model])
 

@@ -59,6 +59,10 @@ class RequestContext(RequestRecord):
         """Resolves a request's `model` field to a served model, and perhaps one of its adapters."""
         self.model = model = self.gateway.models.find(name, job)
         self.adapter = name if name and name not in model.names else None
+        self.count_under(model)
+
+    def count_under(self, model: ServedModel) -> None:
+        """Has logs and metrics name the model, on a server that has several."""
         self.model_label = model.name if self.gateway.models.is_pool else ""
 
     async def choose_model(self, name: str | None, job: Job = "generate") -> None:
@@ -70,7 +74,7 @@ class RequestContext(RequestRecord):
         """Waits until the model is loaded, and keeps it so for as long as the request needs it."""
         models, self.model = self.gateway.models, model
         if models.is_pool:
-            self.model_label = model.name
+            self.count_under(model)
             models.release(self)
             await models.hold(model, self, self._caller(0))
 

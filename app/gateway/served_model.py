@@ -33,7 +33,7 @@ class ServedModel:
     chat_template: ChatTemplate
 
     def __init__(
-        self, settings: Settings, info: ModelInfo, limits: Limits, takes_images: bool
+        self, settings: Settings, info: ModelInfo, limits: Limits, takes_images: bool = False
     ) -> None:
         self.settings = settings
         self.name = settings.name

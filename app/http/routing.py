@@ -70,7 +70,7 @@ async def _admitted(request: Request) -> RequestContext:
     # One in the background waits in the data folder, and not in the engine's queue.
     if model and fields.get("background") is not True:
         priority = fields.get("priority")
-        ctx.model_label = model.name if models.is_pool else ""
+        ctx.count_under(model)
         await ctx.check_capacity(model, priority if isinstance(priority, int) else 0)
     return ctx
 

@@ -67,10 +67,8 @@ class GrpcServer:
         services = [Interceptor(gateway, _SESSIONS, SessionService())]
         if not gateway.models.is_pool:  # the worker protocol has no field for a model
             services.insert(0, self._worker(gateway))
-        health, probes = (
-            HealthService(gateway, [each.name for each in services]),
-            ["Check", "Watch"],
-        )
+        health = HealthService(gateway, [each.name for each in services])
+        probes = ["Check", "Watch"]
         services.append(Interceptor(gateway, _HEALTH, health, public=probes, polled=probes))
         self._server.add_generic_rpc_handlers([service.handler() for service in services])
         names = [*(service.name for service in services), reflection.SERVICE_NAME]

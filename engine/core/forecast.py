@@ -33,11 +33,9 @@ _LEAST_CONTEXT = 4096  # of a model that shares the memory, if `max_model_len` d
 _HOST_SHARE = 0.9
 
 
-def forecast(options: EngineOptions, *, download: bool = False) -> Forecast:
+def forecast(options: EngineOptions) -> Forecast:
     """Of a model that has a server to itself. Raises if it would not start."""
     free, model = available_memory() + _IMPORTED_BYTES, PlannedModel(options)
-    if download:
-        model.download()
     ready, ranks = _ready_bytes(model), options.tensor_parallel_size
     ready[HOST] += (
         _gateway_bytes([model]) + ranks * _IMPORTED_BYTES + _MODULES_BYTES * (not model.is_tuned)

@@ -14,12 +14,12 @@ from headrace.engine.cache.specs import CacheSpec, PagedKV
 from headrace.engine.checkpoints.checkpoint import Checkpoint
 from headrace.engine.checkpoints.gguf.locate import find_gguf
 from headrace.engine.errors import StartupError
+from headrace.engine.models.drafters.coarse_head import COARSE_BITS
 from headrace.engine.models.drafters.select import draft_options, head_plans
 from headrace.engine.models.loader import loaded_bytes, plan_checkpoint
 from headrace.engine.models.plan import DecoderPlan
 from headrace.engine.options import EngineOptions
 
-_COARSE_BITS = 4.5  # of each weight in a drafter's copy of the model's head
 _LAYER = re.compile(r"(?:layers|blk)\.(\d+)\.")
 
 
@@ -82,4 +82,4 @@ def _with_own_files(
 
 
 def _coarse_head_bytes(plan: DecoderPlan) -> int:
-    return int(plan.config.vocab_size * plan.config.hidden_size * _COARSE_BITS / 8)
+    return int(plan.config.vocab_size * plan.config.hidden_size * COARSE_BITS / 8)

@@ -154,11 +154,9 @@ class PlannedModel:
         return widths * (self.options.max_lora_rank or 0) * self._dtype.itemsize
 
     def _cache_needs(self, info: ModelInfo, specs: list[CacheSpec]) -> CacheNeeds:
-        options, on_gpu, drafter = (
-            self.options,
-            bool(self.card_bytes),
-            self._drafter or PlannedDrafter(),
-        )
+        options = self.options
+        on_gpu = bool(self.card_bytes)
+        drafter = self._drafter or PlannedDrafter()
         specs = [*specs, *drafter.cache_specs]
         layout = CacheLayout.plan(
             [spec for spec in specs if not isinstance(spec, RecurrentState)],

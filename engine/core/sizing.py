@@ -91,11 +91,9 @@ def size_limits(
 ) -> Limits:
     """`budget` returns the bytes that the cache should take by default, and the most."""
     limits, layout = _first_limits(options, needs), needs.layout
-    context, groups, block_bytes = (
-        limits.max_model_len,
-        limits.cache_groups,
-        needs.block_bytes(limits),
-    )
+    context = limits.max_model_len
+    groups = limits.cache_groups
+    block_bytes = needs.block_bytes(limits)
     if not needs.info.generates:  # its blocks only count tokens; no memory stands behind them
         return replace(limits, max_num_batched_tokens=max(limits.max_num_batched_tokens, context))
 

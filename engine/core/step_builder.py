@@ -81,12 +81,10 @@ class StepBuilder:
 
     def _add_chunk(self, step: Step, chunk: Chunk, state: RequestState) -> int:
         """Writes a chunk into the step, and returns how many draws it adds."""
-        sequence, context, start, end = (
-            chunk.sequence,
-            chunk.sequence.context,
-            chunk.start,
-            chunk.end,
-        )
+        sequence = chunk.sequence
+        context = chunk.sequence.context
+        start = chunk.start
+        end = chunk.end
         draws = (
             state.search.draws(sequence, len(chunk.drafts)) if chunk.final and state.search else []
         )

@@ -33,11 +33,9 @@ class Endings:
         mask, early = constraint.mask(), generated < self._params.min_tokens
         if not (early or self._params.stop_token_ids):
             return mask
-        ids, endings, eos = (
-            np.array([*self.tokens], np.uint32),
-            np.zeros_like(mask),
-            self._grammar_eos,
-        )
+        ids = np.array([*self.tokens], np.uint32)
+        endings = np.zeros_like(mask)
+        eos = self._grammar_eos
         np.bitwise_or.at(endings, ids // 32, np.uint32(1) << ids % 32)
         if eos is not None and mask[eos // 32] >> eos % 32 & 1:
             mask = mask | endings

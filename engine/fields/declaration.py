@@ -55,11 +55,9 @@ def declaration_of(option: Field[Any]) -> Declaration:
 def check_settings(settings: Any) -> None:
     """Holds each field of a dataclass to its bounds, and to the choices of its `Literal`."""
     for option in fields(settings):
-        name, value, bounds = (
-            option.name,
-            getattr(settings, option.name),
-            declaration_of(option).bounds,
-        )
+        name = option.name
+        value = getattr(settings, option.name)
+        bounds = declaration_of(option).bounds
         if value is None:
             continue
         if bounds and not bounds.hold(value):

@@ -31,10 +31,8 @@ class PairTemplate:
 
     def encode(self, query: str, document: str) -> list[int]:
         """As in vLLM, a given template gets the tokenizer's markers too, but no second BOS."""
-        text, bos = (
-            self._render(query=query, document=document),
-            self._tokenizer.pretrained.bos_token,
-        )
+        text = self._render(query=query, document=document)
+        bos = self._tokenizer.pretrained.bos_token
         adds = self._source is not None and not (bos and text.startswith(bos))
         return self._tokenizer.encode(text, add_special_tokens=adds, param="documents")
 

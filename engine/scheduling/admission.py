@@ -64,18 +64,8 @@ class Admission:
         self._mean_keys = 0
 
     def wait_limit(self, caller: Caller) -> float:
-        """Returns the seconds that a request which arrives now may wait for its first token.
-
-        One that waits only for a few of its own tenant's would gain nothing from a refusal: that
-        is one user on a slow machine, and no overload. So only the caller's own limit holds.
-        """
-        own_limit = math.inf if caller.max_wait is None else caller.max_wait
-        tenants = self._queues.tenants
-        if tenants.keys() | self._outlook(caller).tenants == {caller.tenant}:
-            self._summarize_running()
-            if not tenants or self._load_of(caller.tenant).sequences < FLOOD:
-                return own_limit
-        return min(own_limit, self._max_wait)
+        """Returns the seconds that a request which arrives now may wait for its first token."""
+        return self._wait_limit(caller, self._outlook(caller))
 
     def check(self, caller: Caller, sequences: list[Sequence]) -> float:
         """Predicts the seconds to a request's first token, or raises its refusal.
@@ -105,7 +95,8 @@ class Admission:
             )
         else:
             wait = self._predict(caller, _SMALLEST, 0)
-        outlook, limit = self._outlook(caller), self.wait_limit(caller)
+        outlook = self._outlook(caller)
+        limit = self._wait_limit(caller, outlook)
         wait, left = outlook.delay + wait / outlook.share, time_left(caller, limit)
         if (outlook.tenants or not idle) and wait * MARGIN > left:
             total = wait + limit - left
@@ -124,6 +115,19 @@ class Admission:
         booked[caller.tenant] = now + delay
         delay += random.uniform(0.05, 0.1 + min(delay, 2.0) / 4)
         return OverloadedError(f"The server is overloaded: {cause}.", reason, delay)
+
+    def _wait_limit(self, caller: Caller, outlook: Outlook) -> float:
+        """A request that waits only for a few of its own tenant's would gain nothing by a refusal.
+
+        That is one user on a slow machine, and no overload. So only the caller's own limit holds.
+        """
+        own_limit = math.inf if caller.max_wait is None else caller.max_wait
+        tenants = self._queues.tenants
+        if tenants.keys() | outlook.tenants == {caller.tenant}:
+            self._summarize_running()
+            if not tenants or self._load_of(caller.tenant).sequences < FLOOD:
+                return own_limit
+        return min(own_limit, self._max_wait)
 
     def _outlook(self, caller: Caller) -> Outlook:
         turns = self._turns

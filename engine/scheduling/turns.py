@@ -126,7 +126,7 @@ class Turns:
     def outlook(self, caller: Caller, weights: Mapping[str, float]) -> Outlook:
         """`weights` is of the tenants that this model has now."""
         me = self._seat.number
-        with self._editing() as board:
+        with self._locked() as board:
             others = {seat: claim for seat, claim in board.claims.items() if seat != me}
         own = Claim({**weights, caller.tenant: caller.weight}, 0.0)
         shares = _weights({**others, me: own})
@@ -152,13 +152,17 @@ class Turns:
 
     @contextmanager
     def _editing(self) -> Iterator[_Board]:
+        with self._locked() as board:
+            yield board
+            os.pwrite(self._seat.board, pickle.dumps(board), 0)
+
+    @contextmanager
+    def _locked(self) -> Iterator[_Board]:
         file = self._seat.board
         fcntl.lockf(file, fcntl.LOCK_EX)  # which ends with the process
         try:
             stored = os.pread(file, os.fstat(file).st_size, 0)
-            board = pickle.loads(stored) if stored else _Board()
-            yield board
-            os.pwrite(file, pickle.dumps(board), 0)
+            yield pickle.loads(stored) if stored else _Board()
         finally:
             fcntl.lockf(file, fcntl.LOCK_UN)
 

@@ -143,10 +143,8 @@ class TierManager:
     ) -> BlockStore | None:
         if options.kv_cache_dir is None:
             return None
-        folder, limit = (
-            Path(options.kv_cache_dir).expanduser(),
-            int(options.kv_cache_dir_gib * _GIB),
-        )
+        folder = Path(options.kv_cache_dir).expanduser()
+        limit = int(options.kv_cache_dir_gib * _GIB)
         _check_holds_a_block("kv_cache_dir_gib", limit, file_size(block_bytes))
         try:
             return DiskStore(folder, limit, block_bytes, fingerprint)

@@ -66,10 +66,8 @@ class ResponseService:
             await self.quota.check(ctx.tenant, len(orjson.dumps(exchange.items)))
         conversation, response = exchange.conversation(), blank_response(ctx.model_name, request)
         turn = await exchange.begin(ctx, conversation)
-        writer, headers = (
-            ResponseWriter(ctx, request, response, turn),
-            omission_headers(conversation),
-        )
+        writer = ResponseWriter(ctx, request, response, turn)
+        headers = omission_headers(conversation)
 
         async def end() -> list[Json]:
             await self._keep(ctx.tenant, exchange, response)

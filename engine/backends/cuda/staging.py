@@ -97,10 +97,8 @@ def stage_batch(
         places = np.zeros((tokens, 3), np.int32)
     else:
         singly &= np.maximum.reduceat(places[:, 2], batch.starts[:-1]) == 0
-    decodes, chunks = (
-        _cut_tiles(batch, sinks, singly, 1),
-        _cut_tiles(batch, sinks, ~singly, CHUNK_TILE),
-    )
+    decodes = _cut_tiles(batch, sinks, singly, 1)
+    chunks = _cut_tiles(batch, sinks, ~singly, CHUNK_TILE)
     keys = _keys_seen(decodes)
     order = np.argsort(-keys, kind="stable")
     decodes, keys = decodes[order], keys[order]

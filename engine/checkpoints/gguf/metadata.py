@@ -80,10 +80,8 @@ class Metadata:
 
     def windows(self, layers: int, period: int) -> dict[str, Any]:
         """As config.json has them. The pattern is a flag for each layer, or the others' period."""
-        key, window = (
-            "attention.sliding_window_pattern",
-            self.size("attention.sliding_window", 0, least=0),
-        )
+        key = "attention.sliding_window_pattern"
+        window = self.size("attention.sliding_window", 0, least=0)
         if isinstance(self.get(key, period), list):
             slides = self.by_layer(key, layers)
         else:

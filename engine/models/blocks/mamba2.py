@@ -23,10 +23,8 @@ class Mamba2Sizes:
 
     @classmethod
     def from_gguf(cls, meta: Metadata) -> "Mamba2Sizes":
-        heads, others = (
-            meta.size("ssm.time_step_rank"),
-            ("group_count", "state_size", "conv_kernel"),
-        )
+        heads = meta.size("ssm.time_step_rank")
+        others = ("group_count", "state_size", "conv_kernel")
         head_dim = meta.size("ssm.inner_size") // heads
         return cls(heads, head_dim, *(meta.size(f"ssm.{key}") for key in others))
 

@@ -30,11 +30,9 @@ class RMSNorm(Block):
         self.name, self._groups = name, repeats * groups
         self.parameters = {"weight": Vector((size or config.hidden_size,))}
         self.eps = float(config["rms_norm_eps"]) if eps is None else eps
-        self._offset, self._divisor, self._repeats = (
-            config.get("norm_offset", 0.0),
-            divisor,
-            repeats,
-        )
+        self._offset = config.get("norm_offset", 0.0)
+        self._divisor = divisor
+        self._repeats = repeats
 
     def load(self, weights: Weights) -> None:
         gain = (weights.vector("weight") + self._offset) / self._divisor

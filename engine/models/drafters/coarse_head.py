@@ -10,6 +10,7 @@ from headrace.engine.models.decoder import Decoder, stored_head
 
 _SMALLEST = 1 << 24  # weights; reading fewer takes less time than the rest of a draft
 _GROUP = 32
+COARSE_BITS = 4 + 16 / _GROUP  # for each weight, with its share of a scale
 _ROWS = 128  # rounded at a time, which then stay in the processor's cache
 
 
@@ -35,7 +36,8 @@ def coarsened(head: Weight, backend: Backend) -> tuple[Weight, float]:
     tokens, width = head.shape
     if not (isinstance(head, Tensor) and _pays(tokens, width, backend)):
         return head, tokens * width
-    return concat([in_four_bits(rows) for rows in head.split(_ROWS)]), tokens * width * 4.5 / 16
+    rounded = concat([in_four_bits(rows) for rows in head.split(_ROWS)])
+    return rounded, tokens * width * COARSE_BITS / 16
 
 
 def _pays(tokens: int, width: int, backend: Backend) -> bool:
