@@ -151,12 +151,12 @@ class Ledger(Model):
 
 
 class FixedCost(CostModel):
-    """So many seconds for a step and for a token. It learns nothing."""
+    """So many seconds for a step, a token and an operation on an image. It learns nothing."""
 
     learns = False
 
-    def __init__(self, step=0.01, token=0.001):
-        self._weights, self._rates = step, [token, 0, 0, 0, 0]
+    def __init__(self, step=0.01, token=0.001, flop=0):
+        self._weights, self._rates = step, [token, 0, 0, 0, flop]
 
 
 def load_ledger(late, layer_windows, options):

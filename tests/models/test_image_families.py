@@ -16,6 +16,7 @@ from headrace.engine.info import GridLayout
 from headrace.engine.inputs import Prompt
 from headrace.engine.models.media.qwen import QwenEncoder
 from headrace.engine.models.media.tower import Tower
+from tests.engine.ledger import FixedCost
 from tests.models.checks import load, logprobs_of, random_ids, start
 from tests.models.image_models import (
     FAMILIES,
@@ -74,13 +75,24 @@ def test_the_same_answer_under_load_with_each_image_encoded_once(saved, name, mo
         prompts = [prompt_with(engine, TEXT, [image]) for image in images]
         alone = [bits(engine.generate([prompt], params)[0]) for prompt in prompts]
     tight = {"kv_cache_tokens": 400, "max_stall": 1e-9, "speculative": "ngram"}
-    with start(saved(name).folder, dtype="bfloat16", **tight) as engine:
-        slices = watch_slices(monkeypatch, Tower, engine)
-        crowded = engine.generate(prompts * 2, params)
-        assert engine.stats().preemptions
-        cost = engine.info.vision.cost
-    assert [*map(bits, crowded)] == alone * 2
-    assert len(set(slices)) == len(slices) == sum(cost.slices(p.images[0].length) for p in prompts)
+
+    def crowd(flop):
+        """Returns the preemptions, and the step in which each slice ran."""
+        with (
+            start(saved(name).folder, dtype="bfloat16", cost=FixedCost(flop=flop), **tight) as own,
+            monkeypatch.context() as patch,
+        ):
+            steps = watch_slices(patch, Tower, own)
+            assert [*map(bits, own.generate(prompts * 2, params))] == alone * 2
+            assert len(steps) == sum(
+                own.info.vision.cost.slices(p.images[0].length) for p in prompts
+            )
+            return own.stats().preemptions, steps
+
+    preemptions, _ = crowd(flop=1e-15)  # images are done at once, so replies crowd each other
+    assert preemptions
+    _, steps = crowd(flop=1)  # no step has time for a second slice
+    assert len(set(steps)) == len(steps)
 
 
 def test_a_cache_hit_may_end_inside_an_image_that_attends_both_ways(saved):
