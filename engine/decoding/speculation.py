@@ -11,7 +11,8 @@ from headrace.engine.scheduling.cost import CostModel, Work
 from headrace.engine.scheduling.sequence import Plan, Sequence
 
 _PRIOR = 0.6  # the acceptance rate assumed of a drafter that has not been tried lately
-_PRIOR_TRIALS = 3  # what an assumed rate weighs
+# What an assumed rate weighs. More clings to bad guesses; less gives up on middling ones.
+_PRIOR_TRIALS = 2
 # Of past trials, per step, so that what has backed off tries again in time.
 _MEMORY = 0.99
 _TRIAL_MEMORY = 0.97  # a sequence forgets faster while it drafts, since its text changes
