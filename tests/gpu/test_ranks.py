@@ -10,7 +10,7 @@ from headrace.engine.core import startup
 from headrace.engine.frontend.engine import Engine
 from headrace.engine.params import SamplingParams
 from tests.gpu.support import INTERPRETED, tuned
-from tests.parallel.threads import use_threads
+from tests.parallel.threads import join_ranks, use_threads
 from tests.tiny import save_llama
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
@@ -22,7 +22,7 @@ DRAWN = SamplingParams(max_tokens=3, ignore_eos=True, seed=1, repetition_penalty
 
 
 @pytest.fixture
-def device(monkeypatch):
+def device(monkeypatch, request):
     if not INTERPRETED:
         if torch.cuda.device_count() < 2:
             pytest.skip("needs two GPUs")
@@ -45,6 +45,7 @@ def device(monkeypatch):
     monkeypatch.setattr(startup, "select_backend", select)
     monkeypatch.delitem(capture.RECORDERS, "cpu")  # gloo's collectives cannot be captured
     use_threads(monkeypatch)
+    request.addfinalizer(join_ranks)  # a late launch would unpatch Triton under the next test
     return "cpu"
 
 

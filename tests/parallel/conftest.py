@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.parallel.threads import use_threads
+from tests.parallel.threads import join_ranks, use_threads
 
 
 @pytest.fixture(autouse=True)
@@ -14,4 +14,5 @@ def _restore_threads():
 @pytest.fixture
 def followers(monkeypatch):
     """Ranks are threads, and this lists the runners of those after the first."""
-    return use_threads(monkeypatch)
+    yield use_threads(monkeypatch)
+    join_ranks()

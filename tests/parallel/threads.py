@@ -9,6 +9,8 @@ from multiprocessing.connection import Connection
 from headrace.engine.core.ranks import follower, leader
 from headrace.engine.core.ranks.processes import RankProcesses
 
+_NAME = "rank"
+
 
 class RankThreads(RankProcesses):
     def _start_child(self, sockets):
@@ -21,7 +23,7 @@ class _Child:
     def __init__(self, sockets):
         self._sockets = [each.dup() for each in sockets]
         ends = [Connection(each.dup().detach()) for each in sockets]
-        threading.Thread(target=follower.follow, args=ends, daemon=True).start()
+        threading.Thread(target=follower.follow, args=ends, name=_NAME, daemon=True).start()
 
     def kill(self):
         for each in self._sockets:
@@ -30,6 +32,14 @@ class _Child:
 
     def wait(self, timeout=None):
         return 0
+
+
+def join_ranks():
+    """A thread cannot be killed, so it finishes its step after its engine has closed."""
+    for thread in threading.enumerate():
+        if thread.name == _NAME:
+            thread.join(60)
+            assert not thread.is_alive()
 
 
 def use_threads(monkeypatch):
